@@ -1,0 +1,5 @@
+//! A job agent.
+#![allow(dead_code)]
+pub mod error;
+#[doc(hidden)]
+pub mod model;

@@ -1,0 +1,114 @@
+//! Whether a job makes sense, and whether this machine could ever run it.
+
+use super::environment::Environment;
+use super::limits;
+use super::resources::Capacity;
+use super::spec::{Command, JobSpec, Layout, TaskSpec};
+use super::text::{OsText, counted};
+use crate::error::Error;
+
+/// Checks what can be checked without a machine.
+pub fn validate(spec: &JobSpec) -> Result<(), Error> {
+    require(!spec.tasks.is_empty(), || "the job has nothing to run".into())?;
+    require(spec.tasks.len() == 1 || spec.layout.is_pipeline(), || {
+        "several tasks make a pipeline, which cannot also be an array; submit them as separate jobs".into()
+    })?;
+    at_most("the number of tasks", spec.tasks.len(), limits::PIPELINE_TASKS)?;
+    at_most("the number of dependencies", spec.after.len() + spec.after_any.len(), limits::DEPENDENCIES)?;
+    at_most("the number of hooks", spec.hooks.len(), limits::HOOKS)?;
+    at_most("the number of labels", spec.labels.len(), 64)?;
+    let labels = spec.labels.iter().flat_map(|(name, value)| [name, value]);
+    let names = spec.tasks.iter().filter_map(|task| task.name.as_ref()).chain(&spec.name);
+    for name in names.chain(&spec.idempotency_key).chain(labels) {
+        at_most("the length of a name, key or label", name.len(), limits::NAME_BYTES)?;
+    }
+    spec.cwd.iter().try_for_each(path)?;
+    spec.base_env.iter().try_for_each(environment)?;
+    let helpers = spec.tasks.iter().filter(|task| task.auxiliary.is_some()).count();
+    require(helpers == 0 || (spec.layout == Layout::Parallel && helpers < spec.tasks.len()), || {
+        "auxiliary tasks need a parallel pipeline with at least one primary task".into()
+    })?;
+    spec.tasks.iter().try_for_each(task)
+}
+
+fn task(task: &TaskSpec) -> Result<(), Error> {
+    let run = match &task.run {
+        Some(Command::Argv(argv)) => {
+            require(!argv.is_empty(), || "the command is empty; give a program to run".into())?;
+            argv.as_slice()
+        }
+        Some(Command::Shell(script)) => std::slice::from_ref(script),
+        None => &[],
+    };
+    at_most("the command's size", run.iter().map(|part| part.as_bytes().len() + 1).sum(), limits::COMMAND_BYTES)?;
+    for text in run.iter().chain(&task.setup).chain(&task.cleanup).chain(&task.event_callback) {
+        require(!text.as_bytes().contains(&0), || "a command holds a NUL byte, which no program can be given".into())?;
+        require(text.as_bytes().len() <= limits::ARGUMENT_BYTES, || {
+            format!("a script or argument is over {} bytes; put it in a file and run that", limits::ARGUMENT_BYTES)
+        })?;
+    }
+    task.cwd.iter().try_for_each(path)?;
+    [&task.env, &task.secrets].into_iter().try_for_each(environment)?;
+    at_most("the number of retries", task.retry.retries as usize, limits::RETRIES as usize)?;
+    require(task.timeout.is_none_or(|timeout| !timeout.is_zero()), || {
+        "a time limit of 0 would end the job at once; leave it out for no limit".into()
+    })?;
+    let mut durations = [task.timeout, task.auxiliary, Some(task.grace), Some(task.retry.delay)].into_iter().flatten();
+    require(durations.all(|duration| duration <= limits::LONGEST_DURATION), || "a duration is over ten years".into())
+}
+
+fn environment(variables: &Environment) -> Result<(), Error> {
+    at_most("the environment's size", variables.block().len(), limits::ENVIRONMENT_BYTES)?;
+    variables.iter().try_for_each(|(name, value)| {
+        require(name.len() + value.len() <= limits::ARGUMENT_BYTES, || {
+            format!("the variable {} is over {} bytes; pass it in a file", name.display(), limits::ARGUMENT_BYTES)
+        })
+    })
+}
+
+fn path(path: &OsText) -> Result<(), Error> {
+    at_most("the length of a path", path.as_bytes().len(), 4096)?;
+    require(path.as_path().is_absolute(), || format!("the directory {path:?} must be an absolute path"))
+}
+
+fn at_most(what: &str, found: usize, limit: usize) -> Result<(), Error> {
+    require(found <= limit, || format!("{what} is {found}, and the limit is {limit}"))
+}
+
+fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Invalid { problem: problem() }) }
+}
+
+/// Settles each task on the first of its choices that this machine could hold.
+pub fn choose_resources(spec: &mut JobSpec, capacity: &Capacity) -> Result<(), Error> {
+    for task in &mut spec.tasks {
+        let choices = || std::iter::once(&task.resources).chain(&task.fallbacks);
+        task.resources = choices().find(|choice| capacity.could_hold(choice)).cloned().ok_or_else(|| {
+            let wanted = choices().map(ToString::to_string).collect::<Vec<_>>().join(", or ");
+            Error::NeverFits { wanted, capacity: capacity.to_string() }
+        })?;
+        task.fallbacks.clear();
+    }
+    Ok(())
+}
+
+/// Keeps secrets out of the parts of a job that are stored for good.
+pub fn separate_secrets(spec: &mut JobSpec) {
+    for task in spec.tasks.iter_mut().filter(|task| !task.secrets.is_empty()) {
+        let is_secret = |name: &std::ffi::OsStr| task.secrets.get(name).is_some();
+        spec.base_env = spec.base_env.take().map(|base| base.without(is_secret));
+        task.env = task.env.without(is_secret);
+    }
+}
+
+/// What the submitter may not expect.
+pub fn notes(spec: &JobSpec, capacity: &Capacity) -> Vec<String> {
+    let mut notes = Vec::new();
+    if !capacity.gpus.is_empty() && spec.tasks.iter().all(|task| task.resources.gpus.is_none()) {
+        notes.push(format!(
+            "this job sees none of the machine's {}; ask with --gpus 1, or say --gpus 0",
+            counted(capacity.gpus.len(), "GPU")
+        ));
+    }
+    notes
+}

@@ -1,0 +1,91 @@
+//! Why a job waits. It is worked out when someone asks, so that no change touches every job.
+
+use std::fmt;
+
+use super::ids::{JobId, JobRef};
+use super::job::{Job, JobState};
+use super::ledger::Ledger;
+use super::plan::Row;
+use super::spec::Layout;
+use super::text::{counted, some_of};
+use super::units::{Amount, format_size};
+
+/// What all waiting jobs are up against.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Pressure {
+    pub ledger: Ledger,
+    pub paused: bool,
+    pub protected: Option<JobId>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Wait {
+    Dependencies(Vec<JobRef>),
+    Paused,
+    EarlierTask,
+    ArrayCap(u32),
+    TooLarge(String),
+    Gpus(String),
+    Cpus { wanted: Amount, free: Amount },
+    Memory { wanted: u64, free: u64 },
+    Behind(JobId),
+    Turn,
+}
+
+/// Why `job`, which is `whole` or one of its members, has not started.
+pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
+    let (ledger, wanted, counts) = (&pressure.ledger, &job.resources, whole.job.members.unwrap_or_default());
+    if !whole.blocked_by.is_empty() {
+        return Wait::Dependencies(whole.blocked_by.iter().map(|dependency| dependency.on).collect());
+    }
+    if pressure.paused {
+        return Wait::Paused;
+    }
+    match whole.plan.as_ref().map(|plan| &plan.layout) {
+        Some(Layout::Serial) if job.member.is_some_and(|index| u64::from(index) > counts.succeeded) => {
+            return Wait::EarlierTask;
+        }
+        Some(Layout::Array(array)) if array.cap().is_some_and(|cap| counts.running >= u64::from(cap)) => {
+            return Wait::ArrayCap(array.cap().unwrap_or_default());
+        }
+        _ => {}
+    }
+    if !ledger.capacity().could_hold(wanted) {
+        Wait::TooLarge(ledger.capacity().to_string())
+    } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
+        Wait::Gpus(request.described())
+    } else if wanted.cpus > ledger.free_cpus() {
+        Wait::Cpus { wanted: wanted.cpus, free: ledger.free_cpus() }
+    } else if wanted.memory > ledger.free_memory() {
+        Wait::Memory { wanted: wanted.memory, free: ledger.free_memory() }
+    } else {
+        pressure.protected.filter(|&first| first != job.id).map_or(Wait::Turn, Wait::Behind)
+    }
+}
+
+/// Fills in the reason of a pending job, unless it has one already, as during a backoff.
+pub fn with_reason(mut job: Job, whole: &Row, pressure: &Pressure) -> Job {
+    if job.state == JobState::Pending && job.reason.is_none() {
+        job.reason = Some(explain(&job, whole, pressure).to_string());
+    }
+    job
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),
+            Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
+            Self::EarlierTask => f.write_str("waiting for an earlier task"),
+            Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),
+            Self::TooLarge(has) => write!(f, "needs more than this agent has ({has}); restart the agent with more"),
+            Self::Gpus(wanted) => write!(f, "waiting for {wanted}"),
+            Self::Cpus { wanted, free } => write!(f, "waiting for {} ({free} free)", counted(wanted, "CPU")),
+            Self::Memory { wanted, free } => {
+                write!(f, "waiting for {} of memory ({} free)", format_size(*wanted), format_size(*free))
+            }
+            Self::Behind(job) => write!(f, "room is being kept for job {job}, which is ahead of it"),
+            Self::Turn => f.write_str("waiting for its turn"),
+        }
+    }
+}

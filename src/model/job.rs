@@ -1,0 +1,226 @@
+//! What is known about a job.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::ids::{JobId, JobRef};
+use super::named_enum;
+use super::resources::Resources;
+use super::text::OsText;
+use super::time::{Timestamp, seconds};
+
+named_enum! {
+    /// Where a job stands. A job in a final state has no process left.
+    #[derive(Default)]
+    JobState, "a job state" {
+        /// Waiting for its turn, for another job, or for a retry.
+        #[default]
+        Pending = "pending",
+        /// Running its setup.
+        SettingUp = "setting_up",
+        /// Running.
+        Running = "running",
+        /// Told to end, with processes still alive.
+        Cancelling = "cancelling",
+        /// Exited with code 0.
+        Succeeded = "succeeded",
+        /// Exited with another code, was killed, or could not start.
+        Failed = "failed",
+        /// Its setup failed.
+        FailedSetup = "failed_setup",
+        /// Ended by its time limit.
+        TimedOut = "timed_out",
+        /// Ended by a cancel.
+        Cancelled = "cancelled",
+        /// Never ran, because what it waited for did not succeed.
+        Skipped = "skipped",
+        /// Its outcome cannot be known, as after a reboot.
+        Lost = "lost",
+    }
+}
+
+impl JobState {
+    /// Whether the job is over.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::SettingUp | Self::Running | Self::Cancelling)
+    }
+
+    /// Whether it ended badly by itself, as opposed to by a cancel or a dependency.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::FailedSetup | Self::TimedOut | Self::Lost)
+    }
+}
+
+named_enum! {
+    /// What a record describes.
+    #[derive(Default)]
+    JobKind, "a kind of job" {
+        /// A plain job, an array's element, or a pipeline's task.
+        #[default]
+        Single = "single",
+        /// A whole array.
+        Array = "array",
+        /// A whole pipeline, run in order.
+        Serial = "serial",
+        /// A whole pipeline, run side by side.
+        Parallel = "parallel",
+    }
+}
+
+/// A job, or one member of an array or pipeline. It never holds environment values.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Job {
+    /// The job's number.
+    pub id: JobId,
+    /// The array index or the task's position, for a member.
+    pub member: Option<u32>,
+    /// The name it was given.
+    pub name: Option<String>,
+    /// Whether it has members.
+    pub kind: JobKind,
+    /// Where it stands.
+    pub state: JobState,
+    /// The main process's exit code, or 128 plus the signal that ended it.
+    pub exit_code: Option<i32>,
+    /// The signal that ended the main process.
+    pub signal: Option<i32>,
+    /// Why it waits, or why it ended as it did.
+    pub reason: Option<String>,
+    /// What it runs, for display; long commands are cut.
+    pub command: String,
+    /// Where it runs.
+    pub cwd: OsText,
+    /// The copy of its directory that was made at submit. Its outputs are there.
+    pub snapshot: Option<OsText>,
+    /// Higher starts sooner.
+    pub priority: i32,
+    /// What it reserves.
+    pub resources: Resources,
+    /// The GPUs of its latest attempt.
+    pub gpus: Vec<String>,
+    /// Its main process, while it runs.
+    pub pid: Option<i32>,
+    /// The worker that holds its processes, while it runs.
+    pub worker_pid: Option<i32>,
+    /// Processes that KILL has not ended.
+    pub survivors: Vec<i32>,
+    /// When it was accepted.
+    pub submitted_at: Timestamp,
+    /// When it first started.
+    pub started_at: Option<Timestamp>,
+    /// When its last process ended.
+    pub ended_at: Option<Timestamp>,
+    /// When its next attempt is due.
+    pub retry_at: Option<Timestamp>,
+    /// What all of its attempts or members have used.
+    pub usage: Usage,
+    /// Each attempt so far, the current one last.
+    pub attempts: Vec<Attempt>,
+    /// How its members stand, for an array or a pipeline.
+    pub members: Option<Counts>,
+    /// The user's tags.
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Job {
+    /// How to name this record in other calls.
+    pub fn reference(&self) -> JobRef {
+        JobRef { id: self.id, member: self.member }
+    }
+
+    /// What a shell should exit with: 0 only for success, and the job's own code if it has one.
+    pub fn shell_code(&self) -> u8 {
+        match (self.state, self.exit_code.and_then(|code| u8::try_from(code).ok())) {
+            (JobState::Succeeded, _) => 0,
+            (_, None | Some(0)) => 1,
+            (_, Some(code)) => code,
+        }
+    }
+}
+
+/// One run of a job.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Attempt {
+    /// How it stands or ended.
+    pub state: JobState,
+    /// As in [`Job::exit_code`].
+    pub exit_code: Option<i32>,
+    /// Why it ended as it did.
+    pub reason: Option<String>,
+    /// When it started.
+    pub started_at: Timestamp,
+    /// When its last process ended.
+    pub ended_at: Option<Timestamp>,
+    /// Where its output begins in the job's log, once it has begun.
+    pub log_offset: Option<u64>,
+}
+
+/// What processes have used, as the kernel counted when they ended.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// User and system time, summed over all processes.
+    #[serde(with = "seconds", rename = "cpu_seconds")]
+    pub cpu_time: Duration,
+    /// The peak resident size of the largest process, in bytes.
+    pub peak_memory: u64,
+}
+
+impl Usage {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.cpu_time += other.cpu_time;
+        self.peak_memory = self.peak_memory.max(other.peak_memory);
+    }
+}
+
+/// How many members of an array or a pipeline stand where.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Not started, or waiting for a retry.
+    pub pending: u64,
+    /// Setting up, running or cancelling.
+    pub running: u64,
+    /// Succeeded.
+    pub succeeded: u64,
+    /// Failed, timed out or lost.
+    pub failed: u64,
+    /// Cancelled.
+    pub cancelled: u64,
+    /// Skipped.
+    pub skipped: u64,
+}
+
+impl Counts {
+    /// All members.
+    pub fn total(&self) -> u64 {
+        self.pending + self.running + self.finished()
+    }
+
+    /// Members in a final state.
+    pub fn finished(&self) -> u64 {
+        self.succeeded + self.failed + self.cancelled + self.skipped
+    }
+
+    pub(crate) fn shift(&mut self, count: u64, from: JobState, to: JobState) {
+        *self.of(from) -= count;
+        *self.of(to) += count;
+    }
+
+    fn of(&mut self, state: JobState) -> &mut u64 {
+        match state {
+            JobState::Pending => &mut self.pending,
+            JobState::SettingUp | JobState::Running | JobState::Cancelling => &mut self.running,
+            JobState::Succeeded => &mut self.succeeded,
+            JobState::Failed | JobState::FailedSetup | JobState::TimedOut | JobState::Lost => &mut self.failed,
+            JobState::Cancelled => &mut self.cancelled,
+            JobState::Skipped => &mut self.skipped,
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Bounds on what users may send. `docs/reliability.md` lists them.
+
+use std::time::Duration;
+
+/// Linux takes at most 128 KiB in one argument or variable; a script's preamble needs some of it.
+pub const ARGUMENT_BYTES: usize = 127 * 1024;
+pub const COMMAND_BYTES: usize = 1024 * 1024;
+pub const ENVIRONMENT_BYTES: usize = 1024 * 1024;
+pub const NAME_BYTES: usize = 256;
+pub const ARRAY_ELEMENTS: u64 = 1_000_000;
+pub const PIPELINE_TASKS: usize = 1000;
+pub const DEPENDENCIES: usize = 10_000;
+pub const RETRIES: u32 = 1000;
+pub const UNFINISHED_JOBS: usize = 1_000_000;
+pub const PAGE_JOBS: usize = 1000;
+pub const MESSAGE_BYTES: usize = 4 * 1024 * 1024;
+/// A handler's input or output, as JSON.
+pub const PAYLOAD_BYTES: usize = 3 * 1024 * 1024;
+pub const HOOKS: usize = 32;
+pub const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);

@@ -1,0 +1,110 @@
+//! Values and decisions. Nothing here does I/O or reads a clock: time is passed in.
+
+pub mod admission;
+pub mod array;
+pub mod autostop;
+pub mod environment;
+pub mod explain;
+pub mod ids;
+pub mod info;
+pub mod job;
+pub mod lanes;
+pub mod launch;
+pub mod ledger;
+pub mod limits;
+pub mod operation;
+pub mod plan;
+pub mod queue;
+pub mod request;
+pub mod rerun;
+pub mod resources;
+pub mod spec;
+pub mod table;
+pub mod task;
+pub mod text;
+pub mod ticks;
+pub mod time;
+pub mod units;
+pub mod verdict;
+
+/// Text that does not spell the value asked for. The message says how to write one.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not {expected}")]
+pub struct ParseError {
+    text: String,
+    expected: &'static str,
+}
+
+impl ParseError {
+    pub(crate) fn new(text: &str, expected: &'static str) -> Self {
+        let text = text.chars().take(80).collect();
+        Self { text, expected }
+    }
+}
+
+/// Declares an enum whose variants each have one spelling, shared by flags, JSON and logs.
+macro_rules! named_enum {
+    (
+        $(#[$meta:meta])* $name:ident, $expected:literal {
+            $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)+
+        }
+    ) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_meta])* #[serde(rename = $text)] $variant,)+
+        }
+
+        impl $name {
+            /// Every variant, in order of declaration.
+            pub const ALL: &'static [Self] = &[$(Self::$variant),+];
+
+            /// The spelling used in flags, JSON and logs.
+            pub const fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $text,)+ }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::model::ParseError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text {
+                    $($text => Ok(Self::$variant),)+
+                    _ => Err($crate::model::ParseError::new(
+                        text,
+                        concat!($expected, "; use one of:" $(, " ", $text)+),
+                    )),
+                }
+            }
+        }
+    };
+}
+pub(crate) use named_enum;
+
+/// Implements serde through `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(input)?;
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;

@@ -1,0 +1,197 @@
+//! The stored form of a job: its public record, and what the scheduler needs to carry it on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::ids::{JobId, JobRef, WorkerId};
+use super::job::{Counts, Job, JobKind, JobState};
+use super::ledger::Grant;
+use super::resources::Resources;
+use super::spec::{JobSpec, Layout, RetryPolicy, TaskSpec};
+use super::text::{OsText, shorten};
+use super::time::Timestamp;
+
+const COMMAND_SHOWN: usize = 1000;
+
+/// One row of the job table.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Row {
+    pub job: Job,
+    /// On a whole job's row, unless it is a finished plain job.
+    pub plan: Option<Arc<Plan>>,
+    /// Dependencies that are not met yet.
+    pub blocked_by: Vec<Dependency>,
+    /// While an attempt is in flight.
+    pub run: Option<Run>,
+}
+
+/// The part of a spec that scheduling needs. Environments stay in the store until launch.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub layout: Layout,
+    pub tasks: Vec<TaskPlan>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TaskPlan {
+    pub name: Option<String>,
+    pub command: String,
+    pub cwd: OsText,
+    pub resources: Resources,
+    pub retry: RetryPolicy,
+    pub auxiliary: Option<Duration>,
+    pub has_setup: bool,
+    pub has_callback: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dependency {
+    pub on: JobRef,
+    pub needs_success: bool,
+}
+
+/// The intent to run an attempt. Nothing is spawned until it is stored with its worker.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub grant: Grant,
+    pub worker: Option<WorkerId>,
+    pub cancel: Option<Cancel>,
+}
+
+/// An order to end a task.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cancel {
+    /// Replaces the task's own grace period.
+    pub grace: Option<Duration>,
+}
+
+impl Cancel {
+    /// Cancellation only escalates: of two orders, the shorter grace stands.
+    pub fn and(self, other: Self) -> Self {
+        Self { grace: self.grace.into_iter().chain(other.grace).min() }
+    }
+}
+
+impl Row {
+    /// The row of a job that was just accepted.
+    pub fn accepted(id: JobId, spec: &JobSpec, snapshot: Option<OsText>, at: Timestamp) -> Self {
+        let tasks = spec.tasks.iter().map(|task| TaskPlan::of(task, spec)).collect();
+        let plan = Plan { layout: spec.layout.clone(), tasks };
+        let mut job = Job {
+            id,
+            name: spec.name.clone(),
+            priority: spec.priority,
+            labels: spec.labels.clone(),
+            submitted_at: at,
+            snapshot,
+            ..Job::default()
+        };
+        if let Some(first) = plan.tasks.first() {
+            (job.command, job.cwd, job.resources) = (first.command.clone(), first.cwd.clone(), first.resources.clone());
+        }
+        job.kind = match plan.layout {
+            Layout::Single => JobKind::Single,
+            Layout::Array(_) => JobKind::Array,
+            Layout::Serial => JobKind::Serial,
+            Layout::Parallel => JobKind::Parallel,
+        };
+        if plan.layout.is_pipeline() {
+            let names: Vec<&str> = plan.tasks.iter().map(|task| task.name.as_deref().unwrap_or("task")).collect();
+            let joint = if job.kind == JobKind::Serial { " -> " } else { " & " };
+            job.command = shorten(&names.join(joint), COMMAND_SHOWN).into();
+        }
+        job.members = (job.kind != JobKind::Single).then(|| Counts { pending: plan.count(), ..Counts::default() });
+        Self { job, plan: Some(Arc::new(plan)), blocked_by: Dependency::all_of(spec).collect(), run: None }
+    }
+
+    /// A member that has no row of its own: members get one only when something happens to them.
+    pub fn untouched_member(&self, index: u32) -> Option<Job> {
+        let plan = self.plan.as_ref().filter(|plan| plan.layout != Layout::Single && plan.has(index))?;
+        let (whole, task) = (&self.job, plan.task(index));
+        let (state, reason) = match whole.state {
+            JobState::Cancelling | JobState::Cancelled => (JobState::Cancelled, Some("cancelled before it started")),
+            JobState::Skipped => (JobState::Skipped, whole.reason.as_deref()),
+            JobState::Succeeded => (JobState::Skipped, Some("the primary tasks ended before it started")),
+            state if state.is_final() => (JobState::Skipped, Some("an earlier task did not succeed")),
+            _ => (JobState::Pending, None),
+        };
+        Some(Job {
+            id: whole.id,
+            member: Some(index),
+            name: task.name.clone().filter(|_| plan.layout.is_pipeline()).or_else(|| whole.name.clone()),
+            state,
+            reason: reason.map(Into::into),
+            command: task.command.clone(),
+            cwd: task.cwd.clone(),
+            snapshot: whole.snapshot.clone(),
+            priority: whole.priority,
+            resources: task.resources.clone(),
+            submitted_at: whole.submitted_at,
+            ended_at: whole.ended_at,
+            ..Job::default()
+        })
+    }
+}
+
+impl Dependency {
+    pub fn all_of(spec: &JobSpec) -> impl Iterator<Item = Self> {
+        let after = spec.after.iter().map(|&on| Self { on, needs_success: true });
+        after.chain(spec.after_any.iter().map(|&on| Self { on, needs_success: false }))
+    }
+}
+
+impl TaskPlan {
+    fn of(task: &TaskSpec, spec: &JobSpec) -> Self {
+        let command = match (&task.run, &task.setup) {
+            (Some(run), _) => run.to_string(),
+            (None, Some(setup)) => setup.to_string().trim().into(),
+            (None, None) => String::new(),
+        };
+        Self {
+            name: task.name.clone(),
+            command: shorten(&command, COMMAND_SHOWN).into(),
+            cwd: task.cwd.clone().or_else(|| spec.cwd.clone()).unwrap_or_default(),
+            resources: task.resources.clone(),
+            retry: task.retry.clone(),
+            auxiliary: task.auxiliary,
+            has_setup: task.setup.is_some() || !task.mounts.is_empty(),
+            has_callback: task.event_callback.is_some(),
+        }
+    }
+}
+
+/// A plain job counts as having one member, with index 0.
+impl Plan {
+    pub fn task(&self, index: u32) -> &TaskPlan {
+        &self.tasks[self.layout.task_position(index)]
+    }
+
+    pub fn count(&self) -> u64 {
+        match &self.layout {
+            Layout::Array(array) => array.count(),
+            _ => self.tasks.len() as u64,
+        }
+    }
+
+    pub fn has(&self, index: u32) -> bool {
+        self.first_from(index) == Some(index)
+    }
+
+    pub fn first_from(&self, from: u32) -> Option<u32> {
+        match &self.layout {
+            Layout::Array(array) => array.first_from(from),
+            _ => ((from as usize) < self.tasks.len()).then_some(from),
+        }
+    }
+
+    pub fn next_after(&self, index: u32) -> Option<u32> {
+        self.first_from(index.checked_add(1)?)
+    }
+
+    pub fn indexes_from(&self, from: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(self.first_from(from), |&last| self.next_after(last))
+    }
+}

@@ -1,0 +1,94 @@
+//! Named requests: calls of a handler in a worker process.
+
+use serde::{Deserialize, Serialize};
+
+use super::ids::RequestId;
+use super::lanes::Lane;
+use super::named_enum;
+use super::task::{End, Outcome, Reply, Stop};
+use super::time::{Timestamp, brief};
+use super::verdict::{describe, signal_name};
+
+named_enum! {
+    /// Where a request stands.
+    RequestState, "a request state" {
+        /// Waiting for a worker.
+        Pending = "pending",
+        /// Running.
+        Running = "running",
+        /// Its handler returned a value.
+        Succeeded = "succeeded",
+        /// Its handler failed, panicked or was killed.
+        Failed = "failed",
+        /// Ended by a cancel.
+        Cancelled = "cancelled",
+    }
+}
+
+impl RequestState {
+    /// Whether the request is over.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+/// What is known about a request. Requests last only as long as the agent that took them.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Request {
+    /// Its id.
+    pub id: RequestId,
+    /// The handler's name.
+    pub name: String,
+    /// What it is about, for the agent's own requests.
+    pub subject: Option<String>,
+    /// Its lane.
+    pub lane: Lane,
+    /// Where it stands.
+    pub state: RequestState,
+    /// Why it gave no value.
+    pub failure: Option<RequestFailure>,
+    /// The process that runs it, while one does.
+    pub pid: Option<i32>,
+    /// When it was accepted.
+    pub submitted_at: Timestamp,
+    /// When it got a worker.
+    pub started_at: Option<Timestamp>,
+    /// When it ended.
+    pub ended_at: Option<Timestamp>,
+}
+
+/// Why a request gave no value.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RequestFailure {
+    /// The handler returned this error.
+    #[error("{0}")]
+    Failed(String),
+    /// The handler panicked with this message.
+    #[error("it panicked: {0}")]
+    Panicked(String),
+    /// Its process was killed by this signal.
+    #[error("it was killed by {}", signal_name(*.0))]
+    Killed(i32),
+    /// It was cancelled.
+    #[error("it was cancelled")]
+    Cancelled,
+}
+
+/// The JSON value that an outcome carries, or why there is none.
+pub fn result_of(outcome: Outcome) -> Result<String, RequestFailure> {
+    match (outcome.stop, outcome.end) {
+        (_, End::Replied(Reply::Value(json))) => Ok(json),
+        (Some(Stop::Cancelled | Stop::WorkerStopped), _) => Err(RequestFailure::Cancelled),
+        (Some(Stop::TimedOut(limit)), _) => Err(RequestFailure::Failed(format!("it took over {}", brief(limit)))),
+        (None, End::Replied(Reply::Failed(message))) => Err(RequestFailure::Failed(message)),
+        (None, End::Replied(Reply::Panicked(message))) => Err(RequestFailure::Panicked(message)),
+        (None, End::Signaled { signal, .. } | End::WorkerDied { signal: Some(signal), .. }) => {
+            Err(RequestFailure::Killed(signal))
+        }
+        (None, End::Exited(0)) => Ok("null".into()),
+        (None, end) => Err(RequestFailure::Failed(describe(&end))),
+    }
+}

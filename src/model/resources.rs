@@ -1,0 +1,252 @@
+//! What a job asks for, and what a machine has.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::text::counted;
+use super::units::{Amount, GIB, format_size, parse_size};
+use super::{ParseError, serde_as_text};
+
+/// What is set aside for a job while it runs. These are reservations, not enforced limits.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Resources {
+    /// CPUs; one by default.
+    pub cpus: Amount,
+    /// Memory, in bytes.
+    pub memory: u64,
+    /// GPUs.
+    pub gpus: Option<GpuRequest>,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { cpus: Amount::ONE, memory: 0, gpus: None }
+    }
+}
+
+impl Resources {
+    /// The GPU request, unless it is for none.
+    pub(crate) fn wanted_gpus(&self) -> Option<&GpuRequest> {
+        self.gpus.as_ref().filter(|request| request.count > Amount::ZERO)
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&counted(self.cpus, "CPU"))?;
+        if self.memory > 0 {
+            write!(f, ", {}", format_size(self.memory))?;
+        }
+        self.wanted_gpus().map_or(Ok(()), |request| write!(f, ", {}", request.described()))
+    }
+}
+
+/// GPUs by count, fraction, model or memory: `2`, `0.5`, `A100:4`, `40GB+:2`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct GpuRequest {
+    count: Amount,
+    model: Option<String>,
+    memory: Option<GpuMemory>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct GpuMemory {
+    bytes: u64,
+    or_more: bool,
+}
+
+impl GpuRequest {
+    /// How many GPUs: a whole number, or a share of one.
+    pub fn count(&self) -> Amount {
+        self.count
+    }
+
+    /// How many devices the request touches.
+    pub(crate) fn devices(&self) -> usize {
+        self.count.millis().div_ceil(1000) as usize
+    }
+
+    /// How much of each of them it takes.
+    pub(crate) fn share(&self) -> Amount {
+        self.count.min(Amount::ONE)
+    }
+
+    pub(crate) fn accepts(&self, gpu: &Gpu) -> bool {
+        let model_fits = |wanted: &str| gpu.model.as_deref().is_some_and(|model| names_model(wanted, model));
+        // Drivers report a little less than the size on the box.
+        let memory_fits = |wanted: GpuMemory| {
+            gpu.memory.is_some_and(|has| {
+                has >= wanted.bytes / 10 * 9 && (wanted.or_more || has <= wanted.bytes + wanted.bytes / 20)
+            })
+        };
+        self.model.as_deref().is_none_or(model_fits) && self.memory.is_none_or(memory_fits)
+    }
+
+    fn kind(&self) -> Vec<String> {
+        let memory = self.memory.map(|GpuMemory { bytes, or_more }| {
+            format!("{}GB{}", bytes as f64 / GIB as f64, if or_more { "+" } else { "" })
+        });
+        self.model.iter().cloned().chain(memory).collect()
+    }
+
+    pub(crate) fn described(&self) -> String {
+        counted(self.count, &[self.kind(), vec!["GPU".into()]].concat().join(" "))
+    }
+}
+
+/// Whether `A100-80GB` names `NVIDIA A100-SXM4-80GB`. Whole words must match: `L4` is no `L40S`.
+fn names_model(wanted: &str, model: &str) -> bool {
+    let words = |text: &str| -> Vec<String> {
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        words.map(str::to_ascii_lowercase).collect()
+    };
+    let has = words(model);
+    words(wanted).iter().all(|word| has.contains(word) || has.windows(2).any(|pair| pair.concat() == *word))
+}
+
+impl From<u32> for GpuRequest {
+    fn from(count: u32) -> Self {
+        Self { count: count.into(), model: None, memory: None }
+    }
+}
+
+impl FromStr for GpuRequest {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let invalid = || ParseError::new(text, "a GPU request such as 2, 0.5, A100:4 or 40GB+:2");
+        let mut parts: Vec<&str> = text.split(':').map(str::trim).collect();
+        let count = parts.last().and_then(|last| last.parse::<Amount>().ok());
+        parts.truncate(parts.len() - usize::from(count.is_some()));
+        let count = count.unwrap_or(Amount::ONE);
+        if count > Amount::ONE && !count.millis().is_multiple_of(1000) {
+            return Err(ParseError::new(text, "a whole number of GPUs, or a share of one"));
+        }
+        let memory = parts.last().and_then(|last| {
+            let size = last.trim_end_matches('+');
+            let bytes = parse_size(size).ok().filter(|_| size.ends_with(['B', 'b']))?;
+            Some(GpuMemory { bytes, or_more: last.ends_with('+') })
+        });
+        parts.truncate(parts.len() - usize::from(memory.is_some()));
+        let is_model = |name: &str| {
+            name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || " -_.".contains(c))
+        };
+        let model = match parts[..] {
+            [] => None,
+            // NVML finds NVIDIA's devices only, and not all of their names say so.
+            [vendor] if vendor.eq_ignore_ascii_case("nvidia") => None,
+            [model] if is_model(model) => Some(model.to_owned()),
+            _ => return Err(invalid()),
+        };
+        Ok(Self { count, model, memory })
+    }
+}
+
+impl fmt::Display for GpuRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&[self.kind(), vec![self.count.to_string()]].concat().join(":"))
+    }
+}
+serde_as_text!(GpuRequest);
+
+/// One GPU, or one MIG slice.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// What a job finds in `CUDA_VISIBLE_DEVICES`. It is opaque to headlet.
+    pub id: String,
+    /// The model's name, if known.
+    pub model: Option<String>,
+    /// Its memory in bytes, if known.
+    pub memory: Option<u64>,
+}
+
+/// Reads GPUs declared by hand: `0,1,2,3`, `0=A100,1=T4`, or `none`.
+pub fn parse_gpus(text: &str) -> Result<Vec<Gpu>, ParseError> {
+    let mut gpus: Vec<Gpu> = Vec::new();
+    if matches!(text.trim(), "" | "none") {
+        return Ok(gpus);
+    }
+    for entry in text.split(',') {
+        let (id, model) = entry.split_once('=').map_or((entry, None), |(id, model)| (id, Some(model)));
+        let id = id.trim();
+        if id.is_empty() || id.contains(char::is_whitespace) || gpus.iter().any(|gpu| gpu.id == id) {
+            return Err(ParseError::new(text, "a list of distinct GPU ids such as 0,1,2,3 or 0=A100,1=T4"));
+        }
+        gpus.push(Gpu { id: id.into(), model: model.map(|model| model.trim().into()), memory: None });
+    }
+    Ok(gpus)
+}
+
+/// What the agent may hand out.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Capacity {
+    /// CPUs.
+    pub cpus: Amount,
+    /// Memory, in bytes.
+    pub memory: u64,
+    /// GPUs.
+    pub gpus: Vec<Gpu>,
+}
+
+impl Capacity {
+    /// Whether the request would fit if nothing else ran.
+    pub(crate) fn could_hold(&self, wanted: &Resources) -> bool {
+        let has_gpus =
+            |request: &GpuRequest| self.gpus.iter().filter(|gpu| request.accepts(gpu)).count() >= request.devices();
+        wanted.cpus <= self.cpus && wanted.memory <= self.memory && wanted.wanted_gpus().is_none_or(has_gpus)
+    }
+}
+
+impl fmt::Display for Capacity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {}, {}", counted(self.cpus, "CPU"), format_size(self.memory), counted(self.gpus.len(), "GPU"))?;
+        let mut models: Vec<&str> = self.gpus.iter().filter_map(|gpu| gpu.model.as_deref()).collect();
+        models.sort_unstable();
+        models.dedup();
+        if models.is_empty() { Ok(()) } else { write!(f, " ({})", models.join(", ")) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::units::MIB;
+
+    fn accepts(request: &str, model: &str, mebibytes: u64) -> bool {
+        let request: GpuRequest = request.parse().unwrap();
+        assert_eq!(request.to_string().parse(), Ok(request.clone()));
+        request.accepts(&Gpu { id: "0".into(), model: Some(model.into()), memory: Some(mebibytes * MIB) })
+    }
+
+    #[test]
+    fn models_match_by_whole_words() {
+        assert!(accepts("A100:4", "NVIDIA A100-SXM4-80GB", 81920));
+        assert!(accepts("a100-80GB", "NVIDIA A100-SXM4-80GB", 81920));
+        assert!(accepts("RTX4090:0.5", "NVIDIA GeForce RTX 4090", 24564));
+        assert!(!accepts("A10", "NVIDIA A100-SXM4-80GB", 81920));
+        assert!(!accepts("L4", "NVIDIA L40S", 46068));
+    }
+
+    #[test]
+    fn memory_matches_the_size_on_the_box() {
+        assert!(accepts("NVIDIA:80GB:8", "NVIDIA H100 80GB HBM3", 81559));
+        assert!(accepts("16GB", "Tesla T4", 15360));
+        assert!(accepts("32GB+", "NVIDIA L40S", 46068));
+        assert!(!accepts("32GB", "NVIDIA L40S", 46068));
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in ["", "1.5", "-1", "A100:x", "A100:", ":2", "0,1"] {
+            assert!(text.parse::<GpuRequest>().is_err(), "{text}");
+        }
+        assert!(parse_gpus("0,0").is_err());
+    }
+}

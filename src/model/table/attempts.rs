@@ -1,0 +1,258 @@
+//! The life of an attempt: start, progress, cancel, end, retry.
+
+use std::time::Duration;
+
+use super::live::Member;
+use super::{Effect, Table, Timer};
+use crate::model::ids::{AttemptId, JobId, WorkerId};
+use crate::model::job::{Attempt, JobState};
+use crate::model::plan::{Cancel, Run};
+use crate::model::queue::Rank;
+use crate::model::task::{End, Outcome, Phase, Progress, Survivor};
+use crate::model::text::some_of;
+use crate::model::time::{Now, brief};
+use crate::model::verdict::{judge, retry_after};
+
+/// The pause before another try, when the machine was too short of something to start a job.
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
+
+impl Member {
+    fn attempt_id(&self) -> AttemptId {
+        AttemptId { job: self.job.reference(), number: self.job.attempts.len() as u32 }
+    }
+
+    fn set_state(&mut self, state: JobState) {
+        self.job.state = state;
+        if let Some(attempt) = self.job.attempts.last_mut().filter(|attempt| !attempt.state.is_final()) {
+            attempt.state = state;
+        }
+    }
+
+    fn end_as_cancelled(&mut self, now: Now) {
+        let when = if self.job.attempts.is_empty() { "before it started" } else { "while it waited for a retry" };
+        (self.job.state, self.job.reason) = (JobState::Cancelled, Some(format!("cancelled {when}")));
+        (self.job.ended_at, self.job.retry_at) = (Some(now.wall), None);
+    }
+
+    fn record(&mut self, outcome: &Outcome) {
+        let (job, verdict) = (&mut self.job, judge(outcome));
+        if let Some(attempt) = job.attempts.last_mut() {
+            (attempt.state, attempt.exit_code) = (verdict.state, verdict.exit_code);
+            (attempt.reason, attempt.ended_at) = (verdict.reason.clone(), Some(outcome.ended_at));
+            attempt.log_offset = attempt.log_offset.or(outcome.log_offset);
+        }
+        job.usage.add(outcome.usage);
+        (job.state, job.reason, job.ended_at) = (verdict.state, verdict.reason, Some(outcome.ended_at));
+        (job.exit_code, job.signal) = (verdict.exit_code, verdict.signal);
+    }
+
+    fn wait_for_retry(&mut self, why: String, delay: Duration, now: Now) {
+        let job = &mut self.job;
+        (job.state, job.reason) = (JobState::Pending, Some(format!("{why}; trying again after {}", brief(delay))));
+        (job.exit_code, job.signal, job.ended_at, job.retry_at) = (None, None, None, Some(now.wall.plus(delay)));
+    }
+}
+
+impl Table {
+    pub(super) fn start_next(&mut self, now: Now) -> bool {
+        let held_after = |first: Rank| {
+            let later =
+                self.grants.iter().filter(|(job, _)| self.jobs.get(&job.id).is_some_and(|live| live.rank() > first));
+            later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
+        };
+        let Some((id, grant)) = self.queue.decide(&self.ledger, held_after) else { return false };
+        let Some(live) = self.jobs.get_mut(&id) else { return false };
+        let Some((rank, index)) = live.queued.take() else { return false };
+        self.queue.remove(rank, &live.plan.task(index).resources);
+        live.ready.remove(&index);
+        let state = if live.plan.task(index).has_setup { JobState::SettingUp } else { JobState::Running };
+        self.ledger.hold(&grant);
+        self.grants.insert(live.reference(index), grant.clone());
+        // The row is stored once it names a worker; until then the next agent would just start it.
+        self.change(id, index, false, |member| {
+            let job = &mut member.job;
+            job.attempts.push(Attempt { state, started_at: now.wall, ..Attempt::default() });
+            job.started_at.get_or_insert(now.wall);
+            (job.state, job.reason, job.retry_at, job.gpus) = (state, None, None, grant.gpus.clone());
+            member.run = Some(Run { grant, worker: None, cancel: None });
+        });
+        if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
+            self.effects.push(Effect::Start(attempt));
+            if attempt.number == 1 {
+                self.callback(attempt, "STARTING");
+            }
+        }
+        self.refresh(id, now);
+        true
+    }
+
+    /// Picks up a stored member where the last agent left it.
+    pub(super) fn resume(&mut self, id: JobId, index: u32, now: Now) {
+        let Some(live) = self.jobs.get(&id) else { return };
+        let Some(member) = live.members.get(&index) else { return };
+        let attempt = member.attempt_id();
+        let Some(run) = member.run.clone() else {
+            // The wall clock may have moved, so it can shorten the backoff but never stretch it.
+            let longest = live.plan.task(index).retry.backoff(member.job.attempts.len());
+            let left = member.job.retry_at.map_or(Duration::ZERO, |due| due.since(now.wall).min(longest));
+            self.timers.insert((now.uptime + left, Timer::Retry(id, index)));
+            return self.change(id, index, false, |_| {});
+        };
+        self.ledger.hold(&run.grant);
+        self.grants.insert(attempt.job, run.grant);
+        self.change(id, index, false, |_| {});
+        let Some(worker) = run.worker else {
+            return self.finish(attempt, &Outcome::new(End::NeverStarted { problem: None }, now.wall), now);
+        };
+        self.effects.push(Effect::Adopt(attempt, worker));
+        self.effects.extend(run.cancel.map(|cancel| Effect::Terminate(attempt, cancel)));
+    }
+
+    /// The attempt has a worker. Once this is stored, it may be launched.
+    pub fn assign(&mut self, attempt: AttemptId, worker: WorkerId) {
+        self.change_attempt(attempt, true, |member| {
+            member.job.worker_pid = Some(worker.process.pid);
+            if let Some(run) = &mut member.run {
+                run.worker = Some(worker);
+            }
+        });
+    }
+
+    pub fn progress(&mut self, attempt: AttemptId, progress: Progress) {
+        let current = self.change_attempt(attempt, false, |member| {
+            member.job.pid = Some(progress.pid);
+            if let Some(current) = member.job.attempts.last_mut() {
+                current.log_offset = Some(progress.log_offset);
+            }
+            if member.job.state == JobState::SettingUp && progress.phase == Phase::Run {
+                member.set_state(JobState::Running);
+            }
+        });
+        if current && progress.phase == Phase::Run {
+            self.callback(attempt, if attempt.number == 1 { "STARTED" } else { "RECOVERED" });
+        }
+    }
+
+    /// KILL has not emptied the tree. The attempt keeps what it holds until it does.
+    pub fn stall(&mut self, attempt: AttemptId, survivors: &[Survivor]) {
+        self.change_attempt(attempt, false, |member| {
+            let named = some_of(survivors.iter().map(|Survivor { pid, name }| format!("pid {pid} ({name})")));
+            member.job.reason =
+                Some(format!("KILL has not ended {named}: it is another user's, or stuck in the kernel"));
+            member.job.survivors = survivors.iter().map(|survivor| survivor.pid).collect();
+            member.set_state(JobState::Cancelling);
+        });
+    }
+
+    /// The attempt's tree is empty.
+    pub fn finish(&mut self, attempt: AttemptId, outcome: &Outcome, now: Now) {
+        let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
+        let Some(plan) = self.jobs.get(&id).map(|live| live.plan.clone()) else { return };
+        let (mut retry_in, mut state) = (None, JobState::Pending);
+        let current = self.change_attempt(attempt, true, |member| {
+            let cancelled = member.run.take().is_some_and(|run| run.cancel.is_some());
+            (member.job.pid, member.job.worker_pid, member.job.survivors) = (None, None, Vec::new());
+            if let End::NeverStarted { problem } = &outcome.end {
+                member.job.attempts.pop();
+                member.job.started_at = member.job.attempts.first().map(|first| first.started_at);
+                (member.job.state, member.job.gpus) = (JobState::Pending, Vec::new());
+                match problem {
+                    _ if cancelled => member.end_as_cancelled(now),
+                    Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(SHORTAGE_PAUSE), now),
+                    None => retry_in = Some(Duration::ZERO),
+                }
+            } else {
+                member.record(outcome);
+                retry_in = retry_after(&plan.task(index).retry, &member.job.attempts).filter(|_| !cancelled);
+                if let Some(delay) = retry_in {
+                    let why =
+                        format!("attempt {}: {}", attempt.number, member.job.reason.as_deref().unwrap_or("failed"));
+                    member.wait_for_retry(why, delay, now);
+                }
+            }
+            state = member.job.state;
+        });
+        if !current {
+            return;
+        }
+        if let Some(grant) = self.grants.remove(&attempt.job) {
+            self.ledger.release(&grant);
+        }
+        self.timers.extend(retry_in.map(|delay| (now.uptime + delay, Timer::Retry(id, index))));
+        match state {
+            JobState::Pending if matches!(outcome.end, End::NeverStarted { .. }) => {}
+            JobState::Pending => self.callback(attempt, "RECOVERING"),
+            JobState::Succeeded => self.callback(attempt, "SUCCEEDED"),
+            JobState::Cancelled => self.callback(attempt, "CANCELLED"),
+            _ => self.callback(attempt, "FAILED"),
+        }
+        self.end_auxiliaries(id, now);
+        self.refresh(id, now);
+    }
+
+    pub(super) fn cancel_member(&mut self, id: JobId, index: u32, cancel: Cancel, now: Now) {
+        let mut cancelled = None;
+        self.change(id, index, true, |member| {
+            let order =
+                member.run.as_mut().map(|run| *run.cancel.insert(run.cancel.map_or(cancel, |first| first.and(cancel))));
+            cancelled = Some((member.attempt_id(), member.job.state, order));
+            match order {
+                Some(_) => member.set_state(JobState::Cancelling),
+                None => member.end_as_cancelled(now),
+            }
+        });
+        match cancelled {
+            Some((attempt, before, Some(order))) => {
+                self.effects.push(Effect::Terminate(attempt, order));
+                if before != JobState::Cancelling {
+                    self.callback(attempt, "CANCELLING");
+                }
+            }
+            Some((attempt, _, None)) => {
+                self.callback(attempt, "CANCELLED");
+                self.end_auxiliaries(id, now);
+            }
+            None => {}
+        }
+    }
+
+    pub(super) fn retry_now(&mut self, id: JobId, index: u32, now: Now) {
+        if self.member(id, index).is_none_or(|member| member.run.is_some()) {
+            return;
+        }
+        self.change(id, index, false, |member| (member.job.reason, member.job.retry_at) = (None, None));
+        self.jobs.get_mut(&id).map(|live| live.ready.insert(index));
+        self.refresh(id, now);
+    }
+
+    /// Once the primary tasks are over, sets the time at which each of the others is ended.
+    pub(super) fn end_auxiliaries(&mut self, id: JobId, now: Now) {
+        let Some(live) = self.jobs.get(&id).filter(|live| live.primaries_are_done()) else { return };
+        for &index in live.members.keys() {
+            let linger = live.plan.task(index).auxiliary.unwrap_or_default();
+            self.timers.insert((now.uptime + linger, Timer::EndAuxiliary(id, index)));
+        }
+    }
+
+    fn member(&self, id: JobId, index: u32) -> Option<&Member> {
+        self.jobs.get(&id)?.members.get(&index).map(Box::as_ref)
+    }
+
+    /// Applies the change if this attempt is the one in flight, and says whether it was.
+    fn change_attempt(&mut self, attempt: AttemptId, store: bool, apply: impl FnOnce(&mut Member)) -> bool {
+        let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
+        let current =
+            self.member(id, index).is_some_and(|member| member.run.is_some() && member.attempt_id() == attempt);
+        if current {
+            self.change(id, index, store, apply);
+        }
+        current
+    }
+
+    fn callback(&mut self, attempt: AttemptId, status: &'static str) {
+        let index = attempt.job.member.unwrap_or(0);
+        if self.jobs.get(&attempt.job.id).is_some_and(|live| live.plan.task(index).has_callback) {
+            self.effects.push(Effect::Callback(attempt, status));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One unfinished job and its members: which may start next, and what their ends add up to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::model::ids::JobRef;
+use crate::model::job::{Job, JobKind, JobState};
+use crate::model::plan::{Plan, Row, Run};
+use crate::model::queue::Rank;
+use crate::model::spec::Layout;
+use crate::model::time::Timestamp;
+
+/// A plain job counts as having one member, whose record is the job's own.
+#[derive(Debug)]
+pub struct LiveJob {
+    pub whole: Row,
+    pub plan: Arc<Plan>,
+    /// Members that have been touched and are not final.
+    pub members: BTreeMap<u32, Box<Member>>,
+    /// Those among them that are due for another attempt.
+    pub ready: BTreeSet<u32>,
+    /// The first member that nothing has happened to.
+    cursor: Option<u32>,
+    /// Members past the cursor that were touched out of turn.
+    touched: BTreeSet<u32>,
+    /// The first member that spoils the job's success.
+    spoiler: Option<Box<Job>>,
+    primaries_left: u64,
+    /// The job's place in the queue, and the member that holds it.
+    pub queued: Option<(Rank, u32)>,
+}
+
+#[derive(Debug)]
+pub struct Member {
+    pub job: Job,
+    pub run: Option<Run>,
+}
+
+impl LiveJob {
+    pub fn new(whole: Row, plan: Arc<Plan>) -> Self {
+        let helpers = plan.tasks.iter().filter(|task| task.auxiliary.is_some()).count() as u64;
+        Self {
+            cursor: plan.first_from(0),
+            primaries_left: plan.count() - helpers,
+            whole,
+            plan,
+            members: BTreeMap::new(),
+            ready: BTreeSet::new(),
+            touched: BTreeSet::new(),
+            spoiler: None,
+            queued: None,
+        }
+    }
+
+    pub fn is_single(&self) -> bool {
+        self.whole.job.kind == JobKind::Single
+    }
+
+    pub fn rank(&self) -> Rank {
+        Rank::new(self.whole.job.priority, self.whole.job.id)
+    }
+
+    pub fn reference(&self, index: u32) -> JobRef {
+        JobRef { id: self.whole.job.id, member: (!self.is_single()).then_some(index) }
+    }
+
+    pub fn is_untouched(&self, index: u32) -> bool {
+        self.plan.has(index) && self.cursor.is_some_and(|cursor| index >= cursor) && !self.touched.contains(&index)
+    }
+
+    pub fn is_unfinished(&self, index: u32) -> bool {
+        self.members.contains_key(&index) || self.is_untouched(index)
+    }
+
+    /// The member, which gets a record of its own if it had none. `None` once it is final.
+    pub fn touch(&mut self, index: u32) -> Option<&mut Member> {
+        if self.is_untouched(index) {
+            let job = self.whole.untouched_member(index).unwrap_or_else(|| self.whole.job.clone());
+            self.restore(index, job, None);
+        }
+        self.members.get_mut(&index).map(Box::as_mut)
+    }
+
+    /// Takes in a member's record, as if it had been pending until now.
+    pub fn restore(&mut self, index: u32, job: Job, run: Option<Run>) {
+        self.touched.insert(index);
+        while let Some(cursor) = self.cursor.filter(|cursor| self.touched.remove(cursor)) {
+            self.cursor = self.plan.next_after(cursor);
+        }
+        self.members.insert(index, Box::new(Member { job, run }));
+    }
+
+    /// Carries a member's change into the whole job's record. Returns the member's row.
+    pub fn absorb(&mut self, index: u32, before: JobState) -> Option<Row> {
+        let member = self.members.get(&index)?;
+        let row = Row { job: member.job.clone(), run: member.run.clone(), ..Row::default() };
+        if self.is_single() {
+            let priority = self.whole.job.priority;
+            (self.whole.job, self.whole.run) = (Job { priority, ..row.job.clone() }, row.run.clone());
+        } else {
+            let whole = &mut self.whole.job;
+            whole.members.get_or_insert_default().shift(1, before, row.job.state);
+            whole.started_at = whole.started_at.or(row.job.started_at);
+            if whole.state == JobState::Pending && whole.started_at.is_some() {
+                whole.state = JobState::Running;
+            }
+            whole.survivors = self.stuck(&row.job);
+        }
+        if row.job.state.is_final() {
+            self.retire(index, &row.job);
+        }
+        Some(row)
+    }
+
+    fn stuck(&self, changed: &Job) -> Vec<i32> {
+        if changed.survivors.is_empty() && self.whole.job.survivors.is_empty() {
+            return Vec::new();
+        }
+        self.members.values().flat_map(|member| member.job.survivors.iter().copied()).collect()
+    }
+
+    fn retire(&mut self, index: u32, job: &Job) {
+        self.members.remove(&index);
+        self.ready.remove(&index);
+        if !self.is_single() {
+            self.whole.job.usage.add(job.usage);
+            self.whole.job.ended_at = None;
+        }
+        if self.plan.task(index).auxiliary.is_some() {
+            return;
+        }
+        self.primaries_left -= 1;
+        let is_worse = self.spoiler.as_ref().is_none_or(|first| job.state.is_failure() && !first.state.is_failure());
+        if job.state != JobState::Succeeded && is_worse {
+            self.spoiler = Some(Box::new(job.clone()));
+        }
+    }
+
+    /// Whether only tasks that serve the others are left.
+    pub fn primaries_are_done(&self) -> bool {
+        self.primaries_left == 0
+    }
+
+    /// Whether no untouched member will ever start.
+    fn is_closed(&self) -> bool {
+        matches!(self.whole.job.state, JobState::Cancelling | JobState::Skipped)
+            || self.primaries_are_done()
+            || (self.plan.layout == Layout::Serial && self.spoiler.is_some() && self.spoiler_was_reached())
+    }
+
+    /// A task that is cancelled out of turn ends its pipeline only when its turn comes.
+    fn spoiler_was_reached(&self) -> bool {
+        let spoiler = self.spoiler.as_ref().and_then(|job| job.member);
+        self.cursor.is_none_or(|cursor| spoiler.is_some_and(|spoiler| spoiler < cursor))
+    }
+
+    /// The member that should start next, if one may.
+    pub fn candidate(&self) -> Option<u32> {
+        if !self.whole.blocked_by.is_empty() {
+            return None;
+        }
+        let fresh = self.cursor.filter(|_| !self.is_closed());
+        let retry = self.ready.first().copied();
+        let running = self.whole.job.members.unwrap_or_default().running;
+        match &self.plan.layout {
+            Layout::Array(array) if array.cap().is_some_and(|cap| running >= u64::from(cap)) => None,
+            Layout::Serial if !self.members.is_empty() => retry,
+            _ => retry.or(fresh),
+        }
+    }
+
+    /// Gives the job its final state, if nothing of it is left to run.
+    pub fn conclude(&mut self, at: Timestamp) -> bool {
+        if !self.members.is_empty() || (self.cursor.is_some() && !self.is_closed()) {
+            return false;
+        }
+        let whole = &mut self.whole.job;
+        whole.ended_at.get_or_insert(at);
+        let Some(counts) = &mut whole.members else {
+            self.whole.plan = None;
+            return true;
+        };
+        match (whole.state, self.spoiler.as_deref()) {
+            (JobState::Skipped, _) => {}
+            (JobState::Cancelling, _) => (whole.state, whole.reason) = (JobState::Cancelled, Some("cancelled".into())),
+            (_, None) => (whole.state, whole.exit_code) = (JobState::Succeeded, Some(0)),
+            (_, Some(first)) => {
+                let (which, why) = (first.reference(), first.reason.as_deref().unwrap_or(first.state.as_str()));
+                (whole.state, whole.exit_code) = (first.state, first.exit_code);
+                whole.reason = Some(format!("task {which}: {why}"));
+                if whole.kind == JobKind::Array {
+                    let (bad, total) = (counts.total() - counts.succeeded, counts.total());
+                    whole.reason = Some(format!("{bad} of {total} elements did not succeed; {which}: {why}"));
+                    whole.state = if counts.failed > 0 { JobState::Failed } else { first.state };
+                }
+            }
+        }
+        let never_run = if whole.state == JobState::Cancelled { JobState::Cancelled } else { JobState::Skipped };
+        counts.shift(counts.pending, JobState::Pending, never_run);
+        true
+    }
+}

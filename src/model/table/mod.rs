@@ -1,0 +1,257 @@
+//! The job table: every unfinished job, the queue and the ledger, as one state machine.
+//!
+//! Each event is a method. What must happen outside comes back as [`Effect`]s.
+
+mod attempts;
+mod dependencies;
+mod live;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use self::live::{LiveJob, Member};
+use super::explain::Pressure;
+use super::ids::{AttemptId, JobId, JobRef, WorkerId};
+use super::job::{Counts, JobState, Usage};
+use super::ledger::{Grant, Ledger};
+use super::plan::{Cancel, Row};
+use super::queue::Queue;
+use super::resources::Capacity;
+use super::time::Now;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    /// A row changed. It must be stored, unless the next agent could do without the change.
+    Changed {
+        row: Box<Row>,
+        store: bool,
+    },
+    /// Find this attempt a worker.
+    Start(AttemptId),
+    /// Take over an attempt that an earlier agent started.
+    Adopt(AttemptId, WorkerId),
+    Terminate(AttemptId, Cancel),
+    /// Run the task's `event_callback` with this status.
+    Callback(AttemptId, &'static str),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Retry(JobId, u32),
+    EndAuxiliary(JobId, u32),
+}
+
+#[derive(Debug)]
+pub struct Table {
+    jobs: BTreeMap<JobId, Box<LiveJob>>,
+    queue: Queue,
+    ledger: Ledger,
+    grants: HashMap<JobRef, Grant>,
+    /// Who waits for whom.
+    dependents: BTreeMap<JobRef, Vec<JobId>>,
+    /// Jobs and members that have ended, and whose dependents do not know yet.
+    ended: Vec<(JobRef, JobState)>,
+    timers: BTreeSet<(Duration, Timer)>,
+    paused: bool,
+    effects: Vec<Effect>,
+}
+
+impl Table {
+    pub fn new(capacity: Capacity) -> Self {
+        Self {
+            jobs: BTreeMap::new(),
+            queue: Queue::default(),
+            ledger: Ledger::new(capacity),
+            grants: HashMap::new(),
+            dependents: BTreeMap::new(),
+            ended: Vec::new(),
+            timers: BTreeSet::new(),
+            paused: false,
+            effects: Vec::new(),
+        }
+    }
+
+    /// Takes in a stored job with the rows of its members.
+    pub fn recover(&mut self, mut whole: Row, mut members: Vec<Row>, now: Now) {
+        let Some(plan) = whole.plan.clone() else { return };
+        let id = whole.job.id;
+        match &mut whole.job.members {
+            // Totals are not stored as members change; they are added up again here.
+            Some(counts) => {
+                (*counts, whole.job.usage) = (Counts { pending: plan.count(), ..Counts::default() }, Usage::default())
+            }
+            None if whole.job.attempts.is_empty() => {}
+            None => members.push(whole.clone()),
+        }
+        self.watch_dependencies(&whole);
+        let mut live = Box::new(LiveJob::new(whole, plan));
+        for Row { job, run, .. } in members {
+            let index = job.member.unwrap_or(0);
+            live.restore(index, job, run);
+            live.absorb(index, JobState::Pending);
+        }
+        let unfinished: Vec<u32> = live.members.keys().copied().collect();
+        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: false });
+        self.jobs.insert(id, live);
+        for index in unfinished {
+            self.resume(id, index, now);
+        }
+        self.end_auxiliaries(id, now);
+        self.refresh(id, now);
+    }
+
+    /// Takes in a new job. `ended` gives the state of each dependency that is over already.
+    pub fn submit(&mut self, mut whole: Row, ended: &HashMap<JobRef, JobState>, now: Now) {
+        let Some(plan) = whole.plan.clone() else { return };
+        let id = whole.job.id;
+        let settled: Vec<_> =
+            whole.blocked_by.extract_if(.., |dependency| ended.contains_key(&dependency.on)).collect();
+        self.watch_dependencies(&whole);
+        self.effects.push(Effect::Changed { row: Box::new(whole.clone()), store: true });
+        self.jobs.insert(id, Box::new(LiveJob::new(whole, plan)));
+        let mut states = settled.iter().filter(|dependency| dependency.needs_success).map(|d| (d.on, ended[&d.on]));
+        match states.find(|(_, state)| *state != JobState::Succeeded) {
+            Some((dependency, state)) => self.skip(id, dependency, state, now),
+            None => self.refresh(id, now),
+        }
+    }
+
+    /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
+    pub fn withdraw(&mut self, id: JobId) {
+        let Some(live) = self.jobs.remove(&id) else { return };
+        if let Some((rank, index)) = live.queued {
+            self.queue.remove(rank, &live.plan.task(index).resources);
+        }
+        for &index in live.members.keys() {
+            if let Some(grant) = self.grants.remove(&live.reference(index)) {
+                self.ledger.release(&grant);
+            }
+        }
+        self.ended.push((id.into(), JobState::Cancelled));
+    }
+
+    /// Ends a job or one member. What is running is asked to stop; the rest ends at once.
+    pub fn cancel(&mut self, target: JobRef, cancel: Cancel, now: Now) {
+        let Some(live) = self.jobs.get_mut(&target.id) else { return };
+        let indexes: Vec<u32> = match (target.member, live.is_single()) {
+            (None, true) => vec![0],
+            (Some(_), true) => return,
+            (Some(index), false) => vec![index],
+            (None, false) => {
+                live.whole.job.state = JobState::Cancelling;
+                self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+                live.members.keys().copied().collect()
+            }
+        };
+        for index in indexes {
+            self.cancel_member(target.id, index, cancel, now);
+        }
+        self.refresh(target.id, now);
+    }
+
+    pub fn set_priority(&mut self, id: JobId, priority: i32, now: Now) {
+        let Some(live) = self.jobs.get_mut(&id) else { return };
+        live.whole.job.priority = priority;
+        live.members.values_mut().for_each(|member| member.job.priority = priority);
+        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+        self.refresh(id, now);
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+    }
+
+    /// Follows through on everything that has happened, and starts whatever can start.
+    pub fn advance(&mut self, now: Now) -> Vec<Effect> {
+        while let Some(&(due, timer)) = self.timers.first().filter(|(due, _)| *due <= now.uptime) {
+            self.timers.remove(&(due, timer));
+            match timer {
+                Timer::Retry(id, index) => self.retry_now(id, index, now),
+                Timer::EndAuxiliary(id, index) => self.cancel(id.member(index), Cancel::default(), now),
+            }
+        }
+        while let Some((ended, state)) = self.ended.pop() {
+            self.tell_dependents(ended, state, now);
+        }
+        while !self.paused && self.start_next(now) {}
+        std::mem::take(&mut self.effects)
+    }
+
+    /// When `advance` next has something to do by itself.
+    pub fn next_timer(&self) -> Option<Duration> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    /// Whether this job or member exists and is not final.
+    pub fn is_unfinished(&self, target: JobRef) -> bool {
+        self.jobs
+            .get(&target.id)
+            .is_some_and(|live| target.member.is_none_or(|index| !live.is_single() && live.is_unfinished(index)))
+    }
+
+    pub fn unfinished(&self) -> impl ExactSizeIterator<Item = JobId> {
+        self.jobs.keys().copied()
+    }
+
+    /// How many attempts hold resources.
+    pub fn running(&self) -> usize {
+        self.grants.len()
+    }
+
+    /// The GPUs that a running attempt holds.
+    pub fn gpus_of(&self, job: JobRef) -> &[String] {
+        self.grants.get(&job).map_or(&[], |grant| &grant.gpus)
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        Pressure { ledger: self.ledger.clone(), paused: self.paused, protected: self.queue.protected() }
+    }
+
+    /// Applies a change to one member, and reports it.
+    fn change(&mut self, id: JobId, index: u32, store: bool, apply: impl FnOnce(&mut Member)) {
+        let Some(live) = self.jobs.get_mut(&id) else { return };
+        let whole_before = live.whole.job.state;
+        let Some(member) = live.touch(index) else { return };
+        let before = member.job.state;
+        apply(member);
+        let Some(row) = live.absorb(index, before) else { return };
+        let (target, state) = (row.job.reference(), row.job.state);
+        if live.is_single() {
+            // A final row is reported once, when the job is concluded.
+            if !state.is_final() {
+                self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store });
+            }
+            return;
+        }
+        self.effects.push(Effect::Changed { row: Box::new(row), store });
+        let store = live.whole.job.state != whole_before;
+        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store });
+        if state.is_final() {
+            self.ended.push((target, state));
+        }
+    }
+
+    /// Brings the job's place in the queue up to date, and concludes it if it is over.
+    fn refresh(&mut self, id: JobId, now: Now) {
+        let Some(live) = self.jobs.get_mut(&id) else { return };
+        let over = live.conclude(now.wall);
+        // A job too large for this agent stays out of the queue, where it would hold up the rest.
+        let fits = |index: &u32| !over && self.ledger.capacity().could_hold(&live.plan.task(*index).resources);
+        let place = live.candidate().filter(fits).map(|index| (live.rank(), index));
+        if place != live.queued {
+            if let Some((rank, index)) = std::mem::replace(&mut live.queued, place) {
+                self.queue.remove(rank, &live.plan.task(index).resources);
+            }
+            if let Some((rank, index)) = place {
+                self.queue.insert(rank, &live.plan.task(index).resources);
+            }
+        }
+        if over && let Some(mut live) = self.jobs.remove(&id) {
+            live.whole.blocked_by.clear();
+            self.ended.push((id.into(), live.whole.job.state));
+            self.effects.push(Effect::Changed { row: Box::new(live.whole), store: true });
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What a worker is told to do, and how it went. These cross between versions of the binary, so
+//! fields are only ever added, with defaults.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::environment::Environment;
+use super::ids::TaskId;
+use super::job::Usage;
+use super::spec::{KillMode, Leftovers};
+use super::text::OsText;
+use super::time::Timestamp;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub id: TaskId,
+    pub work: Work,
+    /// Where output is appended. Without one, the worker's own stdio is passed on.
+    pub log: Option<OsText>,
+    pub timeout: Option<Duration>,
+    pub grace: Duration,
+    pub kill_mode: KillMode,
+    pub leftovers: Leftovers,
+}
+
+impl Task {
+    /// A job is recorded on disk and outlives the agent; a request does neither.
+    pub fn is_durable(&self) -> bool {
+        matches!(self.id, TaskId::Job(_))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Work {
+    Programs(Programs),
+    Call(Call),
+}
+
+/// Programs to run one after another, for as long as they succeed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Programs {
+    pub cwd: OsText,
+    pub umask: Option<u32>,
+    pub steps: Vec<Step>,
+    /// Runs once the tree is empty, whatever happened before.
+    pub cleanup: Option<Step>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub phase: Phase,
+    pub argv: Vec<OsText>,
+    pub env: Environment,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Setup,
+    #[default]
+    Run,
+}
+
+/// A call of a named handler, with JSON for its input.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub handler: String,
+    pub input: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    /// JSON.
+    Value(String),
+    Failed(String),
+    Panicked(String),
+}
+
+/// A step has its first process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub phase: Phase,
+    pub pid: i32,
+    pub log_offset: u64,
+}
+
+/// A process that KILL has not ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Survivor {
+    pub pid: i32,
+    pub name: String,
+}
+
+/// How a task went. It exists only once the task's tree is empty.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub end: End,
+    pub ended_at: Timestamp,
+    pub phase: Phase,
+    /// Set if the task was cut short.
+    pub stop: Option<Stop>,
+    pub usage: Usage,
+    pub log_offset: Option<u64>,
+    pub needed_kill: bool,
+}
+
+impl Outcome {
+    pub fn new(end: End, ended_at: Timestamp) -> Self {
+        let (phase, usage) = Default::default();
+        Self { end, ended_at, phase, stop: None, usage, log_offset: None, needed_kill: false }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    Exited(i32),
+    Signaled {
+        signal: i32,
+        out_of_memory: bool,
+    },
+    /// The code is the one a shell would give.
+    CannotStart {
+        code: i32,
+        problem: String,
+    },
+    Replied(Reply),
+    /// Provably nothing ran, so the task may be started again. A problem calls for a pause first.
+    NeverStarted {
+        problem: Option<String>,
+    },
+    WorkerDied {
+        pid: i32,
+        signal: Option<i32>,
+    },
+    Rebooted,
+    Unknown {
+        problem: String,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stop {
+    Cancelled,
+    TimedOut(Duration),
+    /// The worker itself got TERM, as when the machine shuts down.
+    WorkerStopped,
+}

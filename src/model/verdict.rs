@@ -1,0 +1,99 @@
+//! What an outcome means for a job.
+
+use std::time::Duration;
+
+use super::job::{Attempt, JobState};
+use super::limits;
+use super::spec::RetryPolicy;
+use super::task::{End, Outcome, Phase, Stop};
+use super::time::brief;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Verdict {
+    pub state: JobState,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub reason: Option<String>,
+}
+
+pub fn judge(outcome: &Outcome) -> Verdict {
+    let (exit_code, signal) = match outcome.end {
+        End::Exited(code) | End::CannotStart { code, .. } => (Some(code), None),
+        End::Signaled { signal, .. } => (Some(128 + signal), Some(signal)),
+        _ => (None, None),
+    };
+    let (state, reason) = match (outcome.stop, &outcome.end) {
+        (Some(Stop::Cancelled), _) if outcome.needed_kill => (JobState::Cancelled, "cancelled; it took KILL".into()),
+        (Some(Stop::Cancelled), _) => (JobState::Cancelled, "cancelled".into()),
+        (Some(Stop::TimedOut(limit)), _) => (JobState::TimedOut, format!("reached its time limit of {}", brief(limit))),
+        (Some(Stop::WorkerStopped), _) => (JobState::Lost, "its worker was told to stop, as at a shutdown".into()),
+        (None, End::Exited(0)) => return Verdict { state: JobState::Succeeded, exit_code, signal, reason: None },
+        (None, end @ (End::Rebooted | End::Unknown { .. })) => (JobState::Lost, describe(end)),
+        (None, end @ (End::Exited(_) | End::Signaled { .. })) if outcome.phase == Phase::Setup => {
+            (JobState::FailedSetup, format!("setup {}", describe(end)))
+        }
+        (None, end) => (JobState::Failed, describe(end)),
+    };
+    Verdict { state, exit_code, signal, reason: Some(reason) }
+}
+
+pub fn describe(end: &End) -> String {
+    match end {
+        End::Exited(code) => format!("exited with code {code}"),
+        End::Signaled { signal, out_of_memory: false } => format!("killed by {}", signal_name(*signal)),
+        End::Signaled { signal, .. } => format!("killed by {}: out of memory (OOM)", signal_name(*signal)),
+        End::CannotStart { problem, .. } | End::Unknown { problem } => problem.clone(),
+        End::Replied(_) => "its handler returned".into(),
+        End::NeverStarted { problem } => problem.clone().unwrap_or_else(|| "it never started".into()),
+        End::WorkerDied { pid, signal: Some(signal) } => {
+            format!("its worker (pid {pid}) was killed by {}, so its processes were ended", signal_name(*signal))
+        }
+        End::WorkerDied { pid, signal: None } => format!("its worker (pid {pid}) died, so its processes were ended"),
+        End::Rebooted => "the machine rebooted while it ran".into(),
+    }
+}
+
+pub fn signal_name(signal: i32) -> String {
+    nix::sys::signal::Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |known| known.to_string())
+}
+
+/// The wait before another attempt, if the last of these earns one.
+pub fn retry_after(policy: &RetryPolicy, attempts: &[Attempt]) -> Option<Duration> {
+    let last = attempts.last().filter(|last| last.state.is_failure())?;
+    let is_free = |attempt: &Attempt| attempt.exit_code.is_some_and(|code| policy.always_on.contains(&code));
+    // The filter is about how the job failed; a lost attempt says nothing of that.
+    let passes_filter = last.state == JobState::Lost
+        || last.exit_code.is_none_or(|code| policy.only_on.is_empty() || policy.only_on.contains(&code));
+    let used = attempts.iter().filter(|attempt| !is_free(attempt)).count();
+    let earned = is_free(last) || (passes_filter && used <= policy.retries as usize);
+    (earned && attempts.len() <= limits::RETRIES as usize).then(|| policy.backoff(attempts.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn failed(codes: &[i32]) -> Vec<Attempt> {
+        codes
+            .iter()
+            .map(|&code| Attempt { state: JobState::Failed, exit_code: Some(code), ..Attempt::default() })
+            .collect()
+    }
+
+    #[test]
+    fn retries_back_off_and_run_out() {
+        let policy = RetryPolicy { retries: 3, ..RetryPolicy::default() };
+        let waits: Vec<_> = (1..=4).map(|n| retry_after(&policy, &failed(&vec![1; n])).map(|d| d.as_secs())).collect();
+        assert_eq!(waits, [Some(1), Some(2), Some(4), None]);
+        assert_eq!(policy.backoff(500), Duration::from_secs(300));
+    }
+
+    #[test]
+    fn exit_codes_filter_and_exempt() {
+        let policy = RetryPolicy { retries: 1, only_on: vec![75], always_on: vec![9], ..RetryPolicy::default() };
+        assert!(retry_after(&policy, &failed(&[1])).is_none());
+        assert!(retry_after(&policy, &failed(&[9, 9, 9, 75])).is_some());
+        assert!(retry_after(&policy, &failed(&[75, 75])).is_none());
+        assert!(retry_after(&policy, &[Attempt { state: JobState::Lost, ..Attempt::default() }]).is_some());
+    }
+}
