@@ -104,7 +104,7 @@ impl LiveJob {
             if whole.state == JobState::Pending && whole.started_at.is_some() {
                 whole.state = JobState::Running;
             }
-            whole.survivors = self.stuck(&row.job);
+            self.whole.job.survivors = self.stuck(&row.job);
         }
         if row.job.state.is_final() {
             self.retire(index, &row.job);
@@ -124,7 +124,6 @@ impl LiveJob {
         self.ready.remove(&index);
         if !self.is_single() {
             self.whole.job.usage.add(job.usage);
-            self.whole.job.ended_at = None;
         }
         if self.plan.task(index).auxiliary.is_some() {
             return;
