@@ -1,0 +1,81 @@
+/* Processes for the tests to start. Each mode that stays ends by itself within LIFETIME seconds. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <grp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { LIFETIME = 120, GENERATIONS = 100000 };
+
+static void check(int holds, const char *what) {
+    if (!holds) {
+        perror(what);
+        exit(99);
+    }
+}
+
+static void write_pid(const char *path) {
+    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0644);
+    check(file >= 0 && dprintf(file, "%d\n", getpid()) > 0, path);
+    close(file);
+}
+
+static void announce(const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.pid", name);
+    write_pid(path);
+}
+
+/* Each generation starts a session, forks and exits. No scan of /proc can prove such a chain gone,
+ * so all generations share one lock on NAME.lock. Deleting that file ends the chain. */
+static void chain(const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.lock", name);
+    int lock = open(path, O_WRONLY | O_CREAT, 0644);
+    check(lock >= 0 && flock(lock, LOCK_EX) == 0, path);
+    time_t end = time(NULL) + LIFETIME;
+    for (int generation = 0; generation < GENERATIONS && time(NULL) < end && access(path, F_OK) == 0; generation++) {
+        if (fork() != 0) _exit(0);
+        setsid();
+        if (generation == 20) announce(name);
+        usleep(500);
+    }
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) return 2;
+    const char *mode = argv[1], *argument = argc > 2 ? argv[2] : "";
+    if (!strcmp(mode, "linger")) { /* NAME: writes NAME.pid, and stays */
+        announce(argument);
+        sleep(LIFETIME);
+    } else if (!strcmp(mode, "await")) { /* FILE: stays until it exists */
+        for (time_t end = time(NULL) + LIFETIME; access(argument, F_OK) != 0; usleep(10000))
+            if (time(NULL) > end) return 98;
+    } else if (!strcmp(mode, "chain")) { /* NAME */
+        chain(argument);
+    } else if (!strcmp(mode, "touch-memory")) { /* MEBIBYTES */
+        size_t size = (size_t)atoi(argument) << 20;
+        volatile char *memory = malloc(size);
+        check(memory != NULL, "malloc");
+        for (size_t at = 0; at < size; at += 4096) memory[at] = 1;
+    } else if (!strcmp(mode, "burn")) { /* MILLISECONDS of CPU time */
+        while (clock() < atoi(argument) * (CLOCKS_PER_SEC / 1000)) {}
+    } else if (!strcmp(mode, "linger-as-owner")) { /* from a set-uid copy: prints its pid, and stays */
+        check(setresuid(geteuid(), geteuid(), geteuid()) == 0, "setresuid");
+        dprintf(1, "%d\n", getpid());
+        sleep(LIFETIME);
+    } else if (!strcmp(mode, "join") && argc > 3) { /* CGROUP_PROCS PROGRAM... */
+        write_pid(argument);
+        check(execvp(argv[3], argv + 3) == 0, argv[3]);
+    } else if (!strcmp(mode, "become") && argc > 3) { /* ID PROGRAM... */
+        check(setgroups(0, NULL) == 0 && setgid(atoi(argument)) == 0 && setuid(atoi(argument)) == 0, "setuid");
+        check(execvp(argv[3], argv + 3) == 0, argv[3]);
+    } else {
+        return 2;
+    }
+    return 0;
+}

@@ -1,0 +1,29 @@
+//! Drives the real binary with real processes.
+//!
+//! Each test has a [`harness::Sandbox`] of its own, and fails if anything started in it outlives it.
+//! A test that needs root, a namespace, a cgroup or sshd says that it is skipped when it lacks one;
+//! with `HEADLET_TEST_STRICT=1` it fails instead.
+
+#[macro_use]
+mod harness;
+
+mod agent;
+mod arrays;
+mod autostop;
+mod cancel;
+mod commands;
+mod containment;
+mod dependencies;
+mod logs;
+mod policy;
+mod reapers;
+mod requests;
+mod restart;
+mod retries;
+mod scheduling;
+mod secrets;
+mod settings;
+mod snapshots;
+mod storage;
+mod task_files;
+mod upkeep;

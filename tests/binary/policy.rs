@@ -1,0 +1,55 @@
+//! An admin's program that reviews operations.
+
+use crate::harness::*;
+
+/// A sandbox whose policy is this script, run in the working directory.
+fn with_policy(script: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    let program = sandbox.write_program("policy", &format!("cd {}\n{script}", sandbox.quoted("")));
+    sandbox.with("HEADLET_POLICY", program)
+}
+
+#[test]
+fn the_policy_sees_changes_but_neither_reads_nor_secrets() {
+    let sandbox = with_policy("cat >> seen");
+    assert_eq!(sandbox.headlet(&["run", "--secret", "TOKEN=swordfish", "-c", "echo $TOKEN"]).ok(), "swordfish\n");
+    sandbox.headlet(&["pause"]).ok();
+    let id = sandbox.submit(&["--", "true"]);
+    sandbox.status(&id);
+    sandbox.headlet(&["priority", &id, "3"]).ok();
+    sandbox.headlet(&["cancel", &id]).ok();
+
+    let seen = sandbox.read("seen");
+    let operations: Value =
+        serde_json::Deserializer::from_str(&seen).into_iter::<Value>().map(Result::unwrap).collect();
+    assert_eq!(
+        column(&operations, "operation"),
+        ["jobs.launch", "queue.pause", "jobs.launch", "jobs.priority", "jobs.cancel"]
+    );
+    assert!(!seen.contains("swordfish"));
+}
+
+#[test]
+fn the_policy_can_amend_a_job_without_losing_its_secrets() {
+    let sandbox = with_policy("sed s/as-submitted/as-amended/g");
+    let run = sandbox.headlet(&["run", "--name", "as-submitted", "--secret", "TOKEN=swordfish", "-c", "echo $TOKEN"]);
+    assert_eq!(run.ok(), "swordfish\n");
+    assert_eq!(sandbox.status("1")["name"], "as-amended");
+}
+
+#[test]
+fn the_policy_can_reject_with_a_message() {
+    let sandbox = with_policy("if grep -q forbidden; then echo 'not on this machine' >&2; exit 1; fi");
+    sandbox.headlet(&["submit", "--", "echo", "forbidden"]).refused(&["jobs.launch", "not on this machine"]);
+    assert_eq!(sandbox.jobs(), json!([]));
+    sandbox.headlet(&["run", "--", "true"]).ok();
+}
+
+#[test]
+fn a_policy_that_crashes_babbles_or_hangs_refuses() {
+    for script in ["kill -KILL $$", "echo not json", "fixture linger policy"] {
+        let sandbox = with_policy(script).with("HEADLET_POLICY_TIMEOUT", "500ms");
+        sandbox.headlet(&["submit", "--", "true"]).refused(&["policy"]);
+        assert_eq!(sandbox.jobs(), json!([]));
+    }
+}

@@ -1,0 +1,91 @@
+//! The database, pruning, and a full disk.
+
+use std::fs;
+
+use crate::harness::*;
+
+#[test]
+fn a_database_from_a_newer_version_is_refused_untouched() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    sandbox.shut_down();
+    let path = sandbox.state().join("headlet.db");
+    rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 9999).unwrap();
+    let before = fs::read(&path).unwrap();
+
+    sandbox.headlet(&["agent"]).refused(&["9999", "upgrade"]);
+    sandbox.headlet(&["queue"]).refused(&["9999", "upgrade"]);
+
+    assert!(fs::read(&path).unwrap() == before);
+}
+
+#[test]
+fn a_damaged_database_is_a_one_line_error_and_is_kept() {
+    let sandbox = Sandbox::new();
+    let damaged = "not a database\n".repeat(500);
+    sandbox.write("../state/headlet.db", &damaged);
+    sandbox.headlet(&["queue"]).refused(&["headlet.db"]);
+    assert!(sandbox.read("../state/headlet.db") == damaged);
+}
+
+#[test]
+fn prune_removes_finished_jobs_and_their_ids_are_never_reused() {
+    let sandbox = Sandbox::new();
+    let running = sandbox.submit(&["--", "fixture", "linger", "main"]);
+    sandbox.headlet(&["run", "-c", "echo finished | tr a-z A-Z"]).ok();
+    sandbox.headlet(&["prune", "--older-than", "1h"]).ok();
+    assert_eq!(sandbox.log("2"), "FINISHED\n");
+
+    sandbox.headlet(&["prune"]).ok();
+
+    sandbox.headlet(&["status", "2"]).refused(&["no job 2"]);
+    sandbox.shell("grep -r FINISHED $HEADLET_HOME/logs").exits(1);
+    assert_eq!(sandbox.state_of(&running), "running");
+    sandbox.kill_agent();
+    assert_eq!(sandbox.submit(&["--", "true"]), "3");
+}
+
+#[test]
+fn thousands_of_jobs_leak_no_descriptors() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--array", "1-20", "--", "true"]).ok();
+    let agent = sandbox.agent();
+    let before = agent.open_files();
+
+    let id = sandbox.submit(&["--array", "1-2000", "--", "echo"]);
+    assert_eq!(sandbox.headlet(&["logs", &id, "--follow"]).ok().len(), 2000);
+    assert_eq!(list(&sandbox.members(&id)).len(), 2000);
+    sandbox.headlet(&["prune"]).ok();
+
+    eventually("the descriptors to be closed", || agent.open_files() <= before + 4);
+    assert_eq!(sandbox.shell("find $HEADLET_HOME/logs -type f").ok(), "");
+}
+
+#[test]
+fn a_full_disk_refuses_submits_and_is_recovered_from_without_a_restart() {
+    require!(namespaces(&["--mount"]));
+    let mut sandbox = Sandbox::new();
+    let mount =
+        "mkdir $HEADLET_HOME && mount -t tmpfs -o size=4m,mode=700 tmpfs $HEADLET_HOME && exec fixture linger disk";
+    let holder = sandbox.keep(sandbox.spawn(sandbox.command("unshare").args(["--mount", "sh", "-c", mount])));
+    sandbox.process("disk");
+    sandbox.wrap(["nsenter", "--target", &holder.pid.to_string(), "--mount", "--wd"]);
+    let id = sandbox.submit(&["-c", "fixture await go; yes | head -c 8M; fixture linger main"]);
+    let agent = sandbox.agent();
+    sandbox.release("go");
+    let main = sandbox.process("main");
+
+    // The database may have some room left in its files.
+    let padding = format!("PADDING={}", "x".repeat(100_000));
+    let mut submits = (0..100).map(|_| sandbox.headlet(&["submit", "--env", &padding, "--", "true"]));
+    let refusal = submits.find(|submit| !submit.status.success()).expect("a refusal");
+    assert!(refusal.stderr.contains("full") || refusal.stderr.contains("space"), "{refusal}");
+    refusal.refused(&[]);
+
+    assert_eq!(sandbox.state_of(&id), "running");
+    sandbox.headlet(&["cancel", &id]).ok();
+    main.assert_gone();
+    sandbox.headlet(&["prune"]).ok();
+    assert_eq!(sandbox.headlet(&["run", "--", "echo", "recovered"]).ok(), "recovered\n");
+    assert_eq!(sandbox.agent(), agent);
+}
