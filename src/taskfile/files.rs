@@ -1,0 +1,68 @@
+//! `workdir` and `file_mounts`. Nothing here looks at the disk.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use super::node::{Node, Parsed};
+use super::reader::Reader;
+use super::variables::substitute;
+use crate::model::spec::{Mount, TaskSpec, Workdir};
+use crate::model::text::OsText;
+
+impl Reader<'_> {
+    pub fn files(&mut self, document: &Node, task: &mut TaskSpec) -> Parsed<()> {
+        task.workdir = document.get("workdir").map(|node| self.workdir(node, task)).transpose()?;
+        for entry in document.get("file_mounts").map_or(Ok(&[][..]), Node::entries)? {
+            let source = (!entry.is_map()).then(|| substitute(entry, entry.text()?, task)).transpose()?;
+            let Some(source) = source.filter(|source| !is_url(source)) else {
+                self.refuse(entry, format!("a bucket or URL in `file_mounts` at {}", entry.name()));
+                continue;
+            };
+            let destination = substitute(entry, &entry.key, task)?;
+            if destination.as_encoded_bytes().ends_with(b"/") {
+                return Err(entry.problem(format_args!("{} ends in a slash; name the copy itself", entry.name())));
+            }
+            let destination = self.expand_home(entry, &destination)?.into();
+            task.mounts.push(Mount { source: self.local(entry, &source)?, destination });
+        }
+        Ok(())
+    }
+
+    fn workdir(&self, node: &Node, task: &TaskSpec) -> Parsed<Workdir> {
+        if !node.is_map() {
+            let path = substitute(node, node.text()?, task)?;
+            if is_url(&path) {
+                return Err(node.expected("a local directory, or `url:` on the next line for a git repository"));
+            }
+            return self.local(node, &path).map(Workdir::Path);
+        }
+        node.only(&["url", "ref"])?;
+        let filled = |node: &Node| substitute(node, node.text()?, task).map(|text| text.to_string_lossy().into_owned());
+        let url = node.get("url").ok_or_else(|| node.expected("a `url`"))?;
+        Ok(Workdir::Git { url: filled(url)?, reference: node.get("ref").map(filled).transpose()? })
+    }
+
+    fn local(&self, at: &Node, path: &OsStr) -> Parsed<OsText> {
+        let path = std::path::absolute(self.options.base_dir.join(self.expand_home(at, path)?)).map_err(|cause| {
+            at.problem(format_args!("cannot tell where {} is ({cause}); write it in full", at.name()))
+        })?;
+        Ok(path.components().collect::<PathBuf>().into())
+    }
+
+    fn expand_home(&self, at: &Node, path: &OsStr) -> Parsed<PathBuf> {
+        if path.is_empty() {
+            return Err(at.expected("a path"));
+        }
+        match (Path::new(path).strip_prefix("~"), &self.options.home_dir) {
+            (Ok(rest), Some(home)) => Ok(home.components().chain(rest.components()).collect()),
+            (Ok(_), None) if !self.options.check_only => {
+                Err(at.problem("there is no home directory for ~ to stand for; set HOME, or write the path in full"))
+            }
+            _ => Ok(path.into()),
+        }
+    }
+}
+
+fn is_url(path: &OsStr) -> bool {
+    path.to_string_lossy().split_once("://").is_some_and(|(scheme, _)| !scheme.contains('/'))
+}

@@ -1,0 +1,78 @@
+//! One document, as one task.
+
+use super::node::{Node, Parsed};
+use super::reader::Reader;
+use crate::model::limits;
+use crate::model::spec::{Command, TaskSpec};
+use crate::model::text::{OsText, nearest};
+
+const HONOURED: &[&str] = &[
+    "name",
+    "setup",
+    "run",
+    "envs",
+    "secrets",
+    "workdir",
+    "file_mounts",
+    "resources",
+    "num_nodes",
+    "event_callback",
+    "config",
+];
+const CLOUD_ONLY: &[&str] = &["inputs", "outputs", "api_server_access", "file_mounts_mapping"];
+const REFUSED: &[&str] = &["service", "pool", "volumes", "volume_mounts", "managed_secrets"];
+
+impl Reader<'_> {
+    pub fn task(&mut self, document: &Node) -> Parsed<()> {
+        document.only(&fields())?;
+        self.ignore(document, CLOUD_ONLY);
+        self.refuse_any(document, REFUSED);
+        if let Some(nodes) = document.get("num_nodes")
+            && nodes.number(1, u32::MAX)? > 1
+        {
+            self.refuse(nodes, "`num_nodes` above 1");
+        }
+        let mut task = TaskSpec {
+            name: name(document)?,
+            setup: script(document, "setup")?,
+            run: script(document, "run")?.map(Command::Shell),
+            event_callback: script(document, "event_callback")?,
+            skypilot: true,
+            ..TaskSpec::default()
+        };
+        self.variables(document, &mut task)?;
+        self.files(document, &mut task)?;
+        if let Some(resources) = document.get("resources") {
+            self.resources(resources, &mut task)?;
+        }
+        if let Some(config) = document.get("config") {
+            self.config(config)?;
+        }
+        self.spec.tasks.push(task);
+        Ok(())
+    }
+}
+
+fn fields() -> Vec<&'static str> {
+    [HONOURED, CLOUD_ONLY, REFUSED].concat()
+}
+
+pub fn resembles_field(key: &str) -> bool {
+    nearest(key, fields()).is_some_and(|field| field != "name")
+}
+
+pub fn name(document: &Node) -> Parsed<Option<String>> {
+    let Some(node) = document.get("name") else { return Ok(None) };
+    match node.text()? {
+        name if name.len() <= limits::NAME_BYTES => Ok(Some(name.into())),
+        _ => Err(node.expected(&format!("at most {} bytes", limits::NAME_BYTES))),
+    }
+}
+
+fn script(document: &Node, key: &str) -> Parsed<Option<OsText>> {
+    let Some(node) = document.get(key) else { return Ok(None) };
+    match node.text().map_err(|_| node.expected(&format!("a script, on indented lines after `{key}: |`")))? {
+        script if script.len() <= limits::ARGUMENT_BYTES => Ok(Some(script.into())),
+        _ => Err(node.problem(format_args!("`{key}` is over {} bytes; put it in a file", limits::ARGUMENT_BYTES))),
+    }
+}

@@ -1,0 +1,134 @@
+//! Builds trees from the YAML parser's events. Serde would lose lines, and turn `3.10` into `3.1`.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput};
+
+use super::node::{Node, Parsed, Problem, Value};
+
+const DEPTH: usize = 32;
+/// Roughly the memory that a file's trees may take, with every alias expanded.
+const TREE_BYTES: usize = 32 * 1024 * 1024;
+
+/// Each document that is not empty.
+pub fn documents(text: &str) -> Parsed<Vec<Node>> {
+    let mut builder = Builder { parser: Parser::new_from_str(text), anchors: HashMap::new(), spent: 0 };
+    let mut documents = Vec::new();
+    while let Some((event, line)) = builder.next()? {
+        if event.is_node() {
+            documents.push(builder.node(event, line, "", 0)?);
+        }
+    }
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
+}
+
+struct Builder<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: HashMap<usize, Value>,
+    spent: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn next(&mut self) -> Parsed<Option<(Event<'a>, usize)>> {
+        let next = self.parser.next().transpose().map_err(|error| {
+            let text = format!("this is not valid YAML ({}); check the indentation and quotes", error.info());
+            Problem::new(error.marker().line(), text)
+        })?;
+        Ok(next.map(|(event, span)| (event, span.start.line())))
+    }
+
+    /// The next value of the list or map being read, or `None` at its end.
+    fn child(&mut self, key: &str, depth: usize) -> Parsed<Option<Node>> {
+        while let Some((event, line)) = self.next()? {
+            match event {
+                Event::SequenceEnd { .. } | Event::MappingEnd { .. } => break,
+                event if event.is_node() => return self.node(event, line, key, depth + 1).map(Some),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn node(&mut self, event: Event<'a>, line: usize, key: &str, depth: usize) -> Parsed<Node> {
+        if event.tag().is_some_and(|tag| tag.is_custom()) {
+            return Err(Problem::new(line, "a value that begins with ! is a YAML tag; put it in quotes"));
+        }
+        self.spend(size_of::<Node>() + key.len(), depth, line)?;
+        let anchor = event.anchor_id();
+        let value = match event {
+            Event::Scalar { value, style, tag, .. } => {
+                let is_text = tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
+                match (&*value, matches!(style, ScalarStyle::Plain { .. }) && !is_text) {
+                    ("" | "~" | "null" | "Null" | "NULL", true) => Value::Null,
+                    (text, _) if text.contains('\0') => {
+                        return Err(Problem::new(line, "no program can be given a NUL character; remove it"));
+                    }
+                    (text, plain) => Value::Scalar { text: text.into(), plain },
+                }
+            }
+            Event::SequenceStart { .. } => {
+                Value::List(std::iter::from_fn(|| self.child(key, depth).transpose()).collect::<Parsed<_>>()?)
+            }
+            Event::MappingStart { .. } => Value::Map(self.entries(depth)?),
+            alias => {
+                let value = alias.alias_id().and_then(|id| self.anchors.get(&id)).cloned();
+                let value =
+                    value.ok_or_else(|| Problem::new(line, "this alias is inside its own anchor; remove it"))?;
+                self.spend_on_copy(&value, depth, line)?;
+                value
+            }
+        };
+        if let Some(anchor) = anchor {
+            self.spend_on_copy(&value, depth, line)?;
+            self.anchors.insert(anchor, value.clone());
+        }
+        Ok(Node { key: key.into(), line, value })
+    }
+
+    fn entries(&mut self, depth: usize) -> Parsed<Vec<Node>> {
+        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        while let Some(key) = self.child("", depth)? {
+            let Value::Scalar { text, plain } = &key.value else {
+                return Err(key.problem("a key must be text; put it in quotes"));
+            };
+            let Some(value) = self.child(text, depth)? else { break };
+            let entry = Node { line: key.line, ..value };
+            if *plain && text == "<<" {
+                for source in entry.items() {
+                    merged.extend_from_slice(source.entries()?);
+                }
+            } else if seen.insert(text.clone()) {
+                entries.push(entry);
+            } else {
+                return Err(entry.problem(format_args!("{} is given twice; keep one", entry.name())));
+            }
+        }
+        // A map's own keys win over merged ones, and earlier merges over later.
+        merged.retain(|entry| seen.insert(entry.key.clone()));
+        merged.append(&mut entries);
+        Ok(merged)
+    }
+
+    fn spend_on_copy(&mut self, value: &Value, depth: usize, line: usize) -> Parsed<()> {
+        match value {
+            Value::Null => Ok(()),
+            Value::Scalar { text, .. } => self.spend(text.len(), depth, line),
+            Value::List(nodes) | Value::Map(nodes) => nodes.iter().try_for_each(|node| {
+                self.spend(size_of::<Node>() + node.key.len(), depth + 1, line)?;
+                self.spend_on_copy(&node.value, depth + 1, line)
+            }),
+        }
+    }
+
+    fn spend(&mut self, bytes: usize, depth: usize, line: usize) -> Parsed<()> {
+        self.spent += bytes;
+        if depth > DEPTH {
+            Err(Problem::new(line, format_args!("values are nested over {DEPTH} deep; flatten them")))
+        } else if self.spent > TREE_BYTES {
+            Err(Problem::new(line, "the file is too large with its aliases expanded; use fewer"))
+        } else {
+            Ok(())
+        }
+    }
+}
