@@ -1,0 +1,75 @@
+//! Where each copy goes, and what the job looks like once it runs from them.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Component, Path, PathBuf};
+
+use super::Snapshot;
+use crate::model::spec::{JobSpec, Mount, TaskSpec, Workdir};
+
+/// The job as it runs from copies under `root`, and those copies. `None` if it needs none.
+///
+/// Tasks that name the same workdir share one copy, so that they see each other's outputs.
+pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
+    if spec.tasks.iter().all(|task| task.workdir.is_none() && task.mounts.is_empty()) {
+        return None;
+    }
+    let mut spec = spec.clone();
+    let mut workdirs: Vec<Workdir> = Vec::new();
+    for task in &mut spec.tasks {
+        resolve(task, spec.cwd.as_ref().map_or(Path::new(""), |cwd| cwd.as_path()));
+        workdirs.extend(task.workdir.clone().filter(|workdir| !workdirs.contains(workdir)));
+    }
+    let place = |position: usize| match workdirs.len() {
+        1 => root.join("workdir"),
+        _ => root.join(format!("workdir-{position}")),
+    };
+    let copy_of = |task: &TaskSpec| workdirs.iter().position(|known| task.workdir.as_ref() == Some(known)).map(place);
+
+    // Tasks that want different files at one place must each get theirs as they start.
+    let mut claims: HashMap<PathBuf, HashSet<_>> = HashMap::new();
+    for task in &spec.tasks {
+        for mount in &task.mounts {
+            if let Some(target) = within(copy_of(task).as_deref(), mount) {
+                claims.entry(target).or_default().insert(mount.source.clone());
+            }
+        }
+    }
+    let (mut mounts, mut staged) = (Vec::new(), HashMap::new());
+    for task in &mut spec.tasks {
+        let copy = copy_of(task);
+        task.mounts.retain_mut(|mount| {
+            let direct = within(copy.as_deref(), mount).filter(|target| claims[target].len() == 1);
+            let (stays, next) = (direct.is_none(), root.join("mounts").join(staged.len().to_string()));
+            let target = direct.unwrap_or_else(|| staged.entry(mount.source.clone()).or_insert(next).clone());
+            let pair = (std::mem::replace(&mut mount.source, (&target).into()), target.into());
+            if !mounts.contains(&pair) {
+                mounts.push(pair);
+            }
+            stays
+        });
+        (task.workdir, task.cwd) = (None, copy.map(Into::into).or(task.cwd.take()));
+    }
+    let workdirs = workdirs.iter().enumerate().map(|(at, workdir)| (workdir.clone(), place(at).into())).collect();
+    Some((spec, Snapshot { root: root.into(), workdirs, mounts }))
+}
+
+/// Makes the task's sources absolute, and drops mounts that are in place already.
+fn resolve(task: &mut TaskSpec, job_directory: &Path) {
+    let base = task.cwd.as_ref().map_or(job_directory, |cwd| cwd.as_path());
+    let full = |path: &Path| base.join(path).components().collect::<PathBuf>();
+    if let Some(Workdir::Path(path)) = &mut task.workdir {
+        *path = full(path.as_path()).into();
+    }
+    task.mounts.retain_mut(|Mount { source, destination }| {
+        *source = full(source.as_path()).into();
+        let lands_in_copy = task.workdir.is_some() && destination.as_path().is_relative();
+        lands_in_copy || full(destination.as_path()) != source.as_path()
+    });
+}
+
+/// The mount's place, if that is inside the copy of a workdir.
+fn within(copy: Option<&Path>, mount: &Mount) -> Option<PathBuf> {
+    let destination = mount.destination.as_path();
+    let inside = destination.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    copy.filter(|_| inside).map(|copy| copy.join(destination).components().collect())
+}
