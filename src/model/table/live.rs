@@ -76,7 +76,8 @@ impl LiveJob {
     pub fn touch(&mut self, index: u32) -> Option<&mut Member> {
         if self.is_untouched(index) {
             let job = self.whole.untouched_member(index).unwrap_or_else(|| self.whole.job.clone());
-            self.restore(index, job, None);
+            // It is counted as pending, though it reads as cancelled once the whole job is.
+            self.restore(index, Job { state: JobState::Pending, ..job }, None);
         }
         self.members.get_mut(&index).map(Box::as_mut)
     }
@@ -129,7 +130,11 @@ impl LiveJob {
             return;
         }
         self.primaries_left -= 1;
-        let is_worse = self.spoiler.as_ref().is_none_or(|first| job.state.is_failure() && !first.state.is_failure());
+        let is_worse = self.spoiler.as_ref().is_none_or(|first| match self.plan.layout {
+            // The pipeline stops at the earliest, in whatever order they were cancelled.
+            Layout::Serial => job.member < first.member,
+            _ => job.state.is_failure() && !first.state.is_failure(),
+        });
         if job.state != JobState::Succeeded && is_worse {
             self.spoiler = Some(Box::new(job.clone()));
         }

@@ -1,0 +1,226 @@
+//! Drives a table as the supervisor does, checking its invariants after every event.
+
+mod examples;
+mod properties;
+
+use super::*;
+use crate::model::explain::with_reason;
+use crate::model::ids::{ProcessId, WorkerName};
+use crate::model::job::Job;
+use crate::model::resources::{GpuRequest, parse_gpus};
+use crate::model::spec::{JobSpec, Layout};
+use crate::model::task::{End, Outcome, Stop};
+use crate::model::units::GIB;
+
+fn job() -> JobSpec {
+    JobSpec::shell("true")
+}
+
+fn on_gpus(request: &str) -> JobSpec {
+    job().gpus(request.parse::<GpuRequest>().unwrap())
+}
+
+fn array(indexes: &str) -> JobSpec {
+    job().array(indexes.parse().unwrap())
+}
+
+fn pipeline(layout: Layout, tasks: usize) -> JobSpec {
+    JobSpec { layout, tasks: vec![job().tasks.remove(0); tasks], ..job() }
+}
+
+/// An attempt as the machine knows it, whatever the table believes.
+struct Flight {
+    attempt: AttemptId,
+    grant: Grant,
+    /// Until it has a worker, it ends with the agent.
+    launched: bool,
+    terminated: bool,
+}
+
+struct World {
+    table: Table,
+    capacity: Capacity,
+    now: Now,
+    /// The latest of every row.
+    seen: BTreeMap<JobRef, Row>,
+    /// What a restart finds.
+    stored: BTreeMap<JobRef, Row>,
+    flights: BTreeMap<JobRef, Flight>,
+    launches: BTreeSet<(JobRef, u32)>,
+    specs: Vec<JobSpec>,
+    callbacks: Vec<&'static str>,
+}
+
+impl World {
+    fn new(cpus: u32, gpus: &str) -> Self {
+        let capacity = Capacity { cpus: cpus.into(), memory: 8 * GIB, gpus: parse_gpus(gpus).unwrap() };
+        let (now, seen, stored, flights, launches, specs, callbacks) = Default::default();
+        Self { table: Table::new(capacity.clone()), capacity, now, seen, stored, flights, launches, specs, callbacks }
+    }
+
+    fn submit(&mut self, spec: JobSpec) -> JobId {
+        let id = JobId(self.specs.len() as u64 + 1);
+        let row = Row::accepted(id, &spec, None, self.now.wall);
+        let over = row.blocked_by.iter().map(|dependency| dependency.on).filter(|on| !self.table.is_unfinished(*on));
+        let ended = over.map(|on| (on, self.state(on))).collect();
+        self.specs.push(spec);
+        self.table.submit(row, &ended, self.now);
+        self.advance();
+        id
+    }
+
+    fn launch(&mut self, target: impl Into<JobRef>) {
+        let flight = self.flights.get_mut(&target.into()).unwrap();
+        if !std::mem::replace(&mut flight.launched, true) {
+            let (attempt, process) = (flight.attempt, ProcessId { pid: 1, start_ticks: 0 });
+            assert!(self.launches.insert((attempt.job, attempt.number)), "{attempt:?} ran twice");
+            self.table.assign(attempt, WorkerId { name: WorkerName(0), boot: String::new(), process, cgroup: None });
+            self.advance();
+        }
+    }
+
+    fn end(&mut self, target: impl Into<JobRef>, end: End) {
+        let target = target.into();
+        let ran = !matches!(end, End::NeverStarted { .. });
+        if ran {
+            self.launch(target);
+        }
+        let flight = self.flights.remove(&target).unwrap();
+        if !ran {
+            self.launches.remove(&(target, flight.attempt.number));
+        }
+        let stop = (ran && flight.terminated).then_some(Stop::Cancelled);
+        self.table.finish(flight.attempt, &Outcome { stop, ..Outcome::new(end, self.now.wall) }, self.now);
+        self.advance();
+    }
+
+    fn exit(&mut self, target: impl Into<JobRef>, code: i32) {
+        self.end(target, End::Exited(code));
+    }
+
+    fn cancel(&mut self, target: impl Into<JobRef>) {
+        self.table.cancel(target.into(), Cancel::default(), self.now);
+        self.advance();
+    }
+
+    fn pause(&mut self, paused: bool) {
+        self.table.set_paused(paused);
+        self.advance();
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now.uptime += Duration::from_secs(seconds);
+        self.now.wall = self.now.wall.plus(Duration::from_secs(seconds));
+        self.advance();
+    }
+
+    fn restart(&mut self) {
+        self.flights.retain(|_, flight| flight.launched);
+        self.seen = self.stored.clone();
+        self.table = Table::new(self.capacity.clone());
+        for whole in self.stored.values().filter(|row| row.job.member.is_none() && !row.job.state.is_final()) {
+            let members = self.stored.range(whole.job.id.member(0)..=whole.job.id.member(u32::MAX));
+            self.table.recover(whole.clone(), members.map(|(_, row)| row.clone()).collect(), self.now);
+        }
+        let adopted = self.table.effects.iter().filter(|effect| matches!(effect, Effect::Adopt(..))).count();
+        assert_eq!(adopted, self.flights.len());
+        self.advance();
+    }
+
+    fn advance(&mut self) {
+        for effect in self.table.advance(self.now) {
+            match effect {
+                Effect::Changed { row, store } => self.record(*row, store),
+                Effect::Start(attempt) => self.start(attempt),
+                Effect::Adopt(attempt, _) => assert_eq!(self.flights[&attempt.job].attempt, attempt),
+                Effect::Terminate(attempt, _) => {
+                    self.flights.entry(attempt.job).and_modify(|flight| flight.terminated = true);
+                }
+                Effect::Callback(_, status) => self.callbacks.push(status),
+            }
+        }
+        self.check();
+    }
+
+    fn record(&mut self, row: Row, store: bool) {
+        let target = row.job.reference();
+        if let Some(before) = self.seen.get(&target).filter(|before| before.job.state.is_final()) {
+            assert_eq!(before.job.state, row.job.state, "{target} was final");
+        }
+        if row.job.state.is_final() {
+            let is_part = |flight: &JobRef| *flight == target || JobRef::from(flight.id) == target;
+            assert!(store && !self.flights.keys().any(is_part), "{target} is final too soon");
+            assert!(row.job.members.is_none_or(|counts| counts.finished() == counts.total()));
+        }
+        if store {
+            self.stored.insert(target, row.clone());
+        }
+        self.seen.insert(target, row);
+    }
+
+    fn start(&mut self, attempt: AttemptId) {
+        let (target, spec) = (attempt.job, &self.specs[attempt.job.id.0 as usize - 1]);
+        assert!(!self.table.paused && !self.state(target.id).is_final());
+        assert!(spec.after.iter().all(|&on| self.state(on) == JobState::Succeeded), "{target} started early");
+        assert!(spec.after_any.iter().all(|&on| self.state(on).is_final()), "{target} started early");
+        let siblings = self.flights.keys().filter(|other| other.id == target.id).count() as u32;
+        match &spec.layout {
+            Layout::Array(array) => assert!(array.cap().is_none_or(|cap| siblings < cap)),
+            Layout::Serial => {
+                let mut earlier = (0..target.member.unwrap()).map(|index| self.state(target.id.member(index)));
+                assert!(earlier.all(|state| state == JobState::Succeeded), "{target} started out of turn");
+            }
+            _ => {}
+        }
+        let grant = self.seen[&target].run.clone().unwrap().grant;
+        let overlapped = self.flights.insert(target, Flight { attempt, grant, launched: false, terminated: false });
+        assert!(overlapped.is_none(), "two attempts of {target} overlap");
+    }
+
+    fn check(&self) {
+        let grants = || self.flights.values().map(|flight| &flight.grant);
+        assert!(grants().map(|grant| grant.cpus.millis()).sum::<u64>() <= self.capacity.cpus.millis());
+        assert!(grants().map(|grant| grant.memory).sum::<u64>() <= self.capacity.memory);
+        for gpu in &self.capacity.gpus {
+            let shares = grants().filter(|grant| grant.gpus.contains(&gpu.id)).map(|grant| grant.gpu_share.millis());
+            assert!(shares.sum::<u64>() <= 1000, "GPU {} was given twice", gpu.id);
+        }
+        let mut ledger = Ledger::new(self.capacity.clone());
+        grants().for_each(|grant| ledger.hold(grant));
+        assert_eq!((&self.table.ledger, self.table.running()), (&ledger, self.flights.len()));
+
+        if self.flights.is_empty() && !self.table.paused {
+            // An idle machine is right only if each job waits for a timer, or for another job.
+            for id in self.table.unfinished() {
+                let blocked = self.seen[&id.into()].blocked_by.iter().any(|waits| self.table.is_unfinished(waits.on));
+                let backs_off = self.seen.values().any(|row| row.job.id == id && row.job.retry_at.is_some());
+                let fits = self.capacity.could_hold(&self.job(id).resources);
+                assert!(blocked || !fits || (backs_off && self.table.next_timer().is_some()), "{id} could run");
+            }
+        }
+    }
+
+    fn job(&self, target: impl Into<JobRef>) -> Job {
+        let target = target.into();
+        let whole = &self.seen[&target.id.into()];
+        let own = self.seen.get(&target).map(|row| row.job.clone());
+        with_reason(own.or_else(|| whole.untouched_member(target.member?)).unwrap(), whole, &self.table.pressure())
+    }
+
+    fn state(&self, target: impl Into<JobRef>) -> JobState {
+        self.job(target).state
+    }
+
+    fn reason(&self, target: impl Into<JobRef>) -> String {
+        self.job(target).reason.unwrap()
+    }
+
+    /// What is in flight, as in `1 2.0 2.1`.
+    fn running(&self) -> String {
+        self.flights.keys().map(ToString::to_string).collect::<Vec<_>>().join(" ")
+    }
+
+    fn gpus(&self) -> Vec<String> {
+        self.flights.values().map(|flight| flight.grant.gpus.join(",")).collect()
+    }
+}

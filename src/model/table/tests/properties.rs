@@ -1,0 +1,124 @@
+//! Random histories. [`World`] checks each step; the test checks that everything ends.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// Chooses a job, and perhaps one of its members.
+type Pick = (Index, Option<Index>);
+
+#[derive(Debug, Clone)]
+enum Event {
+    Submit(Box<JobSpec>, Vec<(Pick, bool)>),
+    Launch(Index),
+    End(Index, End),
+    Cancel(Pick),
+    Prioritize(Index, i32),
+    Pause(bool),
+    Wait(u64),
+    Restart,
+}
+
+fn spec() -> impl Strategy<Value = JobSpec> {
+    let task = (0..=4u32, 0..=6u64, select(&["0", "0", "0.3", "0.5", "1", "2", "T4"][..]), 0..3u32).prop_map(
+        |(cpus, memory, gpus, retries)| on_gpus(gpus).cpus(cpus).memory(memory * GIB).retries(retries).tasks.remove(0),
+    );
+    (vec(task, 4), 0..7, -1..=1).prop_map(|(mut tasks, shape, priority)| {
+        let layout = match shape {
+            0 | 1 => Layout::Single,
+            2 => Layout::Array("0-3".parse().unwrap()),
+            3 => Layout::Array("0-3%2".parse().unwrap()),
+            4 => Layout::Serial,
+            _ => Layout::Parallel,
+        };
+        if shape == 6 {
+            tasks[1].auxiliary = Some(Duration::from_secs(2));
+        }
+        tasks.truncate(if layout.is_pipeline() { 4 } else { 1 });
+        JobSpec { tasks, layout, priority, ..job() }
+    })
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let ends = vec![
+        End::Exited(0),
+        End::Exited(0),
+        End::Exited(1),
+        End::Rebooted,
+        End::NeverStarted { problem: None },
+        End::NeverStarted { problem: Some("no memory".into()) },
+    ];
+    prop_oneof![
+        4 => (spec(), vec(any::<(Pick, bool)>(), 0..3)).prop_map(|(spec, after)| Event::Submit(spec.into(), after)),
+        3 => any::<Index>().prop_map(Event::Launch),
+        8 => (any::<Index>(), select(ends)).prop_map(|(which, end)| Event::End(which, end)),
+        3 => any::<Pick>().prop_map(Event::Cancel),
+        1 => (any::<Index>(), -2..=2).prop_map(|(which, priority)| Event::Prioritize(which, priority)),
+        1 => prop::bool::weighted(0.3).prop_map(Event::Pause),
+        2 => (0..4u64).prop_map(Event::Wait),
+        2 => Just(Event::Restart),
+    ]
+}
+
+impl World {
+    /// One of the latest jobs, which are the likeliest to be unfinished.
+    fn pick(&self, (job, member): Pick) -> Option<JobRef> {
+        let position = self.specs.len().checked_sub(1 + job.index(4))?;
+        let member = member.filter(|_| self.specs[position].layout != Layout::Single);
+        Some(JobRef { id: JobId(position as u64 + 1), member: member.map(|member| member.index(4) as u32) })
+    }
+
+    fn apply(&mut self, event: Event) -> Option<()> {
+        let flight = |which: Index| self.flights.keys().nth(which.index(self.flights.len().max(1))).copied();
+        match event {
+            Event::Submit(mut spec, dependencies) => {
+                for (pick, needs_success) in dependencies {
+                    (if needs_success { &mut spec.after } else { &mut spec.after_any }).extend(self.pick(pick));
+                }
+                self.submit(*spec);
+            }
+            Event::Launch(which) => self.launch(flight(which)?),
+            Event::End(which, end) => self.end(flight(which)?, end),
+            Event::Cancel(pick) => self.cancel(self.pick(pick)?),
+            Event::Prioritize(which, priority) => {
+                self.table.set_priority(self.pick((which, None))?.id, priority, self.now);
+                self.advance();
+            }
+            Event::Pause(paused) => self.pause(paused),
+            Event::Wait(seconds) => self.wait(seconds),
+            Event::Restart => self.restart(),
+        }
+        Some(())
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_history_is_sound_and_ends(events in vec(event(), 1..100)) {
+        let mut world = World::new(4, "0=A100,1=A100,2=T4");
+        for event in events {
+            world.apply(event);
+        }
+        world.pause(false);
+        for _ in 0..2000 {
+            match world.flights.keys().next().copied() {
+                Some(target) => world.exit(target, 0),
+                None if world.table.next_timer().is_some() => world.wait(300),
+                None => break,
+            }
+        }
+        prop_assert_eq!(world.table.unfinished().len(), 0);
+        prop_assert!(world.stored.values().all(|row| row.job.state.is_final() && row.run.is_none()));
+        prop_assert!(world.table.dependents.is_empty());
+        prop_assert_eq!(&world.table.ledger, &Ledger::new(world.capacity.clone()));
+    }
+}
