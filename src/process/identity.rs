@@ -1,0 +1,104 @@
+//! Holding on to a process in a way that a reused pid cannot fool.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use procfs::FromRead;
+use procfs::process::Stat;
+use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
+
+use super::sys;
+use crate::model::ids::ProcessId;
+
+/// How often to look at a process on kernels before 5.3, which cannot announce its end.
+pub const POLL_WITHOUT_PIDFD: Duration = Duration::from_millis(50);
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    Stat::from_read(&std::fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()
+}
+
+/// Whether it can still run. A zombie can, if it is a main thread that left others behind.
+pub fn is_live(stat: &Stat) -> bool {
+    !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1
+}
+
+pub fn id_of(stat: &Stat) -> ProcessId {
+    ProcessId { pid: stat.pid, start_ticks: stat.starttime }
+}
+
+/// Whether the process has provably ended. Being unable to look, for want of descriptors say, proves nothing.
+pub fn is_gone(id: ProcessId) -> bool {
+    match stat(id.pid) {
+        Some(stat) => !is_live(&stat) || id_of(&stat) != id,
+        None => matches!(std::fs::exists(format!("/proc/{}", id.pid)), Ok(false)),
+    }
+}
+
+/// One particular process, through a pidfd where the kernel has them.
+#[derive(Debug)]
+pub struct Process {
+    pub id: ProcessId,
+    pidfd: Option<OwnedFd>,
+}
+
+impl Process {
+    /// The live process with this pid, if `is_ours` accepts it.
+    pub fn open_if(pid: i32, is_ours: impl FnOnce(&Stat) -> bool) -> Option<Self> {
+        // The pidfd comes first: if the check then passes, both are about the same process.
+        let pidfd = pidfd_open(Pid::from_raw(pid.max(0))?, PidfdFlags::empty()).ok();
+        stat(pid).filter(|stat| is_live(stat) && is_ours(stat)).map(|stat| Self { id: id_of(&stat), pidfd })
+    }
+
+    /// The process, if it is still alive.
+    pub fn open(id: ProcessId) -> Option<Self> {
+        Self::open_if(id.pid, |stat| id_of(stat) == id)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        match self.pidfd() {
+            Some(pidfd) => sys::readable([Some(pidfd)], Some(Duration::ZERO)) == [false],
+            None => !is_gone(self.id),
+        }
+    }
+
+    /// A process that has gone, or that may not be signalled, shows in what is still alive.
+    pub fn signal(&self, signal: Signal) {
+        match (&self.pidfd, rustix::process::Signal::from_named_raw(signal as i32)) {
+            (Some(pidfd), Some(signal)) => _ = pidfd_send_signal(pidfd, signal),
+            _ if self.is_alive() => _ = kill(nix::unistd::Pid::from_raw(self.id.pid), signal),
+            _ => {}
+        }
+    }
+
+    /// Becomes readable when the process ends.
+    pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
+        self.pidfd.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Sleeps until one of these may have ended, or for `timeout`.
+    pub fn wait_for_any<'a>(processes: impl Iterator<Item = &'a Self> + Clone, timeout: Duration) {
+        let blind = processes.clone().any(|process| process.pidfd.is_none());
+        let timeout = if blind { timeout.min(POLL_WITHOUT_PIDFD) } else { timeout };
+        sys::any_readable(processes.filter_map(Self::pidfd), Some(timeout));
+    }
+}
+
+/// A process group that is safe to signal: 0 and 1 would reach far more than a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Group(i32);
+
+impl Group {
+    /// The caller must know that the leader is not reaped, or that a member is alive.
+    pub fn led_by(leader: i32) -> Option<Self> {
+        (leader > 1).then_some(Self(leader))
+    }
+
+    pub fn signal(self, signal: Signal) {
+        let _ = nix::sys::signal::killpg(nix::unistd::Pid::from_raw(self.0), signal);
+    }
+
+    pub fn contains(self, pid: i32) -> bool {
+        nix::unistd::getpgid(Some(nix::unistd::Pid::from_raw(pid))).is_ok_and(|group| group.as_raw() == self.0)
+    }
+}

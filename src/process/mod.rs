@@ -1,0 +1,31 @@
+//! Starting, watching and ending processes. All of the crate's `unsafe` is in [`sys`].
+//!
+//! ```text
+//! agent ··· spawner ── worker ── the job's processes
+//!                   └─ worker ── runner ── what a handler starts
+//! ```
+//!
+//! The dotted line is a socket, not parenthood: the spawner is outside the agent's tree.
+
+pub mod cgroup;
+pub mod contain;
+mod ending;
+pub mod handlers;
+pub mod identity;
+mod program;
+pub mod protocol;
+pub mod record;
+mod run;
+mod runner;
+pub mod spawner;
+pub mod sweep;
+#[allow(unsafe_code)]
+pub mod sys;
+pub mod tree;
+pub mod watch;
+mod worker;
+
+pub use worker::REBIND;
+
+/// Every process of a task carries its worker's name in this variable, unless it drops it.
+pub const MARKER: &str = "HEADLET_WORKER";

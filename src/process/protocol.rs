@@ -1,0 +1,110 @@
+//! What the agent, the spawner and the workers say to each other: MessagePack, each message
+//! after its length. Workers outlive agents, so messages are only ever added to.
+
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::model::ids::{TaskId, WorkerId, WorkerName};
+use crate::model::lanes::Lane;
+use crate::model::task::{Outcome, Progress, Survivor, Task};
+use crate::model::text::OsText;
+
+pub const VERSION: u32 = 1;
+pub const LARGEST_FRAME: usize = 16 << 20;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToWorker {
+    Run(Box<Task>),
+    /// A group or tree kill, as the task says. `grace` replaces the task's own.
+    Kill {
+        task: TaskId,
+        grace: Option<Duration>,
+    },
+    /// Passes a signal to the task's process group.
+    Signal(i32),
+    /// The last outcome is stored: remove your files and go.
+    Exit,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromWorker {
+    /// The first message on every connection.
+    Hello {
+        version: u32,
+        worker: WorkerId,
+    },
+    /// Comes instead of `Hello` when the worker could not be set up.
+    Stillborn {
+        problem: String,
+    },
+    Began(Progress),
+    Stalled(Vec<Survivor>),
+    TreeEmpty(Outcome),
+}
+
+/// The spawner's one argument, as JSON.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SpawnerSetup {
+    pub home: OsText,
+    pub boot: String,
+    pub cgroups: bool,
+    /// The soft limit on open files that jobs get, if not the agent's.
+    pub open_files: Option<u64>,
+    pub recycling: Recycling,
+}
+
+/// When the process that runs handlers is replaced.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recycling {
+    pub tasks: u64,
+    pub memory: u64,
+}
+
+/// The agent's only word to the spawner is a worker's name, with that worker's socket attached.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromSpawner {
+    Ready {
+        version: u32,
+        cgroups: bool,
+        handlers: Vec<(String, Lane)>,
+    },
+    Failed {
+        problem: String,
+    },
+    /// A worker died, and whatever it left that can be killed is gone.
+    WorkerDied {
+        worker: WorkerName,
+        signal: Option<i32>,
+    },
+}
+
+pub fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = vec![0; 4];
+    rmp_serde::encode::write_named(&mut frame, message).map_err(io::Error::other)?;
+    let length = (frame.len() - 4) as u32;
+    frame[..4].copy_from_slice(&length.to_be_bytes());
+    Ok(frame)
+}
+
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    rmp_serde::from_slice(body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+pub fn send(mut out: impl Write, message: &impl Serialize) -> io::Result<()> {
+    out.write_all(&frame(message)?)
+}
+
+pub fn receive<T: DeserializeOwned>(mut input: impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    input.read_exact(&mut length)?;
+    let length = u32::from_be_bytes(length) as usize;
+    if length > LARGEST_FRAME {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too large"));
+    }
+    let mut body = vec![0; length];
+    input.read_exact(&mut body)?;
+    decode(&body)
+}

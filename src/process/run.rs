@@ -1,0 +1,231 @@
+//! One task inside a worker, from its first process until its tree is empty.
+
+use std::collections::VecDeque;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::ending::{Ending, JobGroup};
+use super::identity::Group;
+use super::program;
+use super::protocol::FromWorker;
+use super::sys::{self, Reaped, SingleThreaded, Status};
+use crate::clock;
+use crate::model::spec::{KillMode, Leftovers};
+use crate::model::task::{End, Outcome, Phase, Progress, Reply, Step, Stop, Task, Work};
+
+const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
+
+/// What every task of one worker shares.
+pub struct Surroundings {
+    pub alone: SingleThreaded,
+    pub marker: CString,
+    pub cgroup: Option<PathBuf>,
+    pub umask: nix::sys::stat::Mode,
+    pub oom: OomCounter,
+}
+
+/// Tells the kernel's out-of-memory killer from any other sender of KILL, by its count of kills.
+#[derive(Default)]
+pub struct OomCounter(Option<(Instant, u64)>);
+
+impl OomCounter {
+    /// Reading the count would be a tenth of a short job's cost, so a recent reading serves.
+    pub fn note(&mut self) {
+        if self.0.is_none_or(|(read_at, _)| read_at.elapsed() > Duration::from_secs(1)) {
+            self.has_risen();
+        }
+    }
+
+    fn has_risen(&mut self) -> bool {
+        let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+        let kills = vmstat.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0);
+        self.0.replace((Instant::now(), kills)).is_some_and(|(_, before)| kills > before)
+    }
+}
+
+pub struct Run {
+    pub task: Task,
+    steps: VecDeque<Step>,
+    cleanup: Option<Step>,
+    cleaning: bool,
+    log: Option<File>,
+    job: JobGroup,
+    /// The current step's first process, until it is reaped.
+    main: Option<i32>,
+    /// Known once the last step is over, though its leftovers may not be.
+    end: Option<End>,
+    outcome: Outcome,
+    deadline: Option<Instant>,
+    ending: Option<Ending>,
+    /// Messages for the agent that have not been sent yet.
+    pub news: Vec<FromWorker>,
+}
+
+pub fn open_log(path: &Path) -> io::Result<File> {
+    let open = || File::options().append(true).create(true).mode(0o600).open(path);
+    open().or_else(|error| match (error.kind(), path.parent()) {
+        (io::ErrorKind::NotFound, Some(folder)) => crate::home::create_private(folder).and_then(|()| open()),
+        _ => Err(error),
+    })
+}
+
+impl Run {
+    pub fn new(task: Task) -> Self {
+        Self {
+            deadline: task.timeout.map(|timeout| Instant::now() + timeout),
+            task,
+            steps: VecDeque::new(),
+            cleanup: None,
+            cleaning: false,
+            log: None,
+            job: JobGroup { group: None, leader_alive: false },
+            main: None,
+            end: None,
+            outcome: Outcome::new(End::Exited(0), Default::default()),
+            ending: None,
+            news: Vec::new(),
+        }
+    }
+
+    /// Starts the task's first program.
+    pub fn start_programs(&mut self, around: &Surroundings) {
+        let Work::Programs(programs) = &mut self.task.work else { return };
+        (self.steps, self.cleanup) = (std::mem::take(&mut programs.steps).into(), programs.cleanup.take());
+        match self.task.log.as_ref().map(|path| open_log(path.as_path())).transpose() {
+            Ok(log) => self.log = log,
+            // A hook or a stop command must still run when the disk is full.
+            Err(_) if !self.task.is_durable() => {}
+            Err(error) => return self.fail(program::cannot("create the job's log", &error, 1)),
+        }
+        self.outcome.log_offset = self.log.as_mut().and_then(|log| log.seek(SeekFrom::End(0)).ok());
+        self.next_step(around);
+    }
+
+    /// Takes a process that is already running the task as its main one.
+    pub fn follow(&mut self, pid: i32) {
+        (self.main, self.job) = (Some(pid), JobGroup { group: Group::led_by(pid), leader_alive: true });
+        if !self.cleaning {
+            let log_offset = self.outcome.log_offset.unwrap_or(0);
+            self.news.push(FromWorker::Began(Progress { phase: self.outcome.phase, pid, log_offset }));
+        }
+    }
+
+    pub fn fail(&mut self, end: End) {
+        let ran_something = self.job.group.is_some();
+        self.end = Some(match end {
+            End::NeverStarted { problem } if ran_something => {
+                End::CannotStart { code: 126, problem: problem.unwrap_or_default() }
+            }
+            end => end,
+        });
+        self.cleanup.take_if(|_| !ran_something);
+    }
+
+    /// The handler has answered. Says whether the task is over, though its runner lives on.
+    pub fn answered(&mut self, reply: Reply, runner_exits: bool) -> Option<Outcome> {
+        self.end = Some(End::Replied(reply));
+        (!runner_exits && self.ending.is_none()).then(|| self.conclude())
+    }
+
+    fn next_step(&mut self, around: &Surroundings) {
+        let Some(step) = self.steps.pop_front() else { return self.end = Some(End::Exited(0)) };
+        self.outcome.phase = step.phase;
+        if let Err(end) = self.spawn(&step, around) {
+            self.fail(end);
+        }
+    }
+
+    fn spawn(&mut self, step: &Step, around: &Surroundings) -> Result<(), End> {
+        let Work::Programs(programs) = &self.task.work else { return Ok(()) };
+        nix::sys::stat::umask(programs.umask.map_or(around.umask, nix::sys::stat::Mode::from_bits_truncate));
+        let output = self.log.as_ref().map(AsFd::as_fd);
+        program::start(around.alone, step, programs.cwd.as_path(), &around.marker, output).map(|pid| self.follow(pid))
+    }
+
+    /// Cuts the task short. `grace` replaces its own.
+    pub fn stop(&mut self, why: Stop, grace: Option<Duration>) {
+        let grace = grace.unwrap_or(self.task.grace);
+        match &mut self.ending {
+            // Either it is being stopped already, or it is over and only leftovers remain.
+            Some(ending) => ending.hurry(grace),
+            // The clean-up is what a cancel is for; only a forced one cuts it short.
+            None if self.cleaning && why == Stop::Cancelled && !grace.is_zero() => {}
+            None => {
+                self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| !self.cleaning));
+                self.ending = Some(Ending::begin(self.job, self.task.kill_mode, grace));
+            }
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.job.group.filter(|_| self.job.leader_alive).into_iter().for_each(|group| group.signal(signal));
+    }
+
+    /// When `advance` must be called even if no child ends.
+    pub fn due(&self) -> Option<Instant> {
+        self.ending.as_ref().map(Ending::due).or(self.deadline)
+    }
+
+    /// Reaps what has ended and acts on the rest. Returns the outcome once the tree is empty.
+    pub fn advance(&mut self, around: &mut Surroundings) -> Option<Outcome> {
+        while self.reap(around) {
+            self.outcome.needed_kill |= self.ending.take().is_some_and(|ending| ending.needed_kill());
+            let Some(cleanup) = self.cleanup.take() else { return Some(self.conclude()) };
+            (self.cleaning, self.deadline) = (true, Some(Instant::now() + CLEANUP_LIMIT));
+            let _ = self.spawn(&cleanup, around);
+        }
+        let waits = self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && !self.cleaning;
+        if self.ending.is_none() && self.main.is_none() && !waits {
+            self.ending = Some(Ending::begin(self.job, KillMode::Tree, self.task.grace));
+        }
+        if self.ending.is_none() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
+        }
+        let survivors = self.ending.as_mut()?.press(self.job, around.cgroup.as_deref());
+        self.news.extend(survivors.map(FromWorker::Stalled));
+        None
+    }
+
+    /// Says whether the tree is empty.
+    fn reap(&mut self, around: &mut Surroundings) -> bool {
+        loop {
+            let (pid, status, usage) = match sys::reap() {
+                Reaped::Child { pid, status, usage } => (pid, status, usage),
+                last => return matches!(last, Reaped::Empty),
+            };
+            self.outcome.usage.add(usage);
+            self.ending.iter_mut().for_each(|ending| ending.forget(pid));
+            if self.main.take_if(|main| *main == pid).is_some() {
+                self.job.leader_alive = false;
+                self.main_ended(status, around);
+            }
+        }
+    }
+
+    fn main_ended(&mut self, status: Status, around: &mut Surroundings) {
+        const KILL: i32 = Signal::SIGKILL as i32;
+        const KILLED_BELOW_A_SHELL: i32 = 128 + KILL;
+        let unprovoked = self.ending.is_none();
+        match status {
+            _ if self.end.is_some() => {}
+            Status::Exited(0) if unprovoked && matches!(self.task.work, Work::Programs(_)) => self.next_step(around),
+            Status::Signaled(KILL) | Status::Exited(KILLED_BELOW_A_SHELL) if unprovoked && around.oom.has_risen() => {
+                self.end = Some(End::Signaled { signal: KILL, out_of_memory: true });
+            }
+            Status::Exited(code) => self.end = Some(End::Exited(code)),
+            Status::Signaled(signal) => self.end = Some(End::Signaled { signal, out_of_memory: false }),
+        }
+    }
+
+    fn conclude(&mut self) -> Outcome {
+        let end = self.end.take().unwrap_or_else(|| End::Unknown { problem: "its exit status was lost".into() });
+        Outcome { end, ended_at: clock::wall(), ..self.outcome.clone() }
+    }
+}

@@ -1,0 +1,110 @@
+//! The process in which handlers run. It is a worker's child and stays between calls, so the
+//! worker can kill a handler, and name the signal that killed one, just as it does for a job.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal};
+use serde::{Deserialize, Serialize};
+
+use super::ending::{Ending, JobGroup};
+use super::handlers::Handlers;
+use super::protocol::{self, Recycling};
+use super::sys::{self, Reaped, Signals, SingleThreaded};
+use crate::model::spec::KillMode;
+use crate::model::task::{Call, Reply};
+use crate::model::text::OsText;
+
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    pub reply: Reply,
+    /// The runner exits after this answer.
+    pub is_last: bool,
+}
+
+pub struct Runner {
+    pub pid: i32,
+    socket: UnixStream,
+}
+
+impl Runner {
+    pub fn start(alone: SingleThreaded, handlers: &Handlers, recycling: Recycling) -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let pid = alone.fork(|| {
+            alone.close_all_but(Some(theirs.as_fd()));
+            i32::from(serve(&theirs, handlers, recycling).is_err())
+        })?;
+        Ok(Self { pid, socket })
+    }
+
+    pub fn call(&self, call: &Call, log: Option<&OsText>) -> io::Result<()> {
+        protocol::send(&self.socket, &(call, log))
+    }
+
+    pub fn answer(&self) -> io::Result<Answer> {
+        protocol::receive(&self.socket)
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::Result<()> {
+    nix::unistd::setsid()?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    nix::sys::prctl::set_name(c"headlet-runner")?;
+    for calls in 1.. {
+        // As in any Rust program, a closed pipe is an error and not a death.
+        SigSet::from(Signal::SIGPIPE).thread_set_mask()?;
+        let (call, log): (Call, Option<OsText>) = protocol::receive(socket)?;
+        // A request must still run when the disk is full, if only without a log.
+        if let Some(Ok(log)) = log.map(|path| super::run::open_log(path.as_path())) {
+            nix::unistd::dup2_stdout(&log)?;
+            nix::unistd::dup2_stderr(&log)?;
+        }
+        let reply = handlers.call(&call, calls == 1);
+        let _ = io::stdout().flush();
+        sys::drop_stdio()?;
+        let is_clean = kill_leftovers()?;
+        // After a panic, the state that the initializers made cannot be trusted.
+        let worn = matches!(reply, Reply::Panicked(_)) || calls >= recycling.tasks || peak_memory() > recycling.memory;
+        let is_last = worn || !is_clean;
+        protocol::send(socket, &Answer { reply, is_last })?;
+        if is_last {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Says whether they all went at once. If not, they are left to the worker.
+fn kill_leftovers() -> io::Result<bool> {
+    let is_empty = || loop {
+        match sys::reap() {
+            Reaped::Child { .. } => {}
+            last => return matches!(last, Reaped::Empty),
+        }
+    };
+    if is_empty() {
+        return Ok(true);
+    }
+    let (signals, job) = (Signals::take(&[Signal::SIGCHLD])?, JobGroup { group: None, leader_alive: false });
+    let mut ending = Ending::begin(job, KillMode::Tree, Duration::ZERO);
+    ending.press(job, None);
+    let give_up = ending.due();
+    while !is_empty() {
+        let Some(left) = give_up.checked_duration_since(Instant::now()) else { return Ok(false) };
+        ending.press(job, None);
+        sys::readable([Some(signals.fd())], Some(left));
+        signals.next();
+    }
+    Ok(true)
+}
+
+fn peak_memory() -> u64 {
+    let usage = nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF);
+    usage.map_or(0, |usage| usage.max_rss() as u64 * 1024)
+}

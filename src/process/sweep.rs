@@ -1,0 +1,63 @@
+//! Ending what a dead worker left, from outside its tree.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::identity::{self, Process};
+use super::tree::{self, Tree};
+use super::{MARKER, cgroup};
+use crate::model::ids::{ProcessId, WorkerId};
+use crate::model::task::Survivor;
+
+/// How many processes are held by pidfd at once.
+const BATCH: usize = 256;
+
+/// Kills until nothing is found, for at most `patience`. Returns what is left. This blocks.
+///
+/// `sessions` must be known to have been the task's a moment ago: a session's id can be reused.
+pub fn kill_remains(worker: &WorkerId, sessions: &[i32], patience: Duration) -> Vec<Survivor> {
+    let give_up = Instant::now() + patience;
+    loop {
+        worker.cgroup.iter().for_each(|cgroup| drop(cgroup::kill(cgroup)));
+        let found = find(worker, sessions);
+        if found.is_empty() {
+            worker.cgroup.iter().for_each(|cgroup| cgroup::remove(cgroup));
+            return Vec::new();
+        }
+        if Instant::now() >= give_up {
+            return tree::survivors(found.iter().map(|process| process.pid));
+        }
+        for batch in found.chunks(BATCH) {
+            let mut held: Vec<Process> = batch.iter().copied().filter_map(Process::open).collect();
+            held.iter().for_each(|process| process.signal(Signal::SIGKILL));
+            while let Some(left) = give_up.checked_duration_since(Instant::now()).filter(|_| !held.is_empty()) {
+                Process::wait_for_any(held.iter(), left);
+                held.retain(Process::is_alive);
+            }
+        }
+    }
+}
+
+fn find(worker: &WorkerId, sessions: &[i32]) -> Vec<ProcessId> {
+    let pids: HashSet<i32> = match &worker.cgroup {
+        Some(cgroup) => cgroup::members(cgroup).into_iter().collect(),
+        None => {
+            let marker = format!("{MARKER}={}", worker.name);
+            let is_marked = |pid: i32| {
+                let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+                environment.split(|&byte| byte == 0).any(|entry| entry == marker.as_bytes())
+            };
+            let (tree, younger) =
+                (Tree::now(), tree::all_processes().filter(|stat| stat.starttime >= worker.process.start_ticks));
+            let roots = younger.filter(|stat| sessions.contains(&stat.session) || is_marked(stat.pid));
+            roots
+                .flat_map(|root| tree.descendants(root.pid).into_iter().map(|below| below.pid).chain([root.pid]))
+                .collect()
+        }
+    };
+    // An agent that a job started carries that job's marker.
+    let others = pids.into_iter().filter(|&pid| pid != std::process::id() as i32);
+    others.filter_map(identity::stat).filter(identity::is_live).map(|stat| identity::id_of(&stat)).collect()
+}

@@ -1,0 +1,229 @@
+//! The system calls that no crate offers safely.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::ForkResult;
+
+use crate::model::job::Usage;
+
+/// Proof that this process has one thread, so that a fork of it may do anything.
+#[derive(Debug, Clone, Copy)]
+pub struct SingleThreaded(());
+
+impl SingleThreaded {
+    /// The holder must start no thread while it keeps the proof.
+    pub fn check() -> io::Result<Self> {
+        match std::fs::read_dir("/proc/self/task")?.count() {
+            1 => Ok(Self(())),
+            threads => Err(io::Error::other(format!(
+                "the process has {threads} threads; call headlet::init() before any thread or runtime is started"
+            ))),
+        }
+    }
+
+    /// Runs `child` in a new process, which exits with the code it returns.
+    pub fn fork(self, child: impl FnOnce() -> i32) -> io::Result<i32> {
+        // SAFETY: there is no other thread, so the child inherits no lock that is held.
+        match unsafe { nix::unistd::fork() }? {
+            ForkResult::Parent { child } => Ok(child.as_raw()),
+            // A panic must not unwind into the parent's frames, whose destructors are the parent's.
+            ForkResult::Child => exit_now(std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(101)),
+        }
+    }
+
+    /// Runs `child` in a process that is outside this one's tree, group and session.
+    pub fn fork_detached(self, child: impl FnOnce() -> i32) -> io::Result<()> {
+        let go_between = self.fork(|| i32::from(nix::unistd::setsid().is_err() || self.fork(child).is_err()))?;
+        match nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(go_between), None) {
+            Ok(nix::sys::wait::WaitStatus::Exited(_, 0)) | Err(Errno::ECHILD) => Ok(()),
+            _ => Err(io::Error::other("cannot fork: too many processes, or too little memory")),
+        }
+    }
+
+    /// Closes every descriptor above 2 but `kept`. Only for a process that will never again use
+    /// or drop the objects that own them: a fresh one, or a child inside [`Self::fork`].
+    pub fn close_all_but(self, kept: Option<BorrowedFd<'_>>) {
+        let kept = kept.map_or(2, |fd| fd.as_raw_fd().max(2));
+        for (first, last) in [(3, kept - 1), (kept + 1, RawFd::MAX)].into_iter().filter(|(first, last)| first <= last) {
+            // SAFETY: by this function's contract, nothing uses these descriptors again.
+            if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+                for fd in open_descriptors().into_iter().filter(|fd| (first..=last).contains(fd)) {
+                    // SAFETY: as above. Kernels before 5.9 lack `close_range`.
+                    unsafe { libc::close(fd) };
+                }
+            }
+        }
+    }
+
+    /// Gives every signal its default action, so that jobs inherit none that is ignored.
+    pub fn reset_signals(self) {
+        for signal in 1..=libc::SIGRTMAX() {
+            // SAFETY: the default action runs no code of ours. KILL and STOP just refuse.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+    }
+}
+
+fn open_descriptors() -> Vec<RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// Exits without running the exit handlers, which belong to the process that was forked.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// Signals taken as data, so that one `poll` waits for them and for sockets.
+pub struct Signals(SignalFd);
+
+impl Signals {
+    /// Takes these signals. SIGPIPE is blocked too, so a closed socket is only an error.
+    pub fn take(signals: &[Signal]) -> io::Result<Self> {
+        let taken: SigSet = signals.iter().copied().collect();
+        (taken | Signal::SIGPIPE).thread_set_mask()?;
+        Ok(Self(SignalFd::with_flags(&taken, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?))
+    }
+
+    /// One signal that has arrived, if any has.
+    pub fn next(&self) -> Option<Signal> {
+        Signal::try_from(self.0.read_signal().ok()??.ssi_signo as c_int).ok()
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&self.0)
+    }
+}
+
+/// Waits until one of these can be read or has hung up, and says which.
+pub fn readable<const N: usize>(fds: [Option<BorrowedFd<'_>>; N], timeout: Option<Duration>) -> [bool; N] {
+    let mut ready = any_readable(fds.iter().flatten().copied(), timeout).into_iter();
+    fds.map(|fd| fd.is_some() && ready.next() == Some(true))
+}
+
+/// As [`readable`], for a list. An interruption looks like a timeout; callers loop.
+pub fn any_readable<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, timeout: Option<Duration>) -> Vec<bool> {
+    let mut polled: Vec<PollFd> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    let polled_well = ppoll(&mut polled, timeout.map(Into::into), None).is_ok();
+    polled.iter().map(|fd| polled_well && fd.any().unwrap_or(true)).collect()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Exited(i32),
+    Signaled(i32),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Reaped {
+    Child {
+        pid: i32,
+        status: Status,
+        usage: Usage,
+    },
+    /// Children remain, and none has ended.
+    Running,
+    /// `ECHILD`. In a subreaper it proves that no descendant is left.
+    Empty,
+}
+
+/// Reaps one child, if one has ended. nix's `waitpid` would lose real-time signals and usage.
+pub fn reap() -> Reaped {
+    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    // SAFETY: both pointers are to live memory of the right type.
+    let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, usage.as_mut_ptr()) };
+    if pid <= 0 {
+        return if pid < 0 && Errno::last() == Errno::ECHILD { Reaped::Empty } else { Reaped::Running };
+    }
+    // SAFETY: all zeros is a valid `rusage`, and the kernel has filled it in.
+    let usage = unsafe { usage.assume_init() };
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    let usage =
+        Usage { cpu_time: time(usage.ru_utime) + time(usage.ru_stime), peak_memory: usage.ru_maxrss as u64 * 1024 };
+    let status = match libc::WIFSIGNALED(status) {
+        true => Status::Signaled(libc::WTERMSIG(status)),
+        false => Status::Exited(libc::WEXITSTATUS(status)),
+    };
+    Reaped::Child { pid, status, usage }
+}
+
+/// What the child of [`spawn`] needs, prepared so that it allocates nothing.
+struct Exec {
+    program: *const c_char,
+    argv: *const *const c_char,
+    env: *const *const c_char,
+    output: Option<RawFd>,
+    unblocked: SigSet,
+    errno: c_int,
+}
+
+/// Starts a program in a session of its own, with no signal blocked.
+///
+/// This is `posix_spawn` less the 128 system calls with which it resets signal handlers. They are
+/// not needed, since a worker has no handler: see [`SingleThreaded::reset_signals`].
+pub fn spawn(
+    _: SingleThreaded,
+    program: &CStr,
+    argv: &[&CStr],
+    env: &[&CStr],
+    output: Option<BorrowedFd<'_>>,
+) -> io::Result<i32> {
+    extern "C" fn child(exec: *mut libc::c_void) -> c_int {
+        // SAFETY: `exec` points to the `Exec` below, which the suspended parent cannot touch.
+        // Its pointers are to NUL-terminated strings and null-terminated arrays that outlive
+        // the call, and only async-signal-safe functions are called.
+        unsafe {
+            let exec = &mut *exec.cast::<Exec>();
+            let redirected = exec.output.is_none_or(|fd| libc::dup2(fd, 1) >= 0 && libc::dup2(fd, 2) >= 0);
+            if redirected && libc::setsid() >= 0 {
+                libc::sigprocmask(libc::SIG_SETMASK, exec.unblocked.as_ref(), std::ptr::null_mut());
+                libc::execve(exec.program, exec.argv, exec.env);
+            }
+            exec.errno = Errno::last_raw();
+            libc::_exit(127)
+        }
+    }
+    let pointers =
+        |strings: &[&CStr]| strings.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
+    let (argv, env) = (pointers(argv), pointers(env));
+    let output = output.map(|fd| fd.as_raw_fd());
+    let mut exec = Exec {
+        program: program.as_ptr(),
+        argv: argv.as_ptr(),
+        env: env.as_ptr(),
+        output,
+        unblocked: SigSet::empty(),
+        errno: 0,
+    };
+    // Lazy symbol binding may save the whole register file on it.
+    let mut stack = Box::<[u128; 2048]>::new_uninit();
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: the child gets the top of an aligned stack of its own, and `CLONE_VFORK` suspends
+    // this process's only thread until the child has called `execve` or exited.
+    let pid = unsafe { libc::clone(child, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut exec).cast()) };
+    if pid < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    if exec.errno != 0 {
+        let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid), None);
+        return Err(io::Error::from_raw_os_error(exec.errno));
+    }
+    Ok(pid)
+}
+
+/// Points stdin, stdout and stderr at `/dev/null`, so that no caller waits on this process's pipes.
+pub fn drop_stdio() -> io::Result<()> {
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+    nix::unistd::dup2_stdin(&null)?;
+    nix::unistd::dup2_stdout(&null)?;
+    Ok(nix::unistd::dup2_stderr(&null)?)
+}

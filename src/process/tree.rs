@@ -1,0 +1,134 @@
+//! Finding a process's descendants, at a cost that depends on them and not on the machine.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Stat;
+
+use super::identity::{Process, is_live, stat};
+use crate::model::task::Survivor;
+
+/// A descendant, and the parent it had when it was seen.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Descendant {
+    pub pid: i32,
+    pub parent: i32,
+}
+
+impl Descendant {
+    /// Signals a descendant of `me`, the calling process, unless its pid has changed hands.
+    pub fn signal(self, me: i32, signals: &[Signal]) {
+        if self.parent == me {
+            // Only we can reap our own child, so its pid is still its own.
+            signals.iter().for_each(|&signal| _ = kill(Pid::from_raw(self.pid), signal));
+        } else if let Some(process) = Process::open_if(self.pid, |stat| stat.ppid == self.parent || stat.ppid == me) {
+            signals.iter().for_each(|&signal| process.signal(signal));
+        }
+    }
+}
+
+/// One look at the process tree. Processes that fork meanwhile can be missed, so callers look again.
+pub struct Tree {
+    /// Every process by parent, on kernels built without `/proc/PID/task/TID/children`.
+    scanned: Option<HashMap<i32, Vec<i32>>>,
+}
+
+impl Tree {
+    pub fn now() -> Self {
+        static LISTS_CHILDREN: OnceLock<bool> = OnceLock::new();
+        match LISTS_CHILDREN.get_or_init(|| std::path::Path::new("/proc/thread-self/children").exists()) {
+            true => Self { scanned: None },
+            false => Self::scanned(),
+        }
+    }
+
+    fn scanned() -> Self {
+        let mut by_parent: HashMap<i32, Vec<i32>> = HashMap::new();
+        all_processes().for_each(|stat| by_parent.entry(stat.ppid).or_default().push(stat.pid));
+        Self { scanned: Some(by_parent) }
+    }
+
+    pub fn children(&self, parent: i32) -> Vec<Descendant> {
+        let pids = match &self.scanned {
+            Some(by_parent) => by_parent.get(&parent).cloned().unwrap_or_default(),
+            None => threads(parent).into_iter().flat_map(|thread| children_of_thread(parent, thread)).collect(),
+        };
+        pids.into_iter().map(|pid| Descendant { pid, parent }).collect()
+    }
+
+    /// These processes and all below them, parents first.
+    pub fn with_descendants(&self, mut found: Vec<Descendant>) -> Vec<Descendant> {
+        let mut next = 0;
+        while let Some(process) = found.get(next) {
+            found.extend(self.children(process.pid));
+            next += 1;
+        }
+        found
+    }
+
+    pub fn descendants(&self, root: i32) -> Vec<Descendant> {
+        self.with_descendants(self.children(root))
+    }
+}
+
+fn threads(pid: i32) -> Vec<i32> {
+    let directory = format!("/proc/{pid}/task");
+    // A directory has two links of its own, and one for each thread in it.
+    match std::fs::metadata(&directory).map(|metadata| metadata.nlink()) {
+        Ok(3) => vec![pid],
+        Ok(_) => numbered_entries(&directory).collect(),
+        Err(_) => Vec::new(),
+    }
+}
+
+fn children_of_thread(pid: i32, thread: i32) -> Vec<i32> {
+    let mut list = String::new();
+    if let Ok(file) = std::fs::File::open(format!("/proc/{pid}/task/{thread}/children")) {
+        // Through `take`, the read does not first ask for the file's size.
+        let _ = file.take(u64::MAX).read_to_string(&mut list);
+    }
+    list.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> + use<> {
+    std::fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn all_processes() -> impl Iterator<Item = Stat> {
+    numbered_entries("/proc").filter_map(stat)
+}
+
+/// Names those of these processes that are still alive, up to a screenful.
+pub fn survivors(pids: impl Iterator<Item = i32>) -> Vec<Survivor> {
+    pids.filter_map(stat).filter(is_live).map(|stat| Survivor { pid: stat.pid, name: stat.comm }).take(64).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_scan_finds_what_the_kernel_lists() {
+        let script = "exec 3<&0; (cat <&3 & echo $!; wait) & wait";
+        let mut shell =
+            Command::new("sh").args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(shell.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let root = shell.id() as i32;
+        let (listed, scanned) = (Tree::now().descendants(root), Tree::scanned().descendants(root));
+        shell.wait().unwrap();
+        assert_eq!(listed, scanned);
+        assert_eq!(listed.last().unwrap().pid.to_string(), line.trim());
+    }
+}

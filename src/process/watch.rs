@@ -1,0 +1,112 @@
+//! Ending a process that someone else started, with its descendants, when it or its parent ends.
+//!
+//! A watcher is not their subreaper, so an orphan is no longer anyone's descendant by the time it
+//! looks. It therefore lists the tree as it goes, and remembers what it saw.
+
+use std::collections::HashMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::identity::{Group, Process};
+use super::sys::{self, SingleThreaded};
+use super::tree::{self, Tree};
+
+const LIST_EVERY: Duration = Duration::from_millis(250);
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone)]
+pub struct Watch {
+    pub parent: i32,
+    pub target: i32,
+    pub known_children: Vec<i32>,
+    /// Signals the target's process group, if it leads one, instead of its tree.
+    pub by_group: bool,
+    pub grace: Duration,
+}
+
+/// Takes hold of the processes, then watches them from a detached process.
+pub fn start(watch: &Watch) -> io::Result<()> {
+    let alone = SingleThreaded::check()?;
+    alone.close_all_but(None);
+    crate::machine::raise_open_files();
+    let open = |pid| Process::open_if(pid, |_| true);
+    let (parent, target) = (open(watch.parent), open(watch.target));
+    let led = Group::led_by(watch.target).filter(|group| target.is_some() && group.contains(watch.target));
+    let mut family = Family { members: HashMap::new(), group: led.filter(|_| watch.by_group) };
+    family
+        .members
+        .extend(watch.known_children.iter().chain([&watch.target]).filter_map(|&pid| Some((pid, open(pid)?))));
+    family.refresh();
+    alone.fork_detached(|| {
+        let _ = sys::drop_stdio().and_then(|()| std::env::set_current_dir("/"));
+        if let (Some(parent), Some(target)) = (&parent, &target) {
+            while parent.is_alive() && target.is_alive() {
+                Process::wait_for_any([parent, target].into_iter(), LIST_EVERY);
+                family.refresh();
+            }
+        }
+        family.end(watch.grace);
+        0
+    })
+}
+
+struct Family {
+    members: HashMap<i32, Process>,
+    group: Option<Group>,
+}
+
+impl Family {
+    /// Forgets the dead, and takes hold of new descendants of the living.
+    fn refresh(&mut self) {
+        self.members.retain(|_, process| process.is_alive());
+        let (tree, me) = (Tree::now(), std::process::id() as i32);
+        let mut parents: Vec<i32> = self.members.keys().copied().collect();
+        while let Some(parent) = parents.pop() {
+            for child in tree.children(parent) {
+                let is_new = child.pid != me && !self.members.contains_key(&child.pid);
+                if is_new && let Some(process) = Process::open_if(child.pid, |stat| stat.ppid == parent) {
+                    self.members.insert(child.pid, process);
+                    parents.push(child.pid);
+                }
+            }
+        }
+    }
+
+    /// For a group kill: exactly the group's members, who keep its id from being reused.
+    fn narrow_to_group(&mut self, group: Group) {
+        let in_group = tree::all_processes().filter_map(|stat| group.contains(stat.pid).then_some(stat.pid));
+        self.members =
+            in_group.filter_map(|pid| Some((pid, Process::open_if(pid, |_| group.contains(pid))?))).collect();
+    }
+
+    fn look(&mut self) {
+        match self.group {
+            Some(group) => self.narrow_to_group(group),
+            None => self.refresh(),
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        match self.group {
+            Some(group) if !self.members.is_empty() => group.signal(signal),
+            _ => self.members.values().for_each(|process| process.signal(signal)),
+        }
+    }
+
+    fn end(&mut self, grace: Duration) {
+        self.look();
+        self.signal(Signal::SIGTERM);
+        self.signal(Signal::SIGCONT);
+        let kill_at = Instant::now() + grace;
+        while !self.members.is_empty() && Instant::now() < kill_at + KILL_PATIENCE {
+            let left = kill_at.checked_duration_since(Instant::now());
+            if left.is_none() {
+                self.signal(Signal::SIGKILL);
+            }
+            Process::wait_for_any(self.members.values(), left.unwrap_or(LIST_EVERY).min(LIST_EVERY));
+            self.look();
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! A worker: a subreaper that runs one task at a time, and outlives the agent while a job runs.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
+
+use super::handlers::Handlers;
+use super::protocol::{self, FromWorker, Recycling, ToWorker};
+use super::record::{Record, RecordFile};
+use super::run::{OomCounter, Run, Surroundings};
+use super::runner::Runner;
+use super::sys::{self, Reaped, Signals, SingleThreaded};
+use super::{MARKER, cgroup, identity, program};
+use crate::home::{self, Home};
+use crate::model::ids::{WorkerId, WorkerName};
+use crate::model::task::{Call, Outcome, Stop, Task, Work};
+
+/// Tells a worker to make its socket again, should someone have deleted it.
+pub const REBIND: Signal = Signal::SIGHUP;
+
+/// What a worker is born with.
+pub struct Birth<'a> {
+    pub alone: SingleThreaded,
+    pub name: WorkerName,
+    pub boot: &'a str,
+    pub cgroup: Option<PathBuf>,
+    /// Without one, the worker keeps no files and cannot be adopted.
+    pub home: Option<&'a Home>,
+    pub handlers: &'a Handlers,
+    pub recycling: Recycling,
+}
+
+struct Files<'a> {
+    home: &'a Home,
+    record: RecordFile,
+    listener: UnixListener,
+}
+
+struct Worker<'a> {
+    id: WorkerId,
+    around: Surroundings,
+    signals: Signals,
+    files: Option<Files<'a>>,
+    agent: Option<UnixStream>,
+    run: Option<Run>,
+    /// What an adopting agent must be told of the current task.
+    told: Vec<FromWorker>,
+    runner: Option<Runner>,
+    handlers: &'a Handlers,
+    recycling: Recycling,
+    /// Whether the record holds an outcome that the agent may not have stored.
+    has_outcome: bool,
+    leaving: bool,
+}
+
+/// The worker's whole life. Returns its exit code.
+pub fn serve(birth: Birth<'_>, agent: UnixStream) -> i32 {
+    let (home, name) = (birth.home, birth.name);
+    match Worker::set_up(birth) {
+        Ok(mut worker) => {
+            worker.greet(agent);
+            worker.work();
+        }
+        Err(error) => {
+            home.into_iter().for_each(|home| home.remove_worker_files(name));
+            let _ = protocol::send(&agent, &FromWorker::Stillborn { problem: error.to_string() });
+        }
+    }
+    0
+}
+
+impl<'a> Worker<'a> {
+    fn set_up(birth: Birth<'a>) -> io::Result<Self> {
+        let Birth { alone, name, home, handlers, recycling, .. } = birth;
+        nix::unistd::setsid()?;
+        nix::sys::prctl::set_child_subreaper(true)?;
+        nix::sys::prctl::set_name(c"headlet-worker")?;
+        let signals = Signals::take(&[Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, REBIND])?;
+        let cgroup = birth.cgroup.filter(|cgroup| cgroup::create_and_join(cgroup).is_ok());
+        let me = identity::stat(std::process::id() as i32).ok_or_else(|| io::Error::other("/proc is not mounted"))?;
+        let id = WorkerId { name, boot: birth.boot.into(), process: identity::id_of(&me), cgroup: cgroup.clone() };
+        let umask = umask(Mode::from_bits_truncate(0o077));
+        let files = home.map(|home| -> io::Result<_> {
+            let record = RecordFile::create(&home.worker_record(name))?;
+            record.write(&Record { worker: id.clone(), task: None, outcome: None })?;
+            Ok(Files { home, record, listener: home::listen(&home.worker_socket(name))? })
+        });
+        let marker = CString::new(format!("{MARKER}={name}"))?;
+        Ok(Self {
+            id,
+            around: Surroundings { alone, marker, cgroup, umask, oom: OomCounter::default() },
+            signals,
+            files: files.transpose()?,
+            agent: None,
+            run: None,
+            told: Vec::new(),
+            runner: None,
+            handlers,
+            recycling,
+            has_outcome: false,
+            leaving: false,
+        })
+    }
+
+    fn work(&mut self) {
+        while self.run.is_some() || (self.agent.is_some() && !self.leaving) {
+            let timeout = self.run.as_ref().and_then(Run::due).map(|due| due.saturating_duration_since(Instant::now()));
+            let listener = self.files.as_ref().map(|files| files.listener.as_fd());
+            let sources = [
+                self.agent.as_ref().map(AsFd::as_fd),
+                self.runner.as_ref().map(Runner::fd),
+                Some(self.signals.fd()),
+                listener,
+            ];
+            let [ordered, answered, signalled, called] = sys::readable(sources, timeout);
+            if answered {
+                self.take_answer();
+            }
+            if signalled {
+                self.take_signal();
+            }
+            // The last agent is heard to its end first, so the next one learns the whole truth.
+            if ordered {
+                self.take_order();
+            } else if called {
+                self.take_call();
+            }
+            self.advance();
+        }
+        self.end_runner();
+        if let Some(files) = &self.files {
+            let _ = std::fs::remove_file(files.home.worker_socket(self.id.name));
+            if self.has_outcome {
+                let _ = files.record.sync();
+            }
+        }
+    }
+
+    fn greet(&mut self, agent: UnixStream) {
+        let hello = FromWorker::Hello { version: protocol::VERSION, worker: self.id.clone() };
+        let greeted = std::iter::once(&hello).chain(&self.told).try_for_each(|message| protocol::send(&agent, message));
+        self.agent = greeted.is_ok().then_some(agent);
+    }
+
+    fn take_call(&mut self) {
+        let Some(Ok((caller, _))) = self.files.as_ref().map(|files| files.listener.accept()) else { return };
+        if !rustix::net::sockopt::socket_peercred(&caller).is_ok_and(|peer| home::may_connect(peer.uid.as_raw())) {
+            return;
+        }
+        // Only one agent holds the lock, so the last one is gone even if its socket is not.
+        self.lose_agent();
+        if self.run.as_ref().is_some_and(|run| run.task.is_durable()) {
+            self.greet(caller);
+        }
+    }
+
+    fn lose_agent(&mut self) {
+        self.agent = None;
+        if let Some(run) = self.run.as_mut().filter(|run| !run.task.is_durable()) {
+            run.stop(Stop::Cancelled, None);
+        }
+    }
+
+    fn take_order(&mut self) {
+        let Some(Ok(order)) = self.agent.as_ref().map(protocol::receive) else { return self.lose_agent() };
+        match (order, &mut self.run) {
+            (ToWorker::Run(task), None) if !self.leaving => self.begin(*task),
+            (ToWorker::Kill { task, grace }, Some(run)) if run.task.id == task => run.stop(Stop::Cancelled, grace),
+            (ToWorker::Signal(signal), Some(run)) => {
+                Signal::try_from(signal).into_iter().for_each(|signal| run.signal(signal))
+            }
+            (ToWorker::Exit, None) => {
+                self.files.take().into_iter().for_each(|files| files.home.remove_worker_files(self.id.name));
+                self.leaving = true;
+            }
+            _ => {}
+        }
+    }
+
+    fn take_signal(&mut self) {
+        match (self.signals.next(), &mut self.files) {
+            (Some(REBIND), Some(files)) => {
+                if let Ok(listener) = home::listen(&files.home.worker_socket(self.id.name)) {
+                    files.listener = listener;
+                }
+            }
+            (Some(Signal::SIGTERM | Signal::SIGINT), _) => {
+                self.leaving = true;
+                self.run.iter_mut().for_each(|run| run.stop(Stop::WorkerStopped, None));
+            }
+            _ => {}
+        }
+    }
+
+    fn take_answer(&mut self) {
+        let answer = self.runner.as_ref().and_then(|runner| runner.answer().ok());
+        let Some(run) = &mut self.run else { return self.end_runner() };
+        let runner_exits = answer.as_ref().is_none_or(|answer| answer.is_last);
+        if runner_exits {
+            self.runner = None;
+        }
+        if let Some(outcome) = answer.and_then(|answer| run.answered(answer.reply, runner_exits)) {
+            self.finish(outcome);
+        }
+    }
+
+    fn begin(&mut self, task: Task) {
+        self.has_outcome = false;
+        self.around.oom.note();
+        let mut run = Run::new(task);
+        match (self.record(&run.task, None), &run.task.work) {
+            (Err(error), _) => run.fail(program::cannot("write the worker's record", &error, 1)),
+            (Ok(()), Work::Programs(_)) => {
+                // Only with no other child does `ECHILD` prove that the task has left nothing.
+                self.end_runner();
+                run.start_programs(&self.around);
+            }
+            (Ok(()), Work::Call(call)) => match self.call(call, &run.task) {
+                Ok(pid) => run.follow(pid),
+                Err(error) => run.fail(program::cannot("start the handler", &error, 1)),
+            },
+        }
+        self.run = Some(run);
+    }
+
+    fn call(&mut self, call: &Call, task: &Task) -> io::Result<i32> {
+        if let Some(runner) = self.runner.as_ref().filter(|runner| runner.call(call, task.log.as_ref()).is_ok()) {
+            return Ok(runner.pid);
+        }
+        self.end_runner();
+        umask(self.around.umask);
+        let runner = self.runner.insert(Runner::start(self.around.alone, self.handlers, self.recycling)?);
+        runner.call(call, task.log.as_ref()).map(|()| runner.pid)
+    }
+
+    /// An idle runner has no children, so it alone needs ending.
+    fn end_runner(&mut self) {
+        if let Some(runner) = self.runner.take() {
+            let pid = nix::unistd::Pid::from_raw(runner.pid);
+            let _ = nix::sys::signal::kill(pid, Signal::SIGKILL);
+            let _ = nix::sys::wait::waitpid(pid, None);
+        }
+    }
+
+    fn advance(&mut self) {
+        let Some(run) = &mut self.run else {
+            // A runner that died while idle is reaped with `end_runner`, which still owns its pid.
+            while self.runner.is_none() && matches!(sys::reap(), Reaped::Child { .. }) {}
+            return;
+        };
+        let outcome = run.advance(&mut self.around);
+        for news in std::mem::take(&mut run.news) {
+            self.tell(&news);
+            self.told.retain(|old| std::mem::discriminant(old) != std::mem::discriminant(&news));
+            self.told.push(news);
+        }
+        if let Some(outcome) = outcome {
+            // The tree is empty, so a runner has been reaped with the rest.
+            self.runner = None;
+            self.finish(outcome);
+        }
+    }
+
+    fn finish(&mut self, outcome: Outcome) {
+        let Some(run) = self.run.take() else { return };
+        self.has_outcome = run.task.is_durable() && self.record(&run.task, Some(outcome.clone())).is_ok();
+        self.told.clear();
+        self.tell(&FromWorker::TreeEmpty(outcome));
+    }
+
+    fn record(&self, task: &Task, outcome: Option<Outcome>) -> io::Result<()> {
+        let Some(files) = self.files.as_ref().filter(|_| task.is_durable()) else { return Ok(()) };
+        files.record.write(&Record { worker: self.id.clone(), task: Some(task.id), outcome })
+    }
+
+    /// A failure means that the agent has gone, which the next read shows.
+    fn tell(&self, message: &FromWorker) {
+        self.agent.iter().for_each(|agent| drop(protocol::send(agent, message)));
+    }
+}

@@ -1,0 +1,133 @@
+//! The SQLite database. One connection, used by one thread.
+
+mod prune;
+mod read;
+mod schema;
+mod write;
+
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use rusqlite::{Connection, OpenFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::read::Recovered;
+pub use self::write::{Batch, Duplicates};
+use crate::error::{Doing, Result};
+use crate::home::Home;
+use crate::machine;
+
+/// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
+const RESERVE_BYTES: usize = 256 * 1024;
+
+/// What the agent keeps besides jobs.
+#[derive(Debug, Clone, Copy)]
+pub enum Setting {
+    Paused,
+    Autostop,
+    /// Outlives the job that had it, so that no id is reused after a prune.
+    HighestPrunedId,
+}
+
+impl Setting {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Paused => "paused",
+            Self::Autostop => "autostop",
+            Self::HighestPrunedId => "highest_pruned_id",
+        }
+    }
+}
+
+pub struct Database {
+    connection: Connection,
+    home: Home,
+    has_reserve: bool,
+}
+
+impl Database {
+    pub fn open(home: &Home) -> Result<Self> {
+        let path = home.database();
+        let action = format!("open {}", path.display());
+        std::fs::File::options().create(true).append(true).mode(0o600).open(&path).doing(&action)?;
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let mut connection = Connection::open_with_flags(&path, flags).doing(&action)?;
+        // Closing would otherwise fold the write-ahead log into a file that we may have to refuse.
+        let no_checkpoint = rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
+        connection.set_db_config(no_checkpoint, true).doing(&action)?;
+        if machine::is_on_nfs(home.path()) {
+            tracing::warn!(
+                "the state directory is on NFS, so only the agent may open the database; a local disk is safer"
+            );
+            // The write-ahead log then needs no shared memory, which NFS cannot give.
+            connection.pragma_update(None, "locking_mode", "exclusive").doing(&action)?;
+        }
+        let version = schema::version(&connection, &path)?;
+        connection.set_db_config(no_checkpoint, false).doing(&action)?;
+        let settings = "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA secure_delete = on;
+                        PRAGMA cache_size = -512; PRAGMA wal_autocheckpoint = 250; PRAGMA temp_store = memory";
+        connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
+        connection.set_prepared_statement_cache_capacity(32);
+        let mut database = Self { connection, home: home.clone(), has_reserve: false };
+        database.take_reserve();
+        Ok(database)
+    }
+
+    fn reserve(&self) -> PathBuf {
+        self.home.path().join("reserve")
+    }
+
+    /// Says whether there is room on the disk for more than the bare necessities.
+    fn take_reserve(&mut self) -> bool {
+        if !self.has_reserve {
+            let path = self.reserve();
+            let is_there = std::fs::metadata(&path).is_ok_and(|file| file.len() == RESERVE_BYTES as u64);
+            self.has_reserve = is_there || std::fs::write(&path, vec![0; RESERVE_BYTES]).is_ok();
+            if !self.has_reserve {
+                let _ = std::fs::remove_file(&path);
+            }
+        }
+        self.has_reserve
+    }
+
+    /// Runs `work` in one synced transaction. If the disk is full, makes room and tries once more.
+    fn transact<T>(&mut self, work: impl Fn(&Connection) -> rusqlite::Result<T>) -> rusqlite::Result<T> {
+        let attempt = |connection: &Connection| {
+            let run = |sql| connection.prepare_cached(sql)?.execute([]);
+            let result =
+                run("BEGIN IMMEDIATE").and_then(|_| work(connection)).and_then(|value| run("COMMIT").map(|_| value));
+            if !connection.is_autocommit() {
+                let _ = run("ROLLBACK");
+            }
+            result
+        };
+        attempt(&self.connection).or_else(|error| {
+            if !matches!(
+                error.sqlite_error_code(),
+                Some(rusqlite::ErrorCode::DiskFull | rusqlite::ErrorCode::SystemIoFailure)
+            ) {
+                return Err(error);
+            }
+            let _ = std::fs::remove_file(self.reserve());
+            self.has_reserve = false;
+            // After a checkpoint the log is written from its start again, in blocks it already has.
+            let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(restart)");
+            attempt(&self.connection)
+        })
+    }
+
+    fn action(&self, verb: &str) -> String {
+        format!("{verb} {}", self.home.database().display())
+    }
+}
+
+pub fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {
+    rmp_serde::to_vec_named(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+}
+
+fn decode<T: DeserializeOwned>(row: &rusqlite::Row<'_>, column: usize) -> rusqlite::Result<T> {
+    let unreadable = |error| rusqlite::Error::FromSqlConversionFailure(column, rusqlite::types::Type::Blob, error);
+    let blob = row.get_ref(column)?.as_blob().map_err(|error| unreadable(error.into()))?;
+    rmp_serde::from_slice(blob).map_err(|error| unreadable(error.into()))
+}

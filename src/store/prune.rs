@@ -1,0 +1,55 @@
+//! Forgetting finished jobs, in small steps so that commits go on in between.
+
+use std::collections::HashSet;
+
+use rusqlite::params;
+
+use super::write::save_setting;
+use super::{Database, Setting};
+use crate::error::{Doing, Result};
+use crate::model::ids::JobId;
+use crate::model::text::OsText;
+use crate::model::time::Timestamp;
+
+const STEP: usize = 200;
+
+impl Database {
+    /// The next few jobs after `after` that had ended by `ended_by`.
+    pub fn prunable(&self, after: JobId, ended_by: Timestamp) -> Result<Vec<JobId>> {
+        let read = || {
+            let sql = "SELECT id FROM jobs WHERE ended_at <= ? AND id > ? AND standing != 0 ORDER BY id LIMIT ?";
+            let mut query = self.connection.prepare_cached(sql)?;
+            query
+                .query_map(params![ended_by.as_micros(), after.0, STEP], |row| row.get(0).map(JobId))?
+                .collect::<rusqlite::Result<_>>()
+        };
+        read().doing(self.action("read"))
+    }
+
+    pub fn forget(&mut self, jobs: &[JobId]) -> Result<()> {
+        let highest = jobs.iter().map(|id| id.0).max().max(self.get(Setting::HighestPrunedId)?);
+        let forgotten = self.transact(|connection| {
+            for sql in
+                ["DELETE FROM jobs WHERE id = ?", "DELETE FROM members WHERE id = ?", "DELETE FROM specs WHERE id = ?"]
+            {
+                let mut delete = connection.prepare_cached(sql)?;
+                jobs.iter().try_for_each(|id| delete.execute([id.0]).map(drop))?;
+            }
+            save_setting(connection, Setting::HighestPrunedId, &highest.unwrap_or(0))
+        });
+        forgotten.doing(self.action("write"))
+    }
+
+    pub fn forget_unused_environments(&mut self) -> Result<()> {
+        let sql = "DELETE FROM environments WHERE id NOT IN (SELECT environment FROM specs)";
+        self.transact(|connection| connection.execute(sql, []).map(drop)).doing(self.action("write"))
+    }
+
+    pub fn snapshots_in_use(&self) -> Result<HashSet<OsText>> {
+        let read = || {
+            let mut query = self.connection.prepare("SELECT snapshot FROM specs WHERE snapshot IS NOT NULL")?;
+            query.query_map([], |row| row.get(0).map(OsText::from_bytes))?.collect::<rusqlite::Result<_>>()
+        };
+        read().doing(self.action("read"))
+    }
+}

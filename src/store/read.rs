@@ -1,0 +1,129 @@
+//! Queries. Each costs what its answer does, however long the history.
+
+use rusqlite::{OptionalExtension, params};
+use serde::de::DeserializeOwned;
+
+use super::{Database, Setting, decode};
+use crate::error::{Doing, Error, Result};
+use crate::model::environment::Environment;
+use crate::model::ids::{JobId, JobRef};
+use crate::model::info::Filter;
+use crate::model::job::{Job, JobKind};
+use crate::model::plan::Row;
+use crate::model::spec::JobSpec;
+
+/// What a new agent starts from.
+#[derive(Debug, Default)]
+pub struct Recovered {
+    /// Each unfinished job, with the rows of its members.
+    pub jobs: Vec<(Row, Vec<Row>)>,
+    pub last_id: JobId,
+    pub paused: bool,
+}
+
+/// SQLite's integers are signed; no job has an id beyond them.
+fn key(id: JobId) -> i64 {
+    id.0.try_into().unwrap_or(i64::MAX)
+}
+
+impl Database {
+    pub fn recover(&self) -> Result<Recovered> {
+        let with_members = |whole: Row| match whole.job.kind {
+            JobKind::Single => Ok((whole, Vec::new())),
+            _ => self.member_rows(whole.job.id, 0, u32::MAX).map(|members| (whole, members)),
+        };
+        let jobs = self
+            .rows(Filter::Unfinished, JobId(0), u32::MAX as usize)?
+            .into_iter()
+            .map(with_members)
+            .collect::<Result<_>>()?;
+        let highest: Option<u64> =
+            self.connection.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0)).doing(self.action("read"))?;
+        let last_id = JobId(highest.max(self.get(Setting::HighestPrunedId)?).unwrap_or(0));
+        Ok(Recovered { jobs, last_id, paused: self.get(Setting::Paused)?.unwrap_or(false) })
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, setting: Setting) -> Result<Option<T>> {
+        Ok(self.select("SELECT value FROM settings WHERE name = ?", [setting.name()])?.pop())
+    }
+
+    pub fn job_with_key(&self, key: &str) -> Result<Option<JobId>> {
+        super::write::job_with_key(&self.connection, key).doing(self.action("read"))
+    }
+
+    pub fn row(&self, id: JobId) -> Result<Row> {
+        self.select("SELECT row FROM jobs WHERE id = ?", [key(id)])?.pop().ok_or(Error::UnknownJob { job: id.into() })
+    }
+
+    pub fn job(&self, job: JobRef) -> Result<Job> {
+        match job.member {
+            None => self.row(job.id).map(|row| row.job),
+            Some(index) => self
+                .members(job.id, index, 1)?
+                .pop()
+                .filter(|found| found.member == job.member)
+                .ok_or(Error::UnknownJob { job }),
+        }
+    }
+
+    /// Whole jobs after this id, in order.
+    pub fn rows(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Row>> {
+        // SQLite uses a partial index only if the query repeats its condition.
+        let sql = match filter {
+            Filter::All => "SELECT row FROM jobs WHERE id > ? ORDER BY id LIMIT ?",
+            Filter::Unfinished => {
+                "SELECT row FROM jobs WHERE standing != 1 AND standing = 0 AND id > ? ORDER BY id LIMIT ?"
+            }
+            Filter::Unsuccessful => {
+                "SELECT row FROM jobs WHERE standing != 1 AND standing = 2 AND id > ? ORDER BY id LIMIT ?"
+            }
+        };
+        self.select(sql, params![key(after), limit])
+    }
+
+    /// A job's members from this index on, whether or not they have rows.
+    pub fn members(&self, id: JobId, from: u32, limit: usize) -> Result<Vec<Job>> {
+        let whole = self.row(id)?;
+        let Some(plan) = whole.plan.as_ref().filter(|_| whole.job.kind != JobKind::Single) else {
+            return Ok(Vec::new());
+        };
+        let indexes: Vec<u32> = plan.indexes_from(from).take(limit).collect();
+        let mut rows = self.member_rows(id, from, indexes.last().copied().unwrap_or(from))?.into_iter().peekable();
+        let member = |index| {
+            rows.next_if(|row| row.job.member == Some(index))
+                .map(|row| row.job)
+                .or_else(|| whole.untouched_member(index))
+        };
+        Ok(indexes.into_iter().filter_map(member).collect())
+    }
+
+    fn member_rows(&self, id: JobId, first: u32, last: u32) -> Result<Vec<Row>> {
+        self.select(
+            "SELECT row FROM members WHERE id = ? AND member BETWEEN ? AND ? ORDER BY member",
+            params![key(id), first, last],
+        )
+    }
+
+    /// The job's spec. Once the job is final, its secrets have names but no values.
+    pub fn spec(&self, id: JobId) -> Result<JobSpec> {
+        let sql = "SELECT spec, block FROM specs JOIN environments ON environments.id = environment WHERE specs.id = ?";
+        let read = |row: &rusqlite::Row<'_>| {
+            Ok(JobSpec { base_env: Some(Environment::from_block(&row.get::<_, Vec<u8>>(1)?)), ..decode(row, 0)? })
+        };
+        let found =
+            self.connection.prepare_cached(sql).and_then(|mut query| query.query_row([key(id)], read).optional());
+        let mut spec = found.doing(self.action("read"))?.ok_or(Error::UnknownJob { job: id.into() })?;
+        let secrets: Vec<Environment> =
+            self.select("SELECT secrets FROM secrets WHERE id = ?", [key(id)])?.pop().unwrap_or_default();
+        spec.tasks.iter_mut().zip(secrets).for_each(|(task, secrets)| task.secrets = secrets);
+        Ok(spec)
+    }
+
+    fn select<T: DeserializeOwned>(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<T>> {
+        let rows = self
+            .connection
+            .prepare_cached(sql)
+            .and_then(|mut query| query.query_map(values, |row| decode(row, 0))?.collect());
+        rows.or_else(|error| Err(error).doing(self.action("read")))
+    }
+}

@@ -1,0 +1,134 @@
+//! Group commits.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rusqlite::{Connection, OptionalExtension, params};
+
+use super::{Database, Setting, encode};
+use crate::error::{Doing, Result};
+use crate::model::environment::Environment;
+use crate::model::ids::JobId;
+use crate::model::job::JobState;
+use crate::model::plan::Row;
+use crate::model::spec::JobSpec;
+use crate::model::text::OsText;
+
+/// Everything that one sync makes durable.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// New jobs, each with the root of its snapshot. Their rows are among `rows`.
+    pub specs: Vec<(JobId, Arc<JobSpec>, Option<OsText>)>,
+    pub rows: Vec<Arc<Row>>,
+    pub paused: Option<bool>,
+}
+
+/// New jobs that were not stored, each with the job that already had its idempotency key.
+pub type Duplicates = HashMap<JobId, JobId>;
+
+impl Database {
+    pub fn commit(&mut self, batch: &Batch) -> Result<Duplicates> {
+        if !batch.specs.is_empty() && !self.take_reserve() {
+            return Err("the disk is full; free some space, for instance with `headlet prune`")
+                .doing(self.action("write"));
+        }
+        let committed = self.transact(|connection| {
+            let mut duplicates = Duplicates::new();
+            for (id, spec, snapshot) in &batch.specs {
+                duplicates
+                    .extend(insert_spec(connection, *id, spec, snapshot.as_ref())?.map(|original| (*id, original)));
+            }
+            let mut erased = false;
+            for row in batch.rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
+                erased |= save_row(connection, row)?;
+            }
+            batch.paused.map_or(Ok(()), |paused| save_setting(connection, Setting::Paused, &paused))?;
+            Ok((duplicates, erased))
+        });
+        let (duplicates, erased) = committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
+        // Earlier copies of the erased pages are still in the write-ahead log.
+        if erased && let Err(error) = self.connection.execute_batch("PRAGMA wal_checkpoint(truncate)") {
+            tracing::warn!(%error, "erased secrets stay in the write-ahead log until it is next reused");
+        }
+        Ok(duplicates)
+    }
+
+    pub fn set(&mut self, setting: Setting, value: &impl serde::Serialize) -> Result<()> {
+        self.transact(|connection| save_setting(connection, setting, value)).doing(self.action("write"))
+    }
+}
+
+fn explain_full_disk(error: &rusqlite::Error) -> String {
+    match error.sqlite_error_code() {
+        Some(rusqlite::ErrorCode::DiskFull) => {
+            "the disk is full; free some space, for instance with `headlet prune`".into()
+        }
+        _ => error.to_string(),
+    }
+}
+
+pub(super) fn save_setting(
+    connection: &Connection,
+    setting: Setting,
+    value: &impl serde::Serialize,
+) -> rusqlite::Result<()> {
+    connection
+        .prepare_cached("REPLACE INTO settings VALUES (?, ?)")?
+        .execute(params![setting.name(), encode(value)?])
+        .map(drop)
+}
+
+/// Returns the job that has the spec's key already, if one has.
+fn insert_spec(
+    connection: &Connection,
+    id: JobId,
+    spec: &JobSpec,
+    snapshot: Option<&OsText>,
+) -> rusqlite::Result<Option<JobId>> {
+    if let Some(original) = spec.idempotency_key.as_deref().map_or(Ok(None), |key| job_with_key(connection, key))? {
+        return Ok(Some(original));
+    }
+    let mut kept = spec.clone();
+    let environment = intern(connection, &kept.base_env.take().unwrap_or_default())?;
+    let secrets: Vec<&Environment> = spec.tasks.iter().map(|task| &task.secrets).collect();
+    if secrets.iter().any(|secrets| !secrets.is_empty()) {
+        kept.tasks.iter_mut().for_each(|task| task.secrets = task.secrets.blanked());
+        connection.prepare_cached("INSERT INTO secrets VALUES (?, ?)")?.execute(params![id.0, encode(&secrets)?])?;
+    }
+    let values = params![id.0, environment, snapshot.map(OsText::as_bytes), spec.idempotency_key, encode(&kept)?];
+    connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)
+}
+
+pub(super) fn job_with_key(connection: &Connection, key: &str) -> rusqlite::Result<Option<JobId>> {
+    connection
+        .prepare_cached("SELECT id FROM specs WHERE key = ?")?
+        .query_row([key], |row| row.get(0).map(JobId))
+        .optional()
+}
+
+fn intern(connection: &Connection, environment: &Environment) -> rusqlite::Result<i64> {
+    let values = params![crc32fast::hash(environment.block()), environment.block()];
+    let mut find = connection.prepare_cached("SELECT id FROM environments WHERE checksum = ? AND block = ?")?;
+    match find.query_row(values, |row| row.get(0)).optional()? {
+        Some(id) => Ok(id),
+        None => connection.prepare_cached("INSERT INTO environments VALUES (NULL, ?, ?)")?.insert(values),
+    }
+}
+
+/// Says whether secrets were erased.
+fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
+    let (job, blob) = (&row.job, encode(row)?);
+    if let Some(member) = job.member {
+        return connection
+            .prepare_cached("REPLACE INTO members VALUES (?, ?, ?)")?
+            .execute(params![job.id.0, member, blob])
+            .map(|_| false);
+    }
+    let standing = u8::from(job.state.is_final()) + u8::from(job.state.is_final() && job.state != JobState::Succeeded);
+    let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), blob];
+    connection.prepare_cached("REPLACE INTO jobs VALUES (?, ?, ?, ?)")?.execute(values)?;
+    if !job.state.is_final() || !connection.prepare_cached("SELECT 1 FROM secrets WHERE id = ?")?.exists([job.id.0])? {
+        return Ok(false);
+    }
+    connection.execute("DELETE FROM secrets WHERE id = ?", [job.id.0]).map(|_| true)
+}
