@@ -1,11 +1,96 @@
-//! A job agent.
-#![allow(dead_code)]
-mod clock;
-pub mod error;
-mod home;
-mod machine;
+//! A job agent for a cluster's head node or a shared GPU machine.
+//!
+//! A finished job leaves no process behind, an acknowledged job is never lost or run twice, and an
+//! idle agent costs next to nothing.
+//!
+//! ```no_run
+//! use headlet::{Agent, JobSpec, LogQuery};
+//!
+//! fn main() -> headlet::Result<()> {
+//!     headlet::init(); // lets this program serve as its own workers
+//!     let agent = Agent::builder().home("/tmp/my-agent").start()?;
+//!     headlet::block_on(async {
+//!         let id = agent.submit(JobSpec::shell("echo hello")).await?.id;
+//!         let output = agent.log(id, LogQuery::following()).collect_bytes().await?;
+//!         assert_eq!(output, b"hello\n");
+//!         agent.shutdown().await
+//!     })
+//! }
+//! ```
+//!
+//! # Ordering
+//!
+//! Nothing is acknowledged, started or shown before it is on disk. A job turns final, and its
+//! resources go to the next one, only after its last process has ended, so whoever sees a final
+//! state can read the whole log.
+
+#![cfg_attr(not(test), warn(clippy::unwrap_used))]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds and /proc");
+
+mod actors;
+mod agent;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
-pub mod model;
+pub mod cli;
+mod client;
+mod clock;
+mod error;
+mod home;
+mod logs;
+mod machine;
+mod model;
 mod process;
 mod random;
+mod services;
+mod settings;
+mod snapshot;
 mod store;
+mod taskfile;
+
+/// Waits for a future on this thread, for programs that have no async runtime.
+pub use futures::executor::block_on;
+
+pub use crate::actors::facade::policy::Policy;
+pub use crate::agent::{Agent, AgentBuilder, Event, Ticket, init, init_with};
+pub use crate::client::Client;
+pub use crate::error::{Error, Result};
+pub use crate::logs::{Log, LogPart, LogQuery};
+pub use crate::model::ParseError;
+pub use crate::model::array::ArraySpec;
+pub use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook, HookEvent, WaitFor};
+pub use crate::model::environment::Environment;
+pub use crate::model::ids::{JobId, JobRef, RequestId};
+pub use crate::model::info::{
+    Containment, Filter, Info, LaneStatus, Listing, Load, Page, PoolStatus, Prune, Pruned, Submitted,
+};
+pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
+pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};
+pub use crate::model::operation::{Operation, OperationName};
+pub use crate::model::request::{Request, RequestFailure, RequestState};
+pub use crate::model::rerun::Rerun;
+pub use crate::model::resources::{Capacity, Gpu, GpuRequest, Resources};
+pub use crate::model::spec::{Command, JobSpec, KillMode, Layout, Leftovers, Mount, RetryPolicy, TaskSpec, Workdir};
+pub use crate::model::text::OsText;
+pub use crate::model::ticks::EventStatus;
+pub use crate::model::time::Timestamp;
+pub use crate::model::units::Amount;
+pub use crate::process::handlers::Handlers;
+pub use crate::settings::Settings;
+pub use crate::taskfile::{TaskFile, TaskFileOptions};
+
+/// For this crate's own tests. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub mod actors {
+        pub use crate::actors::*;
+    }
+    pub mod model {
+        pub use crate::model::*;
+    }
+    pub use crate::home::Home;
+    pub use crate::process::protocol;
+    pub use crate::services::proto;
+    pub use crate::store::{Batch, Database, Recovered};
+}

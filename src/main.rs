@@ -1,2 +1,6 @@
-//! The binary.
-fn main() {}
+//! The `headlet` command.
+
+fn main() -> std::process::ExitCode {
+    headlet::init();
+    headlet::cli::main()
+}

@@ -1,6 +1,7 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
 use super::environment::Environment;
+use super::ledger::Ledger;
 use super::limits;
 use super::resources::Capacity;
 use super::spec::{Command, JobSpec, Layout, TaskSpec};
@@ -89,7 +90,24 @@ pub fn choose_resources(spec: &mut JobSpec, capacity: &Capacity) -> Result<(), E
         })?;
         task.fallbacks.clear();
     }
-    Ok(())
+    room_beside_auxiliaries(spec, capacity)
+}
+
+/// Auxiliary tasks end only after the primary ones, so each of those must fit beside them all.
+fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Error> {
+    let (helpers, primaries): (Vec<_>, Vec<_>) = spec.tasks.iter().partition(|task| task.auxiliary.is_some());
+    if helpers.is_empty() {
+        return Ok(());
+    }
+    primaries.into_iter().try_for_each(|primary| {
+        let (mut ledger, together) = (Ledger::new(capacity.clone()), || helpers.iter().copied().chain([primary]));
+        let fit =
+            together().try_for_each(|task| ledger.offer(&task.resources, |_| true).map(|grant| ledger.hold(&grant)));
+        fit.ok_or_else(|| {
+            let wanted = together().map(|task| task.resources.to_string()).collect::<Vec<_>>().join(" beside ");
+            Error::NeverFits { wanted, capacity: capacity.to_string() }
+        })
+    })
 }
 
 /// Keeps secrets out of the parts of a job that are stored for good.

@@ -26,6 +26,14 @@ impl fmt::Display for JobId {
     }
 }
 
+impl FromStr for JobId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        text.parse().map(Self).map_err(|_| ParseError::new(text, "the id of a whole job, such as 7"))
+    }
+}
+
 /// A whole job (`7`), or one member of an array or a pipeline (`7.3`).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobRef {

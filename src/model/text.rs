@@ -21,6 +21,10 @@ impl OsText {
         Self(OsString::from_vec(bytes))
     }
 
+    pub(crate) fn into_bytes(self) -> Vec<u8> {
+        self.0.into_vec()
+    }
+
     /// The bytes, unchanged.
     pub fn as_bytes(&self) -> &[u8] {
         self.0.as_bytes()

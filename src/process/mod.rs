@@ -12,6 +12,7 @@ pub mod contain;
 mod ending;
 pub mod handlers;
 pub mod identity;
+pub mod init;
 mod program;
 pub mod protocol;
 pub mod record;

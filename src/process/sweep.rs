@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::identity::{self, Process};
+use super::record::Record;
 use super::tree::{self, Tree};
 use super::{MARKER, cgroup};
-use crate::model::ids::{ProcessId, WorkerId};
+use crate::home::Home;
+use crate::model::ids::{ProcessId, WorkerId, WorkerName};
 use crate::model::task::Survivor;
 
 /// How many processes are held by pidfd at once.
@@ -38,6 +40,23 @@ pub fn kill_remains(worker: &WorkerId, sessions: &[i32], patience: Duration) -> 
             }
         }
     }
+}
+
+/// Removes a dead worker's files and cgroup.
+pub fn bury(home: &Home, worker: &WorkerId) {
+    home.remove_worker_files(worker.name);
+    worker.cgroup.iter().for_each(|cgroup| cgroup::remove(cgroup));
+}
+
+/// Buries the dead workers that no job needs any more. `is_needed` is asked after the death is seen.
+pub fn bury_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) -> bool) -> std::io::Result<()> {
+    for entry in std::fs::read_dir(home.workers())? {
+        let Ok(Record { worker, .. }) = Record::read(&entry?.path()) else { continue };
+        if (worker.boot != boot || identity::is_gone(worker.process)) && !is_needed(worker.name) {
+            bury(home, &worker);
+        }
+    }
+    Ok(())
 }
 
 fn find(worker: &WorkerId, sessions: &[i32]) -> Vec<ProcessId> {

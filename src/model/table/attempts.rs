@@ -136,7 +136,7 @@ impl Table {
     /// KILL has not emptied the tree. The attempt keeps what it holds until it does.
     pub fn stall(&mut self, attempt: AttemptId, survivors: &[Survivor]) {
         self.change_attempt(attempt, false, |member| {
-            let named = some_of(survivors.iter().map(|Survivor { pid, name }| format!("pid {pid} ({name})")));
+            let named = some_of(survivors.iter());
             member.job.reason =
                 Some(format!("KILL has not ended {named}: it is another user's, or stuck in the kernel"));
             member.job.survivors = survivors.iter().map(|survivor| survivor.pid).collect();

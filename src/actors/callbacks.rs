@@ -1,0 +1,66 @@
+//! Runs tasks' `event_callback` scripts as requests, one at a time for each job, so that they see
+//! its states in order. A failed one is logged, and changes nothing for its job.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
+
+use super::requests::{NewRequest, RequestOrder};
+use crate::model::ids::JobRef;
+use crate::model::lanes::Lane;
+use crate::model::operation::OperationName;
+use crate::model::task::Work;
+
+const TIME_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Message)]
+#[rtype(result = "()")]
+pub struct RunCallback {
+    pub job: JobRef,
+    pub work: Work,
+}
+
+pub struct Callbacks {
+    requests: Recipient<RequestOrder>,
+    /// Each job with a callback running, and those that wait behind it.
+    waiting: HashMap<JobRef, VecDeque<Work>>,
+}
+
+impl Actor for Callbacks {
+    type Context = Context<Self>;
+}
+
+impl Callbacks {
+    pub fn new(requests: Recipient<RequestOrder>) -> Self {
+        Self { requests, waiting: HashMap::new() }
+    }
+
+    fn run(&mut self, job: JobRef, work: Work, ctx: &mut Context<Self>) {
+        let request = NewRequest::built_in(OperationName::JobsCallback, Lane::Long, work).about(job).within(TIME_LIMIT);
+        let requests = self.requests.clone();
+        ctx.spawn(async move { request.run(&requests).await }.into_actor(self).map(move |result, callbacks, ctx| {
+            if let Err(error) = result {
+                tracing::warn!(%job, %error, "an event callback failed");
+            }
+            match callbacks.waiting.get_mut(&job).and_then(VecDeque::pop_front) {
+                Some(next) => callbacks.run(job, next, ctx),
+                None => _ = callbacks.waiting.remove(&job),
+            }
+        }));
+    }
+}
+
+impl Handler<RunCallback> for Callbacks {
+    type Result = ();
+
+    fn handle(&mut self, RunCallback { job, work }: RunCallback, ctx: &mut Context<Self>) {
+        match self.waiting.get_mut(&job) {
+            Some(waiting) => waiting.push_back(work),
+            None => {
+                self.waiting.insert(job, VecDeque::new());
+                self.run(job, work, ctx);
+            }
+        }
+    }
+}

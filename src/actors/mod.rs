@@ -1,0 +1,67 @@
+//! The actors. They share no state but the [`view`], and talk only through typed messages.
+//!
+//! actix drops a message whose `send` future is dropped. So whatever changes something goes by
+//! `do_send`, with its [`Reply`] inside: a caller that hangs up cancels nothing.
+
+pub mod autostop;
+pub mod callbacks;
+pub mod facade;
+pub mod pool;
+pub mod reaper;
+pub mod requests;
+pub mod store;
+pub mod supervisor;
+pub mod ticker;
+pub mod view;
+pub mod watched;
+
+use actix::dev::ToEnvelope;
+use actix::{Actor, Addr, Handler, Message, Recipient};
+use tokio::sync::oneshot;
+
+use crate::error::{Error, Result};
+
+pub type Reply<T> = oneshot::Sender<Result<T>>;
+
+/// Anything that takes messages of type `M`.
+pub trait Mailbox<M> {
+    fn post(&self, message: M);
+}
+
+impl<M: Message<Result = ()> + Send> Mailbox<M> for Recipient<M> {
+    fn post(&self, message: M) {
+        self.do_send(message);
+    }
+}
+
+impl<A: Actor + Handler<M>, M: Message<Result = ()> + Send> Mailbox<M> for Addr<A>
+where
+    A::Context: ToEnvelope<A, M>,
+{
+    fn post(&self, message: M) {
+        self.do_send(message);
+    }
+}
+
+/// Sends the message at once. The future only observes the answer, on any executor.
+pub fn ask<M, T, B: Mailbox<M>, F: FnOnce(Reply<T>) -> M>(
+    mailbox: &B,
+    message: F,
+) -> impl Future<Output = Result<T>> + use<M, T, B, F> {
+    let (reply, answer) = oneshot::channel();
+    mailbox.post(message(reply));
+    async move { answer.await.unwrap_or_else(|_| Err(Error::stopped())) }
+}
+
+/// Runs blocking work off the actors' thread.
+pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(_) => Error::stopped(),
+    })
+}
+
+/// Asks an actor for a snapshot of its state, for `info` and for tests.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Inspect<T: 'static>(pub Reply<T>);

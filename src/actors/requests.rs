@@ -1,0 +1,294 @@
+//! Named requests: owns their table, and one reaper for each that is unfinished.
+//!
+//! It receives `RequestOrder`s from the facade and from actors with slow work of their own, and
+//! `Report`s from reapers. Nothing here is stored: a request ends with its agent.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient};
+use tokio::sync::oneshot;
+use tracing::{debug, info_span};
+
+use super::reaper::{Fact, Order, Origin, Reapers, Report};
+use super::{Reply, ask};
+use crate::error::{Error, Result};
+use crate::home::Home;
+use crate::model::ids::{RequestId, TaskId};
+use crate::model::lanes::{Lane, PoolSize};
+use crate::model::operation::OperationName;
+use crate::model::plan::Cancel;
+use crate::model::request::{Request, RequestFailure, RequestState, result_of};
+use crate::model::spec::{KillMode, Leftovers};
+use crate::model::task::{End, Outcome, Task, Work};
+use crate::{clock, random};
+
+const GRACE: Duration = Duration::from_secs(5);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+const KEPT: usize = 1000;
+const KEPT_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Clone)]
+pub struct NewRequest {
+    pub name: String,
+    pub subject: Option<String>,
+    pub lane: Lane,
+    pub work: Work,
+    pub timeout: Option<Duration>,
+}
+
+impl NewRequest {
+    /// One of the agent's own.
+    pub fn built_in(name: OperationName, lane: Lane, work: Work) -> Self {
+        Self { name: name.to_string(), subject: None, lane, work, timeout: None }
+    }
+
+    pub fn about(self, subject: impl ToString) -> Self {
+        Self { subject: Some(subject.to_string()), ..self }
+    }
+
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Runs it to its end, and gives its value as JSON.
+    pub async fn run(self, requests: &Recipient<RequestOrder>) -> Result<String> {
+        let (_, ended) = ask(requests, |reply| RequestOrder::Start { request: self, reply }).await?;
+        ended.await.map_err(|_| Error::stopped())??.into_value()
+    }
+}
+
+/// A request, with its value as JSON once it has one.
+#[derive(Debug, Clone)]
+pub struct Standing {
+    pub request: Request,
+    pub value: Option<String>,
+}
+
+impl Standing {
+    pub fn into_value(self) -> Result<String> {
+        let Request { name, failure, .. } = self.request;
+        self.value.ok_or(Error::Request { name, failure: failure.unwrap_or(RequestFailure::Cancelled) })
+    }
+}
+
+pub type Ending = oneshot::Receiver<Result<Standing>>;
+
+#[derive(Debug, Message)]
+#[rtype(result = "()")]
+pub enum RequestOrder {
+    Start {
+        request: NewRequest,
+        reply: Reply<(RequestId, Ending)>,
+    },
+    /// Answered once the request is over.
+    Cancel {
+        id: RequestId,
+        reply: Reply<Standing>,
+    },
+    Get {
+        id: RequestId,
+        reply: Reply<Standing>,
+    },
+    Wait {
+        id: RequestId,
+        reply: Reply<Standing>,
+    },
+    List {
+        reply: Reply<Vec<Request>>,
+    },
+    /// Ends them all at once and takes no more. Answered once they are over.
+    Drain {
+        reply: Reply<()>,
+    },
+}
+
+struct Live {
+    request: Request,
+    task: Option<Box<Task>>,
+    reaper: Recipient<Order>,
+    is_cancelled: bool,
+    waiters: Vec<Reply<Standing>>,
+}
+
+pub struct Requests {
+    reapers: Box<dyn Reapers>,
+    home: Home,
+    /// How many more unfinished requests each lane takes.
+    room: HashMap<Lane, usize>,
+    live: HashMap<RequestId, Live>,
+    finished: VecDeque<Standing>,
+    finished_bytes: usize,
+    is_draining: bool,
+    drained: Vec<Reply<()>>,
+}
+
+impl Actor for Requests {
+    type Context = Context<Self>;
+}
+
+impl Requests {
+    pub fn new(reapers: Box<dyn Reapers>, home: Home, size: PoolSize) -> Self {
+        let room = [(Lane::Long, size.long.room()), (Lane::Short, size.short.room())].into();
+        let (live, finished, drained) = Default::default();
+        Self { reapers, home, room, live, finished, finished_bytes: 0, is_draining: false, drained }
+    }
+
+    fn start(&mut self, new: NewRequest, ctx: &mut Context<Self>) -> Result<(RequestId, Ending)> {
+        let NewRequest { name, subject, lane, work, timeout } = new;
+        if self.is_draining {
+            return Err(Error::stopped());
+        }
+        let room = self.room.entry(lane).or_default();
+        *room = room.checked_sub(1).ok_or(Error::PoolFull { lane })?;
+        let id = RequestId::from_random(random::bits());
+        let span = info_span!(parent: None, "request", %id, operation = name);
+        span.in_scope(|| debug!("accepted"));
+        let log = Some(self.home.request_log(id).into());
+        let task = Task {
+            id: TaskId::Request(id),
+            work,
+            log,
+            timeout,
+            grace: GRACE,
+            kill_mode: KillMode::Tree,
+            leftovers: Leftovers::Kill,
+        };
+        let reaper = self.reapers.start(task.id, Origin::Lease(Some(lane)), ctx.address().recipient(), span);
+        let (state, submitted_at) = (RequestState::Pending, clock::wall());
+        let request = Request {
+            id,
+            name,
+            subject,
+            lane,
+            state,
+            failure: None,
+            pid: None,
+            submitted_at,
+            started_at: None,
+            ended_at: None,
+        };
+        let (waiter, ending) = oneshot::channel();
+        self.live.insert(
+            id,
+            Live { request, task: Some(Box::new(task)), reaper, is_cancelled: false, waiters: vec![waiter] },
+        );
+        Ok((id, ending))
+    }
+
+    fn get(&self, id: RequestId) -> Result<Standing> {
+        let live = self.live.get(&id).map(|live| Standing { request: live.request.clone(), value: None });
+        live.or_else(|| self.finished.iter().rfind(|old| old.request.id == id).cloned())
+            .ok_or(Error::UnknownRequest { request: id })
+    }
+
+    fn wait(&mut self, id: RequestId, reply: Reply<Standing>) {
+        match self.live.get_mut(&id) {
+            Some(live) => {
+                live.waiters.retain(|waiter| !waiter.is_closed());
+                live.waiters.push(reply);
+            }
+            None => _ = reply.send(self.get(id)),
+        }
+    }
+
+    fn finish(&mut self, id: RequestId, outcome: Outcome) {
+        let Some(Live { mut request, reaper, is_cancelled, waiters, .. }) = self.live.remove(&id) else { return };
+        reaper.do_send(Order::Release);
+        *self.room.entry(request.lane).or_default() += 1;
+        (request.pid, request.ended_at) = (None, Some(outcome.ended_at));
+        let result = match outcome.end {
+            End::NeverStarted { .. } if is_cancelled => Err(RequestFailure::Cancelled),
+            _ => result_of(outcome),
+        };
+        request.state = match &result {
+            Ok(_) => RequestState::Succeeded,
+            Err(RequestFailure::Cancelled) => RequestState::Cancelled,
+            Err(_) => RequestState::Failed,
+        };
+        request.failure = result.as_ref().err().cloned();
+        let standing = Standing { request, value: result.ok() };
+        waiters.into_iter().for_each(|waiter| _ = waiter.send(Ok(standing.clone())));
+        self.remember(standing);
+        self.answer_drain();
+    }
+
+    /// The oldest are forgotten in batches, so that deleting their logs is rare.
+    fn remember(&mut self, standing: Standing) {
+        let size = |standing: &Standing| standing.value.as_ref().map_or(0, String::len);
+        self.finished_bytes += size(&standing);
+        self.finished.push_back(standing);
+        if self.finished.len() > KEPT + KEPT / 10 || self.finished_bytes > KEPT_BYTES {
+            let mut logs = Vec::new();
+            while let Some(old) = (self.finished.len() > KEPT || self.finished_bytes > KEPT_BYTES)
+                .then(|| self.finished.pop_front())
+                .flatten()
+            {
+                self.finished_bytes -= size(&old);
+                logs.push(self.home.request_log(old.request.id));
+            }
+            tokio::task::spawn_blocking(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log)));
+        }
+    }
+
+    fn answer_drain(&mut self) {
+        if self.live.is_empty() {
+            self.drained.drain(..).for_each(|reply| _ = reply.send(Ok(())));
+        }
+    }
+}
+
+impl Live {
+    fn cancel(&mut self, grace: Option<Duration>) {
+        self.is_cancelled = true;
+        self.reaper.do_send(Order::Terminate(Cancel { grace }));
+    }
+}
+
+impl Handler<RequestOrder> for Requests {
+    type Result = ();
+
+    fn handle(&mut self, order: RequestOrder, ctx: &mut Context<Self>) {
+        match order {
+            RequestOrder::Start { request, reply } => _ = reply.send(self.start(request, ctx)),
+            RequestOrder::Cancel { id, reply } => {
+                self.live.get_mut(&id).into_iter().for_each(|live| live.cancel(None));
+                self.wait(id, reply);
+            }
+            RequestOrder::Get { id, reply } => _ = reply.send(self.get(id)),
+            RequestOrder::Wait { id, reply } => self.wait(id, reply),
+            RequestOrder::List { reply } => {
+                let all =
+                    self.finished.iter().map(|old| &old.request).chain(self.live.values().map(|live| &live.request));
+                let mut all: Vec<Request> = all.cloned().collect();
+                all.sort_by_key(|request| request.submitted_at);
+                let _ = reply.send(Ok(all));
+            }
+            RequestOrder::Drain { reply } => {
+                self.is_draining = true;
+                self.live.values_mut().for_each(|live| live.cancel(Some(SHUTDOWN_GRACE)));
+                self.drained.push(reply);
+                self.answer_drain();
+            }
+        }
+    }
+}
+
+impl Handler<Report> for Requests {
+    type Result = ();
+
+    fn handle(&mut self, Report { task, fact }: Report, _: &mut Context<Self>) {
+        let TaskId::Request(id) = task else { return };
+        let Some(live) = self.live.get_mut(&id) else { return };
+        match fact {
+            Fact::WorkerLeased(_) if live.is_cancelled => {}
+            Fact::WorkerLeased(_) => {
+                (live.request.state, live.request.started_at) = (RequestState::Running, Some(clock::wall()));
+                live.task.take().into_iter().for_each(|task| live.reaper.do_send(Order::Launch(task)));
+            }
+            Fact::Began(progress) => live.request.pid = Some(progress.pid),
+            Fact::Stalled(survivors) => tracing::warn!(request = %id, ?survivors, "KILL has not emptied the tree"),
+            Fact::Finished(outcome) => self.finish(id, outcome),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Group commit: nothing is acknowledged, launched or shown before it is on disk.
+//!
+//! Changes gather in an outbox with whatever waits on them. One outbox is being committed at any
+//! time, so the slower the disk, the more each sync carries.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{ActorFutureExt, AsyncContext, Context, Recipient, WrapFuture};
+
+use super::{QueueChanged, Supervisor};
+use crate::actors::callbacks::RunCallback;
+use crate::actors::reaper::Order;
+use crate::actors::store::{Commit, Committed};
+use crate::actors::{Reply, ask};
+use crate::clock;
+use crate::error::{Error, Result};
+use crate::model::ids::{AttemptId, JobId, JobRef};
+use crate::model::launch;
+use crate::model::plan::Row;
+use crate::model::spec::JobSpec;
+use crate::model::task::{End, Outcome};
+use crate::model::text::OsText;
+use crate::store::Batch;
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Submission {
+    pub id: JobId,
+    pub spec: Arc<JobSpec>,
+    pub snapshot: Option<OsText>,
+    pub reply: Reply<JobId>,
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    /// Each changed row, and whether it must be stored.
+    rows: BTreeMap<JobRef, (Arc<Row>, bool)>,
+    pub paused: Option<bool>,
+    pub submissions: Vec<Submission>,
+    pub launches: Vec<AttemptId>,
+    pub releases: Vec<Recipient<Order>>,
+    pub callbacks: Vec<(AttemptId, &'static str)>,
+    pub acknowledgements: Vec<Box<dyn FnOnce(Result<()>)>>,
+}
+
+impl Outbox {
+    pub fn put(&mut self, row: Arc<Row>, store: bool) {
+        let key = row.job.reference();
+        let store = store || self.rows.get(&key).is_some_and(|(_, earlier)| *earlier);
+        self.rows.insert(key, (row, store));
+    }
+
+    /// Whether a change to this job is in here.
+    pub fn concerns(&self, job: JobRef) -> bool {
+        self.rows.contains_key(&job) || self.rows.contains_key(&job.id.into())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.releases.is_empty() && self.acknowledgements.is_empty() && self.paused.is_none()
+    }
+
+    fn forget(&mut self, id: JobId) {
+        self.rows.extract_if(JobRef::from(id)..=id.member(u32::MAX), |_, _| true).for_each(drop);
+        self.launches.retain(|attempt| attempt.job.id != id);
+        self.callbacks.retain(|(attempt, _)| attempt.job.id != id);
+    }
+
+    /// Puts what could not be committed in front of what has gathered since.
+    fn take_back(&mut self, mut earlier: Self) {
+        std::mem::take(&mut self.rows).into_values().for_each(|(row, store)| earlier.put(row, store));
+        (self.rows, self.paused) = (earlier.rows, self.paused.or(earlier.paused));
+        self.launches.splice(..0, earlier.launches);
+        self.callbacks.splice(..0, earlier.callbacks);
+        self.releases.extend(earlier.releases);
+        self.acknowledgements.extend(earlier.acknowledgements);
+    }
+}
+
+impl Supervisor {
+    /// Commits once the actors have nothing more to say, so that a job's end, the next one's start
+    /// and its lease of a worker all share one sync.
+    pub(super) fn commit_soon(&mut self, ctx: &mut Context<Self>) {
+        if self.committing.is_none() && !self.outbox.is_empty() && !std::mem::replace(&mut self.commit_is_due, true) {
+            ctx.spawn(tokio::task::yield_now().into_actor(self).map(|(), supervisor, ctx| supervisor.commit(ctx)));
+        }
+    }
+
+    fn commit(&mut self, ctx: &mut Context<Self>) {
+        self.commit_is_due = false;
+        let outbox = std::mem::take(&mut self.outbox);
+        let batch = Batch {
+            specs: outbox.submissions.iter().map(|new| (new.id, Arc::clone(&new.spec), new.snapshot.clone())).collect(),
+            rows: outbox.rows.values().filter(|(_, store)| *store).map(|(row, _)| Arc::clone(row)).collect(),
+            paused: outbox.paused,
+        };
+        let attempts = outbox.launches.iter().chain(outbox.callbacks.iter().map(|(attempt, _)| attempt));
+        let specs_for: HashSet<JobId> = attempts.map(|attempt| attempt.job.id).collect();
+        if batch.rows.is_empty() && batch.paused.is_none() && specs_for.is_empty() {
+            return self.committed(outbox, Committed::default(), ctx);
+        }
+        self.committing = Some(outbox);
+        let answer = ask(&self.peers.store, |reply| Commit { batch, specs_for, reply });
+        ctx.spawn(answer.into_actor(self).map(|answer, supervisor, ctx| {
+            let outbox = supervisor.committing.take().unwrap_or_default();
+            match answer {
+                Ok(committed) => {
+                    supervisor.storage_problem = None;
+                    supervisor.committed(outbox, committed, ctx);
+                }
+                Err(error) => supervisor.commit_failed(outbox, &error, ctx),
+            }
+        }));
+    }
+
+    fn committed(&mut self, mut outbox: Outbox, Committed { duplicates, specs }: Committed, ctx: &mut Context<Self>) {
+        duplicates.keys().for_each(|&id| self.withdraw(id, &mut outbox));
+        let spec_of = |attempt: AttemptId| specs.get(&attempt.job.id).cloned().unwrap_or_else(|| Err(Error::stopped()));
+        outbox.launches.iter().for_each(|&attempt| self.launch(attempt, spec_of(attempt)));
+        outbox.releases.iter().for_each(|reaper| reaper.do_send(Order::Release));
+        self.publish(&outbox, true);
+        for Submission { id, reply, .. } in outbox.submissions {
+            let _ = reply.send(Ok(duplicates.get(&id).copied().unwrap_or(id)));
+        }
+        outbox.acknowledgements.into_iter().for_each(|acknowledge| acknowledge(Ok(())));
+        for (attempt, status) in outbox.callbacks {
+            let work = spec_of(attempt).ok().and_then(|spec| launch::callback(&spec, attempt, status));
+            work.into_iter().for_each(|work| self.peers.callbacks.do_send(RunCallback { job: attempt.job, work }));
+        }
+        self.step(ctx);
+    }
+
+    /// New jobs are refused. Everything else has happened, so it is shown, and stored when it can be.
+    /// Until then workers are not released, and their records hold the outcomes.
+    fn commit_failed(&mut self, mut outbox: Outbox, error: &Error, ctx: &mut Context<Self>) {
+        let refused = std::mem::take(&mut outbox.submissions);
+        if refused.is_empty() {
+            if self.storage_problem.replace(error.to_string()).is_none() {
+                tracing::error!(%error, "no job will start until the store can be written");
+            }
+            self.publish(&outbox, false);
+            outbox.acknowledgements.drain(..).for_each(|acknowledge| acknowledge(Err(error.clone())));
+            self.commit_is_due = true;
+            ctx.run_later(RETRY_AFTER, Self::commit);
+        }
+        for Submission { id, reply, .. } in refused {
+            self.withdraw(id, &mut outbox);
+            let _ = reply.send(Err(error.clone()));
+        }
+        self.outbox.take_back(outbox);
+        self.step(ctx);
+    }
+
+    fn withdraw(&mut self, id: JobId, outbox: &mut Outbox) {
+        self.table.withdraw(id);
+        outbox.forget(id);
+        self.outbox.forget(id);
+        self.watchers.job_gone(id.into());
+        let reapers = self.reapers.extract_if(|attempt, _| attempt.job.id == id);
+        reapers.for_each(|(_, reaper)| reaper.orders.do_send(Order::Release));
+        // No one was told of this id, so there need be no gap.
+        self.last_id.0 -= u64::from(self.last_id == id);
+    }
+
+    fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {
+        let Some(reaper) = self.reapers.get(&attempt).filter(|reaper| reaper.has_worker) else { return };
+        let (gpus, log) = (self.table.gpus_of(attempt.job), self.home.job_log(attempt.job).into());
+        match spec
+            .and_then(|spec| launch::attempt(&spec, attempt, gpus, log).ok_or(Error::UnknownJob { job: attempt.job }))
+        {
+            Ok(task) => reaper.orders.do_send(Order::Launch(Box::new(task))),
+            Err(error) => self.finish(
+                attempt,
+                &Outcome::new(End::CannotStart { code: 1, problem: error.to_string() }, clock::wall()),
+            ),
+        }
+    }
+
+    fn publish(&mut self, outbox: &Outbox, is_stored: bool) {
+        self.peers.view.set_pressure(self.table.pressure());
+        // Members before their job, so that a job's end is the last that is heard of it.
+        let (members, wholes): (Vec<_>, Vec<_>) =
+            outbox.rows.values().map(|(row, _)| row).partition(|row| row.job.member.is_some());
+        for row in members.into_iter().chain(wholes) {
+            let (job, before) = (&row.job, self.peers.view.row(row.job.reference()));
+            match job.state.is_final() && is_stored {
+                true => self.peers.view.remove(job.reference()),
+                false => self.peers.view.insert(Arc::clone(row)),
+            }
+            self.watchers.job_changed(job);
+            if before.is_none_or(|before| before.job.state != job.state) && self.peers.events.receiver_count() > 0 {
+                let _ = self.peers.events.send(Arc::clone(row));
+            }
+        }
+        let unfinished = self.table.unfinished().len();
+        if std::mem::replace(&mut self.told_unfinished, unfinished) != unfinished {
+            self.peers.activity.do_send(QueueChanged { unfinished });
+        }
+        if unfinished == 0 && self.outbox.is_empty() {
+            self.watchers.queue_is_idle();
+        }
+    }
+}

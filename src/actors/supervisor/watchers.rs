@@ -1,0 +1,52 @@
+//! Who is waiting for which job.
+
+use std::collections::BTreeMap;
+
+use super::Until;
+use crate::actors::Reply;
+use crate::model::ids::JobRef;
+use crate::model::job::Job;
+
+#[derive(Default)]
+pub struct Watchers {
+    by_job: BTreeMap<JobRef, Vec<(Until, Reply<Option<Job>>)>>,
+    for_idle: Vec<Reply<()>>,
+}
+
+impl Watchers {
+    pub fn add(&mut self, job: JobRef, until: Until, reply: Reply<Option<Job>>) {
+        let watchers = self.by_job.entry(job).or_default();
+        // Clearing out only when the list is full keeps the cost constant on average.
+        if watchers.len() == watchers.capacity() {
+            watchers.retain(|(_, reply)| !reply.is_closed());
+        }
+        watchers.push((until, reply));
+    }
+
+    pub fn add_for_idle(&mut self, reply: Reply<()>) {
+        self.for_idle.retain(|reply| !reply.is_closed());
+        self.for_idle.push(reply);
+    }
+
+    pub fn job_changed(&mut self, job: &Job) {
+        if let Some(watchers) = self.by_job.get_mut(&job.reference()) {
+            watchers
+                .extract_if(.., |(until, _)| until.is_met(job))
+                .for_each(|(_, reply)| _ = reply.send(Ok(Some(job.clone()))));
+        }
+        if job.state.is_final() {
+            self.job_gone(job.reference());
+        }
+    }
+
+    /// Sends whoever still waits for the job, or for its members, to the store.
+    pub fn job_gone(&mut self, job: JobRef) {
+        let last = job.member.map_or(job.id.member(u32::MAX), |_| job);
+        let left = self.by_job.extract_if(job..=last, |_, _| true).flat_map(|(_, watchers)| watchers);
+        left.for_each(|(_, reply)| _ = reply.send(Ok(None)));
+    }
+
+    pub fn queue_is_idle(&mut self) {
+        self.for_idle.drain(..).for_each(|reply| _ = reply.send(Ok(())));
+    }
+}

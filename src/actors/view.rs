@@ -1,0 +1,62 @@
+//! The unfinished jobs, as last committed. The supervisor alone writes here, so that reading a
+//! status never queues behind scheduling. No guard leaves this file.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use dashmap::DashMap;
+
+use crate::model::explain::{Pressure, with_reason};
+use crate::model::ids::{JobRef, WorkerName};
+use crate::model::job::{Job, JobState};
+use crate::model::plan::Row;
+
+#[derive(Debug, Default)]
+pub struct View {
+    rows: DashMap<JobRef, Arc<Row>>,
+    pressure: RwLock<Pressure>,
+}
+
+impl View {
+    /// The job, if it is unfinished and has a row. Otherwise the store knows.
+    pub fn job(&self, job: JobRef) -> Option<Job> {
+        self.row(job).map(|row| self.explained(row.job.clone()))
+    }
+
+    /// Brings a job that was read from the store up to date.
+    pub fn freshen(&self, stored: Job) -> Job {
+        if stored.state.is_final() {
+            return stored;
+        }
+        self.job(stored.reference()).unwrap_or_else(|| self.explained(stored))
+    }
+
+    /// Whether a job's stored row names this worker.
+    pub fn names_worker(&self, name: WorkerName) -> bool {
+        self.rows
+            .iter()
+            .any(|row| row.run.as_ref().and_then(|run| run.worker.as_ref()).is_some_and(|id| id.name == name))
+    }
+
+    pub(super) fn row(&self, job: JobRef) -> Option<Arc<Row>> {
+        self.rows.get(&job).map(|row| Arc::clone(&row))
+    }
+
+    pub(super) fn insert(&self, row: Arc<Row>) {
+        self.rows.insert(row.job.reference(), row);
+    }
+
+    pub(super) fn remove(&self, job: JobRef) {
+        self.rows.remove(&job);
+    }
+
+    pub(super) fn set_pressure(&self, pressure: Pressure) {
+        *self.pressure.write().unwrap_or_else(PoisonError::into_inner) = pressure;
+    }
+
+    fn explained(&self, job: Job) -> Job {
+        match (job.state == JobState::Pending).then(|| self.row(job.id.into())).flatten() {
+            Some(whole) => with_reason(job, &whole, &self.pressure.read().unwrap_or_else(PoisonError::into_inner)),
+            None => job,
+        }
+    }
+}

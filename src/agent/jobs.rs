@@ -1,0 +1,143 @@
+//! The handle's calls about jobs.
+
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+use tokio::sync::broadcast;
+use tokio_stream::wrappers::BroadcastStream;
+
+use super::Agent;
+use crate::actors::ask;
+use crate::actors::facade::Command;
+use crate::actors::store::{ReadJob, ReadJobs, ReadMembers};
+use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
+use crate::error::{Doing, Error, Result};
+use crate::model::ids::{JobId, JobRef};
+use crate::model::info::{Listing, Page, Submitted};
+use crate::model::job::Job;
+use crate::model::limits;
+use crate::model::plan::Cancel;
+use crate::model::rerun::Rerun;
+use crate::model::spec::JobSpec;
+
+/// Fills in the directory and the environment from this process, where the spec leaves them open.
+pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
+    let cwd = spec.cwd.as_ref().map_or_else(std::env::current_dir, |cwd| std::path::absolute(cwd.as_path()));
+    spec.cwd = Some(cwd.doing("find the current directory")?.into());
+    spec.base_env.get_or_insert_with(|| std::env::vars_os().collect());
+    Ok(spec)
+}
+
+impl Agent {
+    /// Queues a job. Once this returns, the job is on disk: it will not be lost, nor run twice.
+    pub async fn submit(&self, spec: JobSpec) -> Result<Submitted> {
+        let spec = Box::new(with_callers_context(spec)?);
+        ask(&self.0.facade, |reply| Command::Submit { spec, reply }).await
+    }
+
+    /// Queues a finished job, or one member of it, again, as a new job in the same directory.
+    pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
+        let job = job.into();
+        ask(&self.0.facade, |reply| Command::Rerun { job, how, reply }).await
+    }
+
+    /// How a job stands.
+    pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
+        let job = job.into();
+        match self.0.view.job(job) {
+            Some(live) => Ok(live),
+            None => ask(&self.0.store, |reply| ReadJob { job, reply }).await.map(|stored| self.0.view.freshen(stored)),
+        }
+    }
+
+    /// One page of jobs.
+    pub async fn list(&self, Listing { filter, members_of, after, limit }: Listing) -> Result<Page> {
+        let limit = if limit == 0 { limits::PAGE_JOBS } else { limit.min(limits::PAGE_JOBS) };
+        let stored =
+            match (members_of, after.and_then(|after| after.member).map_or(Some(0), |last| last.checked_add(1))) {
+                (Some(_), None) => Vec::new(),
+                (Some(id), Some(from)) => ask(&self.0.store, |reply| ReadMembers { id, from, limit, reply }).await?,
+                (None, _) => {
+                    let after = after.map(|after| after.id).unwrap_or_default();
+                    ask(&self.0.store, |reply| ReadJobs { filter, after, limit, reply }).await?
+                }
+            };
+        let next = stored.last().filter(|_| stored.len() == limit).map(Job::reference);
+        let jobs =
+            stored.into_iter().map(|job| self.0.view.freshen(job)).filter(|job| filter.accepts(job.state)).collect();
+        Ok(Page { jobs, next })
+    }
+
+    /// Waits until a job is final, which is when its last process is gone.
+    pub async fn wait(&self, job: impl Into<JobRef>) -> Result<Job> {
+        self.watch(job.into(), Until::Final).await
+    }
+
+    pub(super) fn watch(&self, job: JobRef, until: Until) -> impl Future<Output = Result<Job>> {
+        let watched = ask(&self.0.supervisor, move |reply| WatchJob { job, until, reply });
+        async move {
+            match watched.await? {
+                Some(found) => Ok(found),
+                None => self.job(job).await,
+            }
+        }
+    }
+
+    /// Waits until no job is unfinished.
+    pub async fn wait_idle(&self) -> Result<()> {
+        ask(&self.0.supervisor, WatchQueue).await
+    }
+
+    /// Cancels a job, and waits until its processes are gone. If KILL cannot end some of them, the
+    /// job is returned still cancelling, with [`Job::survivors`].
+    pub async fn cancel(&self, job: impl Into<JobRef>) -> Result<Job> {
+        let job = job.into();
+        self.cancel_many(vec![job], None).await?.pop().ok_or(Error::UnknownJob { job })
+    }
+
+    /// As [`cancel`](Self::cancel), for several jobs at once. `grace` replaces their own. If one of
+    /// them does not exist, none is cancelled.
+    pub async fn cancel_many(&self, jobs: Vec<JobRef>, grace: Option<Duration>) -> Result<Vec<Job>> {
+        let mut ended = Vec::new();
+        for job in self.order_cancel(Some(jobs), grace).await? {
+            ended.push(self.watch(job, Until::Settled).await?);
+        }
+        Ok(ended)
+    }
+
+    /// Cancels every unfinished job, and waits. Returns those that have survivors.
+    pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
+        let mut stuck = Vec::new();
+        for job in self.order_cancel(None, grace).await? {
+            let settled = ask(&self.0.supervisor, |reply| WatchJob { job, until: Until::Settled, reply }).await?;
+            stuck.extend(settled.filter(|job| !job.state.is_final()));
+        }
+        Ok(stuck)
+    }
+
+    fn order_cancel(
+        &self,
+        jobs: Option<Vec<JobRef>>,
+        grace: Option<Duration>,
+    ) -> impl Future<Output = Result<Vec<JobRef>>> {
+        let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
+        ask(&self.0.facade, move |reply| Command::Cancel { jobs, cancel, reply })
+    }
+
+    /// Changes an unfinished job's priority.
+    pub async fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
+        self.job(job).await?;
+        ask(&self.0.facade, |reply| Command::SetPriority { job, priority, reply }).await
+    }
+
+    /// Each change of a job's or a member's state from now on, once it is on disk. States that share
+    /// a commit show as the last of them. A reader that falls far behind gets an error.
+    pub fn events(&self) -> impl Stream<Item = Result<Job>> + Send + use<> {
+        let events = self.0.events.upgrade().unwrap_or_else(|| broadcast::Sender::new(1)).subscribe();
+        let behind = |_| Error::Overloaded {
+            problem: "events were read too slowly, and some were missed; list the jobs again".into(),
+        };
+        let events = BroadcastStream::new(events).map(move |row| row.map(|row| row.job.clone()).map_err(behind));
+        events.chain(futures::stream::iter([Err(Error::stopped())]))
+    }
+}

@@ -1,0 +1,161 @@
+//! Which files make up a log, and when each is complete.
+//!
+//! A job's attempts share one file. An array's or a pipeline's log is its members', in order.
+
+use std::path::PathBuf;
+
+use futures::StreamExt;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::Agent;
+use crate::actors::requests::RequestOrder;
+use crate::actors::supervisor::Until;
+use crate::actors::{ask, unblock};
+use crate::error::{Doing, Error, Result};
+use crate::logs::{Log, LogFile, LogPart, LogQuery, Reader, find_tail};
+use crate::model::ids::{JobRef, RequestId};
+use crate::model::info::Listing;
+use crate::model::job::{Job, JobKind};
+use crate::model::text::counted;
+
+impl Agent {
+    /// A job's log: the bytes that it wrote to stdout and stderr, unchanged.
+    pub fn log(&self, job: impl Into<JobRef>, query: LogQuery) -> Log {
+        let (agent, job) = (self.clone(), job.into());
+        self.stream(query, |reader| async move { agent.send_job_log(job, query, reader).await })
+    }
+
+    /// What a request's handler printed.
+    pub fn request_log(&self, id: RequestId, query: LogQuery) -> Log {
+        let (agent, path) = (self.clone(), self.0.home.request_log(id));
+        self.stream(query, |mut reader| async move {
+            ask(&agent.0.requests, |reply| RequestOrder::Get { id, reply }).await?;
+            seek_tail(&mut reader, vec![path.clone()], query.tail, None).await?;
+            match query.follow {
+                true => reader.follow_file(path, agent.request_ended(id)).await.map(drop),
+                false => reader.send_file(path, None).await,
+            }
+        })
+    }
+
+    fn stream<F: Future<Output = Result<()>> + Send + 'static>(
+        &self,
+        query: LogQuery,
+        send: impl FnOnce(Reader) -> F,
+    ) -> Log {
+        let ((out, parts), (done, result)) = (mpsc::channel(1), oneshot::channel());
+        let sending =
+            send(Reader { out: out.clone(), changes: self.0.changes.clone(), base: 0, position: query.offset });
+        self.0.life.edge.spawn(async move {
+            tokio::select! {
+                sent = sending => drop(done.send(sent)),
+                () = out.closed() => {}
+            }
+        });
+        // If the agent stops first, the log must not look complete.
+        let failure = futures::stream::once(result)
+            .filter_map(async |sent| sent.unwrap_or_else(|_| Err(Error::stopped())).err().map(Err));
+        Log::new(ReceiverStream::new(parts).chain(failure))
+    }
+
+    async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: Reader) -> Result<()> {
+        let job = self.job(target).await?;
+        if let Some(attempt) = query.attempt {
+            let (range, path) = (attempt_range(&job, attempt, query.follow)?, self.0.home.job_log(target));
+            reader.position = reader.position.max(range.0);
+            seek_tail(&mut reader, vec![path.clone()], query.tail, Some(range)).await?;
+            return reader.send_file(path, Some(range.1)).await;
+        }
+        let sources = if job.kind == JobKind::Single {
+            vec![(target, job.state.is_final())]
+        } else {
+            self.members(&job, query.follow).await?
+        };
+        // While following, bytes have no fixed offset until all that come before them are written.
+        let fixed =
+            sources.iter().position(|(_, is_over)| query.follow && !is_over).map_or(sources.len(), |first| first + 1);
+        if query.tail.is_some() {
+            let paths = sources[..fixed].iter().map(|(source, _)| self.0.home.job_log(*source)).collect();
+            seek_tail(&mut reader, paths, query.tail, None).await?;
+        }
+        let mut ended = job.state.is_final().then_some(job);
+        for (source, is_over) in sources {
+            let path = self.0.home.job_log(source);
+            if is_over || !query.follow {
+                reader.send_file(path, None).await?;
+                continue;
+            }
+            let mut latest = self.watch(source, Until::Started).await?;
+            match latest.state.is_final() {
+                true => reader.send_file(path, None).await?,
+                false => latest = reader.follow_file(path, self.wait(source)).await?,
+            }
+            ended = Some(latest).filter(|_| source == target);
+        }
+        if query.follow {
+            let ended = match ended {
+                Some(ended) => ended,
+                None => self.wait(target).await?,
+            };
+            let _ = reader.out.send(Ok(LogPart::Ended(Box::new(ended)))).await;
+        }
+        Ok(())
+    }
+
+    /// The members that have a log or may get one, each with whether it is over.
+    async fn members(&self, job: &Job, follow: bool) -> Result<Vec<(JobRef, bool)>> {
+        let (mut listing, mut found) = (Listing::members(job.id), Vec::new());
+        loop {
+            let page = self.list(listing.clone()).await?;
+            let with_logs =
+                page.jobs.iter().filter(|member| member.started_at.is_some() || (follow && !member.state.is_final()));
+            found.extend(with_logs.map(|member| (member.reference(), member.state.is_final())));
+            listing.after = page.next;
+            if listing.after.is_none() {
+                return Ok(found);
+            }
+        }
+    }
+}
+
+/// Where an attempt's output begins and ends in its job's log.
+fn attempt_range(job: &Job, attempt: u32, follow: bool) -> Result<(u64, u64)> {
+    let wrong = |problem: String| Err(Error::WrongState { job: job.reference(), problem });
+    let position = (attempt as usize).wrapping_sub(1);
+    match job.attempts.get(position) {
+        _ if follow => Err(Error::invalid("one attempt cannot be followed; follow the job, which shows them all")),
+        _ if job.kind != JobKind::Single => {
+            wrong(format!("has members with attempts of their own; name one, such as {}.0", job.id))
+        }
+        None => wrong(format!("has had {}, counted from 1", counted(job.attempts.len(), "attempt"))),
+        Some(wanted) => {
+            let end = job.attempts[position + 1..].iter().find_map(|later| later.log_offset).unwrap_or(u64::MAX);
+            Ok(wanted.log_offset.map_or((0, 0), |start| (start, end)))
+        }
+    }
+}
+
+/// Moves the reader to the last `lines` lines of these files, or of `range` within the only one.
+async fn seek_tail(
+    reader: &mut Reader,
+    paths: Vec<PathBuf>,
+    lines: Option<u64>,
+    range: Option<(u64, u64)>,
+) -> Result<()> {
+    let (Some(mut lines), (start, limit)) = (lines, range.unwrap_or((0, u64::MAX))) else { return Ok(()) };
+    let search = move || -> std::io::Result<u64> {
+        let sizes = paths.iter().map(|path| LogFile::at(path.clone()).size()).collect::<Result<Vec<u64>, _>>()?;
+        let mut base: u64 = sizes.iter().sum();
+        for (path, size) in paths.iter().zip(sizes).rev() {
+            base -= size;
+            match find_tail(path, start, size.min(limit), lines)? {
+                Ok(found) => return Ok(base + found),
+                Err(wanted) => lines = wanted,
+            }
+        }
+        Ok(start)
+    };
+    reader.position = unblock(search).await?.doing("read the log")?;
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! The handle that a program embeds, and that the gRPC services call.
+
+mod assembly;
+mod builder;
+mod events;
+mod init;
+mod jobs;
+mod logs;
+mod prune;
+mod requests;
+mod runtime;
+
+use std::sync::Arc;
+
+use actix::Addr;
+use tokio::sync::{broadcast, watch};
+use tokio_util::sync::CancellationToken;
+
+pub use self::builder::AgentBuilder;
+pub use self::events::Event;
+pub use self::init::{init, init_with};
+pub(crate) use self::jobs::with_callers_context;
+pub use self::requests::Ticket;
+pub(crate) use self::requests::{decode_value, encode_input};
+use crate::actors::autostop::{Autostop, AutostopOrder};
+use crate::actors::facade::{Command, Facade};
+use crate::actors::pool::ExecutorPool;
+use crate::actors::requests::Requests;
+use crate::actors::store::Store;
+use crate::actors::supervisor::Supervisor;
+use crate::actors::ticker::Ticker;
+use crate::actors::view::View;
+use crate::actors::{Inspect, ask};
+use crate::error::{Error, Result};
+use crate::home::Home;
+use crate::logs::Changes;
+use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::info::Info;
+use crate::model::plan::Row;
+
+/// A running agent. Clones are cheap, and all of them talk to the same one.
+///
+/// Its futures work on any executor, or on none through [`block_on`](crate::block_on). Once
+/// polled, a call that changes something goes on to its end even if its future is dropped. The
+/// agent runs until [`shutdown`](Self::shutdown), or until the process ends.
+#[derive(Clone)]
+pub struct Agent(Arc<Parts>);
+
+struct Parts {
+    facade: Addr<Facade>,
+    supervisor: Addr<Supervisor>,
+    store: Addr<Store>,
+    pool: Addr<ExecutorPool>,
+    requests: Addr<Requests>,
+    ticker: Addr<Ticker>,
+    autostop: Addr<Autostop>,
+    view: Arc<View>,
+    events: broadcast::WeakSender<Arc<Row>>,
+    home: Home,
+    boot: String,
+    /// The parts of `info` that never change.
+    identity: Info,
+    changes: Changes,
+    life: Life,
+}
+
+/// The stages of an agent's end, in order.
+#[derive(Clone)]
+struct Life {
+    /// Where logs are read and the API is served, apart from the actors.
+    edge: tokio::runtime::Handle,
+    shutdown_asked: CancellationToken,
+    actors_stopped: CancellationToken,
+    /// Set once the state directory is free.
+    ended: watch::Receiver<Option<Result<()>>>,
+}
+
+impl Agent {
+    /// Begins to set one up.
+    pub fn builder() -> AgentBuilder {
+        AgentBuilder::default()
+    }
+
+    /// How the agent stands.
+    pub async fn info(&self) -> Result<Info> {
+        let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.0;
+        let (load, pool, events, autostop) =
+            (ask(supervisor, Inspect), ask(pool, Inspect), ask(ticker, Inspect), ask(autostop, Inspect));
+        Ok(Info {
+            load: load.await?,
+            pool: pool.await?,
+            events: events.await?,
+            autostop: autostop.await?,
+            ..identity.clone()
+        })
+    }
+
+    /// Stops or resumes the starting of jobs. Running ones go on.
+    pub async fn set_paused(&self, paused: bool) -> Result<()> {
+        ask(&self.0.facade, |reply| Command::Pause { paused, reply }).await
+    }
+
+    /// Sets autostop or turns it off. `hooks`, if given, replace the present ones.
+    pub async fn set_autostop(&self, change: AutostopChange, hooks: Option<Vec<Hook>>) -> Result<()> {
+        ask(&self.0.facade, |reply| Command::SetAutostop { change, hooks, reply }).await
+    }
+
+    /// Runs the preemption hooks and waits for them, unless hooks have run already.
+    pub async fn preempted(&self) -> Result<()> {
+        ask(&self.0.autostop, |reply| AutostopOrder::Preempted { reply }).await
+    }
+
+    /// Stops the agent, and waits until another could take its place. Requests are ended. Running
+    /// jobs go on, and the next agent adopts them.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.begin_shutdown();
+        self.stopped().await
+    }
+
+    /// Waits until the agent has stopped. It is an error if a panic stopped it.
+    pub async fn stopped(&self) -> Result<()> {
+        let mut ended = self.0.life.ended.clone();
+        let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(Error::stopped()))
+    }
+
+    pub(crate) fn begin_shutdown(&self) {
+        self.0.life.shutdown_asked.cancel();
+    }
+
+    pub(crate) async fn actors_stopped(&self) {
+        self.0.life.actors_stopped.cancelled().await;
+    }
+}
+
+impl std::fmt::Debug for Agent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Agent").field(&self.0.home.path()).finish()
+    }
+}

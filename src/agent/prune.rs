@@ -1,0 +1,90 @@
+//! Removing finished jobs, their logs and, only when asked, their snapshots.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use super::Agent;
+use crate::actors::store::{FindPrunable, FindSnapshots, Forget, ForgetEnvironments};
+use crate::actors::{ask, unblock};
+use crate::clock;
+use crate::error::{Doing, Error, Result};
+use crate::home::Home;
+use crate::model::ids::JobId;
+use crate::model::info::{Prune, Pruned};
+use crate::model::operation::OperationName;
+use crate::model::text::OsText;
+
+impl Agent {
+    /// Removes finished jobs and their logs. Their ids are never used again.
+    pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        let agent = self.clone();
+        self.0.life.edge.spawn(async move { agent.prune_now(which).await }).await.map_err(|_| Error::stopped())?
+    }
+
+    async fn prune_now(&self, which: Prune) -> Result<Pruned> {
+        let (store, ended_by) = (&self.0.store, clock::wall().minus(which.older_than));
+        let (mut pruned, mut after) = (Pruned::default(), JobId(0));
+        loop {
+            let jobs = ask(store, |reply| FindPrunable { after, ended_by, reply }).await?;
+            let Some(&last) = jobs.last() else { break };
+            (after, pruned.jobs) = (last, pruned.jobs + jobs.len() as u64);
+            // Logs go first: on a full disk, that makes the room that the commit needs.
+            let (home, ids) = (self.0.home.clone(), jobs.clone());
+            unblock(move || remove_logs(&home, &ids)).await?;
+            ask(store, |reply| Forget { jobs, reply }).await?;
+        }
+        if pruned.jobs > 0 {
+            ask(store, |reply| ForgetEnvironments { reply }).await?;
+            tracing::info!(operation = %OperationName::JobsPrune, jobs = pruned.jobs, "pruned");
+        }
+        self.prune_snapshots(which.snapshots, pruned).await
+    }
+
+    async fn prune_snapshots(&self, delete: bool, mut pruned: Pruned) -> Result<Pruned> {
+        let folder = self.0.home.snapshots();
+        let list =
+            move || fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().into()).collect();
+        let mut unused: HashSet<OsText> = unblock(list).await?;
+        if unused.is_empty() {
+            return Ok(pruned);
+        }
+        // A snapshot that is still being made has no job yet.
+        let is_copying = |request: &crate::Request| {
+            request.name == OperationName::JobsSnapshot.as_str() && !request.state.is_final()
+        };
+        let copying = self.requests().await?.iter().any(is_copying);
+        ask(&self.0.supervisor, |reply| crate::actors::supervisor::Adjust::Flush { reply }).await?;
+        let used = ask(&self.0.store, |reply| FindSnapshots { reply }).await?;
+        unused.retain(|snapshot| !used.contains(snapshot));
+        if !delete || copying {
+            return Ok(Pruned { snapshots_kept: unused.len() as u64, ..pruned });
+        }
+        for snapshot in unused {
+            let action = format!("delete {snapshot}");
+            unblock(move || remove_tree(snapshot.as_path())).await?.doing(action)?;
+            pruned.snapshots += 1;
+        }
+        Ok(pruned)
+    }
+}
+
+fn remove_logs(home: &Home, jobs: &[JobId]) {
+    for &id in jobs {
+        let _ = fs::remove_file(home.job_log(id.into())).or_else(|_| fs::remove_dir_all(home.member_logs(id)));
+    }
+}
+
+/// A snapshot keeps its source's modes, so it may hold directories that cannot be written.
+fn remove_tree(root: &Path) -> std::io::Result<()> {
+    let mut directories = vec![root.to_owned()];
+    while let Some(directory) = directories.pop() {
+        fs::set_permissions(&directory, fs::Permissions::from_mode(0o700))?;
+        let entries = fs::read_dir(&directory)?.flatten();
+        directories.extend(
+            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+        );
+    }
+    fs::remove_dir_all(root)
+}

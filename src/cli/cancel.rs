@@ -1,0 +1,49 @@
+//! `headlet cancel`.
+
+use std::time::Duration;
+
+use super::output::{Outcome, note, note_failure};
+use super::session::Session;
+use crate::model::time::parse_duration;
+use crate::{Job, JobRef, JobState};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet cancel 7 --grace 5s")]
+pub struct Args {
+    /// The jobs, or members such as 7.3
+    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
+    ids: Vec<JobRef>,
+    /// Cancel every unfinished job
+    #[arg(long)]
+    all: bool,
+    /// The time between TERM and KILL [default: the job's, which is 30s unless it was set]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    /// KILL at once
+    #[arg(short, long)]
+    force: bool,
+}
+
+pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> Outcome {
+    let grace = if force { Some(Duration::ZERO) } else { grace };
+    let cancel = async |client: crate::Client| {
+        if all { client.cancel_all(grace).await } else { client.cancel_many(ids.clone(), grace).await }
+    };
+    Ok(report(&session.call(cancel).await?))
+}
+
+/// Fails if any process is left.
+pub fn report(jobs: &[Job]) -> u8 {
+    for job in jobs.iter().filter(|job| job.state != JobState::Cancelled) {
+        match job.state.is_final() {
+            true => note(format_args!("job {} had already ended: {}", job.reference(), job.state)),
+            false if job.reason.is_some() => note_failure(job),
+            false => note(format_args!(
+                "job {} is still cancelling: KILL has not ended pids {:?}",
+                job.reference(),
+                job.survivors
+            )),
+        }
+    }
+    u8::from(jobs.iter().any(|job| !job.state.is_final()))
+}

@@ -1,0 +1,87 @@
+//! `headlet check`.
+
+use std::path::PathBuf;
+
+use super::job_args::Variables;
+use super::output::{self, Fields, Outcome, note};
+use crate::model::admission;
+use crate::model::time::brief;
+use crate::{AutostopChange, Layout, TaskFile, TaskFileOptions, TaskSpec, Workdir};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet check task.yaml")]
+pub struct Args {
+    /// A SkyPilot task file
+    file: PathBuf,
+    #[command(flatten)]
+    variables: Variables,
+    /// Print the job as JSON, without the values of secrets
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(Args { file, variables, json }: Args) -> Outcome {
+    let TaskFile { spec, notes } =
+        TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
+    admission::validate(&spec)?;
+    notes.iter().for_each(note);
+    if json {
+        return output::json(&spec.each_task(|task| task.secrets = task.secrets.blanked()));
+    }
+    let mut fields = Fields::default();
+    fields.maybe("name", spec.name.as_ref());
+    match spec.layout {
+        Layout::Serial => fields.add("pipeline", format_args!("{} tasks, in order", spec.tasks.len())),
+        Layout::Parallel => fields.add("pipeline", format_args!("{} tasks, side by side", spec.tasks.len())),
+        _ => {}
+    }
+    fields.maybe("priority", Some(spec.priority).filter(|&priority| priority != 0));
+    fields.list("labels", spec.labels.iter().map(|(name, value)| format!("{name}={value}")));
+    match &spec.autostop {
+        Some(AutostopChange::Set(rule)) => fields.add(
+            "autostop",
+            format_args!("{} after {} idle (waits for {})", rule.event(), brief(rule.idle), rule.wait_for),
+        ),
+        Some(AutostopChange::Off) => fields.add("autostop", "off"),
+        None => {}
+    }
+    spec.hooks.iter().for_each(|hook| fields.add("hook", hook.run.trim()));
+    for (position, task) in spec.tasks.iter().enumerate() {
+        if spec.layout.is_pipeline() {
+            fields.add(&format!("task {position}"), task.name.as_deref().unwrap_or("-"));
+        }
+        describe(task, &mut fields);
+    }
+    fields.print()
+}
+
+fn describe(task: &TaskSpec, fields: &mut Fields) {
+    fields.add("reserves", &task.resources);
+    task.fallbacks.iter().for_each(|fallback| fields.add("or else", fallback));
+    match &task.workdir {
+        Some(Workdir::Path(path)) => fields.add("workdir", format_args!("a copy of {path}")),
+        Some(Workdir::Git { url, reference }) => {
+            fields.add("workdir", format_args!("a clone of {url} at {}", reference.as_deref().unwrap_or("HEAD")))
+        }
+        None => {}
+    }
+    task.mounts.iter().for_each(|mount| fields.add("mount", format_args!("{} at {}", mount.source, mount.destination)));
+    fields.list("envs", task.env.iter().map(|(name, _)| name.display()));
+    fields.list("secrets", task.secrets.iter().map(|(name, _)| name.display()));
+    fields.maybe("retries", Some(task.retry.retries).filter(|&retries| retries > 0));
+    fields.list("recovers on", &task.retry.always_on);
+    fields.maybe("auxiliary", task.auxiliary.map(|delay| format!("ended {} after the primary tasks", brief(delay))));
+    let scripts = [
+        ("setup", task.setup.as_ref().map(ToString::to_string)),
+        ("run", task.run.as_ref().map(ToString::to_string)),
+        ("callback", task.event_callback.as_ref().map(ToString::to_string)),
+    ];
+    for (name, script) in scripts {
+        script
+            .unwrap_or_default()
+            .trim()
+            .lines()
+            .enumerate()
+            .for_each(|(number, line)| fields.add(if number == 0 { name } else { "" }, line));
+    }
+}

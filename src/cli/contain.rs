@@ -1,0 +1,48 @@
+//! `headlet contain`.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use super::output::{Outcome, note};
+use crate::error::Doing;
+use crate::model::ids::{RequestId, TaskId};
+use crate::model::task::{End, Phase, Programs, Step, Survivor, Task, Work};
+use crate::model::text::some_of;
+use crate::model::time::parse_duration;
+use crate::model::verdict::{describe, judge};
+use crate::process::contain;
+use crate::{KillMode, Leftovers, random};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet contain -- torchrun --nproc-per-node 8 train.py")]
+pub struct Args {
+    /// The time between TERM and KILL
+    #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "30s")]
+    grace: Duration,
+    /// A program and its exact arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    argv: Vec<OsString>,
+}
+
+pub fn run(Args { grace, argv }: Args) -> Outcome {
+    let step = Step {
+        phase: Phase::Run,
+        argv: argv.into_iter().map(Into::into).collect(),
+        env: std::env::vars_os().collect(),
+    };
+    let task = Task {
+        id: TaskId::Request(RequestId::from_random(random::bits())),
+        work: Work::Programs(Programs { cwd: ".".into(), umask: None, steps: vec![step], cleanup: None }),
+        log: None,
+        timeout: None,
+        grace,
+        kill_mode: KillMode::Tree,
+        leftovers: Leftovers::Kill,
+    };
+    let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
+    let outcome = contain::run(task, name_them).doing("contain the program")?;
+    if !matches!(outcome.end, End::Exited(_) | End::Signaled { .. }) {
+        note(describe(&outcome.end));
+    }
+    Ok(judge(&outcome).exit_code.map_or(1, |code| code as u8))
+}

@@ -1,0 +1,91 @@
+//! The one-call commands: `priority`, `pause`, `resume`, `prune` and `shutdown`.
+
+use std::time::Duration;
+
+use super::cancel;
+use super::output::{Outcome, note};
+use super::session::Session;
+use crate::error::{Doing, Error};
+use crate::model::text::counted;
+use crate::model::time::parse_duration;
+use crate::process::identity::Process;
+use crate::{JobId, Prune};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet priority 7 10")]
+pub struct PriorityArgs {
+    /// The job
+    id: JobId,
+    /// Higher starts sooner; jobs have 0 unless told otherwise
+    #[arg(allow_negative_numbers = true)]
+    priority: i32,
+}
+
+pub async fn priority(session: &Session, PriorityArgs { id, priority }: PriorityArgs) -> Outcome {
+    session.call(async |client| client.set_priority(id, priority).await).await?;
+    Ok(0)
+}
+
+pub async fn set_paused(session: &Session, paused: bool) -> Outcome {
+    session.call(async |client| client.set_paused(paused).await).await?;
+    Ok(0)
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet prune --older-than 7d")]
+pub struct PruneArgs {
+    /// Only jobs that ended at least this long ago
+    #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "0")]
+    older_than: Duration,
+    /// Also delete removed jobs' snapshots, with the outputs in them
+    #[arg(long)]
+    snapshots: bool,
+}
+
+pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: PruneArgs) -> Outcome {
+    let pruned = session.call(async |client| client.prune(Prune { older_than, snapshots }).await).await?;
+    note(format_args!("removed {} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot")));
+    if pruned.snapshots_kept > 0 {
+        let (kept, folder) = (counted(pruned.snapshots_kept, "snapshot"), session.home.snapshots());
+        note(format_args!("kept {kept} in {}; --snapshots deletes them, outputs and all", folder.display()));
+    }
+    Ok(0)
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet shutdown --cancel")]
+pub struct ShutdownArgs {
+    /// Cancel every unfinished job first
+    #[arg(long)]
+    cancel: bool,
+}
+
+pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) -> Outcome {
+    let client = match session.running().await {
+        Err(absent @ Error::Unavailable { .. }) => {
+            note(absent);
+            return Ok(0);
+        }
+        connected => connected?,
+    };
+    let agent = Process::open_if(client.info().await?.pid as i32, |stat| stat.comm == "headlet");
+    let code = if cancel { cancel::report(&client.cancel_all(None).await?) } else { 0 };
+    match client.begin_shutdown().await {
+        Ok(()) | Err(Error::Unavailable { .. }) => drop(client),
+        Err(error) => return Err(error.into()),
+    }
+    // On a thread, so that this one can close the connection, which the agent waits for.
+    let lock = session.home.open_private("agent.lock")?;
+    let stopped = move || match agent {
+        Some(agent) => {
+            while agent.is_alive() {
+                Process::wait_for_any([&agent].into_iter(), Duration::from_secs(60));
+            }
+            Ok(())
+        }
+        // An embedded agent's process goes on, and all that shows of its end is its lock.
+        None => lock.lock_shared(),
+    };
+    crate::actors::unblock(stopped).await?.doing("wait for the agent to stop")?;
+    Ok(code)
+}

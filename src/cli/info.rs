@@ -1,0 +1,79 @@
+//! `headlet info`.
+
+use super::autostop;
+use super::output::{self, Fields, Outcome, when};
+use super::session::Session;
+use crate::model::text::counted;
+use crate::model::time::brief;
+use crate::model::units::format_size;
+use crate::{Containment, LaneStatus};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet info --json")]
+pub struct Args {
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
+    let info = session.running().await?.info().await?;
+    if json {
+        return output::json(&info);
+    }
+    let (mut fields, load) = (Fields::default(), &info.load);
+    fields.add("pid", info.pid);
+    fields.add("version", &info.version);
+    fields.add("home", &info.home);
+    fields.add("started", when(info.started_at));
+    fields.add(
+        "containment",
+        if info.containment == Containment::Cgroup { "subreaper and cgroup" } else { "subreaper, without cgroups" },
+    );
+    fields.add("capacity", &info.capacity);
+    fields.list("gpus", info.capacity.gpus.iter().map(|gpu| &gpu.id));
+    fields.add(
+        "free",
+        format_args!(
+            "{}, {}, {}",
+            counted(load.free_cpus, "CPU"),
+            format_size(load.free_memory),
+            counted(load.free_gpus, "GPU")
+        ),
+    );
+    fields.add(
+        "jobs",
+        format_args!(
+            "{} unfinished, {} running{}",
+            load.unfinished,
+            load.running,
+            if load.paused { "; paused" } else { "" }
+        ),
+    );
+    fields.maybe("storage", load.storage_problem.as_ref());
+    for LaneStatus { lane, size, using } in &info.pool.lanes {
+        let using = format!("{} idle, {} busy, {} waiting", using.idle, using.busy + using.bursting, using.waiting);
+        fields.add(
+            &format!("{lane} lane"),
+            format_args!("{using} (of {} guaranteed, {} burst)", size.guaranteed, size.burst),
+        );
+    }
+    fields.add("autostop", autostop::summary(&info.autostop));
+    for event in &info.events {
+        let last = match (event.last_run_at, &event.last_error) {
+            (None, _) => "not run yet".into(),
+            (Some(at), None) => format!("ok at {}", when(at)),
+            (Some(at), Some(error)) => format!("failed at {}: {error}", when(at)),
+        };
+        fields.add(
+            "event",
+            format_args!(
+                "{}, every {}: {}{last}",
+                event.name,
+                brief(event.interval),
+                if event.running { "running; " } else { "" }
+            ),
+        );
+    }
+    fields.print()
+}

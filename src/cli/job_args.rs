@@ -1,0 +1,207 @@
+//! The options that describe a job, shared by `run` and `submit`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::sys::stat::{Mode, umask};
+
+use super::output::note;
+use crate::error::{Doing, Error, Result};
+use crate::model::time::parse_duration;
+use crate::model::units::parse_size;
+use crate::{
+    Amount, ArraySpec, Environment, GpuRequest, JobRef, JobSpec, KillMode, Layout, Leftovers, TaskFile,
+    TaskFileOptions, Workdir, random,
+};
+
+#[derive(clap::Args)]
+#[command(
+    group = clap::ArgGroup::new("what").args(["script", "file", "argv"]).required(true),
+    after_help = "Examples:\n  headlet run -- python train.py\n  headlet submit --gpus 1 --array 0-99%4 -c 'python train.py $HEADLET_ARRAY_INDEX'\n  headlet submit task.yaml"
+)]
+pub struct JobArgs {
+    /// A script for bash
+    #[arg(short = 'c', value_name = "SCRIPT", allow_hyphen_values = true)]
+    script: Option<OsString>,
+    /// A SkyPilot task file
+    file: Option<PathBuf>,
+    /// A program and its exact arguments
+    #[arg(last = true, value_name = "PROGRAM")]
+    argv: Vec<OsString>,
+
+    /// A name to show beside the id
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    variables: Variables,
+    /// Run in this directory instead of the current one
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Copy the directory now, and run in the copy
+    #[arg(long)]
+    snapshot: bool,
+    /// Bash to run first; what it starts lives until the job ends
+    #[arg(long, value_name = "SCRIPT")]
+    setup: Option<OsString>,
+    /// Bash to run last, however the job ended
+    #[arg(long, value_name = "SCRIPT")]
+    cleanup: Option<OsString>,
+    /// Run scripts under `set -euo pipefail`
+    #[arg(long)]
+    strict: bool,
+    /// Submitting again with the same key makes no second job
+    #[arg(long)]
+    key: Option<String>,
+
+    /// CPUs to reserve; fractions and 0 are allowed [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Scheduling")]
+    cpus: Option<Amount>,
+    /// Memory to reserve, such as 16GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Scheduling")]
+    memory: Option<u64>,
+    /// GPUs to reserve: 2, 0.5 or A100:4
+    #[arg(long, value_name = "N", help_heading = "Scheduling")]
+    gpus: Option<GpuRequest>,
+    /// Higher starts sooner [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Scheduling")]
+    priority: Option<i32>,
+    /// Run once for each index, in HEADLET_ARRAY_INDEX; 0-99%4 runs four at once
+    #[arg(long, value_name = "RANGE", help_heading = "Scheduling")]
+    array: Option<ArraySpec>,
+    /// Start after this job has succeeded
+    #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
+    after: Vec<JobRef>,
+    /// Start after this job has ended in any way
+    #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
+    after_any: Vec<JobRef>,
+    #[arg(long, hide = true)]
+    nodes: Option<u32>,
+
+    /// The time limit of each attempt, such as 90s or 1h30m
+    #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
+    timeout: Option<Duration>,
+    /// The time between TERM and KILL [default: 30s]
+    #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
+    grace: Option<Duration>,
+    /// Who gets TERM: the whole tree, or the process group [default: tree]
+    #[arg(long, value_name = "tree|group", help_heading = "Ending")]
+    kill_mode: Option<KillMode>,
+    /// What to do with processes that outlive the main one [default: kill]
+    #[arg(long, value_name = "kill|wait", help_heading = "Ending")]
+    leftovers: Option<Leftovers>,
+    /// Further attempts after a failure
+    #[arg(long, value_name = "N", help_heading = "Ending")]
+    retries: Option<u32>,
+    /// The wait before the first retry; it doubles each time [default: 1s]
+    #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
+    retry_delay: Option<Duration>,
+    /// Retry only these exit codes
+    #[arg(long, value_name = "CODE", value_delimiter = ',', help_heading = "Ending")]
+    retry_on: Vec<u8>,
+}
+
+#[derive(clap::Args)]
+pub struct Variables {
+    /// Set a variable; a name alone takes its value from here
+    #[arg(long, value_name = "K=V")]
+    env: Vec<OsString>,
+    /// As --env, but the value is erased once the job is over
+    #[arg(long, value_name = "K=V")]
+    secret: Vec<OsString>,
+}
+
+impl Variables {
+    pub fn task_file_options(&self) -> Result<TaskFileOptions> {
+        Ok(TaskFileOptions {
+            env: environment("--env", &self.env)?,
+            secrets: environment("--secret", &self.secret)?,
+            base_dir: std::env::current_dir().doing("find the current directory")?,
+            home_dir: std::env::home_dir(),
+            check_only: false,
+        })
+    }
+}
+
+pub fn environment(flag: &str, assignments: &[OsString]) -> Result<Environment> {
+    let mut variables = Environment::default();
+    for assignment in assignments {
+        let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+        let name = parts
+            .next()
+            .filter(|name| !name.is_empty())
+            .ok_or_else(|| Error::invalid(format_args!("{flag} needs NAME=value")))?;
+        let unset =
+            || Error::invalid(format_args!("{flag} {0}: it is not set here; write {flag} {0}=value", name.display()));
+        variables.set(name, parts.next().map(OsString::from).or_else(|| std::env::var_os(name)).ok_or_else(unset)?);
+    }
+    Ok(variables)
+}
+
+impl JobArgs {
+    /// The job, with flags taking precedence over a task file.
+    pub fn into_spec(mut self) -> Result<JobSpec> {
+        if self.nodes.is_some_and(|nodes| nodes != 1) {
+            return Err(Error::invalid("--nodes: this headlet runs jobs on one machine only"));
+        }
+        let options = self.variables.task_file_options()?;
+        let mut spec = self.work(&options)?;
+        let cwd = options.base_dir.join(self.cwd.take().unwrap_or_default()).components().collect::<PathBuf>();
+        if let Some(array) = self.array.take() {
+            if spec.layout != Layout::Single {
+                return Err(Error::invalid("--array cannot repeat a pipeline; submit it once for each index"));
+            }
+            spec = spec.array(array);
+        }
+        spec = self.cpus.into_iter().fold(spec, JobSpec::cpus);
+        spec = self.memory.into_iter().fold(spec, JobSpec::memory);
+        spec = self.gpus.take().into_iter().fold(spec, JobSpec::gpus);
+        for task in &mut spec.tasks {
+            task.setup = self.setup.as_ref().map(Into::into).or(task.setup.take());
+            task.cleanup = self.cleanup.as_ref().map(Into::into);
+            task.workdir = task.workdir.take().or_else(|| self.snapshot.then(|| Workdir::Path((&cwd).into())));
+            task.strict = self.strict;
+            task.timeout = self.timeout;
+            task.grace = self.grace.unwrap_or(task.grace);
+            task.kill_mode = self.kill_mode.unwrap_or_default();
+            task.leftovers = self.leftovers.unwrap_or_default();
+            task.retry.retries = self.retries.unwrap_or(task.retry.retries);
+            task.retry.delay = self.retry_delay.unwrap_or(task.retry.delay);
+            task.retry.only_on = self.retry_on.iter().copied().map(i32::from).collect();
+            if !self.retry_on.is_empty() && task.retry.retries == 0 {
+                return Err(Error::invalid("--retry-on needs --retries to say how many times"));
+            }
+        }
+        // The only way to read the mask is to set it.
+        let mask = umask(Mode::from_bits_truncate(0o077));
+        umask(mask);
+        Ok(JobSpec {
+            name: self.name.or(spec.name),
+            cwd: Some(cwd.into()),
+            umask: Some(mask.bits()),
+            priority: self.priority.unwrap_or(spec.priority),
+            after: self.after,
+            after_any: self.after_any,
+            // With a key, the submit can be repeated if the agent dies before it answers.
+            idempotency_key: Some(self.key.unwrap_or_else(random::ordered_name)),
+            ..spec
+        })
+    }
+
+    fn work(&mut self, options: &TaskFileOptions) -> Result<JobSpec> {
+        let Some(file) = &self.file else {
+            let spec = self.script.take().map_or_else(|| JobSpec::argv(&self.argv), JobSpec::shell);
+            return Ok(spec.each_task(|task| (task.env, task.secrets) = (options.env.clone(), options.secrets.clone())));
+        };
+        if !file.exists() && !file.extension().is_some_and(|extension| extension == "yaml" || extension == "yml") {
+            let file = file.display();
+            return Err(Error::invalid(format_args!(
+                "there is no task file {file}; to run a program, put `--` before it"
+            )));
+        }
+        let TaskFile { spec, notes } = TaskFile::read(file, options)?;
+        notes.iter().for_each(note);
+        Ok(spec)
+    }
+}

@@ -1,0 +1,132 @@
+//! The command line: one file for each command, all clients of the gRPC API like any other.
+//!
+//! Results and job output go to stdout; headlet's own messages go to stderr.
+
+mod agent;
+mod autostop;
+mod cancel;
+mod check;
+mod contain;
+mod control;
+mod info;
+mod job_args;
+mod logs;
+mod output;
+mod queue;
+mod reap;
+mod requests;
+mod run;
+mod session;
+mod status;
+mod submit;
+mod wait;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::output::{Failure, Outcome, note};
+use self::session::Session;
+use crate::error::Doing;
+
+/// Queues jobs on this machine, runs them, and leaves no process behind.
+#[derive(Parser)]
+#[command(name = "headlet", version, after_help = "Example:\n  headlet run -c 'echo hello'")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Submit a job, stream its log, and exit with its code. Ctrl-C cancels it
+    Run(job_args::JobArgs),
+    /// Submit a job, and print its id
+    Submit(job_args::JobArgs),
+    /// List unfinished jobs
+    Queue(queue::Args),
+    /// Show one job in full, with why it waits or ended
+    Status(status::Args),
+    /// Print a job's output
+    Logs(logs::Args),
+    /// Wait until jobs are over; exit 0 only if all succeeded
+    Wait(wait::Args),
+    /// End jobs, and wait until their processes are gone
+    Cancel(cancel::Args),
+    /// Submit a finished job again
+    Rerun(submit::RerunArgs),
+    /// Change an unfinished job's priority
+    Priority(control::PriorityArgs),
+    /// Start no more jobs; running ones go on
+    Pause,
+    /// Start jobs again
+    Resume,
+    /// Remove finished jobs and their logs
+    Prune(control::PruneArgs),
+    /// Show how a task file is understood, without running it
+    Check(check::Args),
+    /// List, follow and cancel named requests
+    Requests(requests::Args),
+    /// Stop the machine when it is idle, or show the countdown
+    Autostop(autostop::Args),
+    /// Run the agent in the foreground
+    Agent(agent::Args),
+    /// Show how the agent stands
+    Info(info::Args),
+    /// Stop the agent; running jobs go on
+    Shutdown(control::ShutdownArgs),
+    /// With no agent: run a program, and end its whole tree when it or its caller ends
+    Contain(contain::Args),
+    /// With no agent: end a running process's tree when it or its parent ends
+    Reap(reap::Args),
+}
+
+/// Runs the command that the arguments name.
+pub fn main() -> ExitCode {
+    match dispatch(Cli::parse().command) {
+        Ok(code) => code.into(),
+        Err(Failure::ReaderLeft) => ExitCode::SUCCESS,
+        Err(Failure::Error(error)) => {
+            note(error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(command: Command) -> Outcome {
+    match command {
+        Command::Run(args) => as_client(async |session| run::run(session, args).await),
+        Command::Submit(args) => as_client(async |session| submit::run(session, args).await),
+        Command::Queue(args) => as_client(async |session| queue::run(session, args).await),
+        Command::Status(args) => as_client(async |session| status::run(session, args).await),
+        Command::Logs(args) => as_client(async |session| logs::run(session, args).await),
+        Command::Wait(args) => as_client(async |session| wait::run(session, args).await),
+        Command::Cancel(args) => as_client(async |session| cancel::run(session, args).await),
+        Command::Rerun(args) => as_client(async |session| submit::rerun(session, args).await),
+        Command::Priority(args) => as_client(async |session| control::priority(session, args).await),
+        Command::Pause => as_client(async |session| control::set_paused(session, true).await),
+        Command::Resume => as_client(async |session| control::set_paused(session, false).await),
+        Command::Prune(args) => as_client(async |session| control::prune(session, args).await),
+        Command::Requests(args) => as_client(async |session| requests::run(session, args).await),
+        Command::Autostop(args) => as_client(async |session| autostop::run(session, args).await),
+        Command::Info(args) => as_client(async |session| info::run(session, args).await),
+        Command::Shutdown(args) => as_client(async |session| control::shutdown(session, args).await),
+        Command::Check(args) => check::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Contain(args) => contain::run(args),
+        Command::Reap(args) => reap::run(args),
+    }
+}
+
+fn as_client(command: impl AsyncFnOnce(&Session) -> Outcome) -> Outcome {
+    let session = Session::new()?;
+    block_on(command(&session))?
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> crate::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start a runtime")?;
+    let result = runtime.block_on(work);
+    // The process is about to end, which tidies up faster than this would.
+    std::mem::forget(runtime);
+    Ok(result)
+}

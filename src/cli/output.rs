@@ -1,0 +1,151 @@
+//! Writing to the terminal. Users' text is always made printable first; logs are the exception.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use crate::clock;
+use crate::error::Error;
+use crate::model::job::{Counts, Job, JobState};
+use crate::model::text::{printable, shorten};
+use crate::model::time::{Timestamp, brief};
+
+/// The exit code, or why there is none.
+pub type Outcome = Result<u8, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    Error(Error),
+    /// Stdout was closed, as by `| head`. That is no one's mistake, so nothing is said.
+    ReaderLeft,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+pub fn note(message: impl Display) {
+    let _ = io::stderr().write_all(format!("headlet: {}\n", printable(&message.to_string())).as_bytes());
+}
+
+/// Writes straight to stdout, with no buffer to hold back a progress bar's frame.
+pub fn write(mut bytes: &[u8]) -> Result<(), Failure> {
+    while !bytes.is_empty() {
+        match rustix::io::write(io::stdout(), bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(rustix::io::Errno::INTR) => {}
+            // Whoever shares the descriptor has made it non-blocking.
+            Err(rustix::io::Errno::AGAIN) => {
+                let stdout = io::stdout();
+                let mut writable =
+                    [nix::poll::PollFd::new(std::os::fd::AsFd::as_fd(&stdout), nix::poll::PollFlags::POLLOUT)];
+                let _ = nix::poll::poll(&mut writable, nix::poll::PollTimeout::NONE);
+            }
+            Err(rustix::io::Errno::PIPE) => return Err(Failure::ReaderLeft),
+            Err(error) => {
+                return Err(Error::System { action: "write to stdout".into(), cause: error.to_string() }.into());
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn line(text: impl Display) -> Outcome {
+    write(format!("{text}\n").as_bytes()).map(|()| 0)
+}
+
+pub fn json(value: &impl Serialize) -> Outcome {
+    line(serde_json::to_string_pretty(value).map_err(Error::invalid)?)
+}
+
+/// Rows in aligned columns. On a terminal, the last column is cut to fit the window.
+pub fn table<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> Outcome {
+    let window = rustix::termios::tcgetwinsize(io::stdout())
+        .ok()
+        .map(|size| usize::from(size.ws_col))
+        .filter(|&width| width > 0);
+    let header = [header.map(String::from)];
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        header.iter().chain(rows).map(|row| printable(&row[column]).chars().count()).max().unwrap_or(0)
+    });
+    let room = window.map_or(usize::MAX, |window| {
+        window.saturating_sub(widths[..N - 1].iter().map(|width| width + 2).sum()).max(20)
+    });
+    let mut text = String::new();
+    for row in header.iter().chain(rows) {
+        for (cell, width) in row[..N - 1].iter().zip(widths) {
+            let cell = printable(cell);
+            text.push_str(&cell);
+            text.extend(std::iter::repeat_n(' ', width + 2 - cell.chars().count()));
+        }
+        text.push_str(&shorten(&printable(&row[N - 1]), room));
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
+    }
+    write(text.as_bytes()).map(|()| 0)
+}
+
+/// Lines of `name  value`.
+#[derive(Default)]
+pub struct Fields(String);
+
+impl Fields {
+    pub fn add(&mut self, name: &str, value: impl Display) {
+        self.0 += &format!("{:<12} {}\n", printable(name), printable(&value.to_string()));
+    }
+
+    pub fn maybe(&mut self, name: &str, value: Option<impl Display>) {
+        value.into_iter().for_each(|value| self.add(name, value));
+    }
+
+    /// Leaves the line out if there are no items.
+    pub fn list(&mut self, name: &str, items: impl IntoIterator<Item = impl Display>) {
+        self.maybe(name, items.into_iter().map(|item| item.to_string()).reduce(|list, item| format!("{list}, {item}")));
+    }
+
+    pub fn print(self) -> Outcome {
+        write(self.0.as_bytes()).map(|()| 0)
+    }
+}
+
+pub fn when(time: Timestamp) -> String {
+    format!("{time} ({} ago)", brief(clock::wall().since(time)))
+}
+
+/// How long something has run, or ran.
+pub fn elapsed(started: Option<Timestamp>, ended: Option<Timestamp>) -> Option<String> {
+    started.map(|started| brief(ended.unwrap_or_else(clock::wall).since(started)))
+}
+
+pub fn progress(counts: &Counts) -> String {
+    let Counts { pending, running, succeeded, failed, cancelled, skipped } = *counts;
+    let all = [
+        (succeeded, "succeeded"),
+        (failed, "failed"),
+        (cancelled, "cancelled"),
+        (skipped, "skipped"),
+        (running, "running"),
+        (pending, "pending"),
+    ];
+    all.iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, state)| format!("{count} {state}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+/// Says how a job ended, unless it succeeded.
+pub fn note_failure(job: &Job) {
+    match (job.state, &job.reason) {
+        (JobState::Succeeded, _) => {}
+        (state, Some(reason)) if reason.starts_with(state.as_str()) => {
+            note(format_args!("job {} {reason}", job.reference()))
+        }
+        (state, reason) => {
+            note(format_args!("job {} {state}: {}", job.reference(), reason.as_deref().unwrap_or_default()))
+        }
+    }
+}

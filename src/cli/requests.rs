@@ -1,0 +1,91 @@
+//! `headlet requests`.
+
+use super::output::{self, Outcome, elapsed, note};
+use super::session::Session;
+use crate::error::Error;
+use crate::{Client, LogPart, LogQuery, Request, RequestId, RequestState};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, after_help = "Example:\n  headlet requests --all")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// List the latest finished requests too
+    #[arg(short, long)]
+    all: bool,
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Call a handler of the program that embeds the agent, and print its value as JSON
+    Call {
+        /// The handler
+        name: String,
+        /// Its input, as JSON
+        #[arg(default_value = "null")]
+        input: String,
+    },
+    /// Print what a request's handler printed
+    Logs {
+        /// The request
+        id: RequestId,
+        /// Go on until the request is over
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// End a request, and wait until it is over
+    Cancel {
+        /// The request
+        id: RequestId,
+    },
+}
+
+/// Requests end with their agent, so no call here is repeated on another.
+pub async fn run(session: &Session, Args { action, all, json }: Args) -> Outcome {
+    let client = session.client().await?;
+    match action {
+        None => list(&client, all, json).await,
+        Some(Action::Call { name, input }) => {
+            let input: serde_json::Value =
+                input.parse().map_err(|error| Error::invalid(format_args!("the input is not JSON: {error}")))?;
+            output::line(client.request_value::<serde_json::Value>(client.request(&name, &input).await?).await?)
+        }
+        Some(Action::Logs { id, follow }) => {
+            let mut log = client.request_log(id, LogQuery { follow, ..LogQuery::default() });
+            while let Some(LogPart::Bytes { data, .. }) = log.next().await.transpose()? {
+                output::write(&data)?;
+            }
+            Ok(0)
+        }
+        Some(Action::Cancel { id }) => {
+            let request = client.cancel_request(id).await?;
+            if request.state != RequestState::Cancelled {
+                note(format_args!("request {id} had already ended: {}", request.state));
+            }
+            Ok(0)
+        }
+    }
+}
+
+async fn list(client: &Client, all: bool, json: bool) -> Outcome {
+    let mut requests = client.requests().await?;
+    requests.retain(|request| all || !request.state.is_final());
+    if json {
+        return output::json(&requests);
+    }
+    let row = |Request { id, name, subject, lane, state, failure, started_at, ended_at, .. }| {
+        let detail = failure.map(|failure: crate::RequestFailure| failure.to_string()).or(subject).unwrap_or_default();
+        [
+            id.to_string(),
+            name,
+            lane.to_string(),
+            state.to_string(),
+            elapsed(started_at, ended_at).unwrap_or_else(|| "-".into()),
+            detail,
+        ]
+    };
+    output::table(["ID", "NAME", "LANE", "STATE", "TIME", "DETAIL"], &requests.into_iter().map(row).collect::<Vec<_>>())
+}

@@ -1,0 +1,109 @@
+//! `headlet run`.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::job_args::JobArgs;
+use super::output::{self, Failure, Outcome, note, note_failure};
+use super::session::Session;
+use super::{logs, submit};
+use crate::error::Doing;
+use crate::{JobId, JobRef, JobState, Layout, LogQuery};
+
+/// What a shell gives a program that SIGPIPE ended. The job itself goes on.
+const READER_LEFT: u8 = 141;
+const INTERRUPTED: u8 = 130;
+/// A job that waits longer than this is asked why.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+
+pub async fn run(session: &Session, args: JobArgs) -> Outcome {
+    let spec = args.into_spec()?;
+    let side_by_side: Vec<_> =
+        spec.tasks.iter().filter(|_| spec.layout == Layout::Parallel).map(|task| task.name.clone()).collect();
+    // A Ctrl-C during the submit is kept for the job, which would otherwise run with no one told.
+    let interrupts = signal(SignalKind::interrupt()).doing("handle Ctrl-C")?;
+    let id = submit::submit(session, spec).await?;
+    let ended = async {
+        try_join_all(
+            (0..).zip(&side_by_side).map(|(index, name)| follow_labelled(session, id.member(index), name.as_deref())),
+        )
+        .await?;
+        match side_by_side.is_empty() {
+            true => logs::copy(session, id.into(), LogQuery::following(), output::write).await,
+            false => Ok(Some(session.wait(async |client| client.wait(id).await).await?)),
+        }
+    };
+    let ended = tokio::select! {
+        biased;
+        ended = ended => ended,
+        never = cancel_on_interrupt(session, id, interrupts) => match never {},
+        never = explain_wait(session, id) => match never {},
+    };
+    match ended {
+        Ok(Some(job)) => {
+            note_failure(&job);
+            Ok(if job.state == JobState::Cancelled && job.exit_code.is_none() { INTERRUPTED } else { job.shell_code() })
+        }
+        Ok(None) => Err(crate::Error::stopped().into()),
+        Err(Failure::ReaderLeft) => Ok(READER_LEFT),
+        Err(failure) => Err(failure),
+    }
+}
+
+/// Tasks that run side by side are shown as they go, each line marked with its task.
+async fn follow_labelled(session: &Session, task: JobRef, name: Option<&str>) -> Result<(), Failure> {
+    let (label, mut line) =
+        (format!("({}) ", name.map_or_else(|| task.to_string(), Into::into)).into_bytes(), Vec::new());
+    let show = |line: &mut Vec<u8>| output::write(&[&label[..], &std::mem::take(line)].concat());
+    let labelled = |bytes: &[u8]| {
+        bytes.split_inclusive(|&byte| byte == b'\n').try_for_each(|piece| {
+            line.extend_from_slice(piece);
+            if piece.ends_with(b"\n") || piece.contains(&b'\r') || line.len() > 1 << 16 {
+                show(&mut line)
+            } else {
+                Ok(())
+            }
+        })
+    };
+    logs::copy(session, task, LogQuery::following(), labelled).await?;
+    if !line.is_empty() {
+        line.push(b'\n');
+        show(&mut line)?;
+    }
+    Ok(())
+}
+
+async fn cancel_on_interrupt(session: &Session, id: JobId, mut interrupts: Signal) -> Infallible {
+    let (mut cancels, mut grace) = (FuturesUnordered::new(), None);
+    loop {
+        tokio::select! {
+            _ = interrupts.recv() => {
+                note(if grace.is_none() { format!("cancelling job {id}; Ctrl-C again kills it at once") } else { format!("killing job {id}") });
+                cancels.push(session.call(async move |client| client.cancel_many(vec![id.into()], grace).await));
+                grace = Some(Duration::ZERO);
+            }
+            Some(cancelled) = cancels.next() => match cancelled {
+                Ok(jobs) if jobs.iter().all(|job| job.state.is_final()) => {}
+                // The job will not end soon, and Ctrl-C must still get the terminal back.
+                stuck => {
+                    stuck.map(|jobs| jobs.iter().for_each(note_failure)).unwrap_or_else(note);
+                    std::process::exit(INTERRUPTED.into());
+                }
+            },
+        }
+    }
+}
+
+async fn explain_wait(session: &Session, id: JobId) -> Infallible {
+    tokio::time::sleep(QUIET_WAIT).await;
+    if let Ok(job) = async { session.client().await?.job(id).await }.await
+        && let (JobState::Pending, Some(reason)) = (job.state, job.reason)
+    {
+        note(format_args!("job {id} is pending: {reason}"));
+    }
+    std::future::pending().await
+}

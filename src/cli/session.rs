@@ -1,0 +1,133 @@
+//! A command's way to its agent: starting one if there is none, and riding through a restart.
+
+use std::cell::RefCell;
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use super::output::note;
+use crate::client::Client;
+use crate::error::{Doing, Error, Result};
+use crate::home::Home;
+
+/// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
+const RESTART_PATIENCE: Duration = Duration::from_secs(10);
+/// How long another agent may hold the lock without listening, as it starts or stops.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+pub struct Session {
+    pub home: Home,
+    client: RefCell<Option<Client>>,
+}
+
+impl Session {
+    pub fn new() -> Result<Self> {
+        Ok(Self { home: Home::from_env()?, client: RefCell::new(None) })
+    }
+
+    /// The agent that is running now.
+    pub async fn running(&self) -> Result<Client> {
+        let client = Client::connect_to(self.home.path()).await?;
+        self.client.replace(Some(client.clone()));
+        Ok(client)
+    }
+
+    /// The agent, which is started if need be.
+    pub async fn client(&self) -> Result<Client> {
+        let known = self.client.borrow().clone();
+        match known {
+            Some(client) => Ok(client),
+            None => match self.running().await {
+                Err(Error::Unavailable { .. }) => self.start_agent().await,
+                connected => connected,
+            },
+        }
+    }
+
+    /// For a call that is safe to repeat: repeats it on a new agent if this one goes away.
+    pub async fn call<T>(&self, mut call: impl AsyncFnMut(Client) -> Result<T>) -> Result<T> {
+        let mut pause = Duration::ZERO;
+        loop {
+            match call(self.client().await?).await {
+                Err(Error::Unavailable { .. }) => {
+                    // An agent that is shutting down still takes connections for a moment.
+                    tokio::time::sleep(pause).await;
+                    pause = (pause * 2).clamp(Duration::from_millis(5), LONGEST_PAUSE);
+                    self.client.take();
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// As [`call`](Self::call), for one that waits. Starting an agent at once would undo a
+    /// shutdown, or get in the way of a restart, so this waits for one to come back.
+    pub async fn wait<T>(&self, mut call: impl AsyncFnMut(Client) -> Result<T>) -> Result<T> {
+        loop {
+            match call(self.client().await?).await {
+                Err(Error::Unavailable { .. }) => self.await_agent().await?,
+                result => return result,
+            }
+        }
+    }
+
+    async fn await_agent(&self) -> Result<()> {
+        let (lost_at, mut pause, mut has_said) = (Instant::now(), Duration::from_millis(5), false);
+        loop {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+            match self.running().await {
+                Err(Error::Unavailable { .. }) if !self.home.path().exists() => return Err(Error::stopped()),
+                // Only a crash leaves the socket behind.
+                Err(Error::Unavailable { .. })
+                    if self.home.socket().exists() && lost_at.elapsed() > RESTART_PATIENCE =>
+                {
+                    return self.start_agent().await.map(drop);
+                }
+                Err(Error::Unavailable { .. }) => {}
+                connected => return connected.map(drop),
+            }
+            if lost_at.elapsed() > Duration::from_secs(1) && !std::mem::replace(&mut has_said, true) {
+                note("the agent has gone, and running jobs go on; waiting for the next agent");
+            }
+        }
+    }
+
+    async fn start_agent(&self) -> Result<Client> {
+        self.home.create()?;
+        // Racing commands take turns, and all but the first find an agent.
+        let turn = self.home.open_private("start.lock")?;
+        turn.lock().doing("wait for another command to start the agent")?;
+        let give_up = Instant::now() + START_PATIENCE;
+        loop {
+            match self.running().await {
+                Err(Error::Unavailable { .. }) => {}
+                connected => return connected,
+            }
+            match self.spawn_agent() {
+                Err(Error::AlreadyRunning { .. }) if Instant::now() < give_up => {
+                    tokio::time::sleep(Duration::from_millis(20)).await
+                }
+                Err(error) => return Err(error),
+                Ok(()) => return self.running().await,
+            }
+        }
+    }
+
+    /// Returns once the agent listens. It says on its stdout whether it does, or why not.
+    fn spawn_agent(&self) -> Result<()> {
+        let action = "start an agent";
+        let mut command = Command::new(std::env::current_exe().doing(action)?);
+        command
+            .args(["agent", "--background"])
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(self.home.open_private("agent.log")?);
+        let (mut child, mut said) = (command.spawn().doing(action)?, Vec::new());
+        child.stdout.take().map(|mut stdout| stdout.read_to_end(&mut said)).transpose().doing(action)?;
+        child.wait().doing(action)?;
+        let silent = |_| format!("it exited; see {}", self.home.path().join("agent.log").display());
+        serde_json::from_slice::<Result<()>>(&said).map_err(silent).doing(action)?
+    }
+}

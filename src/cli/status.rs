@@ -1,0 +1,59 @@
+//! `headlet status`.
+
+use super::output::{self, Fields, Outcome, elapsed, progress, when};
+use super::session::Session;
+use crate::JobRef;
+use crate::model::time::brief;
+use crate::model::units::format_size;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet status 7 --json")]
+pub struct Args {
+    /// The job, or one member of it, such as 7.3
+    id: JobRef,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(session: &Session, Args { id, json }: Args) -> Outcome {
+    let job = session.call(async |client| client.job(id).await).await?;
+    if json {
+        return output::json(&job);
+    }
+    let mut fields = Fields::default();
+    fields.add("job", job.reference());
+    fields.maybe("name", job.name.as_ref());
+    fields.add("state", job.state);
+    fields.maybe("reason", job.reason.as_ref());
+    fields.maybe("exit code", job.exit_code);
+    fields.maybe(
+        "members",
+        job.members.as_ref().map(|counts| format!("{} (`headlet queue {id}` lists them)", progress(counts))),
+    );
+    fields.add("command", &job.command);
+    fields.add("directory", &job.cwd);
+    fields.add("reserves", &job.resources);
+    fields.list("gpus", &job.gpus);
+    fields.maybe("priority", Some(job.priority).filter(|&priority| priority != 0));
+    fields.list("labels", job.labels.iter().map(|(name, value)| format!("{name}={value}")));
+    fields.maybe("pid", job.pid);
+    fields.add("submitted", when(job.submitted_at));
+    fields.maybe("started", job.started_at.map(when));
+    fields.maybe("ended", job.ended_at.map(when));
+    fields.maybe("time", elapsed(job.started_at, job.ended_at));
+    if job.usage.peak_memory > 0 {
+        fields.add(
+            "used",
+            format_args!("{} of CPU, {} at peak", brief(job.usage.cpu_time), format_size(job.usage.peak_memory)),
+        );
+    }
+    for (number, attempt) in (1..).zip(&job.attempts).filter(|_| job.attempts.len() > 1) {
+        let time = elapsed(Some(attempt.started_at), attempt.ended_at).unwrap_or_default();
+        fields.add(
+            &format!("attempt {number}"),
+            format_args!("{}, {time}", attempt.reason.as_deref().unwrap_or(attempt.state.as_str())),
+        );
+    }
+    fields.print()
+}

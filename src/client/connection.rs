@@ -1,0 +1,51 @@
+//! One HTTP/2 connection, without the buffering and reconnecting of tonic's channel: a command
+//! makes a call or two and exits, and would only pay for them.
+
+use std::os::unix::net::UnixStream;
+use std::task::{Context, Poll};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper::{Request, Response, Uri};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tonic::body::Body;
+
+use crate::error::{Doing, Error, Result};
+
+#[derive(Clone)]
+pub struct Connection(SendRequest<Body>);
+
+pub fn origin() -> Uri {
+    Uri::from_static("http://localhost")
+}
+
+impl Connection {
+    pub async fn over(socket: UnixStream) -> Result<Self> {
+        let socket = socket
+            .set_nonblocking(true)
+            .and_then(|()| tokio::net::UnixStream::from_std(socket))
+            .doing("use a socket")?;
+        let handshake = Builder::new(TokioExecutor::new()).max_frame_size(1 << 20).handshake(TokioIo::new(socket));
+        let (sender, connection) =
+            handshake.await.map_err(|error| Error::Unavailable { problem: format!("the agent hung up: {error}") })?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+}
+
+impl tonic::codegen::Service<Request<Body>> for Connection {
+    type Response = Response<Incoming>;
+    type Error = hyper::Error;
+    type Future = BoxFuture<'static, Result<Self::Response, hyper::Error>>;
+
+    /// A closed connection fails the call itself, with an error that says so.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), hyper::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        self.0.send_request(request).boxed()
+    }
+}

@@ -1,0 +1,223 @@
+//! A client of an agent in another process.
+
+mod connection;
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures::{Stream, StreamExt, TryFutureExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tonic::{Response, Status, Streaming};
+
+use self::connection::Connection;
+use crate::actors::requests::Standing;
+use crate::agent::{decode_value, encode_input, with_callers_context};
+use crate::error::{Error, Result};
+use crate::home::{self, Home};
+use crate::logs::{Log, LogQuery};
+use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::ids::{JobId, JobRef, RequestId};
+use crate::model::info::{Info, Listing, Page, Prune, Pruned, Submitted};
+use crate::model::job::Job;
+use crate::model::request::Request;
+use crate::model::rerun::Rerun;
+use crate::model::spec::JobSpec;
+use crate::model::time::micros;
+use crate::services::convert::{all, each};
+use crate::services::proto::jobs_client::JobsClient;
+use crate::services::proto::node_client::NodeClient;
+use crate::services::proto::requests_client::RequestsClient;
+use crate::services::proto::{self, Empty};
+
+/// The agent is trusted, and a page of jobs with long commands is large.
+const LARGEST_ANSWER: usize = 256 << 20;
+
+/// One connection to a running agent. Each method does what the [`Agent`](crate::Agent)'s of the
+/// same name does. It needs a tokio runtime.
+///
+/// If the agent goes away, calls fail with [`Error::Unavailable`]; connect again to go on.
+#[derive(Clone)]
+pub struct Client(Connection);
+
+impl Client {
+    /// Connects to the agent of the default state directory.
+    pub async fn connect() -> Result<Self> {
+        Self::connect_to(Home::from_env()?.path()).await
+    }
+
+    /// Connects to the agent of this state directory.
+    pub async fn connect_to(home: impl AsRef<Path>) -> Result<Self> {
+        use std::io::ErrorKind::{ConnectionRefused, NotFound};
+        let home = Home::at(home.as_ref());
+        match home::connect(&home.socket()) {
+            Ok(socket) => Connection::over(socket).await.map(Self),
+            Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
+                Err(Error::Unavailable { problem: format!("no agent is running in {}", home.path().display()) })
+            }
+            Err(error) => Err(Error::System {
+                action: format!("reach an agent at {}", home.socket().display()),
+                cause: error.to_string(),
+            }),
+        }
+    }
+
+    fn jobs(&self) -> JobsClient<Connection> {
+        JobsClient::with_origin(self.0.clone(), connection::origin()).max_decoding_message_size(LARGEST_ANSWER)
+    }
+
+    fn calls(&self) -> RequestsClient<Connection> {
+        RequestsClient::with_origin(self.0.clone(), connection::origin()).max_decoding_message_size(LARGEST_ANSWER)
+    }
+
+    fn node(&self) -> NodeClient<Connection> {
+        NodeClient::with_origin(self.0.clone(), connection::origin())
+    }
+
+    /// Queues a job.
+    pub async fn submit(&self, spec: JobSpec) -> Result<Submitted> {
+        let spec = with_callers_context(spec)?;
+        // An oversized job gets its own message here, instead of gRPC's.
+        crate::model::admission::validate(&spec)?;
+        Ok(self.jobs().submit(proto::JobSpec::from(spec)).await?.into_inner().into())
+    }
+
+    /// How a job stands.
+    pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
+        self.jobs().get(wire(job)).await?.into_inner().try_into()
+    }
+
+    /// One page of jobs.
+    pub async fn list(&self, listing: Listing) -> Result<Page> {
+        self.jobs().list(proto::ListRequest::from(listing)).await?.into_inner().try_into()
+    }
+
+    /// Waits until a job is final.
+    pub async fn wait(&self, job: impl Into<JobRef>) -> Result<Job> {
+        self.jobs().wait(wire(job)).await?.into_inner().try_into()
+    }
+
+    /// Waits until no job is unfinished.
+    pub async fn wait_idle(&self) -> Result<()> {
+        done(self.jobs().wait_idle(Empty {}).await)
+    }
+
+    /// Cancels jobs, and waits until their processes are gone.
+    pub async fn cancel_many(&self, jobs: Vec<JobRef>, grace: Option<Duration>) -> Result<Vec<Job>> {
+        let request = proto::CancelRequest { jobs: each(jobs), all: false, grace_us: grace.map(micros) };
+        all(self.jobs().cancel(request).await?.into_inner().jobs)
+    }
+
+    /// Cancels every unfinished job. Returns those that have survivors.
+    pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
+        let request = proto::CancelRequest { jobs: Vec::new(), all: true, grace_us: grace.map(micros) };
+        all(self.jobs().cancel(request).await?.into_inner().jobs)
+    }
+
+    /// Queues a finished job again.
+    pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
+        let request = proto::RerunRequest {
+            job: Some(wire(job)),
+            failed_only: how.failed_only,
+            secrets: Some(how.secrets.into()),
+        };
+        Ok(self.jobs().rerun(request).await?.into_inner().into())
+    }
+
+    /// Changes an unfinished job's priority.
+    pub async fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
+        done(self.jobs().set_priority(proto::SetPriorityRequest { id: job.0, priority }).await)
+    }
+
+    /// Each change of a job's state, from when this returns.
+    pub async fn events(&self) -> Result<impl Stream<Item = Result<Job>> + Send + use<>> {
+        self.jobs().events(Empty {}).await.map(items).map_err(Error::from)
+    }
+
+    /// A job's log.
+    pub fn log(&self, job: impl Into<JobRef>, query: LogQuery) -> Log {
+        let (mut jobs, request) = (self.jobs(), proto::LogsRequest { job: Some(wire(job)), query: Some(query.into()) });
+        Log::new(async move { Ok(items(jobs.logs(request).await?)) }.try_flatten_stream())
+    }
+
+    /// Removes finished jobs and their logs.
+    pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        let request = proto::PruneRequest { older_than_us: micros(which.older_than), snapshots: which.snapshots };
+        Ok(self.jobs().prune(request).await?.into_inner().into())
+    }
+
+    /// Calls a named handler.
+    pub async fn request(&self, name: &str, input: &impl Serialize) -> Result<RequestId> {
+        let request = proto::CallRequest { name: name.into(), input_json: encode_input(input)?.to_string() };
+        Ok(self.calls().submit(request).await?.into_inner().id.parse()?)
+    }
+
+    /// Waits for a request's value.
+    pub async fn request_value<O: DeserializeOwned>(&self, id: RequestId) -> Result<O> {
+        let mut request = self.calls().wait(proto::RequestId { id: id.to_string() }).await?.into_inner();
+        decode_value(Standing { value: request.value_json.take(), request: request.try_into()? })
+    }
+
+    /// Unfinished requests and the latest finished ones, oldest first.
+    pub async fn requests(&self) -> Result<Vec<Request>> {
+        all(self.calls().list(Empty {}).await?.into_inner().requests)
+    }
+
+    /// Cancels a request, and waits until it is over.
+    pub async fn cancel_request(&self, id: RequestId) -> Result<Request> {
+        self.calls().cancel(proto::RequestId { id: id.to_string() }).await?.into_inner().try_into()
+    }
+
+    /// A request's log.
+    pub fn request_log(&self, id: RequestId, query: LogQuery) -> Log {
+        let (mut calls, request) =
+            (self.calls(), proto::RequestLogsRequest { id: id.to_string(), query: Some(query.into()) });
+        Log::new(async move { Ok(items(calls.logs(request).await?)) }.try_flatten_stream())
+    }
+
+    /// How the agent stands.
+    pub async fn info(&self) -> Result<Info> {
+        self.node().get_info(Empty {}).await?.into_inner().try_into()
+    }
+
+    /// Stops or resumes the starting of jobs.
+    pub async fn set_paused(&self, paused: bool) -> Result<()> {
+        done(self.node().set_paused(proto::SetPausedRequest { paused }).await)
+    }
+
+    /// Sets autostop or turns it off.
+    pub async fn set_autostop(&self, change: AutostopChange, hooks: Option<Vec<Hook>>) -> Result<()> {
+        let (change, replace_hooks) = (Some(change.into()), hooks.is_some());
+        done(
+            self.node()
+                .set_autostop(proto::SetAutostopRequest {
+                    change,
+                    replace_hooks,
+                    hooks: each(hooks.unwrap_or_default()),
+                })
+                .await,
+        )
+    }
+
+    /// Runs the preemption hooks.
+    pub async fn preempted(&self) -> Result<()> {
+        done(self.node().preempted(Empty {}).await)
+    }
+
+    /// Tells the agent to stop. Running jobs go on.
+    pub async fn begin_shutdown(&self) -> Result<()> {
+        done(self.node().shutdown(Empty {}).await)
+    }
+}
+
+fn wire(job: impl Into<JobRef>) -> proto::JobRef {
+    job.into().into()
+}
+
+fn done(answer: Result<Response<Empty>, Status>) -> Result<()> {
+    answer.map(drop).map_err(Error::from)
+}
+
+fn items<P: TryInto<T, Error = Error>, T>(stream: Response<Streaming<P>>) -> impl Stream<Item = Result<T>> {
+    stream.into_inner().map(|item| item?.try_into())
+}

@@ -1,0 +1,64 @@
+//! Serving on the agent's Unix socket.
+
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tokio_stream::wrappers::UnixListenerStream;
+
+use super::proto::jobs_server::JobsServer;
+use super::proto::node_server::NodeServer;
+use super::proto::requests_server::RequestsServer;
+use crate::agent::Agent;
+use crate::error::{Doing, Result};
+use crate::home;
+
+const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// tonic waits for every connection without a deadline, so this is the deadline.
+const FAREWELL: Duration = Duration::from_millis(200);
+/// Out of descriptors, `accept` fails at once, again and again.
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+/// Serves until the agent begins to shut down.
+pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
+    let listener = tokio::net::UnixListener::from_std(listener).doing("listen")?;
+    let callers = UnixListenerStream::new(listener).filter_map(async |accepted| match accepted {
+        Ok(caller) => caller
+            .peer_cred()
+            .is_ok_and(|peer| home::may_connect(peer.uid()))
+            .then_some(Ok::<_, std::io::Error>(caller)),
+        Err(error) => {
+            tracing::warn!(%error, "cannot accept a client");
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            None
+        }
+    });
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let services = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet.v1.Node"];
+    let report = async |status| {
+        for service in services {
+            health.set_service_status(service, status).await;
+        }
+    };
+    report(tonic_health::ServingStatus::Serving).await;
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+        builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let serving = tonic::transport::Server::builder()
+        .max_frame_size(Some(1 << 20))
+        .add_service(JobsServer::new(agent.clone()))
+        .add_service(RequestsServer::new(agent.clone()))
+        .add_service(NodeServer::new(agent.clone()))
+        .add_service(health_service)
+        .add_service(reflection().build_v1().doing("describe the API")?)
+        .add_service(reflection().build_v1alpha().doing("describe the API")?)
+        .serve_with_incoming_shutdown(callers, async {
+            agent.actors_stopped().await;
+            report(tonic_health::ServingStatus::NotServing).await;
+        });
+    tokio::select! {
+        served = serving => served.doing("serve the API"),
+        () = async { agent.actors_stopped().await; tokio::time::sleep(FAREWELL).await } => Ok(()),
+    }
+}
