@@ -1,0 +1,9 @@
+//! The actors, driven directly, with stand-ins for those they talk to.
+
+mod cascade;
+mod commits;
+mod gate;
+mod panics;
+mod rig;
+mod stand_in;
+mod ticker;

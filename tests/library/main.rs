@@ -1,0 +1,7 @@
+//! The agent embedded in a program, and the client of one.
+
+mod embedding;
+mod fixture;
+mod jobs;
+mod policy;
+mod socket;

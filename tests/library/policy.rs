@@ -1,0 +1,59 @@
+//! An embedded admin policy. Anything but a clear yes is a no.
+
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+use headlet::{Error, JobSpec, Listing, Operation, OperationName, Settings};
+
+use crate::fixture::{Embedded, in_time};
+
+fn on_launch(
+    review: impl Fn(&mut JobSpec) -> Result<(), String> + Send + Sync + 'static,
+) -> impl Fn(&mut Operation) -> Result<(), String> + Send + Sync + 'static {
+    move |operation| if let Operation::Launch { job } = operation { review(job) } else { Ok(()) }
+}
+
+async fn refusal(agent: &Embedded) -> String {
+    let answer = in_time(agent.submit(JobSpec::shell("true"))).await;
+    assert!(agent.list(Listing::default()).await.unwrap().jobs.is_empty());
+    match answer {
+        Err(Error::Rejected { operation: OperationName::JobsLaunch, message }) => message,
+        other => panic!("not rejected: {other:?}"),
+    }
+}
+
+#[tokio::test]
+async fn a_policy_amends_a_job() {
+    let policy = on_launch(|job| {
+        job.tasks[0].env.set("TEAM", "vision");
+        Ok(())
+    });
+    let agent = Embedded::with(|builder| builder.policy(policy));
+    assert_eq!(in_time(agent.output_of(JobSpec::shell("echo $TEAM"))).await, b"vision\n");
+}
+
+#[tokio::test]
+async fn a_policy_rejects_with_its_own_message() {
+    let agent = Embedded::with(|builder| builder.policy(on_launch(|_| Err("not today".into()))));
+    assert_eq!(refusal(&agent).await, "not today");
+}
+
+#[tokio::test]
+async fn a_policy_that_panics_refuses() {
+    let agent = Embedded::with(|builder| builder.policy(on_launch(|_| panic!("on purpose"))));
+    assert!(refusal(&agent).await.contains("panicked"));
+}
+
+#[tokio::test]
+async fn a_policy_that_hangs_refuses_and_does_not_hold_up_shutdown() {
+    let (hold, held) = mpsc::channel::<()>();
+    let held = Mutex::new(held);
+    let policy = on_launch(move |_| held.lock().unwrap().recv().map_err(|error| error.to_string()));
+    let mut settings = Settings::default();
+    settings.policy_timeout = Some(Duration::from_millis(100));
+    let agent = Embedded::with(|builder| builder.settings(settings).policy(policy));
+    // Dropped before the agent, so that a failure here ends the test.
+    let _hold = hold;
+    assert!(refusal(&agent).await.contains("no answer"));
+    in_time(agent.shutdown()).await.unwrap();
+}
