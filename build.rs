@@ -1,14 +1,33 @@
-//! Compiles the gRPC definitions, with no `protoc` to install.
+//! Compiles the gRPC definitions, with no `protoc` to install, and links the binary to start fast.
 
-use std::path::PathBuf;
+use std::env::var;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
-    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    let out = PathBuf::from(var("OUT_DIR")?);
     let descriptors = protox::compile(["headlet/v1/headlet.proto"], ["proto"])?;
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure().build_transport(false).bytes(".headlet.v1.LogPart.data").compile_fds(descriptors)?;
+
+    let is_static = var("CARGO_CFG_TARGET_FEATURE").is_ok_and(|features| features.contains("crt-static"));
+    if var("TARGET")? == var("HOST")? && var("CARGO_CFG_TARGET_ENV")? == "gnu" && !is_static {
+        link_for_a_fast_start();
+    }
     Ok(())
+}
+
+/// Most of a command's time is the loader's. A fixed address spares it the relocations, and a
+/// built-in unwinder one library. libc stays shared, because NVIDIA's library is loaded beside it.
+/// This is done here, and not in Cargo's configuration, so that `cargo install` does it too.
+fn link_for_a_fast_start() {
+    println!("cargo:rustc-link-arg-bins=-no-pie");
+    let Ok(found) = Command::new("cc").arg("-print-file-name=libgcc_eh.a").output() else { return };
+    let unwinder = String::from_utf8_lossy(&found.stdout);
+    if Path::new(unwinder.trim()).is_absolute() {
+        println!("cargo:rustc-link-arg-bins=-Wl,--whole-archive,{},--no-whole-archive", unwinder.trim());
+    }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient};
 use tokio::sync::oneshot;
-use tracing::{debug, info_span};
+use tracing::{debug, debug_span};
 
 use super::reaper::{Fact, Order, Origin, Reapers, Report};
 use super::{Reply, ask};
@@ -142,7 +142,7 @@ impl Requests {
         let room = self.room.entry(lane).or_default();
         *room = room.checked_sub(1).ok_or(Error::PoolFull { lane })?;
         let id = RequestId::from_random(random::bits());
-        let span = info_span!(parent: None, "request", %id, operation = name);
+        let span = debug_span!(parent: None, "request", %id, operation = name);
         span.in_scope(|| debug!("accepted"));
         let log = Some(self.home.request_log(id).into());
         let task = Task {

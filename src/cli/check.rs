@@ -6,7 +6,7 @@ use super::job_args::Variables;
 use super::output::{self, Fields, Outcome, note};
 use crate::model::admission;
 use crate::model::time::brief;
-use crate::{AutostopChange, Layout, TaskFile, TaskFileOptions, TaskSpec, Workdir};
+use crate::{AutostopChange, Layout, TaskFile, TaskFileOptions, TaskSpec, Workdir, snapshot};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet check task.yaml")]
@@ -25,8 +25,9 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
         TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
     admission::validate(&spec)?;
     notes.iter().for_each(note);
+    let spec = spec.each_task(hide_secrets);
     if json {
-        return output::json(&spec.each_task(|task| task.secrets = task.secrets.blanked()));
+        return output::json(&spec);
     }
     let mut fields = Fields::default();
     fields.maybe("name", spec.name.as_ref());
@@ -53,6 +54,15 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
         describe(task, &mut fields);
     }
     fields.print()
+}
+
+fn hide_secrets(task: &mut TaskSpec) {
+    task.secrets = task.secrets.blanked();
+    if let Some(Workdir::Git { url, .. }) = &mut task.workdir
+        && let Some(credentials) = snapshot::credentials(url)
+    {
+        *url = url.replacen(credentials, "", 1);
+    }
 }
 
 fn describe(task: &TaskSpec, fields: &mut Fields) {

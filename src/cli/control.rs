@@ -68,8 +68,9 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) 
         }
         connected => connected?,
     };
-    let agent = Process::open_if(client.info().await?.pid as i32, |stat| stat.comm == "headlet");
-    let code = if cancel { cancel::report(&client.cancel_all(None).await?) } else { 0 };
+    let info = client.info().await?;
+    let agent = Process::open_if(info.pid as i32, |stat| stat.comm == "headlet");
+    let code = if cancel && info.load.unfinished > 0 { cancel::report(&client.cancel_all(None).await?) } else { 0 };
     match client.begin_shutdown().await {
         Ok(()) | Err(Error::Unavailable { .. }) => drop(client),
         Err(error) => return Err(error.into()),

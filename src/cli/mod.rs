@@ -38,6 +38,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Submit a job, stream its log, and exit with its code. Ctrl-C cancels it
     Run(job_args::JobArgs),

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use super::output::note;
 use crate::client::Client;
 use crate::error::{Doing, Error, Result};
-use crate::home::Home;
+use crate::home::{Home, env_path};
+use crate::process::MARKER;
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
 const RESTART_PATIENCE: Duration = Duration::from_secs(10);
@@ -94,7 +95,26 @@ impl Session {
         }
     }
 
+    /// An agent started from here would be a leftover of this job, and be ended with all its jobs.
+    fn is_inside_a_job(&self) -> bool {
+        env_path(MARKER).is_some_and(|worker| self.home.workers().join(worker).exists())
+    }
+
+    async fn await_agent_from_outside(&self) -> Result<Client> {
+        note("no agent is running, and a job cannot start its own; waiting for one");
+        loop {
+            tokio::time::sleep(LONGEST_PAUSE).await;
+            match self.running().await {
+                Err(Error::Unavailable { .. }) => {}
+                connected => return connected,
+            }
+        }
+    }
+
     async fn start_agent(&self) -> Result<Client> {
+        if self.is_inside_a_job() {
+            return self.await_agent_from_outside().await;
+        }
         self.home.create()?;
         // Racing commands take turns, and all but the first find an agent.
         let turn = self.home.open_private("start.lock")?;

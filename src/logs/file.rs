@@ -71,7 +71,7 @@ pub fn find_tail(path: &Path, start: u64, end: u64, mut lines: u64) -> io::Resul
         let length = (position - start).min(block.len() as u64);
         position -= length;
         file.read_exact_at(&mut block[..length as usize], position)?;
-        for (index, _) in block[..length as usize].iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+        for index in memchr::memrchr_iter(b'\n', &block[..length as usize]) {
             lines -= 1;
             if lines == 0 {
                 return Ok(Ok(position + index as u64 + 1));

@@ -29,10 +29,18 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
     require(helpers == 0 || (spec.layout == Layout::Parallel && helpers < spec.tasks.len()), || {
         "auxiliary tasks need a parallel pipeline with at least one primary task".into()
     })?;
-    spec.tasks.iter().try_for_each(task)
+    let base = spec.base_env.as_ref().map_or(0, |base| base.block().len());
+    spec.tasks.iter().try_for_each(|spec| task(spec, base))
 }
 
-fn task(task: &TaskSpec) -> Result<(), Error> {
+fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
+    // Each mount, the setup, the run and the clean-up are sent to the worker with their environment.
+    let env_bytes = base_env_bytes + 2 * (task.env.block().len() + task.secrets.block().len()) + 16 * 1024;
+    at_most(
+        "the environment's size times the number of steps",
+        (task.mounts.len() + 3) * env_bytes,
+        limits::TASK_BYTES,
+    )?;
     let run = match &task.run {
         Some(Command::Argv(argv)) => {
             require(!argv.is_empty(), || "the command is empty; give a program to run".into())?;

@@ -1,7 +1,7 @@
 //! A set of environment variables, kept as the block that `execve` takes.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, OsStr};
+use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
@@ -29,23 +29,15 @@ impl Environment {
         &self.0
     }
 
-    /// Each `NAME=value` entry.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = &CStr> {
-        let mut rest = self.block();
-        std::iter::from_fn(move || {
-            let entry = CStr::from_bytes_until_nul(rest).ok()?;
-            rest = &rest[entry.count_bytes() + 1..];
-            Some(entry)
-        })
+    /// Each `NAME=value` entry, with the NUL that ends it.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &[u8]> {
+        let mut start = 0;
+        memchr::memchr_iter(0, &self.0).map(move |end| &self.0[std::mem::replace(&mut start, end + 1)..=end])
     }
 
     /// Names and values, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
-        self.entries().filter_map(|entry| {
-            let entry = entry.to_bytes();
-            let equals = entry.iter().position(|&byte| byte == b'=')?;
-            Some((OsStr::from_bytes(&entry[..equals]), OsStr::from_bytes(&entry[equals + 1..])))
-        })
+        self.entries().filter_map(split)
     }
 
     /// The value of one variable.
@@ -69,12 +61,19 @@ impl Environment {
             return self.clone();
         }
         let hidden: Vec<&OsStr> = top.iter().map(|(name, _)| name).collect();
-        self.iter().filter(|(name, _)| !hidden.contains(name)).chain(top.iter()).collect()
+        self.edited(|name| hidden.contains(&name), top.block())
     }
 
     /// These variables, less those whose name `drop` accepts.
     pub fn without(&self, drop: impl Fn(&OsStr) -> bool) -> Self {
-        self.iter().filter(|(name, _)| !drop(name)).collect()
+        self.edited(drop, &[])
+    }
+
+    fn edited(&self, drop: impl Fn(&OsStr) -> bool, added: &[u8]) -> Self {
+        let mut block = Vec::with_capacity(self.0.len() + added.len());
+        let kept = self.entries().filter(|entry| split(entry).is_some_and(|(name, _)| !drop(name)));
+        kept.chain([added]).for_each(|bytes| block.extend_from_slice(bytes));
+        Self(block.into())
     }
 
     /// The same names, with empty values.
@@ -83,10 +82,15 @@ impl Environment {
     }
 }
 
+fn split(entry: &[u8]) -> Option<(&OsStr, &OsStr)> {
+    let equals = entry.iter().position(|&byte| byte == b'=')?;
+    Some((OsStr::from_bytes(&entry[..equals]), OsStr::from_bytes(&entry[equals + 1..entry.len() - 1])))
+}
+
 impl<K: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(K, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(variables: I) -> Self {
         fn until_nul(text: &OsStr) -> &[u8] {
-            CStr::from_bytes_until_nul(text.as_bytes()).map_or(text.as_bytes(), CStr::to_bytes)
+            &text.as_bytes()[..memchr::memchr(0, text.as_bytes()).unwrap_or(text.len())]
         }
         let mut block = Vec::new();
         for (name, value) in variables {

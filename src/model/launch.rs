@@ -15,10 +15,12 @@ const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// An interactive bash ignores TERM and chatters about job control, so it is silenced and the
 /// script runs in a subshell, which does neither. A TERM that came while `.bashrc` was being read
 /// ended only the outer shell, so the subshell checks for that before it starts.
-const WITH_BASHRC: &str = concat!(
-    r#"bash -i -c '(kill -0 $PPID 2>/dev/null || exit 143; eval "set --; $1") 2>&1' bash "$1" 2>/dev/null; "#,
-    "exit $?"
-);
+/// It then restores what `.bashrc` may not change: the directory, and each `HEADLET_KEPT_` variable.
+const WITH_BASHRC: &str = r#"bash -i -c '(
+kill -0 $PPID 2>/dev/null || exit 143
+for kept in ${!HEADLET_KEPT_@}; do export "${kept#HEADLET_KEPT_}=${!kept}"; unset $kept; done; unset kept
+builtin cd -- "$PWD" && eval "set --; $1"
+) 2>&1' bash "$1" 2>/dev/null; exit $?"#;
 
 /// Copies `$1` to `$2`, merging directories.
 const PLACE_MOUNT: &str = r#"if [ -d "$1" ]; then mkdir -p -- "$2" && cp -RPp -- "$1/." "$2"
@@ -35,8 +37,8 @@ pub fn attempt(spec: &JobSpec, id: AttemptId, gpus: &[String], log: OsText) -> O
     }
     let run_env = setup_env.overlaid(&visible.into_iter().collect());
 
-    let setting_up = |argv| Step { phase: Phase::Setup, argv, env: setup_env.clone() };
-    let running = |argv| Step { phase: Phase::Run, argv, env: run_env.clone() };
+    let setting_up = |argv| Step { phase: Phase::Setup, argv, env: kept_from_bashrc(task, &setup_env) };
+    let running = |argv| Step { phase: Phase::Run, argv, env: kept_from_bashrc(task, &run_env) };
     let place = |Mount { source, destination }: &Mount| {
         vec!["sh".into(), "-c".into(), PLACE_MOUNT.into(), "file_mounts".into(), source.clone(), destination.clone()]
     };
@@ -77,6 +79,16 @@ pub fn callback(spec: &JobSpec, id: AttemptId, status: &str) -> Option<Work> {
 pub fn script(script: OsText, cwd: OsText, env: Environment) -> Work {
     let steps = vec![Step { phase: Phase::Run, argv: bash(script), env }];
     Work::Programs(Programs { cwd, umask: None, steps, cleanup: None })
+}
+
+/// Adds a copy of each variable that the task or headlet set, for [`WITH_BASHRC`] to restore.
+fn kept_from_bashrc(task: &TaskSpec, env: &Environment) -> Environment {
+    if !task.skypilot {
+        return env.clone();
+    }
+    let names =
+        task.env.iter().chain(task.secrets.iter()).map(|(name, _)| name).chain(["PWD", VISIBLE_GPUS].map(OsStr::new));
+    env.overlaid(&names.filter_map(|name| Some((format!("HEADLET_KEPT_{}", name.display()), env.get(name)?))).collect())
 }
 
 fn directory(spec: &JobSpec, task: &TaskSpec) -> OsText {

@@ -6,6 +6,8 @@ use std::time::Duration;
 pub const ARGUMENT_BYTES: usize = 127 * 1024;
 pub const COMMAND_BYTES: usize = 1024 * 1024;
 pub const ENVIRONMENT_BYTES: usize = 1024 * 1024;
+/// Leaves room in a worker's largest message for the commands.
+pub const TASK_BYTES: usize = 12 * 1024 * 1024;
 pub const NAME_BYTES: usize = 256;
 pub const ARRAY_ELEMENTS: u64 = 1_000_000;
 pub const PIPELINE_TASKS: usize = 1000;

@@ -31,7 +31,7 @@ pub fn run(task: Task, mut on_stall: impl FnMut(&[crate::model::task::Survivor])
     let FromWorker::Hello { worker, .. } = protocol::receive(&socket)? else {
         return Err(io::Error::other("its worker could not be set up"));
     };
-    let (id, mut sessions, mut watched, mut asked) = (task.id, Vec::new(), caller, false);
+    let (id, mut session, mut watched, mut asked) = (task.id, None, caller, false);
     protocol::send(&socket, &ToWorker::Run(Box::new(task)))?;
     loop {
         let pidfd = watched.as_ref().and_then(Process::pidfd);
@@ -48,11 +48,11 @@ pub fn run(task: Task, mut on_stall: impl FnMut(&[crate::model::task::Survivor])
         order.iter().for_each(|order| drop(protocol::send(&socket, order)));
         match told.then(|| protocol::receive(&socket)) {
             Some(Ok(FromWorker::TreeEmpty(outcome))) => return Ok(outcome),
-            Some(Ok(FromWorker::Began(progress))) => sessions.push(progress.pid),
+            Some(Ok(FromWorker::Began(progress))) => session = Some(progress.pid),
             Some(Ok(FromWorker::Stalled(survivors))) => on_stall(&survivors),
             Some(Ok(_)) | None => {}
             Some(Err(_)) => {
-                let survivors = sweep::kill_remains(&worker, &sessions, Duration::from_secs(5));
+                let survivors = sweep::kill_remains(&worker, session, Duration::from_secs(5));
                 if !survivors.is_empty() {
                     on_stall(&survivors);
                 }

@@ -49,9 +49,9 @@ fn start_here(alone: SingleThreaded, step: &Step, marker: &CStr, output: Option<
     let argv = step.argv.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<Vec<_>, _>>()?;
     let argv: Vec<&CStr> = argv.iter().map(CString::as_c_str).collect();
     let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let is_marker =
-        |entry: &CStr| entry.to_bytes().strip_prefix(MARKER.as_bytes()).is_some_and(|rest| rest.starts_with(b"="));
-    let env: Vec<&CStr> = step.env.entries().filter(|entry| !is_marker(entry)).chain([marker]).collect();
+    let is_marker = |entry: &[u8]| entry.strip_prefix(MARKER.as_bytes()).is_some_and(|rest| rest.starts_with(b"="));
+    let inherited = step.env.entries().filter(|entry| !is_marker(entry));
+    let env: Vec<&CStr> = inherited.flat_map(CStr::from_bytes_until_nul).chain([marker]).collect();
     let program = find(OsStr::from_bytes(name.to_bytes()), step.env.get("PATH").unwrap_or(DEFAULT_PATH.as_ref()))?;
     let program = CString::new(program.as_os_str().as_bytes())?;
     match sys::spawn(alone, &program, &argv, &env, output) {

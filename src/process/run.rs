@@ -219,6 +219,11 @@ impl Run {
             Status::Signaled(KILL) | Status::Exited(KILLED_BELOW_A_SHELL) if unprovoked && around.oom.has_risen() => {
                 self.end = Some(End::Signaled { signal: KILL, out_of_memory: true });
             }
+            Status::Exited(code) if matches!(self.task.work, Work::Call(_)) => {
+                self.end = Some(End::Unknown {
+                    problem: format!("its process exited with code {code} before the handler returned"),
+                });
+            }
             Status::Exited(code) => self.end = Some(End::Exited(code)),
             Status::Signaled(signal) => self.end = Some(End::Signaled { signal, out_of_memory: false }),
         }

@@ -18,12 +18,12 @@ const BATCH: usize = 256;
 
 /// Kills until nothing is found, for at most `patience`. Returns what is left. This blocks.
 ///
-/// `sessions` must be known to have been the task's a moment ago: a session's id can be reused.
-pub fn kill_remains(worker: &WorkerId, sessions: &[i32], patience: Duration) -> Vec<Survivor> {
+/// `session` must be known to have been the task's a moment ago: a session's id can be reused.
+pub fn kill_remains(worker: &WorkerId, session: Option<i32>, patience: Duration) -> Vec<Survivor> {
     let give_up = Instant::now() + patience;
     loop {
         worker.cgroup.iter().for_each(|cgroup| drop(cgroup::kill(cgroup)));
-        let found = find(worker, sessions);
+        let found = find(worker, session);
         if found.is_empty() {
             worker.cgroup.iter().for_each(|cgroup| cgroup::remove(cgroup));
             return Vec::new();
@@ -59,7 +59,7 @@ pub fn bury_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) ->
     Ok(())
 }
 
-fn find(worker: &WorkerId, sessions: &[i32]) -> Vec<ProcessId> {
+fn find(worker: &WorkerId, session: Option<i32>) -> Vec<ProcessId> {
     let pids: HashSet<i32> = match &worker.cgroup {
         Some(cgroup) => cgroup::members(cgroup).into_iter().collect(),
         None => {
@@ -70,7 +70,7 @@ fn find(worker: &WorkerId, sessions: &[i32]) -> Vec<ProcessId> {
             };
             let (tree, younger) =
                 (Tree::now(), tree::all_processes().filter(|stat| stat.starttime >= worker.process.start_ticks));
-            let roots = younger.filter(|stat| sessions.contains(&stat.session) || is_marked(stat.pid));
+            let roots = younger.filter(|stat| session == Some(stat.session) || is_marked(stat.pid));
             roots
                 .flat_map(|root| tree.descendants(root.pid).into_iter().map(|below| below.pid).chain([root.pid]))
                 .collect()

@@ -1,11 +1,11 @@
 //! A worker: a subreaper that runs one task at a time, and outlives the agent while a job runs.
 
 use std::ffi::CString;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
@@ -19,10 +19,13 @@ use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::{MARKER, cgroup, identity, program};
 use crate::home::{self, Home};
 use crate::model::ids::{WorkerId, WorkerName};
-use crate::model::task::{Call, Outcome, Stop, Task, Work};
+use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
 
 /// Tells a worker to make its socket again, should someone have deleted it.
 pub const REBIND: Signal = Signal::SIGHUP;
+
+/// News is held back this long, so that a short task wakes the agent once and not twice.
+const NEWS_DELAY: Duration = Duration::from_millis(3);
 
 /// What a worker is born with.
 pub struct Birth<'a> {
@@ -51,6 +54,7 @@ struct Worker<'a> {
     run: Option<Run>,
     /// What an adopting agent must be told of the current task.
     told: Vec<FromWorker>,
+    news_due: Option<Instant>,
     runner: Option<Runner>,
     handlers: &'a Handlers,
     recycling: Recycling,
@@ -100,6 +104,7 @@ impl<'a> Worker<'a> {
             agent: None,
             run: None,
             told: Vec::new(),
+            news_due: None,
             runner: None,
             handlers,
             recycling,
@@ -110,7 +115,8 @@ impl<'a> Worker<'a> {
 
     fn work(&mut self) {
         while self.run.is_some() || (self.agent.is_some() && !self.leaving) {
-            let timeout = self.run.as_ref().and_then(Run::due).map(|due| due.saturating_duration_since(Instant::now()));
+            let due = self.run.as_ref().and_then(Run::due).into_iter().chain(self.news_due).min();
+            let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
             let listener = self.files.as_ref().map(|files| files.listener.as_fd());
             let sources = [
                 self.agent.as_ref().map(AsFd::as_fd),
@@ -254,24 +260,31 @@ impl<'a> Worker<'a> {
             while self.runner.is_none() && matches!(sys::reap(), Reaped::Child { .. }) {}
             return;
         };
-        let outcome = run.advance(&mut self.around);
-        for news in std::mem::take(&mut run.news) {
-            self.tell(&news);
+        if let Some(mut outcome) = run.advance(&mut self.around) {
+            // The tree is empty, so a runner has been reaped with the rest, perhaps with its answer unread.
+            if let Some(Ok(answer)) = self.runner.take().map(|runner| runner.answer()) {
+                outcome.end = End::Replied(answer.reply);
+            }
+            return self.finish(outcome);
+        }
+        let now = Instant::now();
+        if run.news.is_empty() || *self.news_due.get_or_insert(now + NEWS_DELAY) > now {
+            return;
+        }
+        let news = std::mem::take(&mut run.news);
+        self.tell(&news);
+        for news in news {
             self.told.retain(|old| std::mem::discriminant(old) != std::mem::discriminant(&news));
             self.told.push(news);
-        }
-        if let Some(outcome) = outcome {
-            // The tree is empty, so a runner has been reaped with the rest.
-            self.runner = None;
-            self.finish(outcome);
         }
     }
 
     fn finish(&mut self, outcome: Outcome) {
-        let Some(run) = self.run.take() else { return };
+        let Some(mut run) = self.run.take() else { return };
         self.has_outcome = run.task.is_durable() && self.record(&run.task, Some(outcome.clone())).is_ok();
         self.told.clear();
-        self.tell(&FromWorker::TreeEmpty(outcome));
+        run.news.push(FromWorker::TreeEmpty(outcome));
+        self.tell(&run.news);
     }
 
     fn record(&self, task: &Task, outcome: Option<Outcome>) -> io::Result<()> {
@@ -280,7 +293,9 @@ impl<'a> Worker<'a> {
     }
 
     /// A failure means that the agent has gone, which the next read shows.
-    fn tell(&self, message: &FromWorker) {
-        self.agent.iter().for_each(|agent| drop(protocol::send(agent, message)));
+    fn tell(&mut self, news: &[FromWorker]) {
+        self.news_due = None;
+        let frames: Vec<u8> = news.iter().flat_map(protocol::frame).collect::<Vec<_>>().concat();
+        let _ = self.agent.as_mut().map(|agent| agent.write_all(&frames));
     }
 }

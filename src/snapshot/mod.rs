@@ -17,6 +17,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use self::copy::Copier;
+#[cfg(feature = "cli")]
+pub use self::git::credentials;
 pub use self::layout::plan;
 use self::progress::Progress;
 use crate::error::{Doing, Error, Result};

@@ -29,7 +29,7 @@ fn choices(resources: &str) -> Vec<String> {
 }
 
 fn pairs(variables: &Environment) -> Vec<String> {
-    variables.entries().map(|entry| entry.to_string_lossy().into()).collect()
+    variables.iter().map(|(name, value)| format!("{}={}", name.display(), value.display())).collect()
 }
 
 #[test]

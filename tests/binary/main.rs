@@ -14,6 +14,7 @@ mod cancel;
 mod commands;
 mod containment;
 mod dependencies;
+mod gpu_discovery;
 mod logs;
 mod policy;
 mod reapers;

@@ -51,7 +51,5 @@ fn a_policy_that_crashes_babbles_or_hangs_refuses() {
         let sandbox = with_policy(script).with("HEADLET_POLICY_TIMEOUT", "500ms");
         sandbox.headlet(&["submit", "--", "true"]).refused(&["policy"]);
         assert_eq!(sandbox.jobs(), json!([]));
-        // This policy would also refuse the cancel in `shutdown --cancel`.
-        sandbox.shut_down();
     }
 }

@@ -28,6 +28,23 @@ run: |
 }
 
 #[test]
+fn bashrc_changes_neither_the_gpus_nor_the_directory_nor_the_envs() {
+    let sandbox = with_task(
+        "resources: {accelerators: 'T4:1'}\nenvs: {A: \"it's\"}\nrun: echo $CUDA_VISIBLE_DEVICES $A $B *.yaml\n",
+    )
+    .with("HEADLET_GPUS", "7=T4");
+    std::fs::write(sandbox.home().join(".bashrc"), "export CUDA_VISIBLE_DEVICES=0 A=other B=kept; cd /\n").unwrap();
+    assert_eq!(sandbox.headlet(&["run", "task.yaml"]).ok(), "7 it's kept task.yaml\n");
+}
+
+#[test]
+fn check_hides_a_token_in_a_git_address() {
+    let sandbox =
+        with_task("secrets: {TOKEN: hunter2}\nworkdir: {url: 'https://me:$TOKEN@git.example/repo'}\nrun: ls\n");
+    assert_contains(&sandbox.headlet(&["check", "task.yaml"]).ok(), "https://git.example/repo");
+}
+
+#[test]
 fn flags_override_the_file() {
     let sandbox = with_task("name: filed\nresources: {cpus: 64}\nenvs: {A: filed}\nrun: echo $A\n");
     assert_eq!(

@@ -27,6 +27,8 @@ use crate::{clock, machine};
 
 /// If the machine is still up this long after a stop that reported success, it is open again.
 const STOP_TAKES_AT_MOST: Duration = Duration::from_secs(600);
+/// The command that started the agent may be a submit or `autostop --off`, and must be heard first.
+const PAUSE_AFTER_START: Duration = Duration::from_secs(1);
 const LOOK_FOR_RESUME_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Message)]
@@ -111,6 +113,7 @@ impl Autostop {
         if saved.boot != boot {
             saved = Saved { boot, countdown: Countdown::default(), hooks_ran: false, ..saved };
         }
+        let pause = saved.rule.as_ref().map_or(Duration::ZERO, |rule| rule.idle.min(PAUSE_AFTER_START));
         Self {
             peers,
             saved,
@@ -120,7 +123,7 @@ impl Autostop {
             pending: None,
             expected: None,
             failures: 0,
-            not_before: Duration::ZERO,
+            not_before: clock::uptime() + pause,
             last_failure: None,
         }
     }

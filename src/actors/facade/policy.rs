@@ -64,7 +64,13 @@ impl Reviewer {
         let program = match self {
             Self::Embedded(policy) => {
                 let policy = Arc::clone(policy);
-                let review = tokio::task::spawn_blocking(move || policy.review(&mut operation).map(|()| operation));
+                // A thread of its own: a shutdown would wait for one of the runtime's that hangs.
+                let (verdict, review) = tokio::sync::oneshot::channel();
+                let ask = move || verdict.send(policy.review(&mut operation).map(|()| operation)).is_ok();
+                std::thread::Builder::new()
+                    .name("headlet-policy".into())
+                    .spawn(ask)
+                    .map_err(|error| error.to_string())?;
                 return review.await.unwrap_or_else(|_| Err("it panicked".into()));
             }
             Self::Program(program) => OsText::from(program),

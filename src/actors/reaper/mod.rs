@@ -95,7 +95,7 @@ impl Reapers for ReaperKit {
             worker: None,
             worker_id,
             cancel: None,
-            sessions: Vec::new(),
+            session: None,
         };
         watched::start_in(context, reaper).recipient()
     }
@@ -124,8 +124,8 @@ pub struct Reaper {
     worker: Option<Worker>,
     worker_id: Option<WorkerId>,
     cancel: Option<Cancel>,
-    /// The sessions of the task's steps.
-    sessions: Vec<i32>,
+    /// The current step's session. An earlier step's may be a stranger's by now.
+    session: Option<i32>,
 }
 
 impl Actor for Reaper {
@@ -179,17 +179,19 @@ impl Reaper {
         let Some(worker) = self.worker_id.clone() else { return };
         let name = worker.name;
         let autopsy = ask(&self.kit.pool, move |reply| PoolOrder::Autopsy { worker: name, reply });
-        let (task, owner, mut sessions) = (self.task, self.owner.clone(), self.sessions.clone());
+        let (task, owner, mut session) = (self.task, self.owner.clone(), self.session);
         let sweeping = async move {
             if let (Ok(Ok(found)), End::WorkerDied { signal, .. }) =
                 (tokio::time::timeout(AUTOPSY_PATIENCE, autopsy).await, &mut end)
             {
                 *signal = found;
+                // Then the spawner has ended them all.
+                session.take_if(|_| found.is_some());
             }
             loop {
-                // Only on the first round is it recent news that those sessions were the task's.
-                let (worker, sessions) = (worker.clone(), std::mem::take(&mut sessions));
-                match unblock(move || sweep::kill_remains(&worker, &sessions, SWEEP_PATIENCE)).await {
+                // Only on the first round is it recent news that the session was the task's.
+                let (worker, session) = (worker.clone(), session.take());
+                match unblock(move || sweep::kill_remains(&worker, session, SWEEP_PATIENCE)).await {
                     Ok(survivors) if survivors.is_empty() => return end,
                     survivors => owner.do_send(Report { task, fact: Fact::Stalled(survivors.unwrap_or_default()) }),
                 }
@@ -267,7 +269,7 @@ impl Handler<WorkerEvent> for Reaper {
             (WorkerEvent::LeaseFailed(problem), Stage::Leasing) => self.never_started(Some(problem)),
             (WorkerEvent::Said(FromWorker::Began(progress)), Stage::Running) => {
                 debug!(pid = progress.pid, phase = ?progress.phase, "began");
-                self.sessions.push(progress.pid);
+                self.session = Some(progress.pid);
                 self.report(Fact::Began(progress));
             }
             (WorkerEvent::Said(FromWorker::Stalled(survivors)), Stage::Running) => {

@@ -159,8 +159,6 @@ impl Supervisor {
         self.watchers.job_gone(id.into());
         let reapers = self.reapers.extract_if(|attempt, _| attempt.job.id == id);
         reapers.for_each(|(_, reaper)| reaper.orders.do_send(Order::Release));
-        // No one was told of this id, so there need be no gap.
-        self.last_id.0 -= u64::from(self.last_id == id);
     }
 
     fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {

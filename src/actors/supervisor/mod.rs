@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Recipient, SpawnHandle, WrapFuture};
 use tokio::sync::broadcast;
-use tracing::{Span, debug, info_span};
+use tracing::{Span, debug, debug_span};
 
 use self::commits::{Outbox, Submission};
 pub use self::messages::*;
@@ -78,7 +78,7 @@ impl Actor for Supervisor {
 }
 
 pub fn job_span(job: JobRef) -> Span {
-    info_span!(parent: None, "job", id = %job)
+    debug_span!(parent: None, "job", id = %job)
 }
 
 impl Supervisor {
@@ -242,7 +242,7 @@ impl Handler<Report> for Supervisor {
             }
             Fact::Began(progress) => self.table.progress(attempt, progress),
             Fact::Stalled(survivors) => {
-                reaper.span.in_scope(|| tracing::warn!(?survivors, "KILL has not emptied the tree"));
+                tracing::warn!(job = %attempt.job, ?survivors, "KILL has not emptied the tree");
                 self.table.stall(attempt, &survivors);
             }
             Fact::Finished(outcome) => self.finish(attempt, &outcome),

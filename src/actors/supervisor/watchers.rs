@@ -7,9 +7,11 @@ use crate::actors::Reply;
 use crate::model::ids::JobRef;
 use crate::model::job::Job;
 
+type Watcher = (Until, Reply<Option<Job>>);
+
 #[derive(Default)]
 pub struct Watchers {
-    by_job: BTreeMap<JobRef, Vec<(Until, Reply<Option<Job>>)>>,
+    by_job: BTreeMap<JobRef, Vec<Watcher>>,
     for_idle: Vec<Reply<()>>,
 }
 

@@ -56,8 +56,9 @@ impl Member {
 impl Table {
     pub(super) fn start_next(&mut self, now: Now) -> bool {
         let held_after = |first: Rank| {
-            let later =
-                self.grants.iter().filter(|(job, _)| self.jobs.get(&job.id).is_some_and(|live| live.rank() > first));
+            let later = self.grants.iter().filter(|(job, _)| {
+                self.jobs.get(&job.id).is_some_and(|live| live.rank() > first || live.must_finish())
+            });
             later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
         };
         let Some((id, grant)) = self.queue.decide(&self.ledger, held_after) else { return false };

@@ -57,7 +57,14 @@ impl LiveJob {
     }
 
     pub fn rank(&self) -> Rank {
-        Rank::new(self.whole.job.priority, self.whole.job.id)
+        let job = &self.whole.job;
+        Rank::new(if self.must_finish() { i32::MAX } else { job.priority }, job.id)
+    }
+
+    /// Auxiliary tasks give nothing back until the primary ones are over, so once such a pipeline
+    /// has begun, a job that waits for its resources must not stand in the way of the rest of it.
+    pub fn must_finish(&self) -> bool {
+        self.whole.job.started_at.is_some() && self.plan.tasks.iter().any(|task| task.auxiliary.is_some())
     }
 
     pub fn reference(&self, index: u32) -> JobRef {

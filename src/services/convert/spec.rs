@@ -163,7 +163,7 @@ impl TryFrom<proto::TaskSpec> for TaskSpec {
 
 impl From<Environment> for proto::Environment {
     fn from(variables: Environment) -> Self {
-        Self { entries: variables.entries().map(|entry| entry.to_bytes().into()).collect() }
+        Self { entries: variables.entries().map(|entry| entry[..entry.len() - 1].into()).collect() }
     }
 }
 

@@ -202,6 +202,18 @@ fn auxiliary_tasks_end_after_the_primary_ones() {
 }
 
 #[test]
+fn two_pipelines_with_auxiliaries_do_not_block_each_other() {
+    let mut world = World::new(3, "");
+    let busy = world.submit(job());
+    let mut spec = pipeline(Layout::Parallel, 2);
+    spec.tasks[0].auxiliary = Some(Duration::ZERO);
+    spec.tasks[1].resources.cpus = 2.into();
+    let [first, second] = [0, 5].map(|priority| world.submit(spec.clone().priority(priority)));
+    world.exit(busy, 0);
+    assert_eq!((world.state(first.member(1)), world.state(second)), (Running, Pending));
+}
+
+#[test]
 fn news_of_an_old_attempt_is_ignored() {
     let mut world = World::new(1, "");
     let id = world.submit(job().retries(1));
