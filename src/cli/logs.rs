@@ -1,8 +1,18 @@
 //! `headlet logs`.
 
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+
 use super::output::{self, Failure, Outcome};
 use super::session::Session;
-use crate::{Job, JobRef, LogPart, LogQuery};
+use crate::logs::{Changes, Reader};
+use crate::{Error, Job, JobRef, LogPart, LogQuery};
+
+/// A log that has come through the agent for this long, or this much, is read from its file
+/// instead. That halves the copying and the wake-ups, but is not worth setting up for less.
+const LONG_ENOUGH: Duration = Duration::from_millis(100);
+const LARGE_ENOUGH: usize = 64 * 1024;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet logs 7 --follow --tail 20")]
@@ -24,6 +34,13 @@ pub async fn run(session: &Session, Args { id, follow, tail, attempt }: Args) ->
     copy(session, id, LogQuery { offset: 0, tail, attempt, follow }, output::write).await.map(|_| 0)
 }
 
+enum Relayed {
+    ToTheEnd(Option<Box<Job>>),
+    /// The rest is to be read from the file.
+    InPart,
+    Refused(Failure),
+}
+
 /// Hands the log to `out`, going on from the same byte if the agent is restarted. Returns how the
 /// job ended, if it was followed.
 pub async fn copy(
@@ -32,20 +49,40 @@ pub async fn copy(
     mut query: LogQuery,
     mut out: impl FnMut(&[u8]) -> Result<(), Failure>,
 ) -> Result<Option<Job>, Failure> {
-    let copied = session.wait(async |client| {
+    let (began, path, changes) = (Instant::now(), session.home.job_log(job), Changes::default());
+    // An array or a pipeline has no one file, and the user's inotify instances may have run out.
+    let can_watch = std::cell::LazyCell::new(|| path.exists() && changes.subscribe(&path).is_watching());
+    let relayed = session.wait(async |client| {
         let mut log = client.log(job, query);
         while let Some(part) = log.next().await {
-            match part? {
-                LogPart::Bytes { offset, data } => {
-                    (query.offset, query.tail) = (offset + data.len() as u64, None);
-                    if let Err(failure) = out(&data) {
-                        return Ok(Err(failure));
-                    }
-                }
-                LogPart::Ended(job) => return Ok(Ok(Some(*job))),
+            let (offset, data) = match part? {
+                LogPart::Bytes { offset, data } => (offset, data),
+                LogPart::Ended(job) => return Ok(Relayed::ToTheEnd(Some(job))),
+            };
+            (query.offset, query.tail) = (offset + data.len() as u64, None);
+            if let Err(failure) = out(&data) {
+                return Ok(Relayed::Refused(failure));
+            }
+            if query.follow && (data.len() >= LARGE_ENOUGH || began.elapsed() >= LONG_ENOUGH) && *can_watch {
+                return Ok(Relayed::InPart);
             }
         }
-        if query.follow { Err(crate::Error::stopped()) } else { Ok(Ok(None)) }
+        if query.follow { Err(Error::stopped()) } else { Ok(Relayed::ToTheEnd(None)) }
     });
-    copied.await?
+    match relayed.await? {
+        Relayed::ToTheEnd(ended) => return Ok(ended.map(|job| *job)),
+        Relayed::Refused(failure) => return Err(failure),
+        Relayed::InPart => {}
+    }
+    let (sender, mut parts) = mpsc::channel(1);
+    let mut reader = Reader { out: sender, changes: changes.clone(), base: 0, position: query.offset };
+    let (file, ended) = (path.clone(), session.wait(async |client| client.wait(job).await));
+    let reading = async move { Ok(Some(reader.follow_file(file, ended).await?)) };
+    let writing = async {
+        while let Some(Ok(LogPart::Bytes { data, .. })) = parts.recv().await {
+            out(&data)?;
+        }
+        Ok(())
+    };
+    futures::future::try_join(reading, writing).await.map(|(ended, ())| ended)
 }

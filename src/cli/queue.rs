@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::{Filter, Job, JobId, JobState, Listing};
 
 /// More than this is of no use on a screen, and would make a long queue slow to look at.
-const ROWS_BY_DEFAULT: usize = 100;
+const ROWS_BY_DEFAULT: usize = 50;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet queue --all")]
@@ -16,7 +16,7 @@ pub struct Args {
     /// List finished jobs too
     #[arg(short, long)]
     all: bool,
-    /// List at most N [default: 100 for a table of unfinished jobs, otherwise all]
+    /// List at most N [default: 50 for a table of unfinished jobs, otherwise all]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
     /// Print a JSON array
