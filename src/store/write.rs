@@ -120,13 +120,15 @@ fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
     let (job, blob) = (&row.job, encode(row)?);
     if let Some(member) = job.member {
         return connection
-            .prepare_cached("REPLACE INTO members VALUES (?, ?, ?)")?
+            .prepare_cached("INSERT INTO members VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET row = ?3")?
             .execute(params![job.id.0, member, blob])
             .map(|_| false);
     }
     let standing = u8::from(job.state.is_final()) + u8::from(job.state.is_final() && job.state != JobState::Succeeded);
     let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), blob];
-    connection.prepare_cached("REPLACE INTO jobs VALUES (?, ?, ?, ?)")?.execute(values)?;
+    let sql =
+        "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET standing = ?2, ended_at = ?3, row = ?4";
+    connection.prepare_cached(sql)?.execute(values)?;
     if !job.state.is_final() || !connection.prepare_cached("SELECT 1 FROM secrets WHERE id = ?")?.exists([job.id.0])? {
         return Ok(false);
     }

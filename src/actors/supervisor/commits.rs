@@ -96,7 +96,10 @@ impl Supervisor {
             paused: outbox.paused,
         };
         let attempts = outbox.launches.iter().chain(outbox.callbacks.iter().map(|(attempt, _)| attempt));
-        let specs_for: HashSet<JobId> = attempts.map(|attempt| attempt.job.id).collect();
+        let needed: HashSet<JobId> = attempts.map(|attempt| attempt.job.id).collect();
+        // An array's elements share one spec, which need not be read for each of them.
+        self.specs.retain(|id, _| needed.contains(id));
+        let specs_for: HashSet<JobId> = needed.into_iter().filter(|id| !self.specs.contains_key(id)).collect();
         if batch.rows.is_empty() && batch.paused.is_none() && specs_for.is_empty() {
             return self.committed(outbox, Committed::default(), ctx);
         }
@@ -116,7 +119,9 @@ impl Supervisor {
 
     fn committed(&mut self, mut outbox: Outbox, Committed { duplicates, specs }: Committed, ctx: &mut Context<Self>) {
         duplicates.keys().for_each(|&id| self.withdraw(id, &mut outbox));
-        let spec_of = |attempt: AttemptId| specs.get(&attempt.job.id).cloned().unwrap_or_else(|| Err(Error::stopped()));
+        let mut known = std::mem::take(&mut self.specs);
+        known.extend(specs);
+        let spec_of = |attempt: AttemptId| known.get(&attempt.job.id).cloned().unwrap_or_else(|| Err(Error::stopped()));
         outbox.launches.iter().for_each(|&attempt| self.launch(attempt, spec_of(attempt)));
         outbox.releases.iter().for_each(|reaper| reaper.do_send(Order::Release));
         self.publish(&outbox, true);
@@ -128,6 +133,8 @@ impl Supervisor {
             let work = spec_of(attempt).ok().and_then(|spec| launch::callback(&spec, attempt, status));
             work.into_iter().for_each(|work| self.peers.callbacks.do_send(RunCallback { job: attempt.job, work }));
         }
+        known.retain(|id, spec| spec.is_ok() && self.table.is_unfinished((*id).into()));
+        self.specs = known;
         self.step(ctx);
     }
 

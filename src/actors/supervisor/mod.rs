@@ -33,6 +33,7 @@ use crate::model::job::JobState;
 use crate::model::limits;
 use crate::model::plan::{Dependency, Row};
 use crate::model::resources::Capacity;
+use crate::model::spec::JobSpec;
 use crate::model::table::{Effect, Table};
 use crate::model::task::Outcome;
 use crate::store::Recovered;
@@ -59,6 +60,8 @@ pub struct Supervisor {
     home: Home,
     last_id: JobId,
     reapers: HashMap<AttemptId, ReaperHandle>,
+    /// The specs that the last commit needed.
+    specs: HashMap<JobId, Result<Arc<JobSpec>>>,
     watchers: Watchers,
     outbox: Outbox,
     committing: Option<Outbox>,
@@ -92,6 +95,7 @@ impl Supervisor {
             home,
             last_id: recovered.last_id,
             reapers: HashMap::new(),
+            specs: HashMap::new(),
             watchers: Watchers::default(),
             outbox: Outbox::default(),
             committing: None,
