@@ -29,7 +29,9 @@ const SLOTS: usize = 2;
 fn main() -> ExitCode {
     let echo = |number: usize| Ok::<_, Infallible>(number);
     headlet::init_with(Handlers::new().handler("short", Lane::Short, echo).handler("long", Lane::Long, echo));
-    run().inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let result = run();
+    sandbox::remove_all();
+    result.inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn run() -> Result {

@@ -6,22 +6,32 @@ use std::process::{Command, Stdio};
 
 use headlet::JobSpec;
 use procfs::process::Process;
-use tempfile::TempDir;
 
 use crate::commands::until;
 use crate::{Result, processes};
 
 /// Dropping it ends whatever was started in it.
-pub struct Sandbox(TempDir);
+pub struct Sandbox(PathBuf);
+
+/// Holds every sandbox. `/tmp` is often in memory, where syncing is free.
+fn root() -> PathBuf {
+    format!("/var/tmp/headlet-peers-{}", std::process::id()).into()
+}
+
+/// Sandboxes are deleted only at the end: for a minute after many files are deleted, ext4 without a
+/// journal is slow to create others, and one contestant would pay for the last one's clean-up.
+pub fn remove_all() {
+    let _ = std::fs::remove_dir_all(root());
+}
 
 impl Sandbox {
     pub fn new() -> Result<Self> {
-        // `/tmp` is often in memory, where syncing is free.
-        Ok(Self(tempfile::Builder::new().prefix("peers-").rand_bytes(12).tempdir_in("/var/tmp")?))
+        std::fs::create_dir_all(root())?;
+        Ok(Self(tempfile::tempdir_in(root())?.keep()))
     }
 
     pub fn path(&self) -> &Path {
-        self.0.path()
+        &self.0
     }
 
     pub fn file(&self, name: &str) -> PathBuf {

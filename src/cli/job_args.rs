@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(
-    group = clap::ArgGroup::new("what").args(["script", "file", "argv"]).required(true),
+    group = clap::ArgGroup::new("what").args(["script", "files", "argv"]).required(true),
     after_help = "Examples:\n  headlet run -- python train.py\n  headlet submit --gpus 1 --array 0-99%4 -c 'python train.py $HEADLET_ARRAY_INDEX'\n  headlet submit task.yaml"
 )]
 pub struct JobArgs {
@@ -26,7 +26,8 @@ pub struct JobArgs {
     #[arg(short = 'c', value_name = "SCRIPT", allow_hyphen_values = true)]
     script: Option<OsString>,
     /// A SkyPilot task file
-    file: Option<PathBuf>,
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
     /// A program and its exact arguments
     #[arg(last = true, value_name = "PROGRAM")]
     argv: Vec<OsString>,
@@ -190,10 +191,13 @@ impl JobArgs {
     }
 
     fn work(&mut self, options: &TaskFileOptions) -> Result<JobSpec> {
-        let Some(file) = &self.file else {
+        let Some(file) = self.files.first() else {
             let spec = self.script.take().map_or_else(|| JobSpec::argv(&self.argv), JobSpec::shell);
             return Ok(spec.each_task(|task| (task.env, task.secrets) = (options.env.clone(), options.secrets.clone())));
         };
+        if self.files.len() > 1 {
+            return Err(Error::invalid("a job has one task file; to run a program with arguments, put `--` before it"));
+        }
         if !file.exists() && !file.extension().is_some_and(|extension| extension == "yaml" || extension == "yml") {
             let file = file.display();
             return Err(Error::invalid(format_args!(

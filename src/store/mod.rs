@@ -66,7 +66,7 @@ impl Database {
         let version = schema::version(&connection, &path)?;
         connection.set_db_config(no_checkpoint, false).doing(&action)?;
         let settings = "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA secure_delete = on;
-                        PRAGMA cache_size = -512; PRAGMA wal_autocheckpoint = 250; PRAGMA temp_store = memory";
+                        PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
         connection.set_prepared_statement_cache_capacity(32);
         let mut database = Self { connection, home: home.clone(), has_reserve: false };

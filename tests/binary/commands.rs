@@ -168,3 +168,9 @@ fn a_job_records_its_cpu_time_and_peak_memory() {
     let usage = &sandbox.wait(&next)["usage"];
     assert!(usage["peak_memory"].as_u64() < Some(64 << 20), "the worker's last job is counted: {usage}");
 }
+
+#[test]
+fn a_program_without_the_dashes_gets_a_hint() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "python", "train.py"]).refused(&["put `--` before it"]);
+}
