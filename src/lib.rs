@@ -25,6 +25,7 @@
 //! state can read the whole log.
 
 #![cfg_attr(not(test), warn(clippy::unwrap_used))]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some helpers serve only the commands"))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds and /proc");
