@@ -88,7 +88,9 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         let ended = until("the sandbox is empty", || {
             let left = self.processes()?;
-            left.iter().for_each(processes::kill);
+            // headlet's spawner goes by itself once its workers have, and removes their cgroups first.
+            let is_spawner = |process: &&Process| process.stat().is_ok_and(|stat| stat.comm == "headlet-spawner");
+            left.iter().filter(|process| !is_spawner(process)).for_each(processes::kill);
             Ok(left.is_empty())
         });
         if let Err(error) = ended {
