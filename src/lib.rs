@@ -73,6 +73,7 @@ pub use crate::model::request::{Request, RequestFailure, RequestState};
 pub use crate::model::rerun::Rerun;
 pub use crate::model::resources::{Capacity, Gpu, GpuRequest, Resources};
 pub use crate::model::spec::{Command, JobSpec, KillMode, Layout, Leftovers, Mount, RetryPolicy, TaskSpec, Workdir};
+pub use crate::model::summary::Summary;
 pub use crate::model::text::OsText;
 pub use crate::model::ticks::EventStatus;
 pub use crate::model::time::Timestamp;

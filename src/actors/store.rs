@@ -15,6 +15,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::info::Filter;
 use crate::model::job::Job;
 use crate::model::spec::JobSpec;
+use crate::model::summary::Summary;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 use crate::store::{Batch, Database, Duplicates, Setting};
@@ -75,6 +76,8 @@ queries! {
     ReadJob { job: JobRef } -> Job = |database| database.job(job);
     ReadJobs { filter: Filter, after: JobId, limit: usize } -> Vec<Job> =
         |database| database.rows(filter, after, limit).map(|rows| rows.into_iter().map(|row| row.job).collect());
+    ReadSummaries { filter: Filter, after: JobId, limit: usize } -> Vec<Summary> =
+        |database| database.summaries(filter, after, limit);
     ReadMembers { id: JobId, from: u32, limit: usize } -> Vec<Job> = |database| database.members(id, from, limit);
     ReadSpec { id: JobId } -> JobSpec = |database| database.spec(id);
     FindKey { key: String } -> Option<JobId> = |database| database.job_with_key(&key);

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use futures::{Stream, StreamExt};
+use futures::future::BoxFuture;
+use futures::{FutureExt, Stream, StreamExt};
 use tokio::sync::broadcast;
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
 use crate::actors::ask;
 use crate::actors::facade::Command;
-use crate::actors::store::{ReadJob, ReadJobs, ReadMembers};
+use crate::actors::store::{ReadJob, ReadJobs, ReadMembers, ReadSummaries};
 use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
 use crate::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
@@ -19,6 +20,7 @@ use crate::model::limits;
 use crate::model::plan::Cancel;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
+use crate::model::summary::Summary;
 
 /// Fills in the directory and the environment from this process, where the spec leaves them open.
 pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
@@ -66,6 +68,43 @@ impl Agent {
         let jobs =
             stored.into_iter().map(|job| self.0.view.freshen(job)).filter(|job| filter.accepts(job.state)).collect();
         Ok(Page { jobs, next })
+    }
+
+    /// A line for each job, in batches. [`Listing::limit`] bounds them all together, and 0 is no bound.
+    pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
+        let (agent, most) = (self.clone(), if listing.limit == 0 { usize::MAX } else { listing.limit });
+        let first = self.read_summaries(&listing, listing.after, most);
+        futures::stream::try_unfold((Some(first), most), move |(reading, left)| {
+            let (agent, listing) = (agent.clone(), listing.clone());
+            async move {
+                let Some(reading) = reading else { return Ok(None) };
+                let mut batch = reading.await?;
+                let left = left - batch.len();
+                // The store reads the next batch while this one is on its way.
+                let last = batch.last().filter(|_| batch.len() == limits::PAGE_JOBS && left > 0);
+                let next = last.map(|last| agent.read_summaries(&listing, Some(last.reference()), left));
+                for stored in batch.iter_mut().filter(|stored| !stored.state.is_final()) {
+                    agent.0.view.job(stored.reference()).inspect(|live| *stored = live.into());
+                }
+                batch.retain(|summary| listing.filter.accepts(summary.state));
+                Ok(Some((batch, (next, left))))
+            }
+        })
+    }
+
+    fn read_summaries(
+        &self,
+        listing: &Listing,
+        after: Option<JobRef>,
+        most: usize,
+    ) -> BoxFuture<'static, Result<Vec<Summary>>> {
+        let (filter, limit) = (listing.filter, most.min(limits::PAGE_JOBS));
+        if let Some(id) = listing.members_of {
+            let (agent, listing) = (self.clone(), Listing { after, limit, ..Listing::members(id) });
+            return async move { Ok(agent.list(listing).await?.jobs.iter().map(Summary::from).collect()) }.boxed();
+        }
+        let after = after.map(|after| after.id).unwrap_or_default();
+        ask(&self.0.store, move |reply| ReadSummaries { filter, after, limit, reply }).boxed()
     }
 
     /// Waits until a job is final, which is when its last process is gone.

@@ -19,6 +19,7 @@ mod run;
 mod session;
 mod status;
 mod submit;
+mod table;
 mod wait;
 
 use std::process::ExitCode;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::clock;
 use crate::error::Error;
 use crate::model::job::{Counts, Job, JobState};
-use crate::model::text::{printable, shorten};
+use crate::model::text::printable;
 use crate::model::time::{Timestamp, brief};
 
 /// The exit code, or why there is none.
@@ -59,33 +59,6 @@ pub fn line(text: impl Display) -> Outcome {
 
 pub fn json(value: &impl Serialize) -> Outcome {
     line(serde_json::to_string_pretty(value).map_err(Error::invalid)?)
-}
-
-/// Rows in aligned columns. On a terminal, the last column is cut to fit the window.
-pub fn table<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> Outcome {
-    let window = rustix::termios::tcgetwinsize(io::stdout())
-        .ok()
-        .map(|size| usize::from(size.ws_col))
-        .filter(|&width| width > 0);
-    let header = [header.map(String::from)];
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        header.iter().chain(rows).map(|row| printable(&row[column]).chars().count()).max().unwrap_or(0)
-    });
-    let room = window.map_or(usize::MAX, |window| {
-        window.saturating_sub(widths[..N - 1].iter().map(|width| width + 2).sum()).max(20)
-    });
-    let mut text = String::new();
-    for row in header.iter().chain(rows) {
-        for (cell, width) in row[..N - 1].iter().zip(widths) {
-            let cell = printable(cell);
-            text.push_str(&cell);
-            text.extend(std::iter::repeat_n(' ', width + 2 - cell.chars().count()));
-        }
-        text.push_str(&shorten(&printable(&row[N - 1]), room));
-        text.truncate(text.trim_end_matches(' ').len());
-        text.push('\n');
-    }
-    write(text.as_bytes()).map(|()| 0)
 }
 
 /// Lines of `name  value`.

@@ -1,9 +1,15 @@
 //! `headlet queue`.
 
+use std::pin::pin;
+
+use futures::TryStreamExt;
+
 use super::output::{self, Outcome, elapsed, note, progress};
 use super::session::Session;
+use super::table::Table;
 use crate::error::{Error, Result};
-use crate::{Filter, Job, JobId, JobState, Listing};
+use crate::model::text::shorten;
+use crate::{Client, Filter, Job, JobId, JobState, Listing, Summary};
 
 /// More than this is of no use on a screen, and would make a long queue slow to look at.
 const ROWS_BY_DEFAULT: usize = 50;
@@ -33,8 +39,17 @@ pub async fn run(session: &Session, Args { id, all, limit, json }: Args) -> Outc
         let jobs = jobs.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::invalid)?;
         return output::line(format_args!("[{}]", jobs.join(",\n")));
     }
-    let (rows, has_more) = list(session, listing, most, row).await?;
-    output::table(["ID", "NAME", "STATE", "TIME", "GPUS", "COMMAND"], &rows)?;
+    let tabulate = async |client: Client| {
+        let (mut table, mut found) = (Table::new(["ID", "NAME", "STATE", "TIME", "GPUS", "COMMAND"]), 0);
+        let mut batches = pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() }));
+        while let Some(batch) = batches.try_next().await? {
+            batch.iter().take(most.saturating_sub(found)).for_each(|job| add_row(&mut table, job));
+            found += batch.len();
+        }
+        Ok((table, found > most))
+    };
+    let (table, has_more) = session.call(tabulate).await?;
+    table.print()?;
     if has_more {
         note(format_args!("only the first {most} are shown; --limit N shows more"));
     }
@@ -62,15 +77,16 @@ pub async fn list<T>(
     }
 }
 
-fn row(job: Job) -> [String; 6] {
-    let mut lines = job.command.lines();
-    let mut command = lines.next().unwrap_or_default().to_owned() + if lines.next().is_some() { " …" } else { "" };
+fn add_row(table: &mut Table<6>, job: &Summary) {
     let reason = job.reason.as_ref().filter(|reason| *reason != job.state.as_str()).cloned();
-    let remark = job.members.as_ref().filter(|_| job.state != JobState::Pending).map(progress).or(reason);
-    if let Some(remark) = remark {
-        command = format!("{}  [{remark}]", crate::model::text::shorten(&command, 40));
-    }
-    let dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into());
-    let (time, gpus) = (dash(elapsed(job.started_at, job.ended_at)), dash(Some(job.gpus.join(","))));
-    [job.reference().to_string(), dash(job.name), job.state.as_str().into(), time, gpus, command]
+    let remark = job.members.as_deref().filter(|_| job.state != JobState::Pending).map(progress).or(reason);
+    let remarked = remark.map(|remark| format!("{}  [{remark}]", shorten(&job.command, 40)));
+    table.row([
+        &job.reference(),
+        &job.name.as_deref().unwrap_or_default(),
+        &job.state,
+        &elapsed(job.started_at, job.ended_at).unwrap_or_default(),
+        &job.gpus.join(","),
+        remarked.as_ref().unwrap_or(&job.command),
+    ]);
 }

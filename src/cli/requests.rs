@@ -2,6 +2,7 @@
 
 use super::output::{self, Outcome, elapsed, note};
 use super::session::Session;
+use super::table::Table;
 use crate::error::Error;
 use crate::{Client, LogPart, LogQuery, Request, RequestId, RequestState};
 
@@ -76,16 +77,10 @@ async fn list(client: &Client, all: bool, json: bool) -> Outcome {
     if json {
         return output::json(&requests);
     }
-    let row = |Request { id, name, subject, lane, state, failure, started_at, ended_at, .. }| {
-        let detail = failure.map(|failure: crate::RequestFailure| failure.to_string()).or(subject).unwrap_or_default();
-        [
-            id.to_string(),
-            name,
-            lane.to_string(),
-            state.to_string(),
-            elapsed(started_at, ended_at).unwrap_or_else(|| "-".into()),
-            detail,
-        ]
-    };
-    output::table(["ID", "NAME", "LANE", "STATE", "TIME", "DETAIL"], &requests.into_iter().map(row).collect::<Vec<_>>())
+    let mut table = Table::new(["ID", "NAME", "LANE", "STATE", "TIME", "DETAIL"]);
+    for Request { id, name, subject, lane, state, failure, started_at, ended_at, .. } in requests {
+        let detail = failure.map(|failure| failure.to_string()).or(subject).unwrap_or_default();
+        table.row([&id, &name, &lane, &state, &elapsed(started_at, ended_at).unwrap_or_default(), &detail]);
+    }
+    table.print()
 }

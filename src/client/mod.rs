@@ -23,6 +23,7 @@ use crate::model::job::Job;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
+use crate::model::summary::Summary;
 use crate::model::time::micros;
 use crate::services::convert::{all, each};
 use crate::services::proto::jobs_client::JobsClient;
@@ -90,6 +91,12 @@ impl Client {
     /// One page of jobs.
     pub async fn list(&self, listing: Listing) -> Result<Page> {
         self.jobs().list(proto::ListRequest::from(listing)).await?.into_inner().try_into()
+    }
+
+    /// A line for each job, in batches.
+    pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
+        let (mut jobs, request) = (self.jobs(), proto::ListRequest::from(listing));
+        async move { Ok(items(jobs.summaries(request).await?)) }.try_flatten_stream()
     }
 
     /// Waits until a job is final.

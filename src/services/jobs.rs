@@ -13,6 +13,7 @@ use crate::model::rerun::Rerun;
 #[tonic::async_trait]
 impl proto::jobs_server::Jobs for Agent {
     type EventsStream = Streamed<proto::Job>;
+    type SummariesStream = Streamed<proto::SummaryBatch>;
     type LogsStream = Streamed<proto::LogPart>;
 
     async fn submit(&self, request: Request<proto::JobSpec>) -> Answer<proto::Submitted> {
@@ -25,6 +26,10 @@ impl proto::jobs_server::Jobs for Agent {
 
     async fn list(&self, request: Request<proto::ListRequest>) -> Answer<proto::Page> {
         answer(self.list(request.into_inner().try_into()?).await)
+    }
+
+    async fn summaries(&self, request: Request<proto::ListRequest>) -> Answer<Self::SummariesStream> {
+        streamed(self.summaries(request.into_inner().try_into()?))
     }
 
     async fn wait(&self, request: Request<proto::JobRef>) -> Answer<proto::Job> {

@@ -123,7 +123,11 @@ impl Database {
 }
 
 pub fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {
-    rmp_serde::to_vec_named(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+    rmp_serde::to_vec_named(value).map_err(unencodable)
+}
+
+fn unencodable(error: rmp_serde::encode::Error) -> rusqlite::Error {
+    rusqlite::Error::ToSqlConversionFailure(error.into())
 }
 
 fn decode<T: DeserializeOwned>(row: &rusqlite::Row<'_>, column: usize) -> rusqlite::Result<T> {

@@ -11,6 +11,7 @@ use crate::model::info::Filter;
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
+use crate::model::summary::Summary;
 
 /// What a new agent starts from.
 #[derive(Debug, Default)]
@@ -68,17 +69,30 @@ impl Database {
 
     /// Whole jobs after this id, in order.
     pub fn rows(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Row>> {
+        self.column("row", filter, after, limit)
+    }
+
+    pub fn summaries(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Summary>> {
+        self.column("summary", filter, after, limit)
+    }
+
+    fn column<T: DeserializeOwned>(
+        &self,
+        name: &'static str,
+        filter: Filter,
+        after: JobId,
+        limit: usize,
+    ) -> Result<Vec<T>> {
         // SQLite uses a partial index only if the query repeats its condition.
-        let sql = match filter {
-            Filter::All => "SELECT row FROM jobs WHERE id > ? ORDER BY id LIMIT ?",
-            Filter::Unfinished => {
-                "SELECT row FROM jobs WHERE standing != 1 AND standing = 0 AND id > ? ORDER BY id LIMIT ?"
-            }
-            Filter::Unsuccessful => {
-                "SELECT row FROM jobs WHERE standing != 1 AND standing = 2 AND id > ? ORDER BY id LIMIT ?"
-            }
+        let condition = match filter {
+            Filter::All => "",
+            Filter::Unfinished => "standing != 1 AND standing = 0 AND",
+            Filter::Unsuccessful => "standing != 1 AND standing = 2 AND",
         };
-        self.select(sql, params![key(after), limit])
+        self.select(
+            &format!("SELECT {name} FROM jobs WHERE {condition} id > ? ORDER BY id LIMIT ?"),
+            params![key(after), limit],
+        )
     }
 
     /// A job's members from this index on, whether or not they have rows.

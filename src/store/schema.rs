@@ -9,9 +9,10 @@ use crate::error::{Doing, Error, Result};
 /// Step `n` takes format `n` to `n + 1`. A released step is never edited.
 ///
 /// `standing` is 0 while unfinished, 1 after success, and 2 after any other end. Every `row`, `spec`
-/// and `value` is MessagePack with named fields. Jobs from one shell share one environment.
+/// and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
+/// its row. Jobs from one shell share one environment.
 const MIGRATIONS: &[&str] = &["
-    CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, row BLOB NOT NULL);
+    CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, summary BLOB NOT NULL, row BLOB NOT NULL);
     CREATE INDEX jobs_not_succeeded ON jobs (standing) WHERE standing != 1;
     CREATE TABLE members (id INTEGER, member INTEGER, row BLOB NOT NULL, PRIMARY KEY (id, member)) WITHOUT ROWID;
     CREATE TABLE specs (id INTEGER PRIMARY KEY, environment INTEGER NOT NULL, snapshot BLOB, key TEXT, spec BLOB NOT NULL);

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Database, Setting, encode};
+use super::{Database, Setting, encode, unencodable};
 use crate::error::{Doing, Result};
 use crate::model::environment::Environment;
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
+use crate::model::summary::Summary;
 use crate::model::text::OsText;
 
 /// Everything that one sync makes durable.
@@ -125,9 +126,10 @@ fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
             .map(|_| false);
     }
     let standing = u8::from(job.state.is_final()) + u8::from(job.state.is_final() && job.state != JobState::Succeeded);
-    let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), blob];
-    let sql =
-        "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET standing = ?2, ended_at = ?3, row = ?4";
+    let summary = rmp_serde::to_vec(&Summary::from(job)).map_err(unencodable)?;
+    let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), summary, blob];
+    let sql = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)
+               ON CONFLICT DO UPDATE SET standing = ?2, ended_at = ?3, summary = ?4, row = ?5";
     connection.prepare_cached(sql)?.execute(values)?;
     if !job.state.is_final() || !connection.prepare_cached("SELECT 1 FROM secrets WHERE id = ?")?.exists([job.id.0])? {
         return Ok(false);

@@ -8,6 +8,7 @@ use crate::logs::{LogPart, LogQuery};
 use crate::model::ids::JobId;
 use crate::model::info::{Listing, Page, Pruned, Submitted};
 use crate::model::job::{Attempt, Counts, Job, Usage};
+use crate::model::summary::Summary;
 use crate::model::text::OsText;
 use crate::model::time::{Timestamp, micros};
 
@@ -168,6 +169,32 @@ impl TryFrom<proto::Page> for Page {
 
     fn try_from(proto::Page { jobs, next }: proto::Page) -> Result<Self> {
         Ok(Self { jobs: all(jobs)?, next: next.map(Into::into) })
+    }
+}
+
+impl From<Vec<Summary>> for proto::SummaryBatch {
+    fn from(batch: Vec<Summary>) -> Self {
+        let wire = |Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members }| {
+            let (started_at, ended_at) = (started_at.map(Timestamp::as_micros), ended_at.map(Timestamp::as_micros));
+            let (id, state, members) = (id.0, state.as_str().into(), members.map(|counts| (*counts).into()));
+            proto::Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members }
+        };
+        Self { jobs: batch.into_iter().map(wire).collect() }
+    }
+}
+
+impl TryFrom<proto::SummaryBatch> for Vec<Summary> {
+    type Error = Error;
+
+    fn try_from(batch: proto::SummaryBatch) -> Result<Self> {
+        let read =
+            |proto::Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members }| {
+                let (started_at, ended_at) =
+                    (started_at.map(Timestamp::from_micros), ended_at.map(Timestamp::from_micros));
+                let (id, state, members) = (JobId(id), state.parse()?, members.map(|counts| Box::new(counts.into())));
+                Ok(Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members })
+            };
+        batch.jobs.into_iter().map(read).collect()
     }
 }
 
