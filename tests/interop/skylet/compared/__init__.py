@@ -1,0 +1,1 @@
+"""Scenarios that are played against both servers, and how their replies may differ."""
