@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use prost::Message;
+use protox::file::{File, FileResolver};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
@@ -12,12 +13,27 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(["headlet/v1/headlet.proto"], ["proto"])?;
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure().build_transport(false).bytes(".headlet.v1.LogPart.data").compile_fds(descriptors)?;
+    if var("CARGO_FEATURE_SKYPILOT").is_ok() {
+        let files = ["autostop", "jobs", "managed_jobs", "serve"].map(|name| format!("skypilot/{name}.proto"));
+        let descriptors = protox::Compiler::with_file_resolver(Renaming).open_files(files)?.file_descriptor_set();
+        tonic_prost_build::configure().build_transport(false).compile_fds(descriptors)?;
+    }
 
     let is_static = var("CARGO_CFG_TARGET_FEATURE").is_ok_and(|features| features.contains("crt-static"));
     if var("TARGET")? == var("HOST")? && var("CARGO_CFG_TARGET_ENV")? == "gnu" && !is_static {
         link_for_a_fast_start();
     }
     Ok(())
+}
+
+/// SkyPilot has fields named `job_id` and `_job_id`, which would be one in Rust. Names are not on the wire.
+struct Renaming;
+
+impl FileResolver for Renaming {
+    fn open_file(&self, name: &str) -> Result<File, protox::Error> {
+        let source = std::fs::read_to_string(Path::new("proto").join(name)).map_err(protox::Error::new)?;
+        File::from_source(name, &source.replace(" _job_id ", " row_id "))
+    }
 }
 
 /// Most of a command's time is the loader's. A fixed address spares it the relocations, and a

@@ -25,7 +25,7 @@
 //! state can read the whole log.
 
 #![cfg_attr(not(test), warn(clippy::unwrap_used))]
-#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some helpers serve only the commands"))]
+#![cfg_attr(not(feature = "skypilot"), allow(dead_code, reason = "some helpers serve only the optional parts"))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds and /proc");
@@ -46,6 +46,8 @@ mod process;
 mod random;
 mod services;
 mod settings;
+#[cfg(feature = "skypilot")]
+mod skypilot;
 mod snapshot;
 mod store;
 mod taskfile;
@@ -91,8 +93,11 @@ pub mod internal {
     pub mod model {
         pub use crate::model::*;
     }
+    pub use crate::client::connection::{Connection, origin};
     pub use crate::home::Home;
     pub use crate::process::protocol;
     pub use crate::services::proto;
+    #[cfg(feature = "skypilot")]
+    pub use crate::skypilot::rpc::proto as skypilot;
     pub use crate::store::{Batch, Database, Recovered};
 }

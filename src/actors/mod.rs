@@ -17,7 +17,7 @@ pub mod watched;
 
 use actix::dev::ToEnvelope;
 use actix::{Actor, Addr, Handler, Message, Recipient};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Error, Result};
 
@@ -40,6 +40,12 @@ where
 {
     fn post(&self, message: M) {
         self.do_send(message);
+    }
+}
+
+impl<M> Mailbox<M> for mpsc::UnboundedSender<M> {
+    fn post(&self, message: M) {
+        let _ = self.send(message);
     }
 }
 

@@ -19,7 +19,6 @@ use crate::model::lanes::{Lane, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::plan::Cancel;
 use crate::model::request::{Request, RequestFailure, RequestState, result_of};
-use crate::model::spec::{KillMode, Leftovers};
 use crate::model::task::{End, Outcome, Task, Work};
 use crate::{clock, random};
 
@@ -145,15 +144,7 @@ impl Requests {
         let span = debug_span!(parent: None, "request", %id, operation = name);
         span.in_scope(|| debug!("accepted"));
         let log = Some(self.home.request_log(id).into());
-        let task = Task {
-            id: TaskId::Request(id),
-            work,
-            log,
-            timeout,
-            grace: GRACE,
-            kill_mode: KillMode::Tree,
-            leftovers: Leftovers::Kill,
-        };
+        let task = Task { log, timeout, ..Task::new(TaskId::Request(id), work, GRACE) };
         let reaper = self.reapers.start(task.id, Origin::Lease(Some(lane)), ctx.address().recipient(), span);
         let (state, submitted_at) = (RequestState::Pending, clock::wall());
         let request = Request {

@@ -94,5 +94,5 @@ async fn heartbeat(agent: &Agent, command: Option<&str>) -> Result<()> {
     let mut env: Environment = std::env::vars_os().collect();
     env.set("HEADLET_HEARTBEAT", serde_json::to_string(&info).doing("encode the heartbeat")?);
     let request = NewRequest::built_in(operation, Lane::Short, launch::script(command.into(), "/".into(), env));
-    request.within(Duration::from_secs(60)).run(&agent.0.requests.clone().recipient()).await.map(drop)
+    request.within(Duration::from_secs(60)).run(&agent.request_desk()).await.map(drop)
 }

@@ -154,11 +154,12 @@ impl Agent {
         Ok(stuck)
     }
 
-    fn order_cancel(
+    /// Returns once the order is on disk.
+    pub(crate) fn order_cancel(
         &self,
         jobs: Option<Vec<JobRef>>,
         grace: Option<Duration>,
-    ) -> impl Future<Output = Result<Vec<JobRef>>> {
+    ) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
         let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
         ask(&self.0.facade, move |reply| Command::Cancel { jobs, cancel, reply })
     }

@@ -13,7 +13,7 @@ use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Until;
 use crate::actors::{ask, unblock};
 use crate::error::{Doing, Error, Result};
-use crate::logs::{Log, LogFile, LogPart, LogQuery, Reader, find_tail};
+use crate::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, Reader, find_tail};
 use crate::model::ids::{JobRef, RequestId};
 use crate::model::info::Listing;
 use crate::model::job::{Job, JobKind};
@@ -39,7 +39,8 @@ impl Agent {
         })
     }
 
-    fn stream<F: Future<Output = Result<()>> + Send + 'static>(
+    /// A log that `send` puts together, on the edge thread.
+    pub(crate) fn stream<F: Future<Output = Result<()>> + Send + 'static>(
         &self,
         query: LogQuery,
         send: impl FnOnce(Reader) -> F,
@@ -149,7 +150,7 @@ async fn seek_tail(
         let mut base: u64 = sizes.iter().sum();
         for (path, size) in paths.iter().zip(sizes).rev() {
             base -= size;
-            match find_tail(path, start, size.min(limit), lines)? {
+            match find_tail(path, start, size.min(limit), lines, LineEnds::Newline)? {
                 Ok(found) => return Ok(base + found),
                 Err(wanted) => lines = wanted,
             }

@@ -2,6 +2,7 @@
 
 mod assembly;
 mod builder;
+mod controllers;
 mod events;
 mod init;
 mod jobs;

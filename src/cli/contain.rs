@@ -11,7 +11,7 @@ use crate::model::text::some_of;
 use crate::model::time::parse_duration;
 use crate::model::verdict::{describe, judge};
 use crate::process::contain;
-use crate::{KillMode, Leftovers, random};
+use crate::random;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet contain -- torchrun --nproc-per-node 8 train.py")]
@@ -30,15 +30,8 @@ pub fn run(Args { grace, argv }: Args) -> Outcome {
         argv: argv.into_iter().map(Into::into).collect(),
         env: std::env::vars_os().collect(),
     };
-    let task = Task {
-        id: TaskId::Request(RequestId::from_random(random::bits())),
-        work: Work::Programs(Programs { cwd: ".".into(), umask: None, steps: vec![step], cleanup: None }),
-        log: None,
-        timeout: None,
-        grace,
-        kill_mode: KillMode::Tree,
-        leftovers: Leftovers::Kill,
-    };
+    let work = Work::Programs(Programs { cwd: ".".into(), umask: None, steps: vec![step], cleanup: None });
+    let task = Task::new(TaskId::Request(RequestId::from_random(random::bits())), work, grace);
     let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
     let outcome = contain::run(task, name_them).doing("contain the program")?;
     if !matches!(outcome.end, End::Exited(_) | End::Signaled { .. }) {

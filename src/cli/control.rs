@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::cancel;
 use super::output::{Outcome, note};
 use super::session::Session;
-use crate::error::{Doing, Error};
+use crate::error::{Doing, Error, Result};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
 use crate::process::identity::Process;
-use crate::{JobId, Prune};
+use crate::{Client, JobId, Prune};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet priority 7 10")]
@@ -68,12 +68,19 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) 
         }
         connected => connected?,
     };
-    let info = client.info().await?;
-    let agent = Process::open_if(info.pid as i32, |stat| stat.comm == "headlet");
-    let code = if cancel && info.load.unfinished > 0 { cancel::report(&client.cancel_all(None).await?) } else { 0 };
+    let has_jobs = cancel && client.info().await?.load.unfinished > 0;
+    let code = if has_jobs { cancel::report(&client.cancel_all(None).await?) } else { 0 };
+    stop_agent(session, client).await?;
+    Ok(code)
+}
+
+/// Returns once another agent could take its place.
+pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
+    let agent = Process::open_if(client.info().await?.pid as i32, |stat| stat.comm == "headlet");
+    session.forget();
     match client.begin_shutdown().await {
         Ok(()) | Err(Error::Unavailable { .. }) => drop(client),
-        Err(error) => return Err(error.into()),
+        Err(error) => return Err(error),
     }
     // On a thread, so that this one can close the connection, which the agent waits for.
     let lock = session.home.open_private("agent.lock")?;
@@ -87,6 +94,5 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) 
         // An embedded agent's process goes on, and all that shows of its end is its lock.
         None => lock.lock_shared(),
     };
-    crate::actors::unblock(stopped).await?.doing("wait for the agent to stop")?;
-    Ok(code)
+    crate::actors::unblock(stopped).await?.doing("wait for the agent to stop")
 }

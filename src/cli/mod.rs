@@ -8,6 +8,7 @@ mod cancel;
 mod check;
 mod contain;
 mod control;
+mod daemon;
 mod info;
 mod job_args;
 mod logs;
@@ -17,6 +18,8 @@ mod reap;
 mod requests;
 mod run;
 mod session;
+#[cfg(feature = "skypilot")]
+mod skylet;
 mod status;
 mod submit;
 mod table;
@@ -73,6 +76,12 @@ enum Command {
     Autostop(autostop::Args),
     /// Run the agent in the foreground
     Agent(agent::Args),
+    /// Run the agent in place of SkyPilot's skylet
+    #[cfg(feature = "skypilot")]
+    Skylet(skylet::Args),
+    #[cfg(feature = "skypilot")]
+    #[command(hide = true)]
+    SkypilotJob(skylet::KeeperArgs),
     /// Show how the agent stands
     Info(info::Args),
     /// Stop the agent; running jobs go on
@@ -115,6 +124,10 @@ fn dispatch(command: Command) -> Outcome {
         Command::Shutdown(args) => as_client(async |session| control::shutdown(session, args).await),
         Command::Check(args) => check::run(args),
         Command::Agent(args) => agent::run(args),
+        #[cfg(feature = "skypilot")]
+        Command::Skylet(args) => skylet::run(args),
+        #[cfg(feature = "skypilot")]
+        Command::SkypilotJob(args) => skylet::keep(args),
         Command::Contain(args) => contain::run(args),
         Command::Reap(args) => reap::run(args),
     }

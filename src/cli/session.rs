@@ -1,10 +1,10 @@
 //! A command's way to its agent: starting one if there is none, and riding through a restart.
 
 use std::cell::RefCell;
-use std::io::Read;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
+use super::daemon;
 use super::output::note;
 use crate::client::Client;
 use crate::error::{Doing, Error, Result};
@@ -34,6 +34,11 @@ impl Session {
         Ok(client)
     }
 
+    /// Lets go of the connection.
+    pub fn forget(&self) {
+        self.client.take();
+    }
+
     /// The agent, which is started if need be.
     pub async fn client(&self) -> Result<Client> {
         let known = self.client.borrow().clone();
@@ -55,7 +60,7 @@ impl Session {
                     // An agent that is shutting down still takes connections for a moment.
                     tokio::time::sleep(pause).await;
                     pause = (pause * 2).clamp(Duration::from_millis(5), LONGEST_PAUSE);
-                    self.client.take();
+                    self.forget();
                 }
                 result => return result,
             }
@@ -135,19 +140,10 @@ impl Session {
         }
     }
 
-    /// Returns once the agent listens. It says on its stdout whether it does, or why not.
+    /// Returns once the agent listens.
     fn spawn_agent(&self) -> Result<()> {
-        let action = "start an agent";
-        let mut command = Command::new(std::env::current_exe().doing(action)?);
-        command
-            .args(["agent", "--background"])
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(self.home.open_private("agent.log")?);
-        let (mut child, mut said) = (command.spawn().doing(action)?, Vec::new());
-        child.stdout.take().map(|mut stdout| stdout.read_to_end(&mut said)).transpose().doing(action)?;
-        child.wait().doing(action)?;
-        let silent = |_| format!("it exited; see {}", self.home.path().join("agent.log").display());
-        serde_json::from_slice::<Result<()>>(&said).map_err(silent).doing(action)?
+        let mut command = Command::new(std::env::current_exe().doing("start an agent")?);
+        command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
+        daemon::await_background(command, &self.home.path().join("agent.log"))
     }
 }

@@ -10,6 +10,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper::{Request, Response, Uri};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::body::Body;
 
 use crate::error::{Doing, Error, Result};
@@ -27,6 +28,10 @@ impl Connection {
             .set_nonblocking(true)
             .and_then(|()| tokio::net::UnixStream::from_std(socket))
             .doing("use a socket")?;
+        Self::through(socket).await
+    }
+
+    pub async fn through(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
         let handshake = Builder::new(TokioExecutor::new()).max_frame_size(1 << 20).handshake(TokioIo::new(socket));
         let (sender, connection) =
             handshake.await.map_err(|error| Error::Unavailable { problem: format!("the agent hung up: {error}") })?;

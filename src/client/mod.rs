@@ -1,6 +1,6 @@
 //! A client of an agent in another process.
 
-mod connection;
+pub mod connection;
 
 use std::path::Path;
 use std::time::Duration;

@@ -56,9 +56,16 @@ impl LogFile {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LineEnds {
+    Newline,
+    /// So each frame of a progress bar is a line.
+    NewlineOrReturn,
+}
+
 /// Where the last `lines` lines between `start` and `end` begin, or how many are still wanted if
 /// there are fewer. It reads backwards, so it costs what those lines do.
-pub fn find_tail(path: &Path, start: u64, end: u64, mut lines: u64) -> io::Result<Result<u64, u64>> {
+pub fn find_tail(path: &Path, start: u64, end: u64, mut lines: u64, ends: LineEnds) -> io::Result<Result<u64, u64>> {
     if lines == 0 {
         return Ok(Ok(end));
     }
@@ -68,10 +75,13 @@ pub fn find_tail(path: &Path, start: u64, end: u64, mut lines: u64) -> io::Resul
     // A final newline ends the last line, and begins no other.
     let (file, mut block, mut position) = (File::open(path)?, vec![0; 64 * 1024], end - 1);
     while position > start {
-        let length = (position - start).min(block.len() as u64);
-        position -= length;
-        file.read_exact_at(&mut block[..length as usize], position)?;
-        for index in memchr::memrchr_iter(b'\n', &block[..length as usize]) {
+        let length = (position - start).min(block.len() as u64 - 1) as usize;
+        position -= length as u64;
+        // One byte more shows whether a return is the first half of a line's end.
+        file.read_exact_at(&mut block[..=length], position)?;
+        let other = if ends == LineEnds::NewlineOrReturn { b'\r' } else { b'\n' };
+        let found = memchr::memrchr2_iter(b'\n', other, &block[..length]);
+        for index in found.filter(|&index| !block[index..].starts_with(b"\r\n")) {
             lines -= 1;
             if lines == 0 {
                 return Ok(Ok(position + index as u64 + 1));
@@ -90,7 +100,7 @@ mod tests {
         let tail = |text: &str, lines| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();
-            find_tail(file.path(), 0, text.len() as u64, lines).unwrap()
+            find_tail(file.path(), 0, text.len() as u64, lines, LineEnds::Newline).unwrap()
         };
         assert_eq!(
             [tail("a\nb\nc\n", 2), tail("a\nb\nc", 1), tail("a\nb\n", 2), tail("a\n", 0)],

@@ -12,7 +12,7 @@ use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 
 pub use self::changes::Changes;
-pub use self::file::{LogFile, find_tail};
+pub use self::file::{LineEnds, LogFile, find_tail};
 use crate::error::{Error, Result};
 use crate::model::job::Job;
 

@@ -121,12 +121,19 @@ pub struct AutostopStatus {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Activity {
     pub jobs: usize,
+    /// Jobs that the supervisor does not know of.
+    pub other_jobs: usize,
     pub ssh_sessions: usize,
 }
 
 impl Activity {
+    pub fn has_jobs(self) -> bool {
+        self.jobs + self.other_jobs > 0
+    }
+
     pub fn keeping_awake(self, wait_for: WaitFor) -> Option<String> {
-        let jobs = (self.jobs > 0 && wait_for != WaitFor::Nothing).then(|| counted(self.jobs, "unfinished job"));
+        let jobs = (self.has_jobs() && wait_for != WaitFor::Nothing)
+            .then(|| counted(self.jobs + self.other_jobs, "unfinished job"));
         let ssh = (self.ssh_sessions > 0 && wait_for == WaitFor::JobsAndSsh)
             .then(|| counted(self.ssh_sessions, "SSH session"));
         [jobs, ssh].into_iter().flatten().reduce(|jobs, ssh| format!("{jobs} and {ssh}"))
@@ -176,7 +183,7 @@ mod tests {
     use super::*;
     use crate::model::time::Timestamp;
 
-    const IDLE: Activity = Activity { jobs: 0, ssh_sessions: 0 };
+    const IDLE: Activity = Activity { jobs: 0, other_jobs: 0, ssh_sessions: 0 };
 
     fn secs(seconds: u64) -> Duration {
         Duration::from_secs(seconds)

@@ -21,6 +21,7 @@ pub struct Pressure {
 #[derive(Debug, PartialEq)]
 pub enum Wait {
     Dependencies(Vec<JobRef>),
+    Held(String),
     Paused,
     EarlierTask,
     ArrayCap(u32),
@@ -37,6 +38,9 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
     let (ledger, wanted, counts) = (&pressure.ledger, &job.resources, whole.job.members.unwrap_or_default());
     if !whole.blocked_by.is_empty() {
         return Wait::Dependencies(whole.blocked_by.iter().map(|dependency| dependency.on).collect());
+    }
+    if let Some(reason) = &whole.hold {
+        return Wait::Held(reason.to_string());
     }
     if pressure.paused {
         return Wait::Paused;
@@ -75,6 +79,7 @@ impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),
+            Self::Held(reason) => f.write_str(reason),
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),

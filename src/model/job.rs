@@ -11,6 +11,9 @@ use super::resources::Resources;
 use super::text::OsText;
 use super::time::{Timestamp, seconds};
 
+pub const POOL_LABEL: &str = "headlet.pool";
+pub const SERVICE_LABEL: &str = "headlet.service";
+
 named_enum! {
     /// Where a job stands. A job in a final state has no process left.
     #[derive(Default)]
@@ -130,6 +133,16 @@ impl Job {
     /// How to name this record in other calls.
     pub fn reference(&self) -> JobRef {
         JobRef { id: self.id, member: self.member }
+    }
+
+    /// The pool that it was submitted to.
+    pub fn pool(&self) -> Option<&str> {
+        self.labels.get(POOL_LABEL).map(String::as_str)
+    }
+
+    /// The service or pool of which it is a replica.
+    pub fn service(&self) -> Option<&str> {
+        self.labels.get(SERVICE_LABEL).map(String::as_str)
     }
 
     /// What a shell should exit with: 0 only for success, and the job's own code if it has one.

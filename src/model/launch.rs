@@ -57,6 +57,8 @@ pub fn attempt(spec: &JobSpec, id: AttemptId, gpus: &[String], log: OsText) -> O
         grace: task.grace,
         kill_mode: task.kill_mode,
         leftovers: task.leftovers,
+        log_target: spec.steering.log.clone(),
+        guest_mark: spec.steering.guest_mark.clone(),
     })
 }
 

@@ -19,6 +19,7 @@ pub mod request;
 pub mod rerun;
 pub mod resources;
 pub mod spec;
+pub mod steering;
 pub mod summary;
 pub mod table;
 pub mod task;

@@ -24,6 +24,9 @@ pub struct Row {
     pub plan: Option<Arc<Plan>>,
     /// Dependencies that are not met yet.
     pub blocked_by: Vec<Dependency>,
+    /// Why its controller has not released it yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Box<str>>,
     /// While an attempt is in flight.
     pub run: Option<Run>,
 }
@@ -104,7 +107,8 @@ impl Row {
             job.command = shorten(&names.join(joint), COMMAND_SHOWN).into();
         }
         job.members = (job.kind != JobKind::Single).then(|| Counts { pending: plan.count(), ..Counts::default() });
-        Self { job, plan: Some(Arc::new(plan)), blocked_by: Dependency::all_of(spec).collect(), run: None }
+        let hold = spec.steering.hold.as_deref().map(Into::into);
+        Self { job, plan: Some(Arc::new(plan)), blocked_by: Dependency::all_of(spec).collect(), hold, run: None }
     }
 
     /// A member that has no row of its own: members get one only when something happens to them.

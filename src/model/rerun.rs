@@ -23,6 +23,10 @@ pub fn respec(
     members: Option<Vec<u32>>,
     secrets: &Environment,
 ) -> Result<JobSpec, Error> {
+    if !spec.steering.is_unused() {
+        let problem = "was submitted on behalf of something else, which alone can run it again".into();
+        return Err(Error::WrongState { job, problem });
+    }
     let nothing =
         || Error::WrongState { job, problem: "succeeded, so there is nothing to rerun; leave out --failed".into() };
     match (members, &spec.layout) {

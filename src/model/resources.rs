@@ -65,6 +65,11 @@ impl GpuRequest {
         self.count
     }
 
+    /// The model, if only one will do.
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
     /// How many devices the request touches.
     pub(crate) fn devices(&self) -> usize {
         self.count.millis().div_ceil(1000) as usize

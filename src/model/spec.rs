@@ -12,7 +12,8 @@ use super::autostop::{AutostopChange, Hook};
 use super::environment::Environment;
 use super::ids::JobRef;
 use super::resources::{GpuRequest, Resources};
-use super::text::OsText;
+use super::steering::Steering;
+use super::text::{OsText, shell_word};
 use super::time::{optional_seconds, seconds};
 use super::units::Amount;
 use super::{limits, named_enum};
@@ -53,6 +54,8 @@ pub struct JobSpec {
     pub autostop: Option<AutostopChange>,
     /// Hooks that replace the machine's, once the job is accepted.
     pub hooks: Vec<Hook>,
+    #[serde(skip_serializing_if = "Steering::is_unused")]
+    pub(crate) steering: Steering,
 }
 
 /// How a job's tasks are arranged.
@@ -161,13 +164,8 @@ pub enum Command {
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let quoted = |argument: &OsText| {
-            let text = argument.to_string();
-            let plain = !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-_./=:,@%+".contains(c));
-            if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
-        };
         match self {
-            Self::Argv(argv) => f.write_str(&argv.iter().map(quoted).collect::<Vec<_>>().join(" ")),
+            Self::Argv(argv) => f.write_str(&argv.iter().map(shell_word).collect::<Vec<_>>().join(" ")),
             Self::Shell(script) => f.write_str(script.to_string().trim()),
         }
     }

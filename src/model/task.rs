@@ -22,9 +22,21 @@ pub struct Task {
     pub grace: Duration,
     pub kill_mode: KillMode,
     pub leftovers: Leftovers,
+    /// The file that `log` is to be a link to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log_target: Option<OsText>,
+    /// See [`Steering::guest_mark`](super::steering::Steering::guest_mark).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_mark: Option<String>,
 }
 
 impl Task {
+    /// A task with no log and no time limit, whose whole tree ends with its main process.
+    pub fn new(id: TaskId, work: Work, grace: Duration) -> Self {
+        let (kill_mode, leftovers) = Default::default();
+        Self { id, work, log: None, timeout: None, grace, kill_mode, leftovers, log_target: None, guest_mark: None }
+    }
+
     /// A job is recorded on disk and outlives the agent; a request does neither.
     pub fn is_durable(&self) -> bool {
         matches!(self.id, TaskId::Job(_))
@@ -108,12 +120,15 @@ pub struct Outcome {
     pub usage: Usage,
     pub log_offset: Option<u64>,
     pub needed_kill: bool,
+    /// The worker stays for guests that the task left, and takes no other task.
+    #[serde(default)]
+    pub has_guests: bool,
 }
 
 impl Outcome {
     pub fn new(end: End, ended_at: Timestamp) -> Self {
         let (phase, usage) = Default::default();
-        Self { end, ended_at, phase, stop: None, usage, log_offset: None, needed_kill: false }
+        Self { end, ended_at, phase, stop: None, usage, log_offset: None, needed_kill: false, has_guests: false }
     }
 }
 

@@ -121,6 +121,13 @@ pub fn shorten(text: &str, width: usize) -> Cow<'_, str> {
     }
 }
 
+/// The text as one word of a shell's line.
+pub fn shell_word(text: impl fmt::Display) -> String {
+    let text = text.to_string();
+    let plain = !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-_./=:,@%+".contains(c));
+    if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 /// `1 job`, `2 jobs`.
 pub fn counted(count: impl fmt::Display, noun: &str) -> String {
     let count = count.to_string();

@@ -45,12 +45,12 @@ pub struct Ending {
 }
 
 impl Ending {
-    pub fn begin(job: JobGroup, mode: KillMode, grace: Duration) -> Self {
+    pub fn begin(tree: &Tree, job: JobGroup, mode: KillMode, grace: Duration) -> Self {
         let me = std::process::id() as i32;
         let mut ending = Self { me, mode, due: Instant::now() + grace, killing_since: None, told: HashSet::new() };
         if !grace.is_zero() {
             // Listing comes first, so that what a TERM handler starts is left to do its work.
-            let everyone = Tree::now().descendants(me);
+            let everyone = tree.descendants(me);
             ending.told.extend(everyone.iter().map(|process| process.pid));
             let whole = job.signallable();
             let apart: Vec<_> = everyone
@@ -88,17 +88,17 @@ impl Ending {
     }
 
     /// Acts on a tree that is not empty yet. Returns the survivors once KILL has had its time.
-    pub fn press(&mut self, job: JobGroup, cgroup: Option<&Path>) -> Option<Vec<Survivor>> {
-        let (now, tree) = (Instant::now(), Tree::now());
+    pub fn press(&mut self, tree: &Tree, job: JobGroup, cgroup: Option<&Path>) -> Option<Vec<Survivor>> {
+        let now = Instant::now();
         if now < self.due {
-            self.greet_orphans(&tree, job);
+            self.greet_orphans(tree, job);
             return None;
         }
         let spent = now - *self.killing_since.get_or_insert(now);
         self.due = now + spent.clamp(FIRST_REPEAT, LONGEST_REPEAT);
         self.told.clear();
         job.signallable().into_iter().for_each(|group| group.signal(Signal::SIGKILL));
-        self.greet_orphans(&tree, job);
+        self.greet_orphans(tree, job);
         if spent.is_zero() {
             return None;
         }

@@ -9,6 +9,7 @@ use procfs::process::Stat;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 
 use super::sys;
+use crate::model::environment::Environment;
 use crate::model::ids::ProcessId;
 
 /// How often to look at a process on kernels before 5.3, which cannot announce its end.
@@ -25,6 +26,21 @@ pub fn is_live(stat: &Stat) -> bool {
 
 pub fn id_of(stat: &Stat) -> ProcessId {
     ProcessId { pid: stat.pid, start_ticks: stat.starttime }
+}
+
+pub fn session_of(pid: i32) -> Option<i32> {
+    nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(nix::unistd::Pid::as_raw)
+}
+
+/// Whether the process's command line holds this text.
+pub fn is_marked(pid: i32, mark: &str) -> bool {
+    let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    memchr::memmem::find(&arguments, mark.as_bytes()).is_some()
+}
+
+/// The environment that the process was started with. Another user's reads as empty.
+pub fn environment(pid: i32) -> Environment {
+    Environment::from_block(&std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
 }
 
 /// Whether the process has provably ended. Being unable to look, for want of descriptors say, proves nothing.

@@ -10,6 +10,7 @@
 pub mod cgroup;
 pub mod contain;
 mod ending;
+mod guests;
 pub mod handlers;
 pub mod identity;
 pub mod init;

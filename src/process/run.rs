@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::ending::{Ending, JobGroup};
+use super::guests::Guests;
 use super::identity::Group;
 use super::program;
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
+use super::tree::Tree;
 use crate::clock;
 use crate::model::spec::{KillMode, Leftovers};
 use crate::model::task::{End, Outcome, Phase, Progress, Reply, Step, Stop, Task, Work};
@@ -57,6 +59,9 @@ pub struct Run {
     cleaning: bool,
     log: Option<File>,
     job: JobGroup,
+    /// Each step leads one.
+    sessions: Vec<i32>,
+    guests: Guests,
     /// The current step's first process, until it is reaped.
     main: Option<i32>,
     /// Known once the last step is over, though its leftovers may not be.
@@ -76,10 +81,20 @@ pub fn open_log(path: &Path) -> io::Result<File> {
     })
 }
 
+/// Makes `link` lead to `target`, which is created if need be.
+fn open_linked_log(link: &Path, target: &Path) -> io::Result<File> {
+    let log = open_log(target)?;
+    link.parent().map(crate::home::create_private).transpose()?;
+    let _ = std::fs::remove_file(link);
+    std::os::unix::fs::symlink(target, link).map(|()| log)
+}
+
 impl Run {
     pub fn new(task: Task) -> Self {
         Self {
             deadline: task.timeout.map(|timeout| Instant::now() + timeout),
+            guests: Guests::marked(task.guest_mark.clone()),
+            sessions: Vec::new(),
             task,
             steps: VecDeque::new(),
             cleanup: None,
@@ -98,7 +113,11 @@ impl Run {
     pub fn start_programs(&mut self, around: &Surroundings) {
         let Work::Programs(programs) = &mut self.task.work else { return };
         (self.steps, self.cleanup) = (std::mem::take(&mut programs.steps).into(), programs.cleanup.take());
-        match self.task.log.as_ref().map(|path| open_log(path.as_path())).transpose() {
+        let log = self.task.log.as_ref().map(|path| match &self.task.log_target {
+            Some(target) => open_linked_log(path.as_path(), target.as_path()),
+            None => open_log(path.as_path()),
+        });
+        match log.transpose() {
             Ok(log) => self.log = log,
             // A hook or a stop command must still run when the disk is full.
             Err(_) if !self.task.is_durable() => {}
@@ -111,6 +130,7 @@ impl Run {
     /// Takes a process that is already running the task as its main one.
     pub fn follow(&mut self, pid: i32) {
         (self.main, self.job) = (Some(pid), JobGroup { group: Group::led_by(pid), leader_alive: true });
+        self.sessions.push(pid);
         if !self.cleaning {
             let log_offset = self.outcome.log_offset.unwrap_or(0);
             self.news.push(FromWorker::Began(Progress { phase: self.outcome.phase, pid, log_offset }));
@@ -159,7 +179,7 @@ impl Run {
             None if self.cleaning && why == Stop::Cancelled && !grace.is_zero() => {}
             None => {
                 self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| !self.cleaning));
-                self.ending = Some(Ending::begin(self.job, self.task.kill_mode, grace));
+                self.ending = Some(Ending::begin(&self.tree(), self.job, self.task.kill_mode, grace));
             }
         }
     }
@@ -183,22 +203,37 @@ impl Run {
         }
         let waits = self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && !self.cleaning;
         if self.ending.is_none() && self.main.is_none() && !waits {
-            self.ending = Some(Ending::begin(self.job, KillMode::Tree, self.task.grace));
+            self.ending = Some(Ending::begin(&self.tree(), self.job, KillMode::Tree, self.task.grace));
         }
         if self.ending.is_none() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
         }
-        let survivors = self.ending.as_mut()?.press(self.job, around.cgroup.as_deref());
+        let tree = self.ending.is_some().then(|| self.tree())?;
+        let cgroup = around.cgroup.as_deref().filter(|_| !self.guests.any());
+        let survivors = self.ending.as_mut()?.press(&tree, self.job, cgroup);
         self.news.extend(survivors.map(FromWorker::Stalled));
         None
     }
 
-    /// Says whether the tree is empty.
+    fn tree(&mut self) -> Tree {
+        self.guests.overlooked(&self.sessions)
+    }
+
+    /// Says whether the tree is empty, guests aside.
     fn reap(&mut self, around: &mut Surroundings) -> bool {
         loop {
             let (pid, status, usage) = match sys::reap() {
                 Reaped::Child { pid, status, usage } => (pid, status, usage),
-                last => return matches!(last, Reaped::Empty),
+                Reaped::Running => {
+                    let may_be_guests = self.main.is_none() && self.guests.are_expected();
+                    self.outcome.has_guests =
+                        may_be_guests && self.tree().children(std::process::id() as i32).is_empty();
+                    return self.outcome.has_guests;
+                }
+                Reaped::Empty => {
+                    self.outcome.has_guests = false;
+                    return true;
+                }
             };
             self.outcome.usage.add(usage);
             self.ending.iter_mut().for_each(|ending| ending.forget(pid));

@@ -13,6 +13,7 @@ use super::ending::{Ending, JobGroup};
 use super::handlers::Handlers;
 use super::protocol::{self, Recycling};
 use super::sys::{self, Reaped, Signals, SingleThreaded};
+use super::tree::Tree;
 use crate::model::spec::KillMode;
 use crate::model::task::{Call, Reply};
 use crate::model::text::OsText;
@@ -92,12 +93,12 @@ fn kill_leftovers() -> io::Result<bool> {
         return Ok(true);
     }
     let (signals, job) = (Signals::take(&[Signal::SIGCHLD])?, JobGroup { group: None, leader_alive: false });
-    let mut ending = Ending::begin(job, KillMode::Tree, Duration::ZERO);
-    ending.press(job, None);
+    let mut ending = Ending::begin(&Tree::now(), job, KillMode::Tree, Duration::ZERO);
+    ending.press(&Tree::now(), job, None);
     let give_up = ending.due();
     while !is_empty() {
         let Some(left) = give_up.checked_duration_since(Instant::now()) else { return Ok(false) };
-        ending.press(job, None);
+        ending.press(&Tree::now(), job, None);
         sys::readable([Some(signals.fd())], Some(left));
         signals.next();
     }

@@ -63,11 +63,8 @@ fn find(worker: &WorkerId, session: Option<i32>) -> Vec<ProcessId> {
     let pids: HashSet<i32> = match &worker.cgroup {
         Some(cgroup) => cgroup::members(cgroup).into_iter().collect(),
         None => {
-            let marker = format!("{MARKER}={}", worker.name);
-            let is_marked = |pid: i32| {
-                let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-                environment.split(|&byte| byte == 0).any(|entry| entry == marker.as_bytes())
-            };
+            let name = worker.name.to_string();
+            let is_marked = |pid: i32| identity::environment(pid).get(MARKER).is_some_and(|marker| *marker == *name);
             let (tree, younger) =
                 (Tree::now(), tree::all_processes().filter(|stat| stat.starttime >= worker.process.start_ticks));
             let roots = younger.filter(|stat| session == Some(stat.session) || is_marked(stat.pid));

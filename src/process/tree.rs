@@ -1,6 +1,6 @@
 //! Finding a process's descendants, at a cost that depends on them and not on the machine.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Stat;
 
-use super::identity::{Process, is_live, stat};
+use super::identity::{Process, is_live, session_of, stat};
 use crate::model::task::Survivor;
 
 /// A descendant, and the parent it had when it was seen.
@@ -35,13 +35,14 @@ impl Descendant {
 pub struct Tree {
     /// Every process by parent, on kernels built without `/proc/PID/task/TID/children`.
     scanned: Option<HashMap<i32, Vec<i32>>>,
+    hidden_sessions: HashSet<i32>,
 }
 
 impl Tree {
     pub fn now() -> Self {
         static LISTS_CHILDREN: OnceLock<bool> = OnceLock::new();
         match LISTS_CHILDREN.get_or_init(|| std::path::Path::new("/proc/thread-self/children").exists()) {
-            true => Self { scanned: None },
+            true => Self { scanned: None, hidden_sessions: HashSet::new() },
             false => Self::scanned(),
         }
     }
@@ -49,14 +50,22 @@ impl Tree {
     fn scanned() -> Self {
         let mut by_parent: HashMap<i32, Vec<i32>> = HashMap::new();
         all_processes().for_each(|stat| by_parent.entry(stat.ppid).or_default().push(stat.pid));
-        Self { scanned: Some(by_parent) }
+        Self { scanned: Some(by_parent), hidden_sessions: HashSet::new() }
+    }
+
+    /// Hides the members of these sessions, and all that is below them.
+    pub fn without_sessions(self, hidden_sessions: HashSet<i32>) -> Self {
+        Self { hidden_sessions, ..self }
     }
 
     pub fn children(&self, parent: i32) -> Vec<Descendant> {
-        let pids = match &self.scanned {
+        let mut pids: Vec<i32> = match &self.scanned {
             Some(by_parent) => by_parent.get(&parent).cloned().unwrap_or_default(),
             None => threads(parent).into_iter().flat_map(|thread| children_of_thread(parent, thread)).collect(),
         };
+        if !self.hidden_sessions.is_empty() {
+            pids.retain(|&pid| session_of(pid).is_none_or(|session| !self.hidden_sessions.contains(&session)));
+        }
         pids.into_iter().map(|pid| Descendant { pid, parent }).collect()
     }
 

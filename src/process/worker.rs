@@ -146,6 +146,9 @@ impl<'a> Worker<'a> {
                 let _ = files.record.sync();
             }
         }
+        (self.agent, self.files) = (None, None);
+        // Only guests can be left. Were they orphaned, the spawner would take them for remains.
+        while nix::sys::wait::wait() != Err(nix::errno::Errno::ECHILD) {}
     }
 
     fn greet(&mut self, agent: UnixStream) {

@@ -19,8 +19,8 @@ use tonic::{Response, Status};
 
 use crate::error::Result;
 
-type Answer<T> = Result<Response<T>, Status>;
-type Streamed<T> = BoxStream<'static, Result<T, Status>>;
+pub type Answer<T> = Result<Response<T>, Status>;
+pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 
 fn answer<T, P: From<T>>(result: Result<T>) -> Answer<P> {
     Ok(Response::new(result?.into()))

@@ -1,9 +1,12 @@
 //! Serving on the agent's Unix socket.
 
+use std::future::ready;
+use std::io;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
+use tokio::net::UnixStream;
 use tokio_stream::wrappers::UnixListenerStream;
 
 use super::proto::jobs_server::JobsServer;
@@ -22,17 +25,8 @@ const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 /// Serves until the agent begins to shut down.
 pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
     let listener = tokio::net::UnixListener::from_std(listener).doing("listen")?;
-    let callers = UnixListenerStream::new(listener).filter_map(async |accepted| match accepted {
-        Ok(caller) => caller
-            .peer_cred()
-            .is_ok_and(|peer| home::may_connect(peer.uid()))
-            .then_some(Ok::<_, std::io::Error>(caller)),
-        Err(error) => {
-            tracing::warn!(%error, "cannot accept a client");
-            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-            None
-        }
-    });
+    let may_connect = |caller: &UnixStream| ready(caller.peer_cred().is_ok_and(|peer| home::may_connect(peer.uid())));
+    let callers = accepted(UnixListenerStream::new(listener)).filter(may_connect).map(Ok::<_, io::Error>);
     let (health, health_service) = tonic_health::server::health_reporter();
     let services = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet.v1.Node"];
     let report = async |status| {
@@ -61,4 +55,15 @@ pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
         served = serving => served.doing("serve the API"),
         () = async { agent.actors_stopped().await; tokio::time::sleep(FAREWELL).await } => Ok(()),
     }
+}
+
+/// The connections that a listener accepts, through its failures.
+pub fn accepted<C>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = C> {
+    attempts.filter_map(|attempt| async move {
+        if let Err(error) = &attempt {
+            tracing::warn!(%error, "cannot accept a client");
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+        }
+        attempt.ok()
+    })
 }

@@ -114,7 +114,8 @@ fn a_second_interrupt_kills_at_once() {
 fn interrupting_a_follower_leaves_the_job_running() {
     let sandbox = Sandbox::new();
     let id = sandbox.submit(&["-c", "echo up; fixture await go"]);
-    let follower = sandbox.start(&["logs", &id, "--follow"]);
+    // Tests that a script runs in the background inherit an ignored INT.
+    let follower = sandbox.start_shell(&format!("exec env --default-signal=INT headlet logs {id} --follow"));
     follower.await_output("up\n");
     follower.signal(Signal::SIGINT);
     follower.finish();

@@ -24,6 +24,8 @@ mod retries;
 mod scheduling;
 mod secrets;
 mod settings;
+#[cfg(feature = "skypilot")]
+mod skylet;
 mod snapshots;
 mod storage;
 mod task_files;

@@ -4,19 +4,19 @@
 //! ticker. When the time is up it closes the supervisor's gate, then runs the hooks and the stop
 //! command as requests. Its state is stored, so the next agent goes on counting.
 
-mod teardown;
+mod messages;
+pub mod teardown;
 
 use std::time::Duration;
 
-use actix::{
-    Actor, ActorFuture, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle, WrapFuture,
-};
+use actix::{Actor, ActorFuture, ActorFutureExt, AsyncContext, Context, Handler, Recipient, SpawnHandle, WrapFuture};
 use serde::{Deserialize, Serialize};
 
+pub use self::messages::*;
 use super::requests::RequestOrder;
 use super::store::SaveAutostop;
 use super::supervisor::{Gate, QueueChanged};
-use super::{Inspect, Reply, ask, unblock, watched};
+use super::{Inspect, ask, unblock, watched};
 use crate::error::{Error, Result};
 use crate::model::autostop::{
     Activity, AutostopChange, AutostopRule, AutostopStatus, Countdown, Hook, HookEvent, WaitFor, stop_retry_delay,
@@ -30,27 +30,6 @@ const STOP_TAKES_AT_MOST: Duration = Duration::from_secs(600);
 /// The command that started the agent may be a submit or `autostop --off`, and must be heard first.
 const PAUSE_AFTER_START: Duration = Duration::from_secs(1);
 const LOOK_FOR_RESUME_EVERY: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Message)]
-#[rtype(result = "()")]
-pub enum AutostopOrder {
-    /// Says whether `Change` would be accepted.
-    Check {
-        change: AutostopChange,
-        reply: Reply<()>,
-    },
-    /// `hooks`, if given, replace the present ones.
-    Change {
-        change: Option<AutostopChange>,
-        hooks: Option<Vec<Hook>>,
-        reply: Reply<()>,
-    },
-    /// Runs the preemption hooks, unless hooks have run already.
-    Preempted {
-        reply: Reply<()>,
-    },
-    Reconsider,
-}
 
 /// What outlives the agent.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +61,7 @@ enum Phase {
 pub struct Autostop {
     peers: Peers,
     saved: Saved,
+    loan: Option<Loan>,
     default_stop_command: Option<String>,
     activity: Activity,
     phase: Phase,
@@ -117,8 +97,9 @@ impl Autostop {
         Self {
             peers,
             saved,
+            loan: None,
             default_stop_command,
-            activity: Activity { jobs, ssh_sessions: 0 },
+            activity: Activity { jobs, ..Activity::default() },
             phase: Phase::Counting,
             pending: None,
             expected: None,
@@ -126,6 +107,10 @@ impl Autostop {
             not_before: clock::uptime() + pause,
             last_failure: None,
         }
+    }
+
+    fn rule(&self) -> Option<&AutostopRule> {
+        self.loan.as_ref().map(|loan| &loan.rule).or(self.saved.rule.as_ref())
     }
 
     fn save(&self) -> impl Future<Output = Result<()>> + use<> {
@@ -145,8 +130,7 @@ impl Autostop {
 
     /// Counts SSH sessions if they matter, then decides.
     fn look(&mut self, ctx: &mut Context<Self>) {
-        let matter = self.saved.rule.as_ref().is_some_and(|rule| rule.wait_for == WaitFor::JobsAndSsh)
-            && self.activity.jobs == 0;
+        let matter = self.rule().is_some_and(|rule| rule.wait_for == WaitFor::JobsAndSsh) && !self.activity.has_jobs();
         let sessions = async move { if matter { unblock(machine::ssh::sessions).await.unwrap_or(0) } else { 0 } };
         let decide = |sessions, autostop: &mut Self, ctx: &mut Context<Self>| {
             autostop.activity.ssh_sessions = sessions;
@@ -157,8 +141,8 @@ impl Autostop {
 
     /// Brings the idle clock up to date, and returns the time left if it is running.
     fn observe(&mut self) -> Option<Duration> {
-        let (before, now) = (self.saved.countdown, clock::now());
-        let left = self.saved.countdown.observe(self.saved.rule.as_ref()?, self.activity, self.expected, now);
+        let (rule, before, now) = (self.rule()?.clone(), self.saved.countdown, clock::now());
+        let left = self.saved.countdown.observe(&rule, self.activity, self.expected, now);
         if self.saved.countdown != before {
             self.saved.hooks_ran &= left.is_some();
             drop(self.save());
@@ -175,9 +159,9 @@ impl Autostop {
             self.start_afresh();
         }
         let left = self.observe();
-        let Some(rule) = self.saved.rule.clone() else { return };
+        let Some(rule) = self.rule().cloned() else { return };
         self.expected = None;
-        match left.into_iter().chain(rule.ssh_interval().filter(|_| self.activity.jobs == 0)).min() {
+        match left.into_iter().chain(rule.ssh_interval().filter(|_| !self.activity.has_jobs())).min() {
             Some(Duration::ZERO) => self.begin_stop(rule, ctx),
             Some(pause) => self.look_after(pause, ctx),
             None => {}
@@ -212,16 +196,20 @@ impl Autostop {
         let (saved, requests) = (self.save(), self.peers.requests.clone());
         async move {
             let _ = saved.await;
-            teardown::run_hooks(requests, hooks, event).await;
+            teardown::run_hooks(&requests, hooks, event).await;
         }
     }
 
     fn stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
         tracing::info!(operation = %OperationName::AutostopStop, event = %rule.event(), "the machine is idle");
         let (hooks, requests, event) = (self.hooks_once(rule.event()), self.peers.requests.clone(), rule.event());
+        let lender = self.loan.as_ref().map(|loan| loan.lender.clone());
         let stopping = async move {
             hooks.await;
-            teardown::run_stop_command(requests, rule.stop_command.unwrap_or_default(), event).await
+            match lender {
+                Some(lender) => ask(&lender, ToLender::Stop).await,
+                None => teardown::run_stop_command(&requests, rule.stop_command.unwrap_or_default(), event).await,
+            }
         };
         let conclude = |result: Result<()>, autostop: &mut Self, ctx: &mut Context<Self>| {
             let now = clock::now();
@@ -267,12 +255,25 @@ impl Autostop {
             let given = if let AutostopChange::Set(rule) = &change { rule.stop_command.clone() } else { None };
             self.saved.rule = self.resolve(change)?;
             self.saved.last_stop_command = given.or(self.saved.last_stop_command.take());
-            self.start_afresh();
-            self.observe();
-            self.look(ctx);
+            self.loan.take().into_iter().for_each(|loan| _ = loan.lender.send(ToLender::Overruled));
+            self.restart(ctx);
         }
         hooks.into_iter().for_each(|hooks| self.saved.hooks = hooks);
         Ok(())
+    }
+
+    fn restart(&mut self, ctx: &mut Context<Self>) {
+        self.start_afresh();
+        self.observe();
+        self.look(ctx);
+    }
+
+    fn note(&mut self, activity: Activity, ctx: &mut Context<Self>) {
+        let had_jobs = std::mem::replace(&mut self.activity, activity).has_jobs();
+        if had_jobs != activity.has_jobs() && self.phase == Phase::Counting && self.rule().is_some() {
+            self.observe();
+            self.look(ctx);
+        }
     }
 }
 
@@ -295,6 +296,12 @@ impl Handler<AutostopOrder> for Autostop {
             }
             AutostopOrder::Reconsider if self.phase == Phase::Counting => self.look(ctx),
             AutostopOrder::Reconsider => {}
+            AutostopOrder::Borrow(None) if self.loan.is_none() => {}
+            AutostopOrder::Borrow(loan) => {
+                self.loan = loan;
+                self.restart(ctx);
+            }
+            AutostopOrder::OtherJobs(other_jobs) => self.note(Activity { other_jobs, ..self.activity }, ctx),
         }
     }
 }
@@ -303,11 +310,7 @@ impl Handler<QueueChanged> for Autostop {
     type Result = ();
 
     fn handle(&mut self, QueueChanged { unfinished }: QueueChanged, ctx: &mut Context<Self>) {
-        let was_idle = std::mem::replace(&mut self.activity.jobs, unfinished) == 0;
-        if was_idle != (unfinished == 0) && self.phase == Phase::Counting && self.saved.rule.is_some() {
-            self.observe();
-            self.look(ctx);
-        }
+        self.note(Activity { jobs: unfinished, ..self.activity }, ctx);
     }
 }
 
@@ -318,8 +321,8 @@ impl Handler<Inspect<AutostopStatus>> for Autostop {
         let stopping = self.phase != Phase::Counting;
         let _ = reply.send(Ok(AutostopStatus {
             stops_in: if stopping { None } else { self.observe() },
-            kept_awake_by: self.saved.rule.as_ref().and_then(|rule| self.activity.keeping_awake(rule.wait_for)),
-            rule: self.saved.rule.clone(),
+            kept_awake_by: self.rule().and_then(|rule| self.activity.keeping_awake(rule.wait_for)),
+            rule: self.rule().cloned(),
             stopping,
             last_failure: self.last_failure.clone(),
             hooks: self.saved.hooks.clone(),

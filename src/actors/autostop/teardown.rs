@@ -15,18 +15,18 @@ use crate::model::operation::OperationName;
 const STOP_TIME_LIMIT: Duration = Duration::from_secs(600);
 
 /// One after another. A hook that fails must not keep the machine up, so the rest go on.
-pub async fn run_hooks(requests: Recipient<RequestOrder>, hooks: Vec<Hook>, event: HookEvent) {
+pub async fn run_hooks(requests: &Recipient<RequestOrder>, hooks: Vec<Hook>, event: HookEvent) {
     for hook in hooks.into_iter().filter(|hook| hook.events.contains(&event)) {
         if let Err(error) =
-            script(OperationName::AutostopHook, hook.run, event).within(hook.timeout).run(&requests).await
+            script(OperationName::AutostopHook, hook.run, event).within(hook.timeout).run(requests).await
         {
             tracing::warn!(%event, %error, "a hook failed");
         }
     }
 }
 
-pub async fn run_stop_command(requests: Recipient<RequestOrder>, command: String, event: HookEvent) -> Result<()> {
-    script(OperationName::AutostopStop, command, event).within(STOP_TIME_LIMIT).run(&requests).await.map(drop)
+pub async fn run_stop_command(requests: &Recipient<RequestOrder>, command: String, event: HookEvent) -> Result<()> {
+    script(OperationName::AutostopStop, command, event).within(STOP_TIME_LIMIT).run(requests).await.map(drop)
 }
 
 fn script(name: OperationName, script: String, event: HookEvent) -> NewRequest {

@@ -23,7 +23,8 @@ impl Routes {
     /// `inherited` is the snapshot of the job that this one repeats.
     pub(super) async fn launch(&self, mut spec: JobSpec, inherited: Option<OsText>) -> Result<Submitted> {
         admission::separate_secrets(&mut spec);
-        let mut spec = self.review_job(spec).await?;
+        let steering = std::mem::take(&mut spec.steering);
+        let mut spec = JobSpec { steering, ..self.review_job(spec).await? };
         admission::validate(&spec)?;
         admission::choose_resources(&mut spec, &self.capacity)?;
         let (autostop, hooks) =

@@ -24,7 +24,7 @@ pub enum Finding {
     Abandoned(End),
 }
 
-/// Returns only with proof: a connection to the worker, or its death.
+/// Returns only with proof: a connection to the worker, its death, or its word that only guests are left.
 pub async fn hold(home: Home, boot: String, worker: WorkerId, task: TaskId) -> Finding {
     let mut pause = Duration::from_millis(1);
     loop {
@@ -51,6 +51,13 @@ enum Look {
 fn look(home: &Home, boot: &str, worker: &WorkerId, task: TaskId) -> Look {
     if worker.boot == boot && !identity::is_gone(worker.process) {
         return home::connect(&home.worker_socket(worker.name)).map(Look::Connected).unwrap_or_else(|_| {
+            if let Ok(Record { task: Some(recorded), outcome: Some(outcome), .. }) =
+                Record::read(&home.worker_record(worker.name))
+                && recorded == task
+                && outcome.has_guests
+            {
+                return Look::Concluded(Finding::Over(outcome));
+            }
             // It is on its way out, or its socket was deleted.
             let _ = home::create_private(&home.workers());
             Process::open(worker.process).into_iter().for_each(|process| process.signal(REBIND));

@@ -96,6 +96,7 @@ impl Reapers for ReaperKit {
             worker_id,
             cancel: None,
             session: None,
+            has_guests: false,
         };
         watched::start_in(context, reaper).recipient()
     }
@@ -126,6 +127,8 @@ pub struct Reaper {
     cancel: Option<Cancel>,
     /// The current step's session. An earlier step's may be a stranger's by now.
     session: Option<i32>,
+    /// The worker is of no more use to the pool.
+    has_guests: bool,
 }
 
 impl Actor for Reaper {
@@ -144,7 +147,7 @@ impl Reaper {
     }
 
     fn finish(&mut self, outcome: Outcome) {
-        self.stage = Stage::Finished;
+        (self.stage, self.has_guests) = (Stage::Finished, outcome.has_guests);
         self.report(Fact::Finished(outcome));
     }
 
@@ -203,6 +206,10 @@ impl Reaper {
     fn release(&mut self, ctx: &mut Context<Self>) {
         self.stage = Stage::Released;
         match (self.worker.take(), self.worker_id.take()) {
+            (Some(worker), _) if self.has_guests => {
+                worker.send(ToWorker::Exit);
+                self.kit.pool.do_send(PoolOrder::WriteOff(worker.id.name));
+            }
             (Some(worker), _) => self.kit.pool.do_send(PoolOrder::Return(worker)),
             (None, Some(dead)) => {
                 self.kit.pool.do_send(PoolOrder::WriteOff(dead.name));

@@ -40,6 +40,11 @@ pub enum Adjust {
         paused: bool,
         reply: Reply<()>,
     },
+    /// Lets a held job start. A job that is not held stays as it is.
+    Release {
+        job: JobId,
+        reply: Reply<()>,
+    },
     /// Has every reaper check on its worker.
     Reconcile,
     /// Answers once everything so far is on disk.

@@ -275,6 +275,10 @@ impl Handler<Adjust> for Supervisor {
                 self.outbox.paused = Some(paused);
                 self.acknowledge(reply, ());
             }
+            Adjust::Release { job, reply } => {
+                self.table.release(job, clock::now());
+                self.acknowledge(reply, ());
+            }
             Adjust::Reconcile => self.reapers.values().for_each(|reaper| reaper.orders.do_send(Order::Verify)),
             Adjust::Flush { reply } => self.acknowledge(reply, ()),
             Adjust::Drain { reply } => {

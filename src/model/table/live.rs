@@ -167,7 +167,7 @@ impl LiveJob {
 
     /// The member that should start next, if one may.
     pub fn candidate(&self) -> Option<u32> {
-        if !self.whole.blocked_by.is_empty() {
+        if !self.whole.blocked_by.is_empty() || self.whole.hold.is_some() {
             return None;
         }
         let fresh = self.cursor.filter(|_| !self.is_closed());

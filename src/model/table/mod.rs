@@ -159,6 +159,14 @@ impl Table {
         self.refresh(id, now);
     }
 
+    /// Lets a held job start.
+    pub fn release(&mut self, id: JobId, now: Now) {
+        let Some(live) = self.jobs.get_mut(&id).filter(|live| live.whole.hold.is_some()) else { return };
+        live.whole.hold = None;
+        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+        self.refresh(id, now);
+    }
+
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
     }

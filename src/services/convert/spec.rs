@@ -60,6 +60,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             labels: spec.labels.into_iter().collect(),
             autostop: spec.autostop.map(TryInto::try_into).transpose()?,
             hooks: all(spec.hooks)?,
+            steering: Default::default(),
         })
     }
 }

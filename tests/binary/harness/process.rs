@@ -16,7 +16,7 @@ pub struct Process {
 }
 
 impl Process {
-    pub(super) fn find(pid: i32) -> Option<Self> {
+    pub fn find(pid: i32) -> Option<Self> {
         stat(pid).map(|stat| Self { pid, start_ticks: stat.starttime })
     }
 

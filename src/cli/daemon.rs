@@ -1,0 +1,138 @@
+//! What the commands that are an agent share: its flags, its start, and its way into the background.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{self, SignalKind};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use super::output::{self, Outcome, note};
+use crate::error::{Doing, Error, Result};
+use crate::home::Home;
+use crate::process::init;
+use crate::process::sys::{self, SingleThreaded};
+use crate::{Agent, Settings, machine};
+
+/// Where a foreground agent leaves its flags for any that a command starts after it.
+const FLAGS_FILE: &str = "agent.flags";
+
+#[derive(clap::Args, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Flags {
+    /// CPUs to hand out [default: detected]
+    #[arg(long, value_name = "N")]
+    cpus: Option<String>,
+    /// Memory to hand out, such as 64GB [default: detected]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// GPUs to hand out: 0,1,2,3 or 0=A100,1=T4 or none [default: detected]
+    #[arg(long, value_name = "ID,ID")]
+    gpus: Option<String>,
+    /// Do not use cgroups, even where they are writable
+    #[arg(long)]
+    no_cgroups: bool,
+    /// The settings file
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| std::path::absolute(path))]
+    config: Option<PathBuf>,
+}
+
+impl Flags {
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = Settings::load(self.config.as_deref())?;
+        let cgroups = self.no_cgroups.then(|| "off".to_owned());
+        for (key, text) in [("cpus", &self.cpus), ("memory", &self.memory), ("gpus", &self.gpus), ("cgroups", &cgroups)]
+        {
+            if let Some(text) = text {
+                settings.set(key, text).map_err(|error| Error::invalid(format_args!("--{key}: {error}")))?;
+            }
+        }
+        Ok(settings)
+    }
+
+    pub fn remember(&self, home: &Home) {
+        let _ = std::fs::write(home.path().join(FLAGS_FILE), serde_json::to_vec(self).unwrap_or_default());
+    }
+
+    pub fn remembered(home: &Home) -> Self {
+        let saved = std::fs::read(home.path().join(FLAGS_FILE)).unwrap_or_default();
+        serde_json::from_slice(&saved).unwrap_or_default()
+    }
+}
+
+/// A running agent, and the signals that stop it.
+pub struct Daemon {
+    pub agent: Agent,
+    term: unix::Signal,
+    interrupt: unix::Signal,
+}
+
+impl Daemon {
+    pub fn start(home: &Home, settings: Settings) -> Result<Self> {
+        start_logging()?;
+        let [term, interrupt] =
+            [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
+        let mut builder = Agent::builder().home(home.path()).settings(settings);
+        if let Some(original) = machine::raise_open_files() {
+            builder = builder.job_open_files(original);
+        }
+        Ok(Self { term: term?, interrupt: interrupt?, agent: builder.start()? })
+    }
+
+    /// Waits for a signal to stop, or for the agent to stop without one.
+    pub async fn signalled(&mut self) -> Option<Signal> {
+        tokio::select! {
+            _ = self.agent.stopped() => None,
+            _ = self.term.recv() => Some(Signal::SIGTERM),
+            _ = self.interrupt.recv() => Some(Signal::SIGINT),
+        }
+    }
+}
+
+/// As a container's first process, it runs in a child, so that orphans are reaped.
+pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) -> Outcome {
+    if std::process::id() == 1 {
+        let agent = || serve().map_err(note).map_or(1, |()| 0);
+        return Ok(init::stand_in(alone, &[Signal::SIGTERM, Signal::SIGINT], agent).doing("act as init")?);
+    }
+    Ok(serve().map(|()| 0)?)
+}
+
+/// Detaches, and says on stdout that it is ready, when `serve` calls its argument, or why it is not.
+pub fn in_background(alone: SingleThreaded, serve: impl FnOnce(&dyn Fn()) -> Result<()>) -> Outcome {
+    let report = |result: Result<()>| {
+        let _ = output::line(serde_json::to_string(&result).unwrap_or_default());
+        // The command that started us reads to the end of this pipe.
+        let _ = nix::unistd::dup2_stdout(std::io::stderr());
+    };
+    alone.close_all_but(None);
+    let detached = alone.fork_detached(|| {
+        let detached = sys::unblock_signals().and_then(|()| std::env::set_current_dir("/")).doing("detach");
+        detached.and_then(|()| serve(&|| report(Ok(())))).map_err(|error| report(Err(error))).map_or(1, |()| 0)
+    });
+    Ok(detached.map(|()| 0).doing("start the agent")?)
+}
+
+/// Runs a command that calls [`in_background`], and returns once it is ready. `log` is its stderr.
+pub fn await_background(mut command: std::process::Command, log: &Path) -> Result<()> {
+    use std::process::Stdio;
+    let action = "start an agent";
+    command.stdin(Stdio::null()).stdout(Stdio::piped());
+    let (mut child, mut said) = (command.spawn().doing(action)?, Vec::new());
+    child.stdout.take().map(|mut stdout| stdout.read_to_end(&mut said)).transpose().doing(action)?;
+    child.wait().doing(action)?;
+    serde_json::from_slice::<Result<()>>(&said)
+        .map_err(|_| format!("it exited; see {}", log.display()))
+        .doing(action)?
+}
+
+fn start_logging() -> Result<()> {
+    let filter = match std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty()) {
+        Some(filter) => filter.parse().map_err(|error| Error::invalid(format_args!("RUST_LOG: {error}")))?,
+        None => Targets::new().with_default(LevelFilter::WARN).with_target("headlet", LevelFilter::INFO),
+    };
+    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    tracing_subscriber::registry().with(format).with(filter).try_init().doing("start logging")
+}

@@ -1,0 +1,108 @@
+//! SkyPilot's autostop: lends the agent the rule in `skylet_config.db`, whoever wrote it there, and
+//! stops the machine in SkyPilot's way when the agent says that the time is up.
+
+use std::io::Write;
+
+use tokio::sync::mpsc;
+
+use super::files::{AutostopConfig, controller, open_shared};
+use super::node::{Node, boot_time};
+use super::{RETRY_AFTER, Skylet};
+use crate::actors::autostop::{AutostopOrder, Loan, ToLender, teardown};
+use crate::error::{Doing, Error, Result};
+use crate::model::autostop::{Hook, HookEvent, WaitFor};
+use crate::model::text::shell_word;
+
+/// `_stop_cluster` is private, but the only code that knows how each cloud is stopped. It runs the
+/// hooks too, unless they have been claimed.
+const ENTRY_POINT: &str = "\
+import os
+from sky.skylet import autostop_lib, events
+config = autostop_lib.get_autostop_config()
+config.backend, config.down = \"cloudvmray\", os.environ[\"SKYPILOT_HOOK_EVENT\"] == \"down\"
+(getattr(events, \"StopEvent\", None) or events.AutostopEvent)()._stop_cluster(config)";
+
+/// Bash that stops or deletes this cluster, as `SKYPILOT_HOOK_EVENT` says.
+pub fn stop_command(node: &Node) -> String {
+    format!("{} -c {}", node.python_words(), shell_word(ENTRY_POINT))
+}
+
+pub(super) async fn run(skylet: Skylet) {
+    let mut folder = skylet.agent.changes().subscribe(&skylet.node.state);
+    // No rule is in force before the jobs that keep the machine awake have been counted.
+    while skylet.bridge.catch_up().await.is_err() {
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
+    let ((lender, mut calls), mut lent, mut was_stopping) = (mpsc::unbounded_channel(), Ok((None, Vec::new())), false);
+    loop {
+        let stored = skylet.blocking(|skylet| skylet.config.autostop()).await;
+        let config = stored.clone().ok().and_then(|(config, _)| config);
+        // The entry point itself restarts the idle clock, which must not start another stop.
+        let only_the_clock = lent.as_ref().is_ok_and(|(lent, _)| *lent == config);
+        if stored != lent && !(std::mem::take(&mut was_stopping) && only_the_clock) {
+            stored.as_ref().err().inspect(|error| tracing::error!(%error, "SkyPilot's autostop is off"));
+            let rule = config.as_ref().zip(boot_time().ok()).and_then(|(config, boot)| config.rule(boot));
+            skylet.agent.order_autostop(AutostopOrder::Borrow(rule.map(|rule| Loan { rule, lender: lender.clone() })));
+        }
+        (lent, was_stopping) = (stored, false);
+        tokio::select! {
+            () = folder.changed() => {}
+            Some(call) = calls.recv() => match (call, config) {
+                (ToLender::Stop(reply), Some(config)) => {
+                    was_stopping = true;
+                    let _ = reply.send(stop(&skylet, config).await);
+                }
+                (ToLender::Overruled, Some(config)) => {
+                    let off = AutostopConfig { idle_minutes: -1, ..config };
+                    let written = skylet.blocking(move |skylet| skylet.config.set_autostop(&off, None)).await;
+                    written.err().inspect(|error| tracing::error!(%error, "SkyPilot's autostop is still set"));
+                }
+                (_, None) => {}
+            }
+        }
+    }
+}
+
+async fn stop(skylet: &Skylet, config: AutostopConfig) -> Result<()> {
+    let event = if config.down { HookEvent::Down } else { HookEvent::Stop };
+    let begin = move |skylet: &Skylet| {
+        // Python may have written something a moment ago that the agent has not heard of.
+        let is_busy = config.wait_for != WaitFor::Nothing && !skylet.jobs.unfinished()?.is_empty();
+        match controller::sign(&skylet.node) {
+            Some(sign) => Err(Error::invalid(format_args!("this is a SkyPilot controller: {sign}"))),
+            None if is_busy => Err(Error::invalid("a SkyPilot job has just been added")),
+            None => skylet.config.mark_stopping(),
+        }
+    };
+    skylet.blocking(begin).await?;
+    run_hooks(skylet, event).await;
+    teardown::run_stop_command(&skylet.agent.request_desk(), stop_command(&skylet.node), event).await
+}
+
+/// Runs SkyPilot's preemption hooks and the agent's own, unless a stop has run them.
+pub async fn preempted(skylet: &Skylet) {
+    run_hooks(skylet, HookEvent::Preemption).await;
+    let _ = skylet.agent.preempted().await;
+}
+
+/// A failure here must not keep the machine up.
+async fn run_hooks(skylet: &Skylet, event: HookEvent) {
+    match skylet.blocking(move |skylet| claim_hooks(skylet, event)).await {
+        Ok(hooks) => teardown::run_hooks(&skylet.agent.request_desk(), hooks, event).await,
+        Err(error) => tracing::warn!(%error, "SkyPilot's hooks were not run"),
+    }
+}
+
+/// `sky stop` and `sky down` run hooks too. Whoever first writes the claim runs them, once.
+fn claim_hooks(skylet: &Skylet, event: HookEvent) -> Result<Vec<Hook>> {
+    let (mut claim, action) = (open_shared(&skylet.node.teardown_claim())?, "claim the hooks");
+    claim.lock().doing(action)?;
+    if claim.metadata().doing(action)?.len() > 0 {
+        return Ok(Vec::new());
+    }
+    claim.write_all(event.as_str().as_bytes()).doing(action)?;
+    let log = skylet.node.fixed(&format!("hooks/{event}.log"));
+    let _ = std::fs::remove_file(&log);
+    let logged = |hook: Hook| Hook { run: format!("exec >>{} 2>&1; {}", shell_word(log.display()), hook.run), ..hook };
+    Ok(skylet.config.hooks()?.into_iter().map(logged).collect())
+}

@@ -1,0 +1,275 @@
+//! The bridge: keeps a native job for each queued row of `jobs.db`, and carries cancels both ways.
+//!
+//! It looks when something in SkyPilot's folder is written, when one of its native jobs changes,
+//! and when an RPC asks. It keeps nothing that the next one cannot read back from the native jobs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tokio::sync::{mpsc, watch};
+
+use super::files::{JobLock, controller};
+use super::model::job::{DRIVER_MARK, SkyJob, Status, Times};
+use super::model::reconcile::{Action, Case, Keeper, decide};
+use super::node::{boot_time, now};
+use super::processes::Driver;
+use super::{RETRY_AFTER, Skylet};
+use crate::actors::autostop::AutostopOrder;
+use crate::actors::{Reply, ask};
+use crate::error::{Error, Result};
+use crate::model::ids::JobId;
+use crate::model::info::Filter;
+use crate::model::job::{Job, JobState};
+use crate::model::spec::{JobSpec, KillMode};
+use crate::model::steering::Steering;
+use crate::model::text::{shell_word, shorten};
+
+/// On a native job: the id of the SkyPilot job that it keeps.
+pub const LABEL: &str = "skypilot.job_id";
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// Python holds a job's lock for milliseconds.
+const RETRY_LOCK_AFTER: Duration = Duration::from_millis(20);
+/// What a keeper has beyond its job's grace period, to send KILL and write the row.
+const KEEPERS_MARGIN: Duration = Duration::from_secs(15);
+
+/// How to start keepers.
+pub struct KeeperRecipe {
+    pub program: PathBuf,
+    pub grace: Duration,
+}
+
+/// Which SkyPilot jobs are not over, as of the last look.
+#[derive(Debug, Default, PartialEq)]
+pub struct Board {
+    pub unfinished: BTreeSet<i64>,
+    /// Their keepers run, so their drivers may still write.
+    pub kept: BTreeSet<i64>,
+}
+
+#[derive(Clone)]
+pub struct Bridge {
+    requests: mpsc::UnboundedSender<Look>,
+    pub board: watch::Receiver<Board>,
+}
+
+pub struct Inbox(mpsc::UnboundedReceiver<Look>, watch::Sender<Board>);
+
+struct Look {
+    thorough: bool,
+    reply: Reply<()>,
+}
+
+impl Bridge {
+    pub fn new() -> (Self, Inbox) {
+        let ((requests, looks), (publish, board)) = (mpsc::unbounded_channel(), watch::channel(Board::default()));
+        (Self { requests, board }, Inbox(looks, publish))
+    }
+
+    /// Returns once all that is in `jobs.db` now has been acted on.
+    pub async fn catch_up(&self) -> Result<()> {
+        ask(&self.requests, |reply| Look { thorough: false, reply }).await
+    }
+
+    /// As [`catch_up`](Self::catch_up), and fails the jobs that were added long ago and never queued.
+    pub async fn sweep(&self) -> Result<()> {
+        ask(&self.requests, |reply| Look { thorough: true, reply }).await
+    }
+}
+
+struct Crossing {
+    skylet: Skylet,
+    recipe: KeeperRecipe,
+    board: watch::Sender<Board>,
+    /// The native job of each row, or `None` if it was refused.
+    keepers: BTreeMap<i64, Option<JobId>>,
+    released: BTreeSet<i64>,
+}
+
+pub async fn run(
+    skylet: Skylet,
+    Inbox(mut looks, board): Inbox,
+    recipe: KeeperRecipe,
+    hand_back: mpsc::Sender<String>,
+) {
+    let (agent, mut keepers) = (skylet.agent.clone(), BTreeMap::new());
+    let is_news = |event: &Result<Job>| std::future::ready(event.as_ref().map_or(true, |job| sky_id(job).is_some()));
+    let (mut events, mut folder) =
+        (pin!(agent.events().filter(is_news)), agent.changes().subscribe(&skylet.node.state));
+    let listed = agent.each_job(Filter::Unfinished, |job| keepers.extend(sky_id(&job).zip(Some(Some(job.id))))).await;
+    if let Err(error) = listed {
+        return tracing::error!(%error, "cannot find the jobs that stand for SkyPilot's");
+    }
+    let mut crossing = Crossing { skylet: skylet.clone(), recipe, board, keepers, released: BTreeSet::new() };
+    let (mut asked, mut thorough, mut seen, mut evidence) = (Vec::<Look>::new(), true, None, Vec::new());
+    let mut due = None;
+    loop {
+        let before = evidence.clone();
+        let checked = skylet.blocking(move |skylet| {
+            let evidence = controller::evidence(&skylet.node);
+            let sign = if evidence == before { None } else { controller::sign(&skylet.node) };
+            Ok((evidence, sign, skylet.jobs.version().ok()))
+        });
+        let Ok((now_evidence, sign, version)) = checked.await else { return };
+        evidence = now_evidence;
+        sign.into_iter().for_each(|sign| _ = hand_back.try_send(sign));
+        if version.is_none() || std::mem::replace(&mut seen, version) != version {
+            let looked = crossing.settle(std::mem::take(&mut thorough) || asked.iter().any(|look| look.thorough)).await;
+            let failure = looked.as_ref().err().inspect(|error| tracing::warn!(%error, "cannot follow jobs.db"));
+            asked.drain(..).for_each(|look| _ = look.reply.send(failure.cloned().map_or(Ok(()), Err)));
+            due = looked.unwrap_or(Some(RETRY_AFTER)).map(|pause| (tokio::time::Instant::now() + pause, pause));
+        }
+        tokio::select! {
+            () = folder.changed() => continue,
+            1.. = looks.recv_many(&mut asked, usize::MAX) => {}
+            event = events.next() => if event.is_none() { return },
+            Some(pause) = async { let (at, pause) = due?; tokio::time::sleep_until(at).await; Some(pause) } => {
+                thorough = pause == SWEEP_EVERY;
+            }
+        }
+        seen = None;
+    }
+}
+
+pub fn sky_id(job: &Job) -> Option<i64> {
+    job.labels.get(LABEL)?.parse().ok()
+}
+
+impl Crossing {
+    /// Acts until nothing is left to do. Returns when to look again, if nothing prompts it sooner.
+    async fn settle(&mut self, thorough: bool) -> Result<Option<Duration>> {
+        let (mut done, mut was_locked_out) = (Vec::new(), false);
+        let cases = loop {
+            let cases = self.cases().await?;
+            let times = Times { boot: boot_time()?, now: now() };
+            let mut actions = decide(&cases, times, thorough);
+            actions.retain(|action| !done.contains(action));
+            if actions.is_empty() {
+                break cases;
+            }
+            for (id, action) in actions {
+                if let Ok(found) = cases.binary_search_by_key(&id, |case| case.job.id) {
+                    was_locked_out |= !self.act(&cases[found].job, action, times).await?;
+                }
+                done.push((id, action));
+            }
+        };
+        let ids = |wanted: fn(&Case) -> bool| cases.iter().filter(move |case| wanted(case)).map(|case| case.job.id);
+        let board = Board {
+            unfinished: ids(|case| !case.job.status.is_final()).collect(),
+            kept: ids(|case| matches!(case.keeper, Keeper::Running | Keeper::Cancelling)).collect(),
+        };
+        let unkept = ids(|case| !case.job.status.is_final() && !is_live(case.keeper)).count();
+        self.skylet.agent.order_autostop(AutostopOrder::OtherJobs(unkept));
+        let live: BTreeSet<i64> = ids(|case| !case.job.status.is_final() || is_live(case.keeper)).collect();
+        self.keepers.retain(|id, _| live.contains(id));
+        self.released.retain(|id| live.contains(id));
+        self.board.send_if_modified(|old| std::mem::replace(old, board) != *old);
+        Ok(if was_locked_out { Some(RETRY_LOCK_AFTER) } else { (unkept > 0).then_some(SWEEP_EVERY) })
+    }
+
+    async fn cases(&self) -> Result<Vec<Case>> {
+        // Keepers come first: one that is seen to have ended has written its row by then.
+        let mut keepers = BTreeMap::new();
+        for (&id, native) in &self.keepers {
+            keepers.insert(id, self.standing(id, *native).await?);
+        }
+        let read = move |skylet: &Skylet| {
+            skylet.jobs.tidy_queue()?;
+            let mut jobs: BTreeMap<_, _> = skylet.jobs.unfinished()?.into_iter().map(|job| (job.id, job)).collect();
+            for &id in keepers.keys() {
+                if !jobs.contains_key(&id) {
+                    jobs.extend(skylet.jobs.job(id)?.map(|job| (id, job)));
+                }
+            }
+            let case = |job: SkyJob| {
+                let keeper = keepers.get(&job.id).copied().unwrap_or(Keeper::Absent);
+                Case { keeper, driver_lives: Driver::of(&job).is_some(), job }
+            };
+            Ok(jobs.into_values().map(case).collect())
+        };
+        self.skylet.blocking(read).await
+    }
+
+    async fn standing(&self, id: i64, native: Option<JobId>) -> Result<Keeper> {
+        let Some(native) = native else { return Ok(Keeper::Gone) };
+        Ok(match self.skylet.agent.job(native).await.map(|job| job.state) {
+            Ok(JobState::Pending) if self.released.contains(&id) => Keeper::Waiting,
+            Ok(JobState::Pending) => Keeper::Held,
+            Ok(JobState::SettingUp | JobState::Running) => Keeper::Running,
+            Ok(JobState::Cancelling) => Keeper::Cancelling,
+            Ok(JobState::Cancelled) => Keeper::Cancelled,
+            Ok(_) | Err(Error::UnknownJob { .. }) => Keeper::Gone,
+            Err(error) => return Err(error),
+        })
+    }
+
+    /// Says `false` if someone else holds the job's lock.
+    async fn act(&mut self, job: &SkyJob, action: Action, times: Times) -> Result<bool> {
+        let (agent, id) = (&self.skylet.agent, job.id);
+        let end_driver = || Driver::of(job).iter().for_each(Driver::ask_to_end);
+        match (action, self.keepers.get(&id).copied().flatten()) {
+            (Action::Submit { held }, _) => self.submit(job, held).await?,
+            (Action::Release, Some(native)) => _ = agent.release(native).await.map(|()| self.released.insert(id))?,
+            (Action::CancelKeeper, Some(native)) => match agent.order_cancel(Some(vec![native.into()]), None).await {
+                // The row is cancelled whatever the admin policy says, and a keeper follows its driver.
+                Err(Error::Rejected { .. }) => agent.release(native).await.map(|()| end_driver())?,
+                ordered => _ = ordered?,
+            },
+            (Action::Release | Action::CancelKeeper, None) => {}
+            (Action::EndDriver, _) => end_driver(),
+            (Action::MarkCancelled | Action::Sweep | Action::GiveUp, _) => {
+                let end =
+                    move |skylet: &Skylet| skylet.jobs.try_lock(id)?.map(|row| end_row(row, action, times)).transpose();
+                return Ok(self.skylet.blocking(end).await?.is_some());
+            }
+        }
+        Ok(true)
+    }
+
+    async fn submit(&mut self, job: &SkyJob, held: bool) -> Result<()> {
+        let (node, KeeperRecipe { program, grace }) = (&self.skylet.node, &self.recipe);
+        let (id, state, log) =
+            (job.id.to_string(), node.state.display().to_string(), node.expand(&job.log_dir).join("run.log"));
+        let keeper = [&program.display().to_string(), "skypilot-job", &id, "--state", &state].map(String::from);
+        let cleanup = keeper.iter().map(shell_word).collect::<Vec<_>>().join(" ") + " --clean-up";
+        let argv = keeper.into_iter().chain(["--grace".into(), format!("{}ms", grace.as_millis())]);
+        let mut spec = JobSpec::argv(argv).name(shorten(&job.name, 60)).cwd(node.home.clone()).cpus(0u32).gpus(0u32);
+        spec = spec.grace(*grace + KEEPERS_MARGIN);
+        spec = spec.each_task(|task| (task.kill_mode, task.cleanup) = (KillMode::Group, Some(cleanup.as_str().into())));
+        spec.labels.insert(LABEL.into(), id);
+        spec.steering = Steering {
+            hold: held.then(|| "waiting for an earlier SkyPilot job to get its resources".into()),
+            log: Some(log.clone().into()),
+            guest_mark: Some(DRIVER_MARK.into()),
+        };
+        let native = match self.skylet.agent.submit(spec).await {
+            Err(refusal @ (Error::Rejected { .. } | Error::Invalid { .. })) => {
+                let explain = move || writeln!(std::fs::File::options().append(true).open(log)?, "headlet: {refusal}");
+                crate::actors::unblock(explain).await.map(|_| None)?
+            }
+            submitted => Some(submitted?.id),
+        };
+        self.keepers.insert(job.id, native);
+        self.released.extend((!held).then_some(job.id));
+        Ok(())
+    }
+}
+
+fn is_live(keeper: Keeper) -> bool {
+    matches!(keeper, Keeper::Held | Keeper::Waiting | Keeper::Running | Keeper::Cancelling)
+}
+
+/// What was decided without the lock is checked again under it.
+fn end_row(mut row: JobLock<'_>, action: Action, times: Times) -> Result<()> {
+    let (job, driver) = (&row.job, Driver::of(&row.job));
+    match action {
+        Action::MarkCancelled if !job.status.is_final() => row.end(Status::Cancelled),
+        Action::Sweep if job.is_abandoned(driver.is_some(), times) => row.end(Status::FailedDriver),
+        Action::GiveUp if job.awaits_launch() => row.end(Status::FailedDriver),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,44 @@
+//! Telling a SkyPilot controller, whose timers only Python's skylet has, from an ordinary head node.
+
+use std::path::Path;
+
+use rusqlite::{Connection, OpenFlags};
+
+use crate::skypilot::node::Node;
+
+const MARKS: [&str; 2] = ["is_jobs_controller", ".jobs_controller_consolidation_reloaded_signal"];
+const TABLES: [(&str, &str); 3] =
+    [("spot_jobs.db", "job_info"), ("spot_jobs.db", "spot"), ("serve/services.db", "services")];
+const CLUSTER_NAMES: [&str; 2] = ["sky-jobs-controller-", "sky-serve-controller-"];
+
+/// What shows that this node is a controller, if anything does.
+pub fn sign(node: &Node) -> Option<String> {
+    let mut marks = MARKS.iter().flat_map(|name| [node.fixed(name), node.state.join(name)]);
+    let mut databases = TABLES.iter().map(|(name, table)| (node.state.join(name), table));
+    let description = std::fs::read_to_string(node.fixed("sky_ray.yml")).unwrap_or_default();
+    let cluster = description.lines().find_map(|line| Some(line.strip_prefix("cluster_name:")?.trim()));
+    let named = cluster.filter(|cluster| CLUSTER_NAMES.iter().any(|name| cluster.contains(name)));
+    (marks.find(|mark| mark.exists()).map(|mark| format!("{} exists", mark.display())))
+        .or_else(|| named.map(|cluster| format!("its cluster is {cluster}")))
+        .or_else(|| {
+            let (path, _) = databases.find(|(path, table)| has_rows(path, table))?;
+            Some(format!("{} has records", path.display()))
+        })
+}
+
+/// Something that differs whenever [`sign`] may. Opening those databases touches their folder, so
+/// whoever wakes on changes there must not look again unless this has moved.
+pub fn evidence(node: &Node) -> Vec<Option<(u64, std::time::SystemTime)>> {
+    let marks = MARKS.iter().flat_map(|name| [node.fixed(name), node.state.join(name)]);
+    let databases = TABLES.iter().flat_map(|(name, _)| [name.to_string(), format!("{name}-wal")]);
+    let state = |path: std::path::PathBuf| {
+        let file = path.metadata().ok().filter(|file| file.len() > 0 || path.extension().is_none())?;
+        Some((file.len(), file.modified().ok()?))
+    };
+    marks.chain(databases.map(|name| node.state.join(name))).chain([node.fixed("sky_ray.yml")]).map(state).collect()
+}
+
+fn has_rows(path: &Path, table: &str) -> bool {
+    let query = |db: Connection| db.query_row(&format!("SELECT 1 FROM {table} LIMIT 1"), [], |_| Ok(()));
+    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).and_then(query).is_ok()
+}

@@ -1,0 +1,124 @@
+//! Finding and ending the processes of a Ray-driven job, which are in no tree of ours.
+//!
+//! The user's command is a child of a Ray worker. Whatever it starts carries the job's id in its
+//! environment, or descends from something that does.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use procfs::process::Stat;
+
+use super::model::job::{SkyJob, driver_mark};
+use super::node::boot_time;
+use crate::model::ids::ProcessId;
+use crate::process::identity::{self, Process};
+use crate::process::tree::{self, Tree};
+
+pub const JOB_VARIABLE: &str = "SKYPILOT_INTERNAL_JOB_ID";
+/// In the command line of each of the daemons of SkyPilot's own Ray.
+const RAYS_FOLDER: &str = "/ray_skypilot";
+/// The boot time is in whole seconds, and the wall clock may have been set since.
+const CLOCK_SLACK: f64 = 2.0;
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+/// How many processes are held by pidfd at once.
+const WATCHED: usize = 64;
+
+/// A driver's shell, and the process group that it shares with Python.
+pub struct Driver {
+    pub shell: Process,
+    group: i32,
+    session: i32,
+}
+
+impl Driver {
+    /// The job's driver, if it is alive. A stored pid may be a stranger's by now, but not the mark.
+    pub fn of(job: &SkyJob) -> Option<Self> {
+        Self::open_if(job.pid, || identity::is_marked(job.pid, &driver_mark(job.id)))
+    }
+
+    pub fn open_if(pid: i32, is_ours: impl FnOnce() -> bool) -> Option<Self> {
+        let mut place = (0, 0);
+        let shell = Process::open_if(pid, |stat| {
+            place = (stat.pgrp, stat.session);
+            is_ours()
+        })?;
+        Some(Self { shell, group: place.0, session: place.1 })
+    }
+
+    pub fn ask_to_end(&self) {
+        let group = identity::Group::led_by(self.group).filter(|_| self.shell.is_alive());
+        group.into_iter().for_each(|group| group.signal(Signal::SIGTERM));
+    }
+
+    fn includes(&self, stat: &Stat) -> bool {
+        (stat.pgrp, stat.session) == (self.group, self.session) && stat.starttime >= self.shell.id.start_ticks
+    }
+}
+
+/// Sends TERM to the driver's group and to the job's processes on this node, and KILL after
+/// `grace`. Returns when they are gone, or when KILL has had its time.
+pub fn end(job: &SkyJob, driver: Option<&Driver>, grace: Duration) {
+    let (kill_at, mut told) = (Instant::now() + grace, HashSet::new());
+    while Instant::now() < kill_at + KILL_PATIENCE {
+        let (found, left) = (find(job, driver, &told), kill_at.checked_duration_since(Instant::now()));
+        if found.is_empty() {
+            return;
+        }
+        // A second TERM makes many programs skip their clean-up.
+        for process in found.iter().filter(|id| told.insert(**id) || left.is_none()).filter_map(|id| Process::open(*id))
+        {
+            let signals: &[_] = if left.is_some() { &[Signal::SIGTERM, Signal::SIGCONT] } else { &[Signal::SIGKILL] };
+            signals.iter().for_each(|&signal| process.signal(signal));
+        }
+        let watched: Vec<Process> = found.iter().take(WATCHED).filter_map(|id| Process::open(*id)).collect();
+        let until = Instant::now() + left.unwrap_or(LOOK_EVERY).min(LOOK_EVERY);
+        while let (Some(alive), Some(left)) =
+            (watched.iter().find(|process| process.is_alive()), until.checked_duration_since(Instant::now()))
+        {
+            Process::wait_for_any([alive].into_iter(), left);
+        }
+    }
+}
+
+/// `known` were found before, and stay the job's even if their parents have gone since.
+fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>) -> Vec<ProcessId> {
+    // What was there before the job, as SkyPilot's Ray was, is not the job's whatever it carries.
+    let since_boot = job.submitted_at - boot_time().unwrap_or(0) as f64 - CLOCK_SLACK;
+    let earliest = (since_boot * procfs::ticks_per_second() as f64) as u64;
+    let (me, user, id) = (std::process::id() as i32, nix::unistd::geteuid(), job.id.to_string());
+    let is_candidate = |stat: &Stat| {
+        let owner = || std::fs::metadata(format!("/proc/{}", stat.pid)).map(|process| process.uid());
+        stat.pid != me
+            && identity::is_live(stat)
+            && stat.starttime >= earliest
+            && owner().is_ok_and(|owner| user.is_root() || owner == user.as_raw())
+    };
+    let candidates: HashMap<i32, Stat> = tree::all_processes().filter(is_candidate).map(|it| (it.pid, it)).collect();
+    let claim = |stat: &Stat| {
+        let environment = identity::environment(stat.pid);
+        // A native job may have been submitted from this one, or have the same number.
+        let is_headlets = environment.get("HEADLET_JOB_ID").is_some() || stat.comm.starts_with("headlet");
+        match environment.get(JOB_VARIABLE) {
+            _ if is_headlets || identity::is_marked(stat.pid, RAYS_FOLDER) => Some(false),
+            carried => carried.map(|carried| *carried == *id),
+        }
+    };
+    let is_root = |stat: &&Stat| {
+        // A Ray worker is the job's only if the job's own Ray started it, and then it is found below that.
+        known.contains(&identity::id_of(stat)) || (claim(stat) == Some(true) && !identity::is_marked(stat.pid, "ray::"))
+    };
+    let (tree, mut next): (_, Vec<&Stat>) = (Tree::now(), candidates.values().filter(is_root).collect());
+    let mut found = HashSet::new();
+    while let Some(stat) = next.pop() {
+        if found.insert(identity::id_of(stat)) {
+            let children = tree.children(stat.pid).into_iter().filter_map(|child| candidates.get(&child.pid));
+            next.extend(children.filter(|child| child.ppid == stat.pid && claim(child) != Some(false)));
+        }
+    }
+    let in_group = candidates.values().filter(|stat| driver.is_some_and(|driver| driver.includes(stat)));
+    found.extend(in_group.map(identity::id_of));
+    found.into_iter().collect()
+}

@@ -1,0 +1,67 @@
+//! skylet's gRPC services, on loopback. Generated types stop here.
+
+mod autostop;
+mod jobs;
+mod managed;
+mod peer;
+mod tail;
+
+#[allow(missing_docs, clippy::all, clippy::pedantic)]
+pub mod proto {
+    pub mod autostop {
+        tonic::include_proto!("autostop.v1");
+    }
+    pub mod jobs {
+        tonic::include_proto!("jobs.v1");
+    }
+    pub mod managed {
+        tonic::include_proto!("managed_jobs.v1");
+    }
+}
+
+use futures::StreamExt;
+use tokio_stream::wrappers::TcpListenerStream;
+use tonic::{Response, Status};
+
+use self::proto::autostop::autostop_service_server::AutostopServiceServer;
+use self::proto::jobs::jobs_service_server::JobsServiceServer;
+use self::proto::managed::managed_jobs_service_server::ManagedJobsServiceServer;
+use super::Skylet;
+use crate::error::{Doing, Error, Result};
+use crate::services::Answer;
+use crate::services::server::accepted;
+
+/// How many callers are being looked up at once.
+const CHECKED_AT_ONCE: usize = 8;
+
+pub(super) async fn serve(skylet: Skylet, listeners: Vec<std::net::TcpListener>) {
+    let listen = |listener: std::net::TcpListener| {
+        listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener)).doing("listen")
+    };
+    let serving = async {
+        let listeners = listeners.into_iter().map(listen).collect::<Result<Vec<_>>>()?;
+        let callers = accepted(futures::stream::select_all(listeners.into_iter().map(TcpListenerStream::new)));
+        let callers = callers.map(peer::admit).buffer_unordered(CHECKED_AT_ONCE).filter_map(std::future::ready);
+        tonic::transport::Server::builder()
+            .add_service(JobsServiceServer::new(skylet.clone()))
+            .add_service(AutostopServiceServer::new(skylet.clone()))
+            .add_service(ManagedJobsServiceServer::new(skylet.clone()))
+            .serve_with_incoming(callers.map(Ok::<_, std::io::Error>))
+            .await
+            .doing("serve SkyPilot")
+    };
+    serving.await.err().inspect(|error| tracing::error!(%error));
+}
+
+/// Clients show the text of INTERNAL, and retry UNAVAILABLE. Any other code either crashes them
+/// or makes them repeat the call over SSH.
+fn refusal(error: Error) -> Status {
+    match error {
+        Error::Unavailable { problem } => Status::unavailable(problem),
+        error => Status::internal(error.to_string()),
+    }
+}
+
+fn answer<T>(result: Result<T>) -> Answer<T> {
+    result.map(Response::new).map_err(refusal)
+}

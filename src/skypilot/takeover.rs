@@ -1,0 +1,106 @@
+//! Taking a node from Python's skylet, and giving it back.
+//!
+//! SkyPilot's `attempt_skylet` leaves a skylet alone if the pid file names a process with skylet's
+//! module among its arguments, and the version file names the installed version.
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::files::{JobsDb, controller};
+use super::node::Node;
+use crate::error::{Doing, Error, Result};
+use crate::process::identity::{self, Process};
+use crate::process::tree;
+
+pub const MODULE: &str = "sky.skylet.skylet";
+pub const PORT: u16 = 46590;
+const DEATH_PATIENCE: Duration = Duration::from_secs(10);
+/// Python's skylet would take five minutes to look at the queue.
+const SCHEDULE: &str = "from sky.skylet import job_lib; job_lib.scheduler.schedule_step()";
+
+/// Refuses a node that needs Python's skylet.
+pub fn check(node: &Node) -> Result<()> {
+    if let Some(sign) = controller::sign(node) {
+        return Err(Error::invalid(format_args!(
+            "this node is a SkyPilot controller ({sign}), and only Python's skylet can watch over its managed jobs \
+             and services; leave it as it is"
+        )));
+    }
+    if node.state.join(".sky_slurm_cluster").exists() {
+        return Err(Error::invalid("on Slurm, SkyPilot restarts Python's skylet by itself; leave this node as it is"));
+    }
+    Ok(())
+}
+
+pub fn is_standing_in(node: &Node) -> bool {
+    named_by_pid_file(node).is_some_and(|skylet| is_headlet(&skylet))
+}
+
+fn is_headlet(skylet: &Process) -> bool {
+    identity::is_marked(skylet.id.pid, "\0skylet\0")
+}
+
+fn named_by_pid_file(node: &Node) -> Option<Process> {
+    let pid = std::fs::read_to_string(node.state.join("skylet_pid")).ok()?.trim().parse().ok()?;
+    Process::open_if(pid, |_| identity::is_marked(pid, MODULE))
+}
+
+/// Older versions write no pid file, so theirs are known by their arguments and their home.
+fn python_skylets(node: &Node) -> Vec<Process> {
+    let is_this_nodes = |pid| {
+        let environment = identity::environment(pid);
+        ["HOME", "SKY_RUNTIME_DIR"].iter().all(|name| environment.get(name) == std::env::var_os(name).as_deref())
+    };
+    let is_skylet = |pid| identity::is_marked(pid, &format!("\0-m\0{MODULE}\0")) && is_this_nodes(pid);
+    let found = tree::all_processes().filter_map(|stat| Process::open_if(stat.pid, |_| is_skylet(stat.pid)));
+    found.chain(named_by_pid_file(node)).filter(|skylet| !is_headlet(skylet)).collect()
+}
+
+/// Ends Python's skylet, and takes its port and its files. Its jobs go on.
+pub fn take(node: &Node, port: u16) -> Result<Vec<TcpListener>> {
+    let skylets = python_skylets(node);
+    // On Kubernetes, TERM would run the preemption hooks.
+    skylets.iter().for_each(|skylet| skylet.signal(Signal::SIGKILL));
+    skylets.iter().for_each(|skylet| Process::wait_for_any([skylet].into_iter(), DEATH_PATIENCE));
+    let taken = listen(port).and_then(|(listeners, port)| {
+        let files = [("pid", std::process::id()), ("port", port.into()), ("version", node.runtime.version())];
+        std::fs::create_dir_all(&node.state).doing(format_args!("create {}", node.state.display()))?;
+        for (name, value) in files {
+            let path = node.state.join(format!("skylet_{name}"));
+            std::fs::write(&path, value.to_string()).doing(format_args!("write {}", path.display()))?;
+        }
+        Ok(listeners)
+    });
+    if taken.is_err() && !skylets.is_empty() {
+        start_python_skylet(node)?;
+    }
+    taken
+}
+
+fn listen(port: u16) -> Result<(Vec<TcpListener>, u16)> {
+    let action = format!("listen on loopback port {port} (`ss -ltnp` shows who has it)");
+    let v4 = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).doing(&action)?;
+    let port = v4.local_addr().doing(&action)?.port();
+    match TcpListener::bind((Ipv6Addr::LOCALHOST, port)) {
+        Ok(v6) => Ok((vec![v4, v6], port)),
+        // Whoever has it would get the calls of clients that try IPv6 first.
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(error).doing(&action),
+        Err(_) => Ok((vec![v4], port)),
+    }
+}
+
+/// Leaves the files as any skylet can go on from. The caller is not standing in, or has just stopped.
+pub fn let_go(node: &Node) -> Result<()> {
+    JobsDb::create(node)?.unpark()
+}
+
+pub fn start_python_skylet(node: &Node) -> Result<()> {
+    for arguments in [["-m", "sky.skylet.attempt_skylet"], ["-c", SCHEDULE]] {
+        let status = node.python(&arguments).stdout(std::io::stderr()).status().doing("run SkyPilot's Python")?;
+        status.success().then_some(()).ok_or(status).doing("start Python's skylet (`sky start` also does)")?;
+    }
+    Ok(())
+}

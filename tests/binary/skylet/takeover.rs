@@ -1,0 +1,80 @@
+use super::node::Node;
+use crate::harness::*;
+
+fn submit_column(node: &Node, id: i64) -> i64 {
+    node.database().query_row("SELECT submit FROM pending_jobs WHERE job_id = ?", [id], |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn it_replaces_a_skylet_and_a_plain_agent_and_passes_for_a_skylet() {
+    let node = Node::prepared(Sandbox::new());
+    let job = node.submit(&["--", "fixture", "linger", "job"]);
+    let python = node.start_shell("exec bash -c 'echo up; kill -STOP $$' python -m sky.skylet.skylet");
+    python.await_output("up\n");
+    node.take_over();
+    assert!(!python.finish().status.success());
+    assert_eq!(node.state_of(&job), "running");
+    assert_eq!(std::fs::read_to_string(node.sky("skylet_pid")).unwrap(), node.agent().pid.to_string());
+    assert_contains(&node.agent().command_line(), " -m sky.skylet.skylet");
+    node.headlet(&["skylet"]).refused(&["already"]);
+}
+
+#[test]
+fn a_crash_loses_no_job_and_repeats_none() {
+    let node = Node::taken_over(Sandbox::new());
+    let [first, second] = ["a", "b"].map(|name| node.launch(&format!("echo {name} >> runs; fixture await {name}")));
+    node.await_text("runs", "a\n");
+    node.kill_agent();
+    node.write_status(first, "RUNNING");
+    node.take_over();
+    node.await_text("runs", "a\nb\n");
+    for (id, name) in [(first, "a"), (second, "b")] {
+        node.write_status(id, "SUCCEEDED");
+        node.release(name);
+        assert_ended(&node.wait(&node.native(id)), "succeeded", 0);
+    }
+    assert_eq!(list(&node.jobs()).len(), 2);
+}
+
+#[test]
+fn giving_back_leaves_queued_jobs_to_python() {
+    let node = Node::taken_over(Sandbox::new());
+    let [first, second] = ["a", "b"].map(|name| node.launch(&format!("exec fixture linger {name}")));
+    let driver = node.process("a");
+    assert_eq!(submit_column(&node, second), -1);
+    node.headlet(&["skylet", "--give-back"]).ok();
+    assert_eq!(node.read("calls"), "-m\n-c\n");
+    assert_eq!((submit_column(&node, second), node.row_status(second)), (0, "PENDING".into()));
+    assert!(driver.is_alive() && std::net::TcpStream::connect(("127.0.0.1", node.port())).is_err());
+
+    node.take_over();
+    node.write_status(first, "RUNNING");
+    node.process("b");
+}
+
+#[test]
+fn a_controller_is_handed_back_and_refused() {
+    let node = Node::taken_over(Sandbox::new());
+    let managed = rusqlite::Connection::open(node.sky("spot_jobs.db")).unwrap();
+    managed.execute_batch("PRAGMA journal_mode = wal; CREATE TABLE job_info (id)").unwrap();
+    let stand_in = node.agent();
+    node.add();
+    managed.execute("INSERT INTO job_info VALUES (1)", []).unwrap();
+    stand_in.await_end();
+    assert_eq!(node.read("calls"), "-m\n-c\n");
+    node.headlet(&["skylet", "--detach"]).refused(&["controller", "spot_jobs.db"]);
+}
+
+#[test]
+fn another_user_is_hung_up_on() {
+    require!(root());
+    let node = Node::taken_over(Sandbox::new());
+    // The server speaks first, so whoever is let in hears something.
+    let listen = format!("exec 3<>/dev/tcp/127.0.0.1/{}; head -c 9 <&3 | wc -c", node.port());
+    let heard = |user: u32| {
+        node.spawn(node.command("fixture").args(["become", &user.to_string(), "/bin/bash", "-c", &listen]))
+            .finish()
+            .ok()
+    };
+    assert_eq!([heard(0), heard(NOBODY)], ["9\n", "0\n"]);
+}
