@@ -9,6 +9,7 @@ import pytest
 from sky.client.cli import table_utils
 from sky.jobs.utils import decode_managed_job_protos
 from sky.schemas.api.responses import ManagedJobRecord
+from sky.utils.ux_utils import finishing_message
 
 from harness.programs import SUCCEEDS, runs_until, shell_wait_at
 from harness.runtime import NEW
@@ -49,6 +50,10 @@ def cancel(node, workspace="default", **criterion):
     return node.client.cancel_managed_jobs(current_workspace=workspace, **criterion).message
 
 
+def trailer(state):
+    return finishing_message(f"Job finished (status: {state}).") + "\n"
+
+
 @pytest.fixture
 def jobs(headlet):
     """Ids by name, oldest first, of one job of each shape and outcome."""
@@ -87,7 +92,8 @@ def test_each_task_is_a_row_and_drivers_are_left_out(headlet, jobs):
     assert done["submitted_at"] <= done["start_at"] <= done["end_at"] <= live["start_at"] <= time.time()
 
     reply = table(headlet)
-    assert (reply.total, reply.total_no_filter) == (7, 7)
+    # As in skylet, the first counts jobs and the second tasks.
+    assert (reply.total, reply.total_no_filter) == (7, 8)
     assert dict(reply.status_counts) == {"PENDING": 1, "RUNNING": 1, "SUCCEEDED": 4, "FAILED": 1, "FAILED_SETUP": 1}
 
 
@@ -121,7 +127,7 @@ def test_filters(headlet, jobs):
         assert names(headlet, **nothing) == [], nothing
 
     reply = table(headlet, name_match="train", statuses={"statuses": ["FAILED"]})
-    assert (reply.total, reply.total_no_filter) == (1, 7)
+    assert (reply.total, reply.total_no_filter) == (1, 8)
     assert dict(reply.status_counts) == {"SUCCEEDED": 1, "FAILED": 1}
 
     if NEW:
@@ -188,10 +194,10 @@ def test_logs_of_finished_jobs(headlet, jobs):
     def log(**fields):
         return headlet.client.stream_managed_logs(**fields).result()
 
-    assert log(job_id=jobs["train-a"]) == ("1\n2\n3\n4\n5\n", 0)
-    assert log(job_id=jobs["train-a"], tail=2) == ("4\n5\n", 0)
-    assert log(job_name="train-b", follow=True) == ("broke\n", 100)
-    assert log(job_name="pipeline") == ("prepared\nevaluated\n", 0)
+    assert log(job_id=jobs["train-a"]) == ("1\n2\n3\n4\n5\n" + trailer("SUCCEEDED"), 0)
+    assert log(job_id=jobs["train-a"], tail=2) == ("4\n5\n" + trailer("SUCCEEDED"), 0)
+    assert log(job_name="train-b", follow=True) == ("broke\n" + trailer("FAILED"), 100)
+    assert log(job_name="pipeline") == ("prepared\nevaluated\n" + trailer("SUCCEEDED"), 0)
     assert log(job_id=999)[1] == log(job_name="unknown")[1] == 102
 
 
@@ -202,4 +208,4 @@ def test_a_followed_log_ends_with_the_job(headlet):
     headlet.open_gate("on")
     stream.until_shown("b\n")
     cancel(headlet, job_ids={"ids": [job_id]})
-    assert stream.result() == ("one\na\ufffdb\n", 103)
+    assert stream.result() == ("one\na\ufffdb\n" + trailer("CANCELLED"), 103)

@@ -103,8 +103,10 @@ def has_other_users():
 def test_another_user_is_turned_away(headlet):
     def add_job_as(uid):
         return headlet.python(
-            f"import grpc, os; os.setuid({uid})\n"
+            "import grpc, os\n"
             f"add_job = grpc.insecure_channel('127.0.0.1:{PORT}').unary_unary('/jobs.v1.JobsService/AddJob')\n"
+            # Only now, since that user may be unable to read Python's library. The channel connects on first use.
+            f"os.setuid({uid})\n"
             "print(add_job.future(b'', timeout=30).code().name)"
         ).strip()
 

@@ -19,12 +19,15 @@ def play(scenario, server):
     return see.cases
 
 
-def mismatches(expected, seen):
-    return [
+def assert_same(expected, seen, complaint):
+    # Case by case, because pytest's own comparison would cut the long replies short.
+    wrong = [
         f"{case}\n    expected {expected.get(case)!r}\n    saw      {seen.get(case)!r}"
         for case in expected | seen
         if case not in seen or case not in expected or expected[case] != seen[case]
     ]
+    if wrong:
+        pytest.fail("\n".join([complaint, *wrong]), pytrace=False)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
@@ -32,11 +35,9 @@ def test_headlet_answers_as_skylet_does(scenario, request):
     if scenario in ray_jobs.SCENARIOS:
         request.getfixturevalue("ray_head")
     skylet = play(scenario, "skylet")
-    wrong = mismatches(skylet | differences.intended(scenario.__name__, "skylet"), skylet)
-    assert not wrong, "skylet is not as the table of differences says:\n" + "\n".join(wrong)
-
-    wrong = mismatches(skylet | differences.intended(scenario.__name__, "headlet"), play(scenario, "headlet"))
-    assert not wrong, "headlet differs:\n" + "\n".join(wrong)
+    assert_same(skylet | differences.intended(scenario.__name__, "skylet"), skylet, "The table is wrong about skylet:")
+    headlet = play(scenario, "headlet")
+    assert_same(skylet | differences.intended(scenario.__name__, "headlet"), headlet, "headlet differs:")
 
 
 def test_every_difference_belongs_to_a_scenario_that_is_played():

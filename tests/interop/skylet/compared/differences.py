@@ -74,6 +74,24 @@ DIFFERENCES = {
     "A FAILED_DRIVER job whose log has no start marker shows all of it.": {
         ("finished_logs", "no marker, crashed"): (Log(CRASHED, 100), Log(f"no ray\n{CRASHED}", 100)),
     },
+    "With `tail`, the start marker counts wherever it is, and not only in the first 20 lines.": {
+        ("finished_logs", "late marker before the last lines"): (Log(TRAILER, 0), Log(f"line 4\nline 5\n{TRAILER}", 0)),
+    },
+    "`tail_offset` never reaches the lines before the start marker.": only(
+        NEW, {("finished_logs", "last 3 before the last 31"): (Log(f"noise\n{TRAILER}", 0), Log(TRAILER, 0))}
+    ),
+    "Under the old runtime, `tail` keeps carriage returns, as the new skylet does.": only(
+        not NEW,
+        {
+            ("finished_logs", "carriage returns in the last lines"): (
+                Log(f"50%\n100%\ndone\n{TRAILER}", 0),
+                Log(f"50%\r100%\r\ndone\n{TRAILER}", 0),
+            )
+        },
+    ),
+    "GetVersion gives 42 under the old runtime too.": only(
+        not NEW, {("empty_node", "version"): ({"controller_version": "25"}, {"controller_version": "42"})}
+    ),
     "Invalid UTF-8 becomes U+FFFD, and does not cut the log short.": {
         ("finished_logs", "invalid UTF-8"): (Log("", 0), Log(f"{MARKER}a\ufffdb\n{TRAILER}", 0)),
     },
