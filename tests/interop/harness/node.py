@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from harness import processes
+from harness import network, processes
 from harness.client import Client
 from harness.routes import Grpc, Ssh
 from harness.runtime import HEADLET, HOME, NEW, PAYLOAD, PORT, PYTHON, SCRATCH, SKYLET_VERSION
@@ -33,6 +33,7 @@ class Node:
         self.ssh = Ssh(self)
 
     def __enter__(self) -> "Node":
+        network.reset()
         for folder in (self.sky, HOME / ".sky/sky_app", HOME / "sky_workdir", HOME / "gates"):
             folder.mkdir(parents=True, exist_ok=True)
         (self.sky / "python_path").write_text(f"{PYTHON}\n")

@@ -49,18 +49,23 @@ def _belongs_to_a_job(process: psutil.Process) -> bool:
         return False
 
 
-def of_node() -> list[psutil.Process]:
-    """Every live process but the test runner's and the shared ones."""
+def _unshared() -> list[psutil.Process]:
     everything = list(psutil.process_iter())
     spared = {1, os.getpid()}
     for root in shared:
         spared |= {root.pid, *(child.pid for child in root.children(recursive=True) if not _belongs_to_a_job(child))}
-    return [process for process in everything if process.pid not in spared and alive(process)]
+    return [process for process in everything if process.pid not in spared]
+
+
+def of_node() -> list[psutil.Process]:
+    """Every live process but the test runner's and the shared ones."""
+    return list(filter(alive, _unshared()))
 
 
 def clear_node() -> None:
     def cleared() -> bool:
-        left = of_node()
+        # Zombies too: a process looks like one while its other threads still hold its sockets.
+        left = _unshared()
         kill(left)
         return not left
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from sky.skylet import constants
 
-from harness import processes
+from harness import network, processes
 from harness.runtime import HOME, PYTHON, SCRATCH
 from harness.waiting import until
 
@@ -16,6 +16,7 @@ CPUS = 2
 
 class RayHead:
     def __enter__(self) -> "RayHead":
+        network.reset()
         self._env = {**os.environ, "HOME": str(HOME), "RAY_SCHEDULER_EVENTS": "0", "RAY_DEDUP_LOGS": "0"}
         self._cli = [PYTHON, str(Path(PYTHON).with_name("ray"))]
         options = [

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import network
 from harness.programs import stand_in
 from skylet.handover import assert_they_finish_once, submit_running_waiting_and_queued, until_python_serves
 
@@ -65,6 +66,7 @@ def test_empty_controller_databases_are_no_sign(node):
 
 
 def test_a_node_that_becomes_a_controller_is_handed_back(headlet):
+    network.allow_time_wait()
     job_ids = submit_running_waiting_and_queued(headlet, waiting_driver_schedules=True)
     mark_as_jobs_controller(headlet)
     until_python_serves(headlet)
@@ -72,6 +74,7 @@ def test_a_node_that_becomes_a_controller_is_handed_back(headlet):
 
 
 def test_a_node_is_never_stopped_under_a_managed_job(node):
+    network.allow_time_wait()
     node.record_cloud_calls()
     node.start_headlet()
     job_id = node.grpc.submit(stand_in("job.start(); job.wait_at('end'); job.finish()"), until="RUNNING")

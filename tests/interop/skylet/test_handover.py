@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from harness import processes
+from harness import network, processes
 from harness.programs import SUCCEEDS, stand_in
 from harness.runtime import PORT, SKYLET_VERSION
 from harness.waiting import DEADLINE, until_equal
@@ -30,6 +30,7 @@ def test_attempt_skylet_leaves_headlet_alone(node, detached):
 
 
 def test_attempt_skylet_replaces_headlet_after_an_upgrade_and_jobs_go_on(headlet):
+    network.allow_time_wait()
     job_id = headlet.grpc.submit(stand_in("job.start(); job.wait_at('go'); job.finish()"), until="RUNNING")
     (headlet.sky / "skylet_version").write_text("1")
     assert "stale" in headlet.attempt_skylet()
@@ -70,6 +71,7 @@ def test_a_job_that_skylet_launched_can_be_cancelled_after_a_take_over(node):
 
 
 def test_giving_back_keeps_jobs_of_both_kinds(headlet):
+    network.allow_time_wait()
     native = headlet.submit_native("--", "sleep", "600")
     job_ids = submit_running_waiting_and_queued(headlet, waiting_driver_schedules=True)
     headlet.cli("skylet", "--give-back")
@@ -78,6 +80,17 @@ def test_giving_back_keeps_jobs_of_both_kinds(headlet):
     assert_they_finish_once(headlet, job_ids)
     assert json.loads(headlet.cli("status", native, "--json").stdout)["state"] == "running"
     assert headlet.served_by() == "skylet"
+
+
+def test_a_take_over_can_be_undone_at_once(node):
+    network.allow_time_wait()
+    node.start_skylet()
+    # Leaves a connection open, which lingers on the port once skylet is killed.
+    job_id = node.grpc.submit(SUCCEEDS, until="SUCCEEDED")
+    node.start_headlet()
+    node.cli("skylet", "--give-back")
+    until_python_serves(node)
+    assert node.grpc.status(job_id) == "SUCCEEDED"
 
 
 def test_a_plain_agent_with_a_job_can_start_standing_in(node):
