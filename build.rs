@@ -10,7 +10,7 @@ use protox::file::{File, FileResolver};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
     let out = PathBuf::from(var("OUT_DIR")?);
-    let descriptors = protox::compile(["headlet/v1/headlet.proto"], ["proto"])?;
+    let descriptors = protox::compile(["headlet/v1/headlet.proto", "headlet/v1/services.proto"], ["proto"])?;
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure().build_transport(false).bytes(".headlet.v1.LogPart.data").compile_fds(descriptors)?;
     if var("CARGO_FEATURE_SKYPILOT").is_ok() {

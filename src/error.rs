@@ -24,6 +24,9 @@ pub enum Error {
     /// No such job, or it was pruned.
     #[error("there is no job {job}; `headlet queue --all` lists them")]
     UnknownJob { job: JobRef },
+    /// No such service or pool.
+    #[error("there is no service or pool {name:?}; `headlet serve status` and `headlet pool status` list them")]
+    UnknownService { name: String },
     /// No such request.
     #[error("there is no request {request}; `headlet requests --all` lists them")]
     UnknownRequest { request: RequestId },

@@ -32,6 +32,7 @@ compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds an
 
 mod actors;
 mod agent;
+mod balancer;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -42,6 +43,7 @@ mod home;
 mod logs;
 mod machine;
 mod model;
+mod net;
 mod process;
 mod random;
 mod services;
@@ -74,6 +76,10 @@ pub use crate::model::operation::{Operation, OperationName};
 pub use crate::model::request::{Request, RequestFailure, RequestState};
 pub use crate::model::rerun::Rerun;
 pub use crate::model::resources::{Capacity, Gpu, GpuRequest, Resources};
+pub use crate::model::service::{
+    Balancing, Probe, ReplicaState, ReplicaStatus, Scaling, ServiceKind, ServiceSpec, ServiceState, ServiceStatus,
+    UpdateMode,
+};
 pub use crate::model::spec::{Command, JobSpec, KillMode, Layout, Leftovers, Mount, RetryPolicy, TaskSpec, Workdir};
 pub use crate::model::summary::Summary;
 pub use crate::model::text::OsText;

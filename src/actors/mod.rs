@@ -9,6 +9,7 @@ pub mod facade;
 pub mod pool;
 pub mod reaper;
 pub mod requests;
+pub mod services;
 pub mod store;
 pub mod supervisor;
 pub mod ticker;

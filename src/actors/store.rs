@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::info::Filter;
 use crate::model::job::Job;
+use crate::model::service::Service;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
@@ -82,6 +83,9 @@ queries! {
     ReadSpec { id: JobId } -> JobSpec = |database| database.spec(id);
     FindKey { key: String } -> Option<JobId> = |database| database.job_with_key(&key);
     SaveAutostop { saved: Saved } -> () = |database| database.set(Setting::Autostop, &saved);
+    /// Without a service, erases the one of that name.
+    SaveService { name: String, service: Option<Box<Service>> } -> () =
+        |database| database.save_service(&name, service.as_deref());
     FindPrunable { after: JobId, ended_by: Timestamp } -> Vec<JobId> = |database| database.prunable(after, ended_by);
     Forget { jobs: Vec<JobId> } -> () = |database| database.forget(&jobs);
     ForgetEnvironments {} -> () = |database| database.forget_unused_environments();

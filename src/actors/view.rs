@@ -37,6 +37,10 @@ impl View {
             .any(|row| row.run.as_ref().and_then(|run| run.worker.as_ref()).is_some_and(|id| id.name == name))
     }
 
+    pub(super) fn with_pressure<T>(&self, read: impl FnOnce(&Pressure) -> T) -> T {
+        read(&self.pressure.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
     pub(super) fn row(&self, job: JobRef) -> Option<Arc<Row>> {
         self.rows.get(&job).map(|row| Arc::clone(&row))
     }
@@ -55,7 +59,7 @@ impl View {
 
     fn explained(&self, job: Job) -> Job {
         match (job.state == JobState::Pending).then(|| self.row(job.id.into())).flatten() {
-            Some(whole) => with_reason(job, &whole, &self.pressure.read().unwrap_or_else(PoisonError::into_inner)),
+            Some(whole) => self.with_pressure(|pressure| with_reason(job, &whole, pressure)),
             None => job,
         }
     }

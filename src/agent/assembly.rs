@@ -14,6 +14,7 @@ use crate::actors::facade::{Facade, Routes};
 use crate::actors::pool::{ExecutorPool, Launched, Nursery, Recipe};
 use crate::actors::reaper::ReaperKit;
 use crate::actors::requests::Requests;
+use crate::actors::services::{self, ServiceController};
 use crate::actors::store::Store;
 use crate::actors::supervisor::{self, Supervisor};
 use crate::actors::ticker::Ticker;
@@ -21,10 +22,12 @@ use crate::actors::view::View;
 use crate::actors::watched;
 use crate::error::{Error, Result};
 use crate::home::Home;
+use crate::model::autostop::Activity;
 use crate::model::info::{Containment, Info};
 use crate::model::lanes::{LaneSize, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::resources::Capacity;
+use crate::model::service::Service;
 use crate::model::units::MIB;
 use crate::process::protocol::{Recycling, SpawnerSetup};
 use crate::settings::Settings;
@@ -39,6 +42,7 @@ pub struct Materials {
     home: Home,
     database: Database,
     recovered: Recovered,
+    services: Vec<Service>,
     autostop: Saved,
     capacity: Capacity,
     pool_size: PoolSize,
@@ -55,6 +59,7 @@ impl Materials {
         let program = builder.worker_program.clone().or_else(own_program).ok_or(Error::NotInitialized)?;
         let database = Database::open(&home)?;
         let (recovered, autostop) = (database.recover()?, database.get(Setting::Autostop)?.unwrap_or_default());
+        let services = database.services()?;
         let (memory, free_memory) = machine::memory();
         let capacity = Capacity {
             cpus: settings.cpus.unwrap_or_else(machine::cpus),
@@ -76,12 +81,23 @@ impl Materials {
         let spawner = recipe.launch()?;
         // Requests end with their agent, so these logs belong to none.
         let _ = std::fs::remove_dir_all(home.request_logs());
-        Ok(Self { builder, home, database, recovered, autostop, capacity, pool_size, recipe, spawner })
+        Ok(Self { builder, home, database, recovered, services, autostop, capacity, pool_size, recipe, spawner })
     }
 
     /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
     pub fn assemble(self, life: Life) -> (Agent, mpsc::Receiver<()>) {
-        let Self { builder, home, database, recovered, autostop: saved, capacity, pool_size, recipe, spawner } = self;
+        let Self {
+            builder,
+            home,
+            database,
+            recovered,
+            services,
+            autostop: saved,
+            capacity,
+            pool_size,
+            recipe,
+            spawner,
+        } = self;
         let (settings, boot) = (builder.settings, recipe.setup.boot.clone());
         let identity = Info {
             pid: std::process::id(),
@@ -104,7 +120,9 @@ impl Materials {
 
         let (autostop_context, view, events) =
             (Context::<Autostop>::new(), Arc::new(View::default()), broadcast::Sender::new(EVENTS_BUFFERED));
-        let (unfinished, weak_events) = (recovered.jobs.len(), events.downgrade());
+        let live_services = services.iter().filter(|service| service.is_live()).count();
+        let activity = Activity { jobs: recovered.jobs.len(), services: live_services, ..Activity::default() };
+        let weak_events = events.downgrade();
         let peers = supervisor::Peers {
             store: store.clone().recipient(),
             history: store.clone().recipient(),
@@ -122,8 +140,15 @@ impl Materials {
         };
         let autostop = watched::start_in(
             autostop_context,
-            Autostop::new(peers, saved, boot.clone(), settings.stop_command.clone(), unfinished),
+            Autostop::new(peers, saved, boot.clone(), settings.stop_command.clone(), activity),
         );
+        let peers = services::Peers {
+            store: store.clone(),
+            supervisor: supervisor.clone(),
+            autostop: autostop.clone().recipient(),
+            view: Arc::clone(&view),
+        };
+        let services = watched::start(ServiceController::new(peers, services));
 
         let reviewer =
             builder.policy.map(Reviewer::Embedded).or_else(|| settings.policy.clone().map(Reviewer::Program));
@@ -133,6 +158,7 @@ impl Materials {
             adjust: supervisor.clone().recipient(),
             requests: requests.clone().recipient(),
             autostop: autostop.clone().recipient(),
+            services: services.clone().recipient(),
             history: store.clone().recipient(),
             members: store.clone().recipient(),
             specs: store.clone().recipient(),
@@ -154,6 +180,7 @@ impl Materials {
             requests,
             ticker,
             autostop,
+            services,
             view,
             events: weak_events,
             home,

@@ -122,7 +122,7 @@ impl Agent {
         }
     }
 
-    /// Waits until no job is unfinished.
+    /// Waits until no job is unfinished, the replicas of services and pools aside.
     pub async fn wait_idle(&self) -> Result<()> {
         ask(&self.0.supervisor, WatchQueue).await
     }
@@ -144,7 +144,7 @@ impl Agent {
         Ok(ended)
     }
 
-    /// Cancels every unfinished job, and waits. Returns those that have survivors.
+    /// Cancels every unfinished job but replicas, and waits. Returns those that have survivors.
     pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
         let mut stuck = Vec::new();
         for job in self.order_cancel(None, grace).await? {

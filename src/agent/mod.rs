@@ -10,6 +10,7 @@ mod logs;
 mod prune;
 mod requests;
 mod runtime;
+mod services;
 
 use std::sync::Arc;
 
@@ -23,10 +24,12 @@ pub use self::init::{init, init_with};
 pub(crate) use self::jobs::with_callers_context;
 pub use self::requests::Ticket;
 pub(crate) use self::requests::{decode_value, encode_input};
+pub(crate) use self::services::settled;
 use crate::actors::autostop::{Autostop, AutostopOrder};
 use crate::actors::facade::{Command, Facade};
 use crate::actors::pool::ExecutorPool;
 use crate::actors::requests::Requests;
+use crate::actors::services::ServiceController;
 use crate::actors::store::Store;
 use crate::actors::supervisor::Supervisor;
 use crate::actors::ticker::Ticker;
@@ -55,6 +58,7 @@ struct Parts {
     requests: Addr<Requests>,
     ticker: Addr<Ticker>,
     autostop: Addr<Autostop>,
+    services: Addr<ServiceController>,
     view: Arc<View>,
     events: broadcast::WeakSender<Arc<Row>>,
     home: Home,

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use super::job_args::Variables;
 use super::output::{self, Fields, Outcome, note};
 use crate::model::admission;
+use crate::model::text::counted;
 use crate::model::time::brief;
-use crate::{AutostopChange, Layout, TaskFile, TaskFileOptions, TaskSpec, Workdir, snapshot};
+use crate::{AutostopChange, Layout, ServiceKind, ServiceSpec, TaskFile, TaskFileOptions, TaskSpec, Workdir, snapshot};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet check task.yaml")]
@@ -21,10 +22,11 @@ pub struct Args {
 }
 
 pub fn run(Args { file, variables, json }: Args) -> Outcome {
-    let TaskFile { spec, notes } =
+    let TaskFile { spec, service, notes } =
         TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
     admission::validate(&spec)?;
     notes.iter().for_each(note);
+    service.iter().filter_map(|service| service.validate().err()).for_each(note);
     let spec = spec.each_task(hide_secrets);
     if json {
         return output::json(&spec);
@@ -36,6 +38,7 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
         Layout::Parallel => fields.add("pipeline", format_args!("{} tasks, side by side", spec.tasks.len())),
         _ => {}
     }
+    service.iter().for_each(|service| describe_service(service, &mut fields));
     fields.maybe("priority", Some(spec.priority).filter(|&priority| priority != 0));
     fields.list("labels", spec.labels.iter().map(|(name, value)| format!("{name}={value}")));
     match &spec.autostop {
@@ -62,6 +65,22 @@ fn hide_secrets(task: &mut TaskSpec) {
         && let Some(credentials) = snapshot::credentials(url)
     {
         *url = url.replacen(credentials, "", 1);
+    }
+}
+
+/// A probe's path, body and headers are left out, since secrets may have been filled into them.
+fn describe_service(
+    ServiceSpec { kind, scaling, probe, fixed_port, balancing, .. }: &ServiceSpec,
+    fields: &mut Fields,
+) {
+    let noun = if *kind == ServiceKind::Pool { "worker" } else { "replica" };
+    let least = if scaling.min < scaling.max { format!("{} to ", scaling.min) } else { String::new() };
+    fields.add(kind.as_str(), format_args!("{least}{}", counted(scaling.max, noun)));
+    if *kind == ServiceKind::Service {
+        fields.add("port", fixed_port.map_or("its own, in HEADLET_PORT".into(), |port| port.to_string()));
+        fields
+            .add("probe", format_args!("every {}; ready within {}", brief(probe.interval), brief(probe.initial_delay)));
+        fields.add("balancing", balancing);
     }
 }
 

@@ -55,7 +55,7 @@ pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: Prune
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet shutdown --cancel")]
 pub struct ShutdownArgs {
-    /// Cancel every unfinished job first
+    /// First take every service and pool down, and cancel every unfinished job
     #[arg(long)]
     cancel: bool,
 }
@@ -68,6 +68,10 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) 
         }
         connected => connected?,
     };
+    if cancel {
+        let services = client.services().await?;
+        futures::future::try_join_all(services.iter().map(|service| client.take_down(&service.name, true))).await?;
+    }
     let has_jobs = cancel && client.info().await?.load.unfinished > 0;
     let code = if has_jobs { cancel::report(&client.cancel_all(None).await?) } else { 0 };
     stop_agent(session, client).await?;

@@ -12,8 +12,8 @@ use crate::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{
-    Amount, ArraySpec, Environment, GpuRequest, JobRef, JobSpec, KillMode, Layout, Leftovers, TaskFile,
-    TaskFileOptions, Workdir, random,
+    Amount, ArraySpec, Environment, GpuRequest, JobRef, JobSpec, KillMode, Layout, Leftovers, ServiceKind, ServiceSpec,
+    TaskFile, TaskFileOptions, Workdir, random,
 };
 
 #[derive(clap::Args)]
@@ -56,15 +56,11 @@ pub struct JobArgs {
     #[arg(long)]
     key: Option<String>,
 
-    /// CPUs to reserve; fractions and 0 are allowed [default: 1]
-    #[arg(long, value_name = "N", help_heading = "Scheduling")]
-    cpus: Option<Amount>,
-    /// Memory to reserve, such as 16GB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Scheduling")]
-    memory: Option<u64>,
-    /// GPUs to reserve: 2, 0.5 or A100:4
-    #[arg(long, value_name = "N", help_heading = "Scheduling")]
-    gpus: Option<GpuRequest>,
+    #[command(flatten)]
+    reservation: Reservation,
+    /// Run on a worker of this pool, with what that worker holds
+    #[arg(long, value_name = "NAME", help_heading = "Scheduling")]
+    pool: Option<String>,
     /// Higher starts sooner [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Scheduling")]
     priority: Option<i32>,
@@ -101,6 +97,34 @@ pub struct JobArgs {
     /// Retry only these exit codes
     #[arg(long, value_name = "CODE", value_delimiter = ',', help_heading = "Ending")]
     retry_on: Vec<u8>,
+}
+
+#[derive(clap::Args)]
+pub struct Reservation {
+    /// CPUs to reserve; fractions and 0 are allowed [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Scheduling")]
+    cpus: Option<Amount>,
+    /// Memory to reserve, such as 16GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Scheduling")]
+    memory: Option<u64>,
+    /// GPUs to reserve: 2, 0.5 or A100:4
+    #[arg(long, value_name = "N", help_heading = "Scheduling")]
+    gpus: Option<GpuRequest>,
+}
+
+impl Reservation {
+    pub fn apply(&self, mut spec: JobSpec) -> JobSpec {
+        spec = self.cpus.into_iter().fold(spec, JobSpec::cpus);
+        spec = self.memory.into_iter().fold(spec, JobSpec::memory);
+        self.gpus.clone().into_iter().fold(spec, JobSpec::gpus)
+    }
+}
+
+pub fn callers_umask() -> u32 {
+    // The only way to read the mask is to set it.
+    let mask = umask(Mode::from_bits_truncate(0o077));
+    umask(mask);
+    mask.bits()
 }
 
 #[derive(clap::Args)]
@@ -148,17 +172,17 @@ impl JobArgs {
         }
         let options = self.variables.task_file_options()?;
         let mut spec = self.work(&options)?;
-        let cwd = options.base_dir.join(self.cwd.take().unwrap_or_default()).components().collect::<PathBuf>();
+        let cwd = options.base_dir.join(self.cwd.clone().unwrap_or_default()).components().collect::<PathBuf>();
         if let Some(array) = self.array.take() {
             if spec.layout != Layout::Single {
                 return Err(Error::invalid("--array cannot repeat a pipeline; submit it once for each index"));
             }
             spec = spec.array(array);
         }
-        spec = self.cpus.into_iter().fold(spec, JobSpec::cpus);
-        spec = self.memory.into_iter().fold(spec, JobSpec::memory);
-        spec = self.gpus.take().into_iter().fold(spec, JobSpec::gpus);
+        spec = self.reservation.apply(spec);
         for task in &mut spec.tasks {
+            // Without it, a pool's job runs in the pool's workdir.
+            task.cwd = (self.pool.is_some() && self.cwd.is_some()).then(|| (&cwd).into());
             task.setup = self.setup.as_ref().map(Into::into).or(task.setup.take());
             task.cleanup = self.cleanup.as_ref().map(Into::into);
             task.workdir = task.workdir.take().or_else(|| self.snapshot.then(|| Workdir::Path((&cwd).into())));
@@ -174,13 +198,11 @@ impl JobArgs {
                 return Err(Error::invalid("--retry-on needs --retries to say how many times"));
             }
         }
-        // The only way to read the mask is to set it.
-        let mask = umask(Mode::from_bits_truncate(0o077));
-        umask(mask);
         Ok(JobSpec {
             name: self.name.or(spec.name),
             cwd: Some(cwd.into()),
-            umask: Some(mask.bits()),
+            umask: Some(callers_umask()),
+            pool: self.pool,
             priority: self.priority.unwrap_or(spec.priority),
             after: self.after,
             after_any: self.after_any,
@@ -204,7 +226,11 @@ impl JobArgs {
                 "there is no task file {file}; to run a program, put `--` before it"
             )));
         }
-        let TaskFile { spec, notes } = TaskFile::read(file, options)?;
+        let TaskFile { spec, service, notes } = TaskFile::read(file, options)?;
+        if let Some(ServiceSpec { kind, .. }) = service {
+            let (file, command) = (file.display(), if kind == ServiceKind::Pool { "pool apply" } else { "serve up" });
+            return Err(Error::invalid(format_args!("{file} is a {kind}; start it with `headlet {command} {file}`")));
+        }
         notes.iter().for_each(note);
         Ok(spec)
     }

@@ -17,6 +17,7 @@ mod queue;
 mod reap;
 mod requests;
 mod run;
+mod serve;
 mod session;
 #[cfg(feature = "skypilot")]
 mod skylet;
@@ -70,6 +71,12 @@ enum Command {
     Prune(control::PruneArgs),
     /// Show how a task file is understood, without running it
     Check(check::Args),
+    /// Keep replicas of a server up, behind a load balancer
+    #[command(subcommand)]
+    Serve(serve::Serve),
+    /// Keep workers prepared for the jobs that are submitted with --pool
+    #[command(subcommand)]
+    Pool(serve::Pool),
     /// List, follow and cancel named requests
     Requests(requests::Args),
     /// Stop the machine when it is idle, or show the countdown
@@ -118,6 +125,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Pause => as_client(async |session| control::set_paused(session, true).await),
         Command::Resume => as_client(async |session| control::set_paused(session, false).await),
         Command::Prune(args) => as_client(async |session| control::prune(session, args).await),
+        Command::Serve(command) => as_client(async |session| serve::serve(session, command).await),
+        Command::Pool(command) => as_client(async |session| serve::pool(session, command).await),
         Command::Requests(args) => as_client(async |session| requests::run(session, args).await),
         Command::Autostop(args) => as_client(async |session| autostop::run(session, args).await),
         Command::Info(args) => as_client(async |session| info::run(session, args).await),

@@ -1,6 +1,7 @@
 //! A client of an agent in another process.
 
 pub mod connection;
+mod services;
 
 use std::path::Path;
 use std::time::Duration;

@@ -29,13 +29,16 @@ pub struct Subscription {
 }
 
 impl Changes {
-    /// Must be called on a tokio runtime.
+    /// Watches a file, or all that is directly in a folder. Must be called on a tokio runtime.
     pub fn subscribe(&self, path: &Path) -> Subscription {
         let mut shared = self.lock();
         if shared.watches.is_none() {
             shared.watches = self.start();
         }
-        let descriptor = shared.watches.as_mut().and_then(|watches| watches.add(path, WatchMask::MODIFY).ok());
+        let descriptor = shared
+            .watches
+            .as_mut()
+            .and_then(|watches| watches.add(path, WatchMask::MODIFY | WatchMask::CREATE | WatchMask::MOVED_TO).ok());
         let watched =
             descriptor.map(|descriptor| (descriptor.clone(), shared.files.entry(descriptor).or_default().subscribe()));
         Subscription { changes: self.clone(), watched }

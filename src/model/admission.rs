@@ -3,9 +3,11 @@
 use super::environment::Environment;
 use super::ledger::Ledger;
 use super::limits;
-use super::resources::Capacity;
+use super::resources::{Capacity, GpuRequest, Resources};
+use super::service::ServiceSpec;
 use super::spec::{Command, JobSpec, Layout, TaskSpec};
 use super::text::{OsText, counted};
+use super::units::Amount;
 use crate::error::Error;
 
 /// Checks what can be checked without a machine.
@@ -80,11 +82,11 @@ fn path(path: &OsText) -> Result<(), Error> {
     require(path.as_path().is_absolute(), || format!("the directory {path:?} must be an absolute path"))
 }
 
-fn at_most(what: &str, found: usize, limit: usize) -> Result<(), Error> {
+pub(super) fn at_most(what: &str, found: usize, limit: usize) -> Result<(), Error> {
     require(found <= limit, || format!("{what} is {found}, and the limit is {limit}"))
 }
 
-fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
+pub(super) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid { problem: problem() }) }
 }
 
@@ -118,6 +120,45 @@ fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Er
     })
 }
 
+/// A service whose fewest replicas never fit together would never be ready.
+pub fn room_for_replicas(spec: &ServiceSpec, capacity: &Capacity) -> Result<(), Error> {
+    let (mut ledger, fewest) = (Ledger::new(capacity.clone()), spec.scaling.min + spec.scaling.spare);
+    spec.replica.tasks.iter().try_for_each(|task| {
+        let fit =
+            (0..fewest).try_for_each(|_| ledger.offer(&task.resources, |_| true).map(|grant| ledger.hold(&grant)));
+        let wanted = format!("{} for each of {fewest} replicas", task.resources);
+        fit.ok_or_else(|| Error::NeverFits { wanted, capacity: capacity.to_string() })
+    })
+}
+
+/// Gives a job the resources and variables of a pool's worker. Its own variables come first.
+pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
+    let gpus = |resources: &Resources| resources.wanted_gpus().map(GpuRequest::count).unwrap_or_default();
+    let has = &worker.resources;
+    // Every job asks for one CPU unless it says otherwise, and a pool need not reserve memory.
+    let fits = |wanted: &Resources| {
+        gpus(wanted) <= gpus(has)
+            && wanted.cpus <= has.cpus.max(Amount::ONE)
+            && (wanted.memory <= has.memory || has.memory == 0)
+    };
+    for task in &mut spec.tasks {
+        require(std::iter::once(&task.resources).chain(&task.fallbacks).any(fits), || {
+            format!(
+                "the job needs {}, and the pool's workers have {has}; ask for less, or use another pool",
+                task.resources
+            )
+        })?;
+        require(task.auxiliary.is_none(), || {
+            "auxiliary tasks cannot run in a pool; submit the job without one".into()
+        })?;
+        (task.resources, task.fallbacks) = (has.clone(), Vec::new());
+        task.secrets = worker.secrets.without(|name| task.env.get(name).is_some()).overlaid(&task.secrets);
+        task.env = worker.env.overlaid(&task.env);
+    }
+    separate_secrets(spec);
+    Ok(())
+}
+
 /// Keeps secrets out of the parts of a job that are stored for good.
 pub fn separate_secrets(spec: &mut JobSpec) {
     for task in spec.tasks.iter_mut().filter(|task| !task.secrets.is_empty()) {
@@ -130,7 +171,7 @@ pub fn separate_secrets(spec: &mut JobSpec) {
 /// What the submitter may not expect.
 pub fn notes(spec: &JobSpec, capacity: &Capacity) -> Vec<String> {
     let mut notes = Vec::new();
-    if !capacity.gpus.is_empty() && spec.tasks.iter().all(|task| task.resources.gpus.is_none()) {
+    if !capacity.gpus.is_empty() && spec.pool.is_none() && spec.tasks.iter().all(|task| task.resources.gpus.is_none()) {
         notes.push(format!(
             "this job sees none of the machine's {}; ask with --gpus 1, or say --gpus 0",
             counted(capacity.gpus.len(), "GPU")

@@ -123,20 +123,21 @@ pub struct Activity {
     pub jobs: usize,
     /// Jobs that the supervisor does not know of.
     pub other_jobs: usize,
+    pub services: usize,
     pub ssh_sessions: usize,
 }
 
 impl Activity {
     pub fn has_jobs(self) -> bool {
-        self.jobs + self.other_jobs > 0
+        self.jobs + self.other_jobs + self.services > 0
     }
 
     pub fn keeping_awake(self, wait_for: WaitFor) -> Option<String> {
-        let jobs = (self.has_jobs() && wait_for != WaitFor::Nothing)
-            .then(|| counted(self.jobs + self.other_jobs, "unfinished job"));
-        let ssh = (self.ssh_sessions > 0 && wait_for == WaitFor::JobsAndSsh)
-            .then(|| counted(self.ssh_sessions, "SSH session"));
-        [jobs, ssh].into_iter().flatten().reduce(|jobs, ssh| format!("{jobs} and {ssh}"))
+        let work = [(self.services, "service"), (self.jobs + self.other_jobs, "unfinished job")];
+        let work = work.into_iter().filter(|_| wait_for != WaitFor::Nothing);
+        let all = work.chain((wait_for == WaitFor::JobsAndSsh).then_some((self.ssh_sessions, "SSH session")));
+        let present = all.filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun));
+        present.reduce(|first, second| format!("{first} and {second}"))
     }
 }
 
@@ -183,7 +184,7 @@ mod tests {
     use super::*;
     use crate::model::time::Timestamp;
 
-    const IDLE: Activity = Activity { jobs: 0, other_jobs: 0, ssh_sessions: 0 };
+    const IDLE: Activity = Activity { jobs: 0, other_jobs: 0, services: 0, ssh_sessions: 0 };
 
     fn secs(seconds: u64) -> Duration {
         Duration::from_secs(seconds)

@@ -1,5 +1,6 @@
 //! Why a job waits. It is worked out when someone asks, so that no change touches every job.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::ids::{JobId, JobRef};
@@ -16,6 +17,10 @@ pub struct Pressure {
     pub ledger: Ledger,
     pub paused: bool,
     pub protected: Option<JobId>,
+    /// By pool, at least how many jobs wait for a worker.
+    pub pool_queues: BTreeMap<String, u64>,
+    /// What is running on each pool's worker.
+    pub tenants: BTreeMap<JobId, JobRef>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -25,6 +30,7 @@ pub enum Wait {
     Paused,
     EarlierTask,
     ArrayCap(u32),
+    Worker(String),
     TooLarge(String),
     Gpus(String),
     Cpus { wanted: Amount, free: Amount },
@@ -54,7 +60,9 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
         }
         _ => {}
     }
-    if !ledger.capacity().could_hold(wanted) {
+    if let Some(pool) = whole.job.pool() {
+        Wait::Worker(pool.into())
+    } else if !ledger.capacity().could_hold(wanted) {
         Wait::TooLarge(ledger.capacity().to_string())
     } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
         Wait::Gpus(request.described())
@@ -83,6 +91,7 @@ impl fmt::Display for Wait {
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),
+            Self::Worker(pool) => write!(f, "waiting for a worker of the pool {pool}"),
             Self::TooLarge(has) => write!(f, "needs more than this agent has ({has}); restart the agent with more"),
             Self::Gpus(wanted) => write!(f, "waiting for {wanted}"),
             Self::Cpus { wanted, free } => write!(f, "waiting for {} ({free} free)", counted(wanted, "CPU")),

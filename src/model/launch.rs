@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 
 use super::environment::Environment;
 use super::ids::{AttemptId, JobRef, TaskId};
+use super::job::Job;
 use super::spec::{Command, JobSpec, Layout, Mount, TaskSpec};
 use super::task::{Phase, Programs, Step, Task, Work};
 use super::text::OsText;
@@ -26,9 +27,19 @@ builtin cd -- "$PWD" && eval "set --; $1"
 const PLACE_MOUNT: &str = r#"if [ -d "$1" ]; then mkdir -p -- "$2" && cp -RPp -- "$1/." "$2"
 else mkdir -p -- "$(dirname -- "$2")" && cp -p -- "$1" "$2"; fi"#;
 
+/// Where the scheduler put an attempt.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Placement<'a> {
+    pub gpus: &'a [String],
+    /// The pool's worker that it runs on.
+    pub host: Option<&'a Job>,
+}
+
 /// The task for one attempt. `None` if the spec has no such member.
-pub fn attempt(spec: &JobSpec, id: AttemptId, gpus: &[String], log: OsText) -> Option<Task> {
+pub fn attempt(spec: &JobSpec, id: AttemptId, Placement { gpus, host }: Placement<'_>, log: OsText) -> Option<Task> {
     let task = spec.task_of(id.job.member)?;
+    let hosted = host.map(|host| on_worker(task, host));
+    let task = hosted.as_ref().unwrap_or(task);
     let setup_env = environment(spec, task, id, gpus.len());
     let mut visible = vec![(VISIBLE_GPUS, gpus.join(","))];
     if !gpus.is_empty() && setup_env.get("CUDA_DEVICE_ORDER").is_none() {
@@ -60,6 +71,16 @@ pub fn attempt(spec: &JobSpec, id: AttemptId, gpus: &[String], log: OsText) -> O
         log_target: spec.steering.log.clone(),
         guest_mark: spec.steering.guest_mark.clone(),
     })
+}
+
+/// A pool that has a workdir has prepared it for its jobs, so they run there unless they bring their own.
+fn on_worker(task: &TaskSpec, worker: &Job) -> TaskSpec {
+    let mut task = task.clone();
+    task.cwd = task.cwd.or_else(|| worker.snapshot.as_ref().map(|_| worker.cwd.clone()));
+    let id = worker.name.as_deref().and_then(|name| name.rsplit('-').next());
+    task.env.set("HEADLET_POOL", worker.service().unwrap_or_default());
+    task.env.set("HEADLET_REPLICA_ID", id.unwrap_or_default());
+    task
 }
 
 /// A task's `event_callback` for one change of state, if it has one.

@@ -18,6 +18,7 @@ pub mod queue;
 pub mod request;
 pub mod rerun;
 pub mod resources;
+pub mod service;
 pub mod spec;
 pub mod steering;
 pub mod summary;

@@ -24,6 +24,10 @@ named_enum! {
         JobsPrune = "jobs.prune",
         /// Pausing or resuming the queue.
         QueuePause = "queue.pause",
+        /// Starting or updating a service or a pool. The policy sees its replica's job as `jobs.launch`.
+        ServeUp = "serve.up",
+        /// Taking one down, or one of its replicas.
+        ServeDown = "serve.down",
         /// Calling a named handler.
         RequestsSubmit = "requests.submit",
         /// Changing autostop.
@@ -71,6 +75,14 @@ pub enum Operation {
         /// Whether it is to be paused.
         paused: bool,
     },
+    /// A service or a pool is taken down.
+    #[serde(rename = "serve.down")]
+    TakeDown {
+        /// Its name.
+        name: String,
+        /// The replica, if it is only one.
+        replica: Option<u32>,
+    },
     /// A named handler is called.
     #[serde(rename = "requests.submit")]
     Request {
@@ -95,6 +107,7 @@ impl Operation {
             Self::Cancel { .. } => OperationName::JobsCancel,
             Self::SetPriority { .. } => OperationName::JobsPriority,
             Self::Pause { .. } => OperationName::QueuePause,
+            Self::TakeDown { .. } => OperationName::ServeDown,
             Self::Request { .. } => OperationName::RequestsSubmit,
             Self::Autostop { .. } => OperationName::AutostopSet,
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{JobId, JobRef, WorkerId};
-use super::job::{Counts, Job, JobKind, JobState};
+use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
 use super::resources::Resources;
 use super::spec::{JobSpec, Layout, RetryPolicy, TaskSpec};
@@ -36,6 +36,10 @@ pub struct Row {
 pub struct Plan {
     pub layout: Layout,
     pub tasks: Vec<TaskPlan>,
+    #[serde(default)]
+    pub pool: Option<Box<str>>,
+    #[serde(default)]
+    pub is_endless: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -62,6 +66,9 @@ pub struct Run {
     pub grant: Grant,
     pub worker: Option<WorkerId>,
     pub cancel: Option<Cancel>,
+    /// The pool's worker whose resources it uses.
+    #[serde(default)]
+    pub host: Option<JobId>,
 }
 
 /// An order to end a task.
@@ -82,7 +89,12 @@ impl Row {
     /// The row of a job that was just accepted.
     pub fn accepted(id: JobId, spec: &JobSpec, snapshot: Option<OsText>, at: Timestamp) -> Self {
         let tasks = spec.tasks.iter().map(|task| TaskPlan::of(task, spec)).collect();
-        let plan = Plan { layout: spec.layout.clone(), tasks };
+        let plan = Plan {
+            layout: spec.layout.clone(),
+            tasks,
+            pool: spec.pool.as_deref().map(Into::into),
+            is_endless: spec.steering.is_endless,
+        };
         let mut job = Job {
             id,
             name: spec.name.clone(),
@@ -92,6 +104,7 @@ impl Row {
             snapshot,
             ..Job::default()
         };
+        job.labels.extend(spec.pool.clone().map(|pool| (POOL_LABEL.into(), pool)));
         if let Some(first) = plan.tasks.first() {
             (job.command, job.cwd, job.resources) = (first.command.clone(), first.cwd.clone(), first.resources.clone());
         }

@@ -68,9 +68,16 @@ impl Queue {
     }
 
     /// Picks the next job to start. `held_after` gives the CPUs (in thousandths) and memory held
-    /// by running jobs that rank after the one given.
-    pub fn decide(&mut self, ledger: &Ledger, held_after: impl Fn(Rank) -> (u64, u64)) -> Option<(JobId, Grant)> {
-        let mut fronts = self.fronts.iter().take(LINES_CONSIDERED);
+    /// by running jobs that rank after the one given, or that will not end. `endless` has only the
+    /// latter: no room is kept for a job that does not fit beside them.
+    pub fn decide(
+        &mut self,
+        ledger: &Ledger,
+        endless: &Ledger,
+        held_after: impl Fn(Rank) -> (u64, u64),
+    ) -> Option<(JobId, Grant)> {
+        let has_hope = |(_, wants): &(&Rank, &Resources)| endless.offer(wants, |_| true).is_some();
+        let mut fronts = self.fronts.iter().take(LINES_CONSIDERED).filter(has_hope);
         self.protected = None;
         let (&first, first_wants) = fronts.next()?;
         if let Some(grant) = ledger.offer(first_wants, |_| true) {

@@ -54,6 +54,8 @@ pub struct JobSpec {
     pub autostop: Option<AutostopChange>,
     /// Hooks that replace the machine's, once the job is accepted.
     pub hooks: Vec<Hook>,
+    /// The pool whose workers it runs on, with what they hold.
+    pub pool: Option<String>,
     #[serde(skip_serializing_if = "Steering::is_unused")]
     pub(crate) steering: Steering,
 }
@@ -270,6 +272,11 @@ impl JobSpec {
     /// Sets the priority.
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Runs on a worker of this pool.
+    pub fn pool(self, name: impl Into<String>) -> Self {
+        Self { pool: Some(name.into()), ..self }
     }
 
     /// Makes the job an array.

@@ -15,6 +15,8 @@ pub struct Steering {
     /// The job may start work that is not its own. A session other than the job's, in which some
     /// command line holds this text, is a guest: it is neither signalled nor waited for.
     pub guest_mark: Option<String>,
+    /// It is meant to keep running. It starts ahead of other jobs, and none waits for what it holds.
+    pub is_endless: bool,
 }
 
 impl Steering {

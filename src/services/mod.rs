@@ -6,6 +6,7 @@ mod jobs;
 mod node;
 mod requests;
 pub mod server;
+mod serving;
 pub mod status;
 
 #[allow(missing_docs, clippy::all, clippy::pedantic)]

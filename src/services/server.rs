@@ -5,22 +5,22 @@ use std::io;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use tokio::net::UnixStream;
 use tokio_stream::wrappers::UnixListenerStream;
 
 use super::proto::jobs_server::JobsServer;
 use super::proto::node_server::NodeServer;
 use super::proto::requests_server::RequestsServer;
+use super::proto::services_server::ServicesServer;
 use crate::agent::Agent;
 use crate::error::{Doing, Result};
 use crate::home;
+use crate::net::accepted;
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// tonic waits for every connection without a deadline, so this is the deadline.
 const FAREWELL: Duration = Duration::from_millis(200);
-/// Out of descriptors, `accept` fails at once, again and again.
-const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 /// Serves until the agent begins to shut down.
 pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
@@ -28,7 +28,7 @@ pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
     let may_connect = |caller: &UnixStream| ready(caller.peer_cred().is_ok_and(|peer| home::may_connect(peer.uid())));
     let callers = accepted(UnixListenerStream::new(listener)).filter(may_connect).map(Ok::<_, io::Error>);
     let (health, health_service) = tonic_health::server::health_reporter();
-    let services = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet.v1.Node"];
+    let services = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet.v1.Node", "headlet.v1.Services"];
     let report = async |status| {
         for service in services {
             health.set_service_status(service, status).await;
@@ -44,6 +44,7 @@ pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
         .add_service(JobsServer::new(agent.clone()))
         .add_service(RequestsServer::new(agent.clone()))
         .add_service(NodeServer::new(agent.clone()))
+        .add_service(ServicesServer::new(agent.clone()))
         .add_service(health_service)
         .add_service(reflection().build_v1().doing("describe the API")?)
         .add_service(reflection().build_v1alpha().doing("describe the API")?)
@@ -55,15 +56,4 @@ pub async fn serve(agent: Agent, listener: UnixListener) -> Result<()> {
         served = serving => served.doing("serve the API"),
         () = async { agent.actors_stopped().await; tokio::time::sleep(FAREWELL).await } => Ok(()),
     }
-}
-
-/// The connections that a listener accepts, through its failures.
-pub fn accepted<C>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = C> {
-    attempts.filter_map(|attempt| async move {
-        if let Err(error) = &attempt {
-            tracing::warn!(%error, "cannot accept a client");
-            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-        }
-        attempt.ok()
-    })
 }

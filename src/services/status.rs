@@ -15,7 +15,10 @@ const LONGEST_MESSAGE: usize = 1000;
 fn code(error: &Error) -> Code {
     match error {
         Error::Invalid { .. } => Code::InvalidArgument,
-        Error::UnknownJob { .. } | Error::UnknownRequest { .. } | Error::UnknownHandler { .. } => Code::NotFound,
+        Error::UnknownJob { .. }
+        | Error::UnknownService { .. }
+        | Error::UnknownRequest { .. }
+        | Error::UnknownHandler { .. } => Code::NotFound,
         Error::NeverFits { .. } | Error::WrongState { .. } | Error::MachineStopping => Code::FailedPrecondition,
         Error::PoolFull { .. } | Error::Overloaded { .. } => Code::ResourceExhausted,
         Error::Rejected { .. } => Code::PermissionDenied,

@@ -245,6 +245,7 @@ impl Crossing {
             hold: held.then(|| "waiting for an earlier SkyPilot job to get its resources".into()),
             log: Some(log.clone().into()),
             guest_mark: Some(DRIVER_MARK.into()),
+            ..Steering::default()
         };
         let native = match self.skylet.agent.submit(spec).await {
             Err(refusal @ (Error::Rejected { .. } | Error::Invalid { .. })) => {

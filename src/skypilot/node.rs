@@ -29,18 +29,22 @@ pub struct Runtime {
     pub enters_workdir: bool,
     /// Its clients expect QueueJob to register managed jobs.
     pub registers_managed_jobs: bool,
+    /// Its clients expect a list of jobs for a pool's worker, and not one.
+    pub lists_a_workers_jobs: bool,
     moves_its_state: bool,
 }
 
 impl Runtime {
     fn read(package: Option<&Path>) -> Self {
-        let source = |name| package.and_then(|package| std::fs::read_to_string(package.join("skylet").join(name)).ok());
-        let (constants, services) = (source("constants.py"), source("services.py").unwrap_or_default());
+        let source = |name| package.and_then(|package| std::fs::read_to_string(package.join(name)).ok());
+        let (constants, services) = (source("skylet/constants.py"), source("skylet/services.py").unwrap_or_default());
         let version = |line: &str| line.strip_prefix("SKYLET_VERSION = ")?.split(['\'', '"']).nth(1)?.parse().ok();
         Self {
             version: constants.iter().flat_map(|constants| constants.lines()).find_map(version),
             enters_workdir: services.contains("SKY_REMOTE_WORKDIR"),
             registers_managed_jobs: services.contains("HasField('managed_job')"),
+            lists_a_workers_jobs: source("serve/serve_utils.py")
+                .is_none_or(|code| !code.contains("job_ids[0] if job_ids")),
             moves_its_state: constants.is_none_or(|constants| constants.contains("SKY_RUNTIME_DIR")),
         }
     }

@@ -4,10 +4,11 @@
 //! module among its arguments, and the version file names the installed version.
 
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
-use std::time::Duration;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::files::{JobsDb, controller};
 use super::node::Node;
@@ -18,6 +19,8 @@ use crate::process::tree;
 pub const MODULE: &str = "sky.skylet.skylet";
 pub const PORT: u16 = 46590;
 const DEATH_PATIENCE: Duration = Duration::from_secs(10);
+/// How long Linux keeps a closed connection, and a little more.
+const TIME_WAIT: Duration = Duration::from_secs(65);
 /// Python's skylet would take five minutes to look at the queue.
 const SCHEDULE: &str = "from sky.skylet import job_lib; job_lib.scheduler.schedule_step()";
 
@@ -82,9 +85,14 @@ pub fn take(node: &Node, port: u16) -> Result<Vec<TcpListener>> {
 
 fn listen(port: u16) -> Result<(Vec<TcpListener>, u16)> {
     let action = format!("listen on loopback port {port} (`ss -ltnp` shows who has it)");
-    let v4 = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).doing(&action)?;
+    // However we end, connections are then reset, and leave nothing in TIME_WAIT: see `await_port`.
+    let bind = |address: SocketAddr| {
+        let listener = TcpListener::bind(address)?;
+        Ok::<_, std::io::Error>(sockopt::set_socket_linger(&listener, Some(Duration::ZERO)).map(|()| listener)?)
+    };
+    let v4 = bind((Ipv4Addr::LOCALHOST, port).into()).doing(&action)?;
     let port = v4.local_addr().doing(&action)?.port();
-    match TcpListener::bind((Ipv6Addr::LOCALHOST, port)) {
+    match bind((Ipv6Addr::LOCALHOST, port).into()) {
         Ok(v6) => Ok((vec![v4, v6], port)),
         // Whoever has it would get the calls of clients that try IPv6 first.
         Err(error) if error.kind() == ErrorKind::AddrInUse => Err(error).doing(&action),
@@ -97,7 +105,22 @@ pub fn let_go(node: &Node) -> Result<()> {
     JobsDb::create(node)?.unpark()
 }
 
+/// SkyPilot takes a port with a connection in TIME_WAIT for one that is in use, and starts its
+/// skylet on the next, where no client looks.
+fn await_port(node: &Node) {
+    let port = std::fs::read_to_string(node.state.join("skylet_port")).ok().and_then(|port| port.trim().parse().ok());
+    let is_free = |port| {
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
+        socket.and_then(|socket| rustix::net::bind(socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)))).is_ok()
+    };
+    let give_up = Instant::now() + TIME_WAIT;
+    while !port.is_none_or(is_free) && python_skylets(node).is_empty() && Instant::now() < give_up {
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
 pub fn start_python_skylet(node: &Node) -> Result<()> {
+    await_port(node);
     for arguments in [["-m", "sky.skylet.attempt_skylet"], ["-c", SCHEDULE]] {
         let status = node.python(&arguments).stdout(std::io::stderr()).status().doing("run SkyPilot's Python")?;
         status.success().then_some(()).ok_or(status).doing("start Python's skylet (`sky start` also does)")?;

@@ -50,6 +50,8 @@ impl Database {
             let mut query = self.connection.prepare("SELECT snapshot FROM specs WHERE snapshot IS NOT NULL")?;
             query.query_map([], |row| row.get(0).map(OsText::from_bytes))?.collect::<rusqlite::Result<_>>()
         };
-        read().doing(self.action("read"))
+        let mut used: HashSet<OsText> = read().doing(self.action("read"))?;
+        used.extend(self.services()?.iter().flat_map(|service| service.snapshots().cloned()));
+        Ok(used)
     }
 }

@@ -10,6 +10,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::info::Filter;
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
+use crate::model::service::Service;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 
@@ -46,6 +47,10 @@ impl Database {
 
     pub fn get<T: DeserializeOwned>(&self, setting: Setting) -> Result<Option<T>> {
         Ok(self.select("SELECT value FROM settings WHERE name = ?", [setting.name()])?.pop())
+    }
+
+    pub fn services(&self) -> Result<Vec<Service>> {
+        self.select("SELECT record FROM services", [])
     }
 
     pub fn job_with_key(&self, key: &str) -> Result<Option<JobId>> {

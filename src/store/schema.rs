@@ -8,8 +8,8 @@ use crate::error::{Doing, Error, Result};
 
 /// Step `n` takes format `n` to `n + 1`. A released step is never edited.
 ///
-/// `standing` is 0 while unfinished, 1 after success, and 2 after any other end. Every `row`, `spec`
-/// and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
+/// `standing` is 0 while unfinished, 1 after success or a replica's retirement, and 2 after any other
+/// end. Every `row`, `spec`, `record` and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
 /// its row. Jobs from one shell share one environment.
 const MIGRATIONS: &[&str] = &["
     CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, summary BLOB NOT NULL, row BLOB NOT NULL);
@@ -20,6 +20,7 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE environments (id INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, block BLOB NOT NULL);
     CREATE INDEX environments_by_checksum ON environments (checksum);
     CREATE TABLE secrets (id INTEGER PRIMARY KEY, secrets BLOB NOT NULL);
+    CREATE TABLE services (name TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
 "];
 

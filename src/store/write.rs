@@ -11,6 +11,7 @@ use crate::model::environment::Environment;
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
 use crate::model::plan::Row;
+use crate::model::service::Service;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
@@ -47,11 +48,30 @@ impl Database {
             Ok((duplicates, erased))
         });
         let (duplicates, erased) = committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
-        // Earlier copies of the erased pages are still in the write-ahead log.
-        if erased && let Err(error) = self.connection.execute_batch("PRAGMA wal_checkpoint(truncate)") {
-            tracing::warn!(%error, "erased secrets stay in the write-ahead log until it is next reused");
+        if erased {
+            self.forget_erased_pages();
         }
         Ok(duplicates)
+    }
+
+    /// Earlier copies of what was erased are still in the write-ahead log.
+    fn forget_erased_pages(&self) {
+        if let Err(error) = self.connection.execute_batch("PRAGMA wal_checkpoint(truncate)") {
+            tracing::warn!(%error, "erased secrets stay in the write-ahead log until it is next reused");
+        }
+    }
+
+    /// A service's record holds its secrets, which its next replica needs.
+    pub fn save_service(&mut self, name: &str, service: Option<&Service>) -> Result<()> {
+        let write = |connection: &Connection| match service {
+            Some(service) => connection.execute("REPLACE INTO services VALUES (?, ?)", params![name, encode(service)?]),
+            None => connection.execute("DELETE FROM services WHERE name = ?", [name]),
+        };
+        self.transact(write).map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
+        if service.is_none() {
+            self.forget_erased_pages();
+        }
+        Ok(())
     }
 
     pub fn set(&mut self, setting: Setting, value: &impl serde::Serialize) -> Result<()> {
@@ -125,7 +145,12 @@ fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
             .execute(params![job.id.0, member, blob])
             .map(|_| false);
     }
-    let standing = u8::from(job.state.is_final()) + u8::from(job.state.is_final() && job.state != JobState::Succeeded);
+    let standing = match job.state {
+        state if !state.is_final() => 0,
+        JobState::Succeeded => 1,
+        JobState::Cancelled if job.service().is_some() => 1,
+        _ => 2,
+    };
     let summary = rmp_serde::to_vec(&Summary::from(job)).map_err(unencodable)?;
     let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), summary, blob];
     let sql = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)

@@ -7,6 +7,7 @@ mod node;
 mod pipeline;
 mod reader;
 mod resources;
+mod service;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use self::reader::Reader;
 use crate::error::{Error, Result};
 use crate::model::admission;
 use crate::model::environment::Environment;
+use crate::model::service::ServiceSpec;
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
 
@@ -33,6 +35,8 @@ const FILE_BYTES: usize = 1024 * 1024;
 pub struct TaskFile {
     /// The job that it describes.
     pub spec: JobSpec,
+    /// The service or pool that it describes, if it has such a field. That job is its replica.
+    pub service: Option<ServiceSpec>,
     /// What its author may not expect, such as fields that were ignored.
     pub notes: Vec<String>,
 }

@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::{Node, Parsed, Problem};
 use super::{TaskFile, TaskFileOptions};
+use crate::model::service::ServiceSpec;
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
 
 pub struct Reader<'a> {
     pub options: &'a TaskFileOptions,
     pub spec: JobSpec,
+    /// With the line that it is at.
+    pub service: Option<(usize, ServiceSpec)>,
     /// Whether a task has set the priority.
     pub has_priority: bool,
     /// Fields that only matter to a cloud.
@@ -23,7 +26,7 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(options: &'a TaskFileOptions) -> Self {
         let (spec, ignored, missing, refused) = Default::default();
-        Self { options, spec, has_priority: false, ignored, missing, refused }
+        Self { options, spec, service: None, has_priority: false, ignored, missing, refused }
     }
 
     /// Notes which of these keys the map has.
@@ -67,6 +70,14 @@ impl<'a> Reader<'a> {
             }
             notes.push(text);
         }
-        Ok(TaskFile { spec: self.spec, notes })
+        let with_replica = |(line, service)| {
+            let service = ServiceSpec { replica: self.spec.clone(), ..service };
+            // A flag can still bring the number of replicas down to what a fixed port allows.
+            ServiceSpec { fixed_port: None, ..service.clone() }
+                .validate()
+                .map_err(|error| Problem::new(line, error))?;
+            Ok(service)
+        };
+        Ok(TaskFile { service: self.service.map(with_replica).transpose()?, spec: self.spec, notes })
     }
 }

@@ -18,9 +18,11 @@ const HONOURED: &[&str] = &[
     "num_nodes",
     "event_callback",
     "config",
+    "service",
+    "pool",
 ];
 const CLOUD_ONLY: &[&str] = &["inputs", "outputs", "api_server_access", "file_mounts_mapping"];
-const REFUSED: &[&str] = &["service", "pool", "volumes", "volume_mounts", "managed_secrets"];
+const REFUSED: &[&str] = &["volumes", "volume_mounts", "managed_secrets"];
 
 impl Reader<'_> {
     pub fn task(&mut self, document: &Node) -> Parsed<()> {
@@ -48,6 +50,7 @@ impl Reader<'_> {
         if let Some(config) = document.get("config") {
             self.config(config)?;
         }
+        self.service(document, &task)?;
         self.spec.tasks.push(task);
         Ok(())
     }

@@ -34,7 +34,8 @@ fn pairs(variables: &Environment) -> Vec<String> {
 
 #[test]
 fn a_plain_task() {
-    let TaskFile { spec, notes } = file("name: train\nsetup: make\nrun: |\n  a\n  b\nevent_callback: c\nnum_nodes: 1");
+    let TaskFile { spec, notes, .. } =
+        file("name: train\nsetup: make\nrun: |\n  a\n  b\nevent_callback: c\nnum_nodes: 1");
     let expected = TaskSpec {
         name: Some("train".into()),
         setup: Some("make".into()),
@@ -173,9 +174,9 @@ fn cloud_fields_give_one_note() {
 fn refusals_come_together() {
     let message = error(
         "num_nodes: 2\nresources: {any_of: [{image_id: 'docker:x'}]}\nfile_mounts: {/a: 's3://b', /c: {name: d}}\n\
-         volumes: {/v: v}\nservice: {replicas: 1}\npool: {workers: 1}\nsecrets: ['secrets:X']\nenvs: {T: }",
+         volumes: {/v: v}\nservice: {tls: {keyfile: k}}\nsecrets: ['secrets:X']\nenvs: {T: }",
     );
-    for name in ["num_nodes", "image_id", "/a", "/c", "volumes", "service", "pool", "secrets"] {
+    for name in ["num_nodes", "image_id", "/a", "/c", "volumes", "tls", "secrets"] {
         assert!(message.contains(&format!("`{name}`")), "{name}: {message}");
     }
 }

@@ -26,6 +26,7 @@ fn facade(rig: &Rig, cancel: Recipient<CancelJob>) -> Addr<Facade> {
         adjust: nobody(),
         requests: nobody(),
         autostop: nobody(),
+        services: nobody(),
         history: nobody(),
         members: nobody(),
         specs: nobody(),

@@ -17,12 +17,14 @@ mod dependencies;
 mod gpu_discovery;
 mod logs;
 mod policy;
+mod pools;
 mod reapers;
 mod requests;
 mod restart;
 mod retries;
 mod scheduling;
 mod secrets;
+mod serve;
 mod settings;
 #[cfg(feature = "skypilot")]
 mod skylet;

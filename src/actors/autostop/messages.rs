@@ -29,6 +29,8 @@ pub enum AutostopOrder {
     Borrow(Option<Loan>),
     /// How many jobs that the supervisor does not know of keep the machine awake.
     OtherJobs(usize),
+    /// How many services and pools do, whether or not they have a replica just now.
+    Services(usize),
 }
 
 /// A rule that stands in front of the agent's own. It is not stored, so it ends with this agent.

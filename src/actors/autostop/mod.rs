@@ -88,7 +88,7 @@ impl Autostop {
         mut saved: Saved,
         boot: String,
         default_stop_command: Option<String>,
-        jobs: usize,
+        activity: Activity,
     ) -> Self {
         if saved.boot != boot {
             saved = Saved { boot, countdown: Countdown::default(), hooks_ran: false, ..saved };
@@ -99,7 +99,7 @@ impl Autostop {
             saved,
             loan: None,
             default_stop_command,
-            activity: Activity { jobs, ..Activity::default() },
+            activity,
             phase: Phase::Counting,
             pending: None,
             expected: None,
@@ -301,6 +301,7 @@ impl Handler<AutostopOrder> for Autostop {
                 self.loan = loan;
                 self.restart(ctx);
             }
+            AutostopOrder::Services(services) => self.note(Activity { services, ..self.activity }, ctx),
             AutostopOrder::OtherJobs(other_jobs) => self.note(Activity { other_jobs, ..self.activity }, ctx),
         }
     }

@@ -21,11 +21,11 @@ use crate::{random, snapshot};
 
 impl Routes {
     /// `inherited` is the snapshot of the job that this one repeats.
-    pub(super) async fn launch(&self, mut spec: JobSpec, inherited: Option<OsText>) -> Result<Submitted> {
-        admission::separate_secrets(&mut spec);
-        let steering = std::mem::take(&mut spec.steering);
-        let mut spec = JobSpec { steering, ..self.review_job(spec).await? };
-        admission::validate(&spec)?;
+    pub(super) async fn launch(&self, spec: JobSpec, inherited: Option<OsText>) -> Result<Submitted> {
+        let mut spec = self.vet(spec).await?;
+        if let Some(pool) = spec.pool.clone() {
+            self.join_pool(&mut spec, pool).await?;
+        }
         admission::choose_resources(&mut spec, &self.capacity)?;
         let (autostop, hooks) =
             (spec.autostop.take(), Some(std::mem::take(&mut spec.hooks)).filter(|hooks| !hooks.is_empty()));
@@ -65,6 +65,13 @@ impl Routes {
         Ok(Submitted { id, notes })
     }
 
+    pub(super) async fn vet(&self, mut spec: JobSpec) -> Result<JobSpec> {
+        admission::separate_secrets(&mut spec);
+        let steering = std::mem::take(&mut spec.steering);
+        let spec = JobSpec { steering, ..self.review_job(spec).await? };
+        admission::validate(&spec).map(|()| spec)
+    }
+
     /// The policy sees the names of secrets, and not their values.
     async fn review_job(&self, mut spec: JobSpec) -> Result<JobSpec> {
         if self.reviewer.is_none() {
@@ -83,7 +90,7 @@ impl Routes {
         Ok(spec)
     }
 
-    async fn copy_files(&self, spec: JobSpec) -> Result<(JobSpec, Option<OsText>)> {
+    pub(super) async fn copy_files(&self, spec: JobSpec) -> Result<(JobSpec, Option<OsText>)> {
         let root = self.home.snapshots().join(random::ordered_name());
         let Some((copied, snapshot)) = snapshot::plan(&spec, &root) else { return Ok((spec, None)) };
         let input = serde_json::to_string(&snapshot).doing("describe the files to copy")?;

@@ -6,6 +6,7 @@
 
 mod launch;
 pub mod policy;
+mod serve;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -18,6 +19,7 @@ use tokio::sync::Semaphore;
 use self::policy::Reviewer;
 use super::autostop::AutostopOrder;
 use super::requests::{Ending, NewRequest, RequestOrder};
+use super::services::{Intent, ServiceOrder};
 use super::store::{FindKey, ReadJob, ReadMembers, ReadSpec};
 use super::supervisor::{Adjust, CancelJob, SubmitJob};
 use super::view::View;
@@ -33,6 +35,7 @@ use crate::model::operation::{Operation, OperationName};
 use crate::model::plan::Cancel;
 use crate::model::rerun::Rerun;
 use crate::model::resources::Capacity;
+use crate::model::service::{ServiceSpec, ServiceStatus};
 use crate::model::spec::JobSpec;
 use crate::model::task::{Call, Work};
 
@@ -75,6 +78,18 @@ pub enum Command {
         hooks: Option<Vec<Hook>>,
         reply: Reply<()>,
     },
+    Deploy {
+        name: String,
+        spec: Box<ServiceSpec>,
+        intent: Intent,
+        reply: Reply<ServiceStatus>,
+    },
+    TakeDown {
+        name: String,
+        replica: Option<u32>,
+        cancel_jobs: bool,
+        reply: Reply<()>,
+    },
     /// Takes nothing more, and answers once what it took is done.
     Drain {
         reply: Reply<()>,
@@ -88,6 +103,7 @@ pub struct Routes {
     pub adjust: Recipient<Adjust>,
     pub requests: Recipient<RequestOrder>,
     pub autostop: Recipient<AutostopOrder>,
+    pub services: Recipient<ServiceOrder>,
     pub history: Recipient<ReadJob>,
     pub members: Recipient<ReadMembers>,
     pub specs: Recipient<ReadSpec>,
@@ -177,6 +193,14 @@ impl Handler<Command> for Facade {
             }
             Command::Request { name, input, reply } => {
                 self.admit(Name::RequestsSubmit, reply, async move |routes| routes.request(name, input).await);
+            }
+            Command::Deploy { name, spec, intent, reply } => {
+                self.admit(Name::ServeUp, reply, async move |routes| routes.deploy(name, *spec, intent).await);
+            }
+            Command::TakeDown { name, replica, cancel_jobs, reply } => {
+                self.admit(Name::ServeDown, reply, async move |routes| {
+                    routes.take_down(name, replica, cancel_jobs).await
+                });
             }
             Command::Drain { reply } => {
                 self.is_draining = true;

@@ -170,9 +170,9 @@ impl Supervisor {
 
     fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {
         let Some(reaper) = self.reapers.get(&attempt).filter(|reaper| reaper.has_worker) else { return };
-        let (gpus, log) = (self.table.gpus_of(attempt.job), self.home.job_log(attempt.job).into());
+        let (place, log) = (self.table.placement(attempt.job), self.home.job_log(attempt.job).into());
         match spec
-            .and_then(|spec| launch::attempt(&spec, attempt, gpus, log).ok_or(Error::UnknownJob { job: attempt.job }))
+            .and_then(|spec| launch::attempt(&spec, attempt, place, log).ok_or(Error::UnknownJob { job: attempt.job }))
         {
             Ok(task) => reaper.orders.do_send(Order::Launch(Box::new(task))),
             Err(error) => self.finish(
@@ -202,7 +202,7 @@ impl Supervisor {
         if std::mem::replace(&mut self.told_unfinished, unfinished) != unfinished {
             self.peers.activity.do_send(QueueChanged { unfinished });
         }
-        if unfinished == 0 && self.outbox.is_empty() {
+        if self.table.is_idle() && self.outbox.is_empty() {
             self.watchers.queue_is_idle();
         }
     }

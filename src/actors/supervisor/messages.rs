@@ -4,7 +4,7 @@ use actix::Message;
 
 use crate::actors::Reply;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::job::Job;
+use crate::model::job::{Job, JobState};
 use crate::model::plan::Cancel;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
@@ -22,7 +22,7 @@ pub struct SubmitJob {
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
 pub struct CancelJob {
-    /// `None` for every unfinished job.
+    /// `None` for every unfinished job but replicas.
     pub jobs: Option<Vec<JobRef>>,
     pub cancel: Cancel,
     pub reply: Reply<Vec<JobRef>>,
@@ -44,6 +44,19 @@ pub enum Adjust {
     Release {
         job: JobId,
         reply: Reply<()>,
+    },
+    /// Lets a pool's jobs run on what this job holds.
+    OpenHost {
+        host: JobId,
+        pool: String,
+    },
+    /// Ends that job once none is running on it.
+    CloseHost {
+        host: JobId,
+    },
+    JobsOfPool {
+        pool: String,
+        reply: Reply<Vec<JobId>>,
     },
     /// Has every reaper check on its worker.
     Reconcile,
@@ -73,6 +86,8 @@ pub enum Until {
     Final,
     /// It is final, or KILL has left survivors.
     Settled,
+    /// Its state is another than this.
+    Leaves(Option<JobState>),
 }
 
 impl Until {
@@ -81,12 +96,13 @@ impl Until {
             || match self {
                 Self::Started => job.attempts.iter().any(|attempt| attempt.log_offset.is_some()),
                 Self::Final => false,
+                Self::Leaves(state) => state != Some(job.state),
                 Self::Settled => !job.survivors.is_empty(),
             }
     }
 }
 
-/// Answered when no job is unfinished.
+/// Answered when no job but replicas is unfinished.
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
 pub struct WatchQueue(pub Reply<()>);

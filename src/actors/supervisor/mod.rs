@@ -222,7 +222,7 @@ impl Handler<CancelJob> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, CancelJob { jobs, cancel, reply }: CancelJob, ctx: &mut Context<Self>) {
-        let (jobs, now) = (jobs.unwrap_or_else(|| self.table.unfinished().map(JobRef::from).collect()), clock::now());
+        let (jobs, now) = (jobs.unwrap_or_else(|| self.table.finite().map(JobRef::from).collect()), clock::now());
         for &job in &jobs {
             job_span(job).in_scope(|| debug!("CancelJob"));
             self.table.cancel(job, cancel, now);
@@ -279,6 +279,9 @@ impl Handler<Adjust> for Supervisor {
                 self.table.release(job, clock::now());
                 self.acknowledge(reply, ());
             }
+            Adjust::OpenHost { host, pool } => self.table.open_host(host, pool),
+            Adjust::CloseHost { host } => self.table.close_host(host, clock::now()),
+            Adjust::JobsOfPool { pool, reply } => _ = reply.send(Ok(self.table.jobs_of_pool(&pool))),
             Adjust::Reconcile => self.reapers.values().for_each(|reaper| reaper.orders.do_send(Order::Verify)),
             Adjust::Flush { reply } => self.acknowledge(reply, ()),
             Adjust::Drain { reply } => {
@@ -310,7 +313,7 @@ impl Handler<WatchQueue> for Supervisor {
 
     fn handle(&mut self, WatchQueue(reply): WatchQueue, _: &mut Context<Self>) {
         self.watchers.add_for_idle(reply);
-        if self.table.unfinished().len() == 0 && self.committing.is_none() && self.outbox.is_empty() {
+        if self.table.is_idle() && self.committing.is_none() && self.outbox.is_empty() {
             self.watchers.queue_is_idle();
         }
     }

@@ -6,6 +6,7 @@ use super::live::Member;
 use super::{Effect, Table, Timer};
 use crate::model::ids::{AttemptId, JobId, WorkerId};
 use crate::model::job::{Attempt, JobState};
+use crate::model::ledger::Grant;
 use crate::model::plan::{Cancel, Run};
 use crate::model::queue::Rank;
 use crate::model::task::{End, Outcome, Phase, Progress, Survivor};
@@ -57,25 +58,32 @@ impl Table {
     pub(super) fn start_next(&mut self, now: Now) -> bool {
         let held_after = |first: Rank| {
             let later = self.grants.iter().filter(|(job, _)| {
-                self.jobs.get(&job.id).is_some_and(|live| live.rank() > first || live.must_finish())
+                self.jobs
+                    .get(&job.id)
+                    .is_some_and(|live| live.rank() > first || live.must_finish() || live.plan.is_endless)
             });
             later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
         };
-        let Some((id, grant)) = self.queue.decide(&self.ledger, held_after) else { return false };
+        let tenancy = self.next_tenancy().map(|(id, host)| (id, Grant::default(), Some(host)));
+        let own =
+            || self.queue.decide(&self.ledger, &self.endless_ledger, held_after).map(|(id, grant)| (id, grant, None));
+        let Some((id, grant, host)) = tenancy.or_else(own) else { return false };
         let Some(live) = self.jobs.get_mut(&id) else { return false };
-        let Some((rank, index)) = live.queued.take() else { return false };
-        self.queue.remove(rank, &live.plan.task(index).resources);
+        let Some((_, index)) = live.queued else { return false };
         live.ready.remove(&index);
         let state = if live.plan.task(index).has_setup { JobState::SettingUp } else { JobState::Running };
-        self.ledger.hold(&grant);
-        self.grants.insert(live.reference(index), grant.clone());
+        let (job, is_endless) = (live.reference(index), live.plan.is_endless);
+        let gpus = host.and_then(|host| self.grants.get(&host.into())).unwrap_or(&grant).gpus.clone();
+        self.requeue(id, None);
+        self.hold(job, grant.clone(), is_endless);
+        self.pools.tenants.extend(host.map(|host| (host, job)));
         // The row is stored once it names a worker; until then the next agent would just start it.
         self.change(id, index, false, |member| {
             let job = &mut member.job;
             job.attempts.push(Attempt { state, started_at: now.wall, ..Attempt::default() });
             job.started_at.get_or_insert(now.wall);
-            (job.state, job.reason, job.retry_at, job.gpus) = (state, None, None, grant.gpus.clone());
-            member.run = Some(Run { grant, worker: None, cancel: None });
+            (job.state, job.reason, job.retry_at, job.gpus) = (state, None, None, gpus);
+            member.run = Some(Run { grant, worker: None, cancel: None, host });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
             self.effects.push(Effect::Start(attempt));
@@ -99,8 +107,8 @@ impl Table {
             self.timers.insert((now.uptime + left, Timer::Retry(id, index)));
             return self.change(id, index, false, |_| {});
         };
-        self.ledger.hold(&run.grant);
-        self.grants.insert(attempt.job, run.grant);
+        self.hold(attempt.job, run.grant, live.plan.is_endless);
+        self.pools.tenants.extend(run.host.map(|host| (host, attempt.job)));
         self.change(id, index, false, |_| {});
         let Some(worker) = run.worker else {
             return self.finish(attempt, &Outcome::new(End::NeverStarted { problem: None }, now.wall), now);
@@ -150,6 +158,7 @@ impl Table {
         let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
         let Some(plan) = self.jobs.get(&id).map(|live| live.plan.clone()) else { return };
         let (mut retry_in, mut state) = (None, JobState::Pending);
+        let host = self.member(id, index).and_then(|member| member.run.as_ref()?.host);
         let current = self.change_attempt(attempt, true, |member| {
             let cancelled = member.run.take().is_some_and(|run| run.cancel.is_some());
             (member.job.pid, member.job.worker_pid, member.job.survivors) = (None, None, Vec::new());
@@ -176,9 +185,8 @@ impl Table {
         if !current {
             return;
         }
-        if let Some(grant) = self.grants.remove(&attempt.job) {
-            self.ledger.release(&grant);
-        }
+        self.let_go(attempt.job, plan.is_endless);
+        host.into_iter().for_each(|host| self.vacate(host, now));
         self.timers.extend(retry_in.map(|delay| (now.uptime + delay, Timer::Retry(id, index))));
         match state {
             JobState::Pending if matches!(outcome.end, End::NeverStarted { .. }) => {}
@@ -235,7 +243,7 @@ impl Table {
         }
     }
 
-    fn member(&self, id: JobId, index: u32) -> Option<&Member> {
+    pub(super) fn member(&self, id: JobId, index: u32) -> Option<&Member> {
         self.jobs.get(&id)?.members.get(&index).map(Box::as_ref)
     }
 

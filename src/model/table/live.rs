@@ -58,7 +58,7 @@ impl LiveJob {
 
     pub fn rank(&self) -> Rank {
         let job = &self.whole.job;
-        Rank::new(if self.must_finish() { i32::MAX } else { job.priority }, job.id)
+        Rank::new(if self.must_finish() || self.plan.is_endless { i32::MAX } else { job.priority }, job.id)
     }
 
     /// Auxiliary tasks give nothing back until the primary ones are over, so once such a pipeline

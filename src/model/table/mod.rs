@@ -5,6 +5,7 @@
 mod attempts;
 mod dependencies;
 mod live;
+mod pools;
 #[cfg(test)]
 mod tests;
 
@@ -12,12 +13,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use self::live::{LiveJob, Member};
+use self::pools::Pools;
 use super::explain::Pressure;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
 use super::job::{Counts, JobState, Usage};
+use super::launch::Placement;
 use super::ledger::{Grant, Ledger};
 use super::plan::{Cancel, Row};
-use super::queue::Queue;
+use super::queue::{Queue, Rank};
 use super::resources::Capacity;
 use super::time::Now;
 
@@ -48,7 +51,11 @@ pub struct Table {
     jobs: BTreeMap<JobId, Box<LiveJob>>,
     queue: Queue,
     ledger: Ledger,
+    /// The part of it that endless jobs hold.
+    endless_ledger: Ledger,
+    endless_jobs: usize,
     grants: HashMap<JobRef, Grant>,
+    pools: Pools,
     /// Who waits for whom.
     dependents: BTreeMap<JobRef, Vec<JobId>>,
     /// Jobs and members that have ended, and whose dependents do not know yet.
@@ -63,7 +70,10 @@ impl Table {
         Self {
             jobs: BTreeMap::new(),
             queue: Queue::default(),
+            endless_ledger: Ledger::new(capacity.clone()),
+            endless_jobs: 0,
             ledger: Ledger::new(capacity),
+            pools: Pools::default(),
             grants: HashMap::new(),
             dependents: BTreeMap::new(),
             ended: Vec::new(),
@@ -86,6 +96,7 @@ impl Table {
             None => members.push(whole.clone()),
         }
         self.watch_dependencies(&whole);
+        self.endless_jobs += usize::from(plan.is_endless);
         let mut live = Box::new(LiveJob::new(whole, plan));
         for Row { job, run, .. } in members {
             let index = job.member.unwrap_or(0);
@@ -110,6 +121,7 @@ impl Table {
             whole.blocked_by.extract_if(.., |dependency| ended.contains_key(&dependency.on)).collect();
         self.watch_dependencies(&whole);
         self.effects.push(Effect::Changed { row: Box::new(whole.clone()), store: true });
+        self.endless_jobs += usize::from(plan.is_endless);
         self.jobs.insert(id, Box::new(LiveJob::new(whole, plan)));
         let mut states = settled.iter().filter(|dependency| dependency.needs_success).map(|d| (d.on, ended[&d.on]));
         match states.find(|(_, state)| *state != JobState::Succeeded) {
@@ -120,15 +132,11 @@ impl Table {
 
     /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
     pub fn withdraw(&mut self, id: JobId) {
+        self.requeue(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
-        if let Some((rank, index)) = live.queued {
-            self.queue.remove(rank, &live.plan.task(index).resources);
-        }
-        for &index in live.members.keys() {
-            if let Some(grant) = self.grants.remove(&live.reference(index)) {
-                self.ledger.release(&grant);
-            }
-        }
+        self.endless_jobs -= usize::from(live.plan.is_endless);
+        self.pools.tenants.retain(|_, tenant| tenant.id != id);
+        live.members.keys().for_each(|&index| self.let_go(live.reference(index), live.plan.is_endless));
         self.ended.push((id.into(), JobState::Cancelled));
     }
 
@@ -203,18 +211,36 @@ impl Table {
         self.jobs.keys().copied()
     }
 
+    /// The unfinished jobs that will end by themselves.
+    pub fn finite(&self) -> impl Iterator<Item = JobId> {
+        self.jobs.iter().filter(|(_, live)| !live.plan.is_endless).map(|(id, _)| *id)
+    }
+
+    /// Whether there is none of those.
+    pub fn is_idle(&self) -> bool {
+        self.jobs.len() == self.endless_jobs
+    }
+
     /// How many attempts hold resources.
     pub fn running(&self) -> usize {
         self.grants.len()
     }
 
-    /// The GPUs that a running attempt holds.
-    pub fn gpus_of(&self, job: JobRef) -> &[String] {
-        self.grants.get(&job).map_or(&[], |grant| &grant.gpus)
+    /// Where a running attempt was put.
+    pub fn placement(&self, job: JobRef) -> Placement<'_> {
+        let member = self.member(job.id, job.member.unwrap_or(0));
+        let host = member.and_then(|member| self.jobs.get(&member.run.as_ref()?.host?));
+        Placement { gpus: member.map_or(&[], |member| &member.job.gpus), host: host.map(|host| &host.whole.job) }
     }
 
     pub fn pressure(&self) -> Pressure {
-        Pressure { ledger: self.ledger.clone(), paused: self.paused, protected: self.queue.protected() }
+        Pressure {
+            ledger: self.ledger.clone(),
+            paused: self.paused,
+            protected: self.queue.protected(),
+            pool_queues: self.pool_queues(),
+            tenants: self.pools.tenants.clone(),
+        }
     }
 
     /// Applies a change to one member, and reports it.
@@ -241,6 +267,37 @@ impl Table {
         }
     }
 
+    /// Moves a job to this place in its pool's line or in the queue, or out of it.
+    fn requeue(&mut self, id: JobId, place: Option<(Rank, u32)>) {
+        let Some(live) = self.jobs.get_mut(&id).filter(|live| live.queued != place) else { return };
+        match (std::mem::replace(&mut live.queued, place), &live.plan.pool) {
+            (Some((rank, _)), Some(pool)) => self.pools.remove(pool, rank),
+            (Some((rank, index)), None) => self.queue.remove(rank, &live.plan.task(index).resources),
+            (None, _) => {}
+        }
+        match (place, &live.plan.pool) {
+            (Some((rank, _)), Some(pool)) => self.pools.insert(pool, rank),
+            (Some((rank, index)), None) => self.queue.insert(rank, &live.plan.task(index).resources),
+            (None, _) => {}
+        }
+    }
+
+    fn hold(&mut self, job: JobRef, grant: Grant, is_endless: bool) {
+        self.ledger.hold(&grant);
+        if is_endless {
+            self.endless_ledger.hold(&grant);
+        }
+        self.grants.insert(job, grant);
+    }
+
+    fn let_go(&mut self, job: JobRef, is_endless: bool) {
+        let Some(grant) = self.grants.remove(&job) else { return };
+        if is_endless {
+            self.endless_ledger.release(&grant);
+        }
+        self.pass_on(job, grant).iter().for_each(|grant| self.ledger.release(grant));
+    }
+
     /// Brings the job's place in the queue up to date, and concludes it if it is over.
     fn refresh(&mut self, id: JobId, now: Now) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
@@ -248,15 +305,9 @@ impl Table {
         // A job too large for this agent stays out of the queue, where it would hold up the rest.
         let fits = |index: &u32| !over && self.ledger.capacity().could_hold(&live.plan.task(*index).resources);
         let place = live.candidate().filter(fits).map(|index| (live.rank(), index));
-        if place != live.queued {
-            if let Some((rank, index)) = std::mem::replace(&mut live.queued, place) {
-                self.queue.remove(rank, &live.plan.task(index).resources);
-            }
-            if let Some((rank, index)) = place {
-                self.queue.insert(rank, &live.plan.task(index).resources);
-            }
-        }
+        self.requeue(id, place);
         if over && let Some(mut live) = self.jobs.remove(&id) {
+            self.endless_jobs -= usize::from(live.plan.is_endless);
             live.whole.blocked_by.clear();
             self.ended.push((id.into(), live.whole.job.state));
             self.effects.push(Effect::Changed { row: Box::new(live.whole), store: true });

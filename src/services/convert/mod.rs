@@ -2,6 +2,7 @@
 
 mod job;
 mod node;
+mod service;
 mod spec;
 
 use std::str::FromStr;
@@ -21,7 +22,7 @@ pub fn each<T: Into<P>, P>(items: Vec<T>) -> Vec<P> {
     items.into_iter().map(Into::into).collect()
 }
 
-fn word_or_default<T: FromStr<Err = ParseError> + Default>(word: Option<String>) -> Result<T> {
+pub fn word_or_default<T: FromStr<Err = ParseError> + Default>(word: Option<String>) -> Result<T> {
     Ok(word.map(|word| word.parse()).transpose()?.unwrap_or_default())
 }
 

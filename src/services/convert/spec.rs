@@ -33,6 +33,7 @@ impl From<JobSpec> for proto::JobSpec {
             labels: spec.labels.into_iter().collect(),
             autostop: spec.autostop.map(Into::into),
             hooks: each(spec.hooks),
+            pool: spec.pool,
         }
     }
 }
@@ -60,6 +61,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             labels: spec.labels.into_iter().collect(),
             autostop: spec.autostop.map(TryInto::try_into).transpose()?,
             hooks: all(spec.hooks)?,
+            pool: spec.pool,
             steering: Default::default(),
         })
     }

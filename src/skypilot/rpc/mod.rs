@@ -4,6 +4,7 @@ mod autostop;
 mod jobs;
 mod managed;
 mod peer;
+mod serve;
 mod tail;
 
 #[allow(missing_docs, clippy::all, clippy::pedantic)]
@@ -17,6 +18,9 @@ pub mod proto {
     pub mod managed {
         tonic::include_proto!("managed_jobs.v1");
     }
+    pub mod serve {
+        tonic::include_proto!("serve.v1");
+    }
 }
 
 use futures::StreamExt;
@@ -26,10 +30,11 @@ use tonic::{Response, Status};
 use self::proto::autostop::autostop_service_server::AutostopServiceServer;
 use self::proto::jobs::jobs_service_server::JobsServiceServer;
 use self::proto::managed::managed_jobs_service_server::ManagedJobsServiceServer;
+use self::proto::serve::serve_service_server::ServeServiceServer;
 use super::Skylet;
 use crate::error::{Doing, Error, Result};
+use crate::net::accepted;
 use crate::services::Answer;
-use crate::services::server::accepted;
 
 /// How many callers are being looked up at once.
 const CHECKED_AT_ONCE: usize = 8;
@@ -46,6 +51,7 @@ pub(super) async fn serve(skylet: Skylet, listeners: Vec<std::net::TcpListener>)
             .add_service(JobsServiceServer::new(skylet.clone()))
             .add_service(AutostopServiceServer::new(skylet.clone()))
             .add_service(ManagedJobsServiceServer::new(skylet.clone()))
+            .add_service(ServeServiceServer::new(skylet.clone()))
             .serve_with_incoming(callers.map(Ok::<_, std::io::Error>))
             .await
             .doing("serve SkyPilot")

@@ -7,6 +7,7 @@ mod sandbox;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use cgroup::Cgroup;
@@ -56,6 +57,17 @@ macro_rules! in_every_setting {
             }
         }
     )*};
+}
+
+/// Builds one of the tests' C programs.
+pub fn compiled(source: &str) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/binary").join(source);
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(source.file_stem().unwrap());
+    let fresh = program.with_extension(std::process::id().to_string());
+    let built = std::process::Command::new("cc").arg(source).args(["-pthread", "-o"]).arg(&fresh).status();
+    assert!(built.expect("a C compiler").success());
+    std::fs::rename(fresh, &program).unwrap();
+    program
 }
 
 pub fn skip(lack: impl Display) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
@@ -15,14 +15,7 @@ use super::{Cgroup, Finished, Process, Running, Signal, awaited, eventually, pol
 
 pub const NOBODY: u32 = 65534;
 
-static FIXTURE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/binary/harness/fixture.c");
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixture");
-    let fresh = program.with_extension(std::process::id().to_string());
-    assert!(Command::new("cc").arg(source).arg("-o").arg(&fresh).status().expect("a C compiler").success());
-    fs::rename(fresh, &program).unwrap();
-    program
-});
+static FIXTURE: LazyLock<PathBuf> = LazyLock::new(|| super::compiled("harness/fixture.c"));
 
 /// A state directory, a home and a working directory, with `headlet` and `fixture` on the `PATH`.
 ///

@@ -70,7 +70,7 @@ fn another_user_is_hung_up_on() {
     require!(root());
     let node = Node::taken_over(Sandbox::new());
     // The server speaks first, so whoever is let in hears something.
-    let listen = format!("exec 3<>/dev/tcp/127.0.0.1/{}; head -c 9 <&3 | wc -c", node.port());
+    let listen = format!("exec 3<>/dev/tcp/127.0.0.1/{}; head -c 9 <&3 2>/dev/null | wc -c", node.port());
     let heard = |user: u32| {
         node.spawn(node.command("fixture").args(["become", &user.to_string(), "/bin/bash", "-c", &listen]))
             .finish()

@@ -1,0 +1,102 @@
+//! The handle's calls about services and pools.
+
+use futures::Stream;
+
+use super::{Agent, with_callers_context};
+use crate::actors::ask;
+use crate::actors::facade::Command;
+use crate::actors::services::{Intent, ServiceOrder};
+use crate::error::{Error, Result};
+use crate::model::service::{ServiceSpec, ServiceStatus, UpdateMode};
+
+impl Agent {
+    /// Starts a service or a pool. Once this returns it is on disk, and its endpoint is open.
+    pub async fn serve(&self, name: &str, spec: ServiceSpec) -> Result<ServiceStatus> {
+        self.deploy(name, spec, Intent::Create).await
+    }
+
+    /// Begins to move a service or a pool to a new version. If that keeps failing, it goes back.
+    pub async fn update_service(&self, name: &str, spec: ServiceSpec, mode: UpdateMode) -> Result<ServiceStatus> {
+        self.deploy(name, spec, Intent::Update(mode, None)).await
+    }
+
+    pub(crate) async fn deploy(&self, name: &str, spec: ServiceSpec, intent: Intent) -> Result<ServiceStatus> {
+        let (name, spec) =
+            (name.into(), Box::new(ServiceSpec { replica: with_callers_context(spec.replica)?, ..spec }));
+        ask(&self.0.facade, |reply| Command::Deploy { name, spec, intent, reply }).await
+    }
+
+    pub(crate) async fn reserve_version(&self, name: String) -> Result<u32> {
+        ask(&self.0.services, |reply| ServiceOrder::ReserveVersion { name, reply }).await
+    }
+
+    /// Every service and pool, by name.
+    pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
+        ask(&self.0.services, |reply| ServiceOrder::List { reply }).await
+    }
+
+    /// How a service or a pool stands.
+    pub async fn service(&self, name: &str) -> Result<ServiceStatus> {
+        Ok(ask(&self.0.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?.0)
+    }
+
+    /// How it stands now, and after each change. The stream ends once it has been taken down.
+    pub fn watch_service(&self, name: &str) -> impl Stream<Item = Result<ServiceStatus>> + Send + use<> {
+        let (services, name) = (self.0.services.clone(), name.to_owned());
+        futures::stream::try_unfold(None, move |mut last: Option<(ServiceStatus, tokio::sync::watch::Receiver<()>)>| {
+            let (services, name) = (services.clone(), name.clone());
+            async move {
+                loop {
+                    if let Some((_, changes)) = &mut last {
+                        let _ = changes.changed().await;
+                    }
+                    let found = ask(&services, |reply| ServiceOrder::Get { name: name.clone(), reply }).await;
+                    match (found, last) {
+                        (Ok(now), Some((before, _))) if now.0 == before => last = Some(now),
+                        (Ok(now), Some((before, _))) if now.0.created_at != before.created_at => return Ok(None),
+                        (Ok(now), _) => return Ok(Some((now.0.clone(), Some(now)))),
+                        (Err(Error::UnknownService { .. }), Some((_, mut changes))) => {
+                            // It closes once the port has.
+                            while changes.changed().await.is_ok() {}
+                            return Ok(None);
+                        }
+                        (Err(error), _) => return Err(error),
+                    }
+                }
+            }
+        })
+    }
+
+    /// Waits until it has all its replicas ready, or has failed.
+    pub async fn wait_service(&self, name: &str) -> Result<ServiceStatus> {
+        settled(name, self.watch_service(name)).await
+    }
+
+    /// Drains one replica and ends it. Another takes its place.
+    pub async fn end_replica(&self, name: &str, replica: u32) -> Result<()> {
+        self.order_down(name, Some(replica), false).await
+    }
+
+    /// Takes a service or a pool down, and waits until its processes are gone and its port is closed.
+    /// A pool with unfinished jobs is refused, unless `cancel_jobs` is set.
+    pub async fn take_down(&self, name: &str, cancel_jobs: bool) -> Result<()> {
+        let (_, mut changes) = ask(&self.0.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?;
+        self.order_down(name, None, cancel_jobs).await?;
+        while changes.changed().await.is_ok() {}
+        // The changes also end when the agent does.
+        self.services().await.map(drop)
+    }
+
+    /// Returns once the order is on disk.
+    pub(crate) async fn order_down(&self, name: &str, replica: Option<u32>, cancel_jobs: bool) -> Result<()> {
+        ask(&self.0.facade, |reply| Command::TakeDown { name: name.into(), replica, cancel_jobs, reply }).await
+    }
+}
+
+/// The first of these that is settled or has failed.
+pub(crate) async fn settled(name: &str, changes: impl Stream<Item = Result<ServiceStatus>>) -> Result<ServiceStatus> {
+    use futures::TryStreamExt;
+    let is_at_rest = |status: &ServiceStatus| std::future::ready(status.settled || status.has_given_up);
+    let found = std::pin::pin!(changes.try_filter(is_at_rest)).try_next().await?;
+    found.ok_or_else(|| Error::UnknownService { name: name.into() })
+}

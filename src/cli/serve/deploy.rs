@@ -1,0 +1,167 @@
+//! Starting or updating a service, and following it until it has settled.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+
+use crate::cli::job_args::{Reservation, Variables, callers_umask};
+use crate::cli::output::{self, Outcome, note};
+use crate::cli::session::Session;
+use crate::error::{Error, Result};
+use crate::model::time::parse_duration;
+use crate::{LogQuery, ReplicaState, ServiceKind, ServiceSpec, ServiceStatus, TaskFile, UpdateMode, random};
+
+const LINES_OF_A_FAILURE: u64 = 15;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Keep exactly this many replicas, whatever the file says
+    #[arg(long, value_name = "N", alias = "workers")]
+    replicas: Option<u32>,
+    /// Where the load balancer listens: a port of loopback, or an address such as 0.0.0.0:8000
+    #[arg(long, value_name = "ADDR", alias = "port", value_parser = parse_address)]
+    listen: Option<SocketAddr>,
+    /// The time between TERM and KILL for a replica [default: 30s]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    /// Return at once, without waiting for the replicas
+    #[arg(long, alias = "detach")]
+    no_wait: bool,
+    #[command(flatten)]
+    variables: Variables,
+    #[command(flatten)]
+    reservation: Reservation,
+}
+
+pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse();
+    let on_loopback = port.map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback.or_else(|_| text.parse()).map_err(|_| "give a port, or an address such as 127.0.0.1:8000")
+}
+
+impl Options {
+    fn read(&self, file: &Path, kind: ServiceKind) -> Result<ServiceSpec> {
+        let options = self.variables.task_file_options()?;
+        let TaskFile { service, notes, .. } = TaskFile::read(file, &options)?;
+        notes.iter().for_each(note);
+        let example = if kind == ServiceKind::Pool { "workers: 2" } else { "readiness_probe: /health" };
+        let lacking = || {
+            Error::invalid(format_args!(
+                "{} has no `{kind}` field; add one, such as `{kind}: {{{example}}}`",
+                file.display()
+            ))
+        };
+        let mut spec = self.replicas.into_iter().fold(service.ok_or_else(lacking)?, ServiceSpec::replicas);
+        spec.listen = self.listen;
+        spec.replica =
+            self.reservation.apply(spec.replica).cwd(options.base_dir).idempotency_key(random::ordered_name());
+        spec.replica = self.grace.into_iter().fold(spec.replica, crate::JobSpec::grace);
+        spec.replica.umask = Some(callers_umask());
+        Ok(spec)
+    }
+}
+
+fn chosen_name(name: Option<String>, spec: &ServiceSpec) -> Result<String> {
+    name.or_else(|| spec.replica.name.clone()).ok_or_else(|| Error::invalid("it needs a name; give one with --name"))
+}
+
+pub async fn up(session: &Session, file: &Path, name: Option<String>, options: Options) -> Outcome {
+    let spec = options.read(file, ServiceKind::Service)?;
+    deploy(session, &chosen_name(name, &spec)?, spec, None, &options).await
+}
+
+pub async fn update(session: &Session, file: &Path, name: &str, mode: UpdateMode, options: Options) -> Outcome {
+    deploy(session, name, options.read(file, ServiceKind::Service)?, Some(mode), &options).await
+}
+
+pub async fn apply(session: &Session, file: &Path, name: Option<String>, options: Options) -> Outcome {
+    let spec = options.read(file, ServiceKind::Pool)?;
+    let name = chosen_name(name, &spec)?;
+    if spec.kind != ServiceKind::Pool {
+        return Err(
+            Error::invalid(format_args!("{} is a service; start it with `headlet serve up`", file.display())).into()
+        );
+    }
+    let exists = session.call(async |client| client.services().await).await?.iter().any(|known| known.name == name);
+    deploy(session, &name, spec, exists.then_some(UpdateMode::Rolling), &options).await
+}
+
+async fn deploy(
+    session: &Session,
+    name: &str,
+    spec: ServiceSpec,
+    mode: Option<UpdateMode>,
+    options: &Options,
+) -> Outcome {
+    let begin = async |client: crate::Client| match mode {
+        Some(mode) => client.update_service(name, spec.clone(), mode).await,
+        None => client.serve(name, spec.clone()).await,
+    };
+    let mut status = session.call(begin).await?;
+    let version = status.version;
+    if !options.no_wait {
+        status = follow(session, status).await?;
+    }
+    if status.has_given_up || status.version != version {
+        return fail(session, &status, version).await;
+    }
+    status.endpoint.map_or(Ok(0), output::line)
+}
+
+/// Says what happens to each replica, until the version has settled or has been given up.
+async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus> {
+    let noun = if begun.kind == ServiceKind::Pool { "worker" } else { "replica" };
+    let earlier = begun.replicas.iter().filter(|replica| replica.version != begun.version);
+    let (mut shown, mut said): (HashMap<_, _>, _) = (earlier.map(|one| (one.id, (one.state, false))).collect(), None);
+    let watch = async |client: crate::Client| {
+        let mut changes = pin!(client.watch_service(&begun.name));
+        while let Some(status) = changes.try_next().await? {
+            let is_over = status.has_given_up || status.version != begun.version;
+            if !is_over && std::mem::replace(&mut said, status.reason.clone()) != said {
+                said.iter().for_each(note);
+            }
+            for replica in &status.replicas {
+                let reason = replica
+                    .reason
+                    .as_ref()
+                    .filter(|_| ![ReplicaState::Starting, ReplicaState::Stopping].contains(&replica.state));
+                let is_news =
+                    shown.insert(replica.id, (replica.state, reason.is_some())).is_none_or(|(state, explained)| {
+                        state != replica.state || (state == ReplicaState::Pending && !explained && reason.is_some())
+                    });
+                if is_news && (replica.state != ReplicaState::Pending || reason.is_some()) {
+                    let reason = reason.map_or(String::new(), |reason| format!(": {reason}"));
+                    note(format_args!(
+                        "{noun} {} (version {}): {}{reason}",
+                        replica.id, replica.version, replica.state
+                    ));
+                }
+            }
+            if is_over || status.settled {
+                return Ok(status);
+            }
+        }
+        Err(Error::invalid(format_args!("{} was taken down", begun.name)))
+    };
+    session.wait(watch).await
+}
+
+async fn fail(session: &Session, status: &ServiceStatus, version: u32) -> Outcome {
+    if status.version > version {
+        return Err(
+            Error::invalid(format_args!("another update, to version {}, has taken over", status.version)).into()
+        );
+    }
+    let last =
+        status.replicas.iter().rev().filter(|replica| replica.version == version).find_map(|replica| replica.job);
+    if let Some(job) = last {
+        let tail = LogQuery { tail: Some(LINES_OF_A_FAILURE), ..LogQuery::default() };
+        let log = session.call(async |client| client.log(job, tail).collect_bytes().await).await?;
+        String::from_utf8_lossy(&log).lines().for_each(|line| note(format_args!("| {line}")));
+    }
+    Err(Error::invalid(status.reason.as_deref().unwrap_or("it failed")).into())
+}

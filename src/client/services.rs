@@ -1,0 +1,64 @@
+//! The client's calls about services and pools.
+
+use futures::{Stream, TryFutureExt};
+
+use super::connection::{self, Connection};
+use super::{Client, LARGEST_ANSWER, done, items};
+use crate::agent::{settled, with_callers_context};
+use crate::error::Result;
+use crate::model::service::{ServiceSpec, ServiceStatus, UpdateMode};
+use crate::services::convert::all;
+use crate::services::proto::services_client::ServicesClient;
+use crate::services::proto::{self, Empty};
+
+impl Client {
+    fn serving(&self) -> ServicesClient<Connection> {
+        ServicesClient::with_origin(self.0.clone(), connection::origin()).max_decoding_message_size(LARGEST_ANSWER)
+    }
+
+    /// Starts a service or a pool.
+    pub async fn serve(&self, name: &str, spec: ServiceSpec) -> Result<ServiceStatus> {
+        self.serving().up(deployment(name, spec, None)?).await?.into_inner().try_into()
+    }
+
+    /// Begins to move a service or a pool to a new version.
+    pub async fn update_service(&self, name: &str, spec: ServiceSpec, mode: UpdateMode) -> Result<ServiceStatus> {
+        self.serving().update(deployment(name, spec, Some(mode))?).await?.into_inner().try_into()
+    }
+
+    /// Every service and pool, by name.
+    pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
+        all(self.serving().list(Empty {}).await?.into_inner().services)
+    }
+
+    /// How a service or a pool stands.
+    pub async fn service(&self, name: &str) -> Result<ServiceStatus> {
+        self.serving().get(proto::ServiceName { name: name.into() }).await?.into_inner().try_into()
+    }
+
+    /// How it stands now, and after each change.
+    pub fn watch_service(&self, name: &str) -> impl Stream<Item = Result<ServiceStatus>> + Send + use<> {
+        let (mut serving, request) = (self.serving(), proto::ServiceName { name: name.into() });
+        async move { Ok(items(serving.watch(request).await?)) }.try_flatten_stream()
+    }
+
+    /// Waits until it has all its replicas ready, or has failed.
+    pub async fn wait_service(&self, name: &str) -> Result<ServiceStatus> {
+        settled(name, self.watch_service(name)).await
+    }
+
+    /// Drains one replica and ends it.
+    pub async fn end_replica(&self, name: &str, replica: u32) -> Result<()> {
+        done(self.serving().end_replica(proto::EndReplicaRequest { name: name.into(), replica }).await)
+    }
+
+    /// Takes a service or a pool down, and waits until it is gone.
+    pub async fn take_down(&self, name: &str, cancel_jobs: bool) -> Result<()> {
+        done(self.serving().down(proto::DownRequest { name: name.into(), cancel_jobs }).await)
+    }
+}
+
+fn deployment(name: &str, spec: ServiceSpec, mode: Option<UpdateMode>) -> Result<proto::Deployment> {
+    let spec = ServiceSpec { replica: with_callers_context(spec.replica)?, ..spec };
+    Ok(proto::Deployment { name: name.into(), spec: Some(spec.into()), mode: mode.map(|mode| mode.to_string()) })
+}

@@ -1,0 +1,173 @@
+//! Getting from the replicas that there are to those that are wanted, without a gap in service.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Replica, ReplicaState, Service, UpdateMode, World};
+use crate::model::ids::JobId;
+use crate::model::time::{Now, Timestamp};
+
+/// How many rounds of failures end a version: fewer if its replicas never get ready.
+const ROUNDS_UNREADY: u32 = 4;
+const ROUNDS: u32 = 8;
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// A replica that has served this long has shown that its version works.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
+/// Failures this far apart are not one after another.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+/// Nothing announces that other jobs have made room, or taken it.
+const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_secs(1);
+
+/// Whether another replica could start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    Now,
+    /// Only if older replicas make way.
+    InPlace,
+    /// Not until other jobs end.
+    Later,
+}
+
+/// The wanted version's run of failures. Replicas that were up at the same time make one round.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Strikes {
+    rounds: u32,
+    /// The last replica that was launched before the latest round ended.
+    up_to: u32,
+    at: Timestamp,
+    #[serde(skip)]
+    retry_at: Duration,
+}
+
+impl Service {
+    pub(super) fn target(&self) -> usize {
+        (self.needed + self.spec().scaling.spare) as usize
+    }
+
+    /// The active replicas of the wanted version, or those of the others.
+    pub(super) fn active(&self, wanted: bool) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(move |one| one.state.is_active() && (one.version == self.version) == wanted)
+    }
+
+    pub(super) fn ready(&self, wanted: bool) -> impl Iterator<Item = &Replica> {
+        self.active(wanted).filter(|replica| replica.state == ReplicaState::Ready)
+    }
+
+    fn switches_at_once(&self) -> bool {
+        self.mode == UpdateMode::BlueGreen && !self.in_place && !self.is_pool()
+    }
+
+    /// The replicas that get requests.
+    pub fn serving(&self) -> impl Iterator<Item = &Replica> {
+        let new_must_wait = self.switches_at_once() && self.ready(false).next().is_some();
+        self.ready(false).chain(self.ready(true).filter(move |_| !new_must_wait))
+    }
+
+    pub(super) fn count_failures(&mut self, now: Now) {
+        for position in 0..self.replicas.len() {
+            let replica = &mut self.replicas[position];
+            let Some(why) = replica.failure.clone() else { continue };
+            if std::mem::replace(&mut replica.is_counted, true) || replica.version != self.version {
+                continue;
+            }
+            let (id, served) = (replica.id, replica.ready_at.map(|at| now.wall.since(at)));
+            let log = replica.job.map_or(String::new(), |job| format!(" (`headlet logs {job}` has its output)"));
+            if served.is_some_and(|served| served >= STABLE_AFTER) {
+                self.strikes = Strikes::default();
+            } else if id > self.strikes.up_to {
+                let rounds = self.strikes.rounds + 1;
+                let backoff = (FIRST_BACKOFF * (1 << rounds.min(ROUNDS)) / 2).min(LONGEST_BACKOFF);
+                self.strikes = Strikes { rounds, up_to: self.launched, at: now.wall, retry_at: now.uptime + backoff };
+                if rounds >= if served.is_some() { ROUNDS } else { ROUNDS_UNREADY } {
+                    self.give_up(format!("version {} failed {rounds} times; replica {id}: {why}{log}", self.version));
+                }
+            }
+        }
+    }
+
+    fn give_up(&mut self, why: String) {
+        (self.failure, self.in_place) = (Some(why), false);
+        match self.fallback.take() {
+            Some(earlier) => ((self.version, self.wanted), self.strikes) = (earlier, Strikes::default()),
+            None => self.has_given_up = true,
+        }
+        self.is_proven |= !self.has_given_up;
+    }
+
+    pub(super) fn converge(&mut self, world: &impl World, now: Now) {
+        let target = self.target();
+        // Those that have served no one can go at once. One that is only failing probes may recover.
+        self.retire(false, usize::MAX, world, |replica| replica.ready_at.is_none());
+        self.retire(true, self.active(true).count().saturating_sub(target), world, |_| true);
+
+        let (ready, old) = (self.ready(true).count(), self.active(false).count());
+        let replaced = match self.switches_at_once() {
+            true if ready < target => 0,
+            _ => (ready + old).saturating_sub(target),
+        };
+        self.retire(false, replaced, world, |_| true);
+        if self.active(false).next().is_none() && ready > 0 {
+            (self.is_proven, self.fallback) = (true, self.fallback.take().filter(|_| ready < target));
+        }
+        if !self.has_given_up {
+            self.make_room(world, now);
+            self.launch(now);
+        }
+    }
+
+    /// Retires up to `count` replicas: first those that would be missed least, then the newest.
+    fn retire(&mut self, wanted: bool, count: usize, world: &impl World, may_go: impl Fn(&Replica) -> bool) {
+        let mut leaving: Vec<_> = self.active(wanted).filter(|replica| may_go(replica)).collect();
+        let is_busy = |replica: &Replica| replica.job.is_some_and(|job| world.is_busy(job));
+        leaving.sort_by_key(|one| (one.state == ReplicaState::Ready, is_busy(one), Reverse(one.id)));
+        let leaving: Vec<u32> = leaving.iter().take(count).map(|replica| replica.id).collect();
+        self.replicas.iter_mut().filter(|replica| leaving.contains(&replica.id)).for_each(Replica::retire);
+    }
+
+    fn port_is_taken(&self) -> bool {
+        self.spec().fixed_port.is_some_and(|port| self.replicas.iter().any(|replica| replica.port == Some(port)))
+    }
+
+    /// Gives up one old replica if the next new one could not start otherwise.
+    fn make_room(&mut self, world: &impl World, now: Now) {
+        let old: Vec<JobId> = self.active(false).filter_map(|replica| replica.job).collect();
+        let is_under_way = self.replicas.iter().any(|one| match one.state {
+            ReplicaState::SettingUp | ReplicaState::Starting => true,
+            state => !state.is_active(),
+        });
+        if old.is_empty() || is_under_way || now.uptime < self.strikes.retry_at {
+            return;
+        }
+        let waits = self.active(true).any(|replica| replica.state == ReplicaState::Pending && replica.job.is_some());
+        let needs_the_port = self.active(true).next().is_none() && self.port_is_taken();
+        if needs_the_port || (waits && world.room(self.spec(), &old) == Room::InPlace) {
+            self.in_place = true;
+            self.retire(false, 1, world, |_| true);
+        } else if waits {
+            self.look_again_at = Some(now.uptime + LOOK_FOR_ROOM_EVERY);
+        }
+    }
+
+    fn launch(&mut self, now: Now) {
+        let (target, old) = (self.target(), self.active(false).count());
+        // A rolling update runs one replica more than the target.
+        let allowed = if self.switches_at_once() { target } else { target.min((target + 1).saturating_sub(old)) };
+        let missing = allowed.saturating_sub(self.active(true).count());
+        if missing == 0 || self.port_is_taken() {
+            return;
+        }
+        if now.uptime < self.strikes.retry_at {
+            return self.look_again_at = Some(self.strikes.retry_at);
+        }
+        if now.wall.since(self.strikes.at) > FORGIVEN_AFTER {
+            self.strikes = Strikes::default();
+        }
+        for _ in 0..missing {
+            self.launched += 1;
+            self.replicas.push(Replica::new(self.launched, self.version, &self.wanted.spec, now));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! How many replicas demand calls for.
+
+use std::cmp::Ordering;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::{Scaling, Service, World};
+use crate::model::time::Now;
+
+/// The request rate is averaged over the shorter of the two delays, kept between these.
+const WINDOW: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+const SAMPLES_PER_WINDOW: u32 = 8;
+/// With no replica, whoever comes first is kept waiting for this long at most.
+const SAMPLE_WHEN_EMPTY: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Autoscaler {
+    /// Times, each with the count of requests until then.
+    samples: VecDeque<(Duration, u64)>,
+    /// Since when more replicas have been called for without a break, or fewer.
+    leaning: Option<(Ordering, Duration)>,
+    due: Option<Duration>,
+}
+
+impl Autoscaler {
+    pub fn due(&self) -> Option<Duration> {
+        self.due
+    }
+
+    fn rate(&mut self, count: u64, window: Duration, now: Duration) -> f64 {
+        while self.samples.get(1).is_some_and(|(at, _)| *at + window <= now) {
+            self.samples.pop_front();
+        }
+        self.samples.push_back((now, count));
+        let (since, before) = self.samples.front().copied().unwrap_or_default();
+        count.saturating_sub(before) as f64 / (now - since).max(window).as_secs_f64()
+    }
+
+    /// Whether a change in this direction has been called for long enough.
+    fn has_waited(&mut self, direction: Ordering, scaling: &Scaling, now: Duration) -> bool {
+        let since = self.leaning.filter(|(earlier, _)| *earlier == direction).map_or(now, |(_, since)| since);
+        let delay = if direction.is_gt() { scaling.upscale_delay } else { scaling.downscale_delay };
+        self.leaning = (now - since < delay).then_some((direction, since));
+        self.leaning.is_none()
+    }
+}
+
+impl Service {
+    pub(super) fn rescale(&mut self, world: &impl World, now: Now) {
+        let (scaling, now) = (self.spec().scaling.clone(), now.uptime);
+        self.needed = self.needed.clamp(scaling.min, scaling.max);
+        if scaling.min == scaling.max || self.has_given_up {
+            return self.autoscaler = Autoscaler::default();
+        }
+        if self.autoscaler.due.is_some_and(|due| now < due) {
+            return;
+        }
+        let window = scaling.upscale_delay.min(scaling.downscale_delay).clamp(WINDOW.0, WINDOW.1);
+        let (demand, target) = (world.demand(), scaling.target.unwrap_or(1.0));
+        let called_for = if self.is_pool() {
+            let busy = self.replicas.iter().filter(|worker| worker.job.is_some_and(|job| world.is_busy(job))).count();
+            match demand {
+                0 => busy as f64,
+                waiting => (busy as f64 + (waiting as f64 / target).floor()).max(self.needed.max(1).into()),
+            }
+        } else {
+            (self.autoscaler.rate(demand, window, now) / target).ceil()
+        };
+        let called_for = (called_for as u32).clamp(scaling.min, scaling.max);
+        // From none, any delay would only keep the first comer waiting.
+        if self.autoscaler.has_waited(called_for.cmp(&self.needed), &scaling, now) || self.target() == 0 {
+            self.needed = called_for;
+        }
+        let pause = window / SAMPLES_PER_WINDOW;
+        self.autoscaler.due = Some(now + if self.target() == 0 { pause.min(SAMPLE_WHEN_EMPTY) } else { pause });
+    }
+}

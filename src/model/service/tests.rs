@@ -1,0 +1,167 @@
+//! Services in a simulated machine, where every step is carried out at the next tick.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::job::{Job, JobState};
+use crate::model::spec::JobSpec;
+
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+struct Machine {
+    slots: usize,
+    running: Vec<JobId>,
+    requests: u64,
+}
+
+impl World for Machine {
+    fn room(&self, _: &ServiceSpec, _: &[JobId]) -> Room {
+        if self.running.len() < self.slots { Room::Now } else { Room::InPlace }
+    }
+
+    fn demand(&self) -> u64 {
+        self.requests
+    }
+
+    fn is_busy(&self, _: JobId) -> bool {
+        false
+    }
+}
+
+struct Trial {
+    service: Service,
+    machine: Machine,
+    now: Now,
+    steps: Vec<Step>,
+    /// Who was serving after each tick, by version.
+    history: Vec<Vec<u32>>,
+}
+
+/// A version whose probe's path says whether it works.
+fn version(replicas: u32, works: bool) -> Version {
+    let mut spec = ServiceSpec::service(JobSpec::shell("serve")).replicas(replicas);
+    (spec.probe.path, spec.probe.initial_delay) = (format!("/{works}"), Duration::from_secs(1));
+    Version { spec: spec.into(), snapshot: None }
+}
+
+impl Trial {
+    fn of(first: Version, slots: usize) -> Self {
+        let now = Now { wall: Timestamp::from_micros(1 << 50), uptime: Duration::ZERO, slept: Duration::ZERO };
+        let (service, machine) =
+            (Service::new("s".into(), "i".into(), None, first, now), Machine { slots, ..Machine::default() });
+        let mut trial = Self { service, machine, now, steps: Vec::new(), history: Vec::new() };
+        trial.run(30);
+        trial.history.clear();
+        trial
+    }
+
+    fn report(&mut self, id: u32, state: JobState) {
+        let job = Job { id: JobId(id.into()), state, ..Job::default() };
+        self.machine.running.retain(|running| *running != job.id);
+        self.machine.running.extend((state == JobState::Running).then_some(job.id));
+        self.service.learn(id, Fact::Job(job.into()), self.now);
+    }
+
+    fn tick(&mut self) {
+        (self.now.uptime, self.now.wall) = (self.now.uptime + TICK, self.now.wall.plus(TICK));
+        for step in std::mem::take(&mut self.steps) {
+            match step {
+                Step::Launch(id) if self.machine.running.contains(&JobId(id.into())) => {}
+                Step::Launch(id) => self.report(id, JobState::Pending),
+                Step::Probe(id) => {
+                    let works = self.service.replica(id).is_some_and(|one| one.probe.as_ref().unwrap().path == "/true");
+                    self.service.learn(id, Fact::Probed(works.then_some(()).ok_or("503".into())), self.now);
+                }
+                Step::Drain(id, _) => self.service.learn(id, Fact::Drained, self.now),
+                Step::Cancel(job) => self.report(job.0 as u32, JobState::Cancelled),
+                Step::Open(_) | Step::Close(_) => panic!("{step:?} is for pools"),
+            }
+        }
+        for replica in self.service.replicas.clone() {
+            if replica.state == ReplicaState::Pending && self.machine.running.len() < self.machine.slots {
+                self.report(replica.id, JobState::Running);
+            }
+        }
+        self.steps = self.service.advance(&self.machine, self.now);
+        assert!(self.service.next_due().is_none_or(|due| due > self.now.uptime), "a timer that is due would spin");
+        self.history.push(self.service.serving().map(|replica| replica.version).collect());
+    }
+
+    fn run(&mut self, seconds: u32) -> ServiceStatus {
+        (0..seconds * 10).for_each(|_| self.tick());
+        self.service.status(|_| None)
+    }
+
+    fn restart_agent(&mut self) {
+        self.service = rmp_serde::from_slice(&rmp_serde::to_vec_named(&self.service).unwrap()).unwrap();
+        self.steps.clear();
+    }
+
+    fn fewest_serving(&self) -> usize {
+        self.history.iter().map(Vec::len).min().unwrap()
+    }
+
+    fn mixed_versions(&self) -> bool {
+        self.history.iter().any(|versions| versions.iter().any(|version| *version != versions[0]))
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(7), ..Default::default() })]
+
+    /// Whatever the sizes, the room and the moment at which the agent dies.
+    #[test]
+    fn an_update_ends_with_a_version_that_works_and_costs_a_replica_only_for_want_of_room(
+        (before, after, extra) in (1..5u32, 1..5u32, 0..6usize), works: bool, at_once: bool, crash_at in 0..40u32,
+    ) {
+        let slots = before.max(after) as usize + extra;
+        let mut trial = Trial::of(version(before, true), slots);
+        trial.service.update(2, version(after, works), if at_once { UpdateMode::BlueGreen } else { UpdateMode::Rolling });
+        (0..crash_at).for_each(|_| trial.tick());
+        trial.restart_agent();
+        let status = trial.run(60);
+
+        let (version, count) = if works { (2, after) } else { (1, before) };
+        prop_assert!(status.settled, "{status:?}");
+        prop_assert_eq!((status.version, status.ready, status.reason.is_some()), (version, count, !works));
+        let has_room = slots >= (before + if at_once { after } else { 1 }) as usize;
+        prop_assert!(trial.fewest_serving() + usize::from(!has_room) >= before.min(after) as usize, "{:?}", trial.history);
+        prop_assert!(!(at_once && has_room && trial.mixed_versions()));
+    }
+}
+
+#[test]
+fn a_service_that_keeps_failing_gives_up_until_it_is_updated() {
+    let mut trial = Trial::of(version(2, false), 4);
+    let status = trial.run(60);
+    assert_eq!((status.state, trial.service.launched, trial.service.is_live()), (ServiceState::Failed, 8, false));
+    assert!(status.reason.unwrap().contains("was not ready within 1s: 503"));
+    trial.service.update(2, version(2, true), UpdateMode::Rolling);
+    assert!(trial.run(5).settled);
+}
+
+#[test]
+fn deaths_that_are_far_apart_never_add_up() {
+    let mut trial = Trial::of(version(1, true), 1);
+    for _ in 0..20 {
+        trial.report(trial.service.launched, JobState::Failed);
+        assert!(trial.run(65).settled);
+    }
+}
+
+#[test]
+fn the_size_follows_the_rate_after_each_delay() {
+    let mut spec = ServiceSpec::clone(&version(1, true).spec);
+    let (upscale_delay, downscale_delay) = (Duration::from_secs(10), Duration::from_secs(40));
+    spec.scaling = Scaling { min: 0, max: 3, spare: 0, target: Some(10.0), upscale_delay, downscale_delay };
+    let mut trial = Trial::of(Version { spec: spec.into(), snapshot: None }, 8);
+    let mut after = |seconds, each_tick| {
+        for _ in 0..seconds * 10 {
+            trial.machine.requests += each_tick;
+            trial.tick();
+        }
+        trial.service.target()
+    };
+    assert_eq!([after(5, 0), after(2, 1), after(8, 9), after(10, 9), after(35, 0), after(20, 0)], [0, 1, 1, 3, 3, 0]);
+}

@@ -1,0 +1,20 @@
+//! What every listener needs.
+
+use std::io;
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+
+/// Out of descriptors, `accept` fails at once, again and again.
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+/// The connections that a listener accepts, through its failures.
+pub fn accepted<C>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = C> {
+    attempts.filter_map(|attempt| async move {
+        if let Err(error) = &attempt {
+            tracing::warn!(%error, "cannot accept a client");
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+        }
+        attempt.ok()
+    })
+}

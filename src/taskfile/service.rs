@@ -1,0 +1,195 @@
+//! `service` and `pool`.
+
+use std::time::Duration;
+
+use serde_json::Value as Json;
+
+use super::node::{Node, Parsed, Value};
+use super::reader::Reader;
+use super::variables::substitute;
+use crate::model::limits;
+use crate::model::service::{Probe, Scaling, ServiceKind, ServiceSpec};
+use crate::model::spec::TaskSpec;
+
+const SERVICE: &[&str] = &[
+    "readiness_probe",
+    "replicas",
+    "replica_policy",
+    "ports",
+    "load_balancing_policy",
+    "load_balancer",
+    "tls",
+    "pool",
+    "workers",
+];
+const DELAYS: [&str; 2] = ["upscale_delay_seconds", "downscale_delay_seconds"];
+const POLICY: &[&str] = &["min_replicas", "max_replicas", "num_overprovision", "target_qps_per_replica"];
+const CLOUD_ONLY: &[&str] = &["spot_placer", "dynamic_ondemand_fallback", "base_ondemand_fallback_replicas"];
+const POOL: &[&str] = &["workers", "min_workers", "max_workers", "queue_length_threshold"];
+const PROBE: &[&str] = &[
+    "path",
+    "initial_delay_seconds",
+    "timeout_seconds",
+    "endpoint_probe_interval_seconds",
+    "consecutive_failure_threshold_timeout",
+    "post_data",
+    "headers",
+];
+
+impl Reader<'_> {
+    /// Its replica is filled in once the whole file has been read.
+    pub fn service(&mut self, document: &Node, task: &TaskSpec) -> Parsed<()> {
+        let (node, spec) = match (document.get("service"), document.get("pool")) {
+            (None, None) => return Ok(()),
+            (Some(_), Some(pool)) => return Err(pool.problem("`service` and `pool` are both given; keep one")),
+            (None, Some(node)) => (node, pool(&filled(node, task)?)?),
+            (Some(node), None) => (node, self.served(&filled(node, task)?, document, task)?),
+        };
+        self.service = Some((node.line, spec));
+        Ok(())
+    }
+
+    fn served(&mut self, service: &Node, document: &Node, task: &TaskSpec) -> Parsed<ServiceSpec> {
+        service.only(SERVICE)?;
+        if let Some(nested) = service.get("pool").filter(|nested| nested.is_map()) {
+            return pool(nested);
+        }
+        self.refuse_any(service, &["tls"]);
+        self.ignored.remove("ports");
+        let mut spec = ServiceSpec { fixed_port: fixed_port(service, document, task)?, ..ServiceSpec::default() };
+        match (service.get("replicas").or(service.get("workers")), service.get("replica_policy")) {
+            (Some(_), Some(policy)) => {
+                return Err(policy.problem("`replicas` and `replica_policy` are both given; keep one"));
+            }
+            (Some(replicas), None) => spec = spec.replicas(count(replicas)?),
+            (None, Some(policy)) => spec.scaling = self.policy(policy)?,
+            (None, None) => {}
+        }
+        if let Some(node) = service.get("readiness_probe") {
+            spec.probe = probe(node)?;
+        }
+        if let Some(node) = service.get("load_balancing_policy") {
+            // On one machine, every replica of a version has the same hardware.
+            spec.balancing = node.parse(node.text()?.to_ascii_lowercase().trim_start_matches("instance_aware_"))?;
+        }
+        if let Some(balancer) = service.get("load_balancer") {
+            balancer.only(&["stream_timeout_seconds"])?;
+            spec.drain = seconds(balancer, "stream_timeout_seconds")?.unwrap_or(spec.drain);
+        }
+        Ok(spec)
+    }
+
+    fn policy(&mut self, policy: &Node) -> Parsed<Scaling> {
+        policy.only(&[POLICY, &DELAYS, CLOUD_ONLY].concat())?;
+        self.ignore(policy, CLOUD_ONLY);
+        let min =
+            count(policy.get("min_replicas").ok_or_else(|| policy.problem("`replica_policy` needs `min_replicas`"))?)?;
+        // Given by GPU model, the lowest is the one that overloads none.
+        let rates = policy.get("target_qps_per_replica").map_or(&[][..], |node| node.entries().unwrap_or(node.items()));
+        Ok(Scaling {
+            min,
+            max: policy.get("max_replicas").map_or(Ok(min), count)?,
+            spare: policy.get("num_overprovision").map_or(Ok(0), count)?,
+            target: rates.iter().map(positive).collect::<Parsed<Vec<_>>>()?.into_iter().reduce(f64::min),
+            ..delays(policy)?
+        })
+    }
+}
+
+fn pool(pool: &Node) -> Parsed<ServiceSpec> {
+    pool.only(&[POOL, &DELAYS].concat())?;
+    let [usual, min, max] = ["workers", "min_workers", "max_workers"].map(|key| pool.get(key).map(count).transpose());
+    let (usual, max) = (usual?, max?);
+    let min = min?.or(usual).unwrap_or(1);
+    let target = pool.get("queue_length_threshold").map(positive).transpose()?;
+    let scaling = Scaling { min, max: max.or(usual).unwrap_or(min), target, ..delays(pool)? };
+    Ok(ServiceSpec { kind: ServiceKind::Pool, scaling, ..ServiceSpec::default() })
+}
+
+fn delays(map: &Node) -> Parsed<Scaling> {
+    let (usual, [up, down]) = (Scaling::default(), DELAYS.map(|key| seconds(map, key)));
+    Ok(Scaling {
+        upscale_delay: up?.unwrap_or(usual.upscale_delay),
+        downscale_delay: down?.unwrap_or(usual.downscale_delay),
+        ..usual
+    })
+}
+
+fn probe(node: &Node) -> Parsed<Probe> {
+    let usual = Probe::default();
+    if !node.is_map() {
+        return Ok(Probe { path: node.text()?.into(), ..usual });
+    }
+    node.only(PROBE)?;
+    let headers = node.get("headers").map_or(Ok(&[][..]), Node::entries)?;
+    let body = |data: &Node| data.text().map_or_else(|_| json(data).to_string(), Into::into);
+    Ok(Probe {
+        path: node.get("path").map_or(Ok("/"), Node::text)?.into(),
+        body: node.get("post_data").map(body),
+        headers: headers.iter().map(|header| Ok((header.key.clone(), header.text()?.into()))).collect::<Parsed<_>>()?,
+        initial_delay: seconds(node, "initial_delay_seconds")?.unwrap_or(usual.initial_delay),
+        timeout: seconds(node, "timeout_seconds")?.unwrap_or(usual.timeout),
+        interval: seconds(node, "endpoint_probe_interval_seconds")?.unwrap_or(usual.interval),
+        patience: seconds(node, "consecutive_failure_threshold_timeout")?,
+    })
+}
+
+/// A file that names a port is taken to listen there, unless it speaks of `HEADLET_PORT`.
+fn fixed_port(service: &Node, document: &Node, task: &TaskSpec) -> Parsed<Option<u16>> {
+    let scripts = task.run.iter().map(ToString::to_string).chain(task.setup.iter().map(ToString::to_string));
+    if scripts.into_iter().any(|script| script.contains("HEADLET_PORT")) {
+        return Ok(None);
+    }
+    let ports = service.get("ports").or_else(|| document.get("resources")?.get("ports"));
+    match ports.map_or(&[][..], Node::items) {
+        [] => Ok(None),
+        [port] => port.number(1, u16::MAX).map(Some),
+        [_, second, ..] => Err(second.problem("a service has one port; say which with `ports` under `service`")),
+    }
+}
+
+fn count(node: &Node) -> Parsed<u32> {
+    node.number(0, limits::REPLICAS as u32)
+}
+
+fn positive(node: &Node) -> Parsed<f64> {
+    let number = node.text()?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
+    number.ok_or_else(|| node.expected("a number above 0"))
+}
+
+fn seconds(map: &Node, key: &str) -> Parsed<Option<Duration>> {
+    let read = |node: &Node| {
+        let fraction = node.text()?.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        fraction.map_or_else(|| node.duration("s"), Ok)
+    };
+    map.get(key).map(read).transpose()
+}
+
+/// The node with the task's variables filled into its text.
+fn filled(node: &Node, task: &TaskSpec) -> Parsed<Node> {
+    let each = |nodes: &[Node]| nodes.iter().map(|node| filled(node, task)).collect::<Parsed<_>>();
+    let value = match &node.value {
+        Value::Null => Value::Null,
+        Value::Scalar { text, plain } => {
+            let with_values = substitute(node, text, task)?.to_string_lossy().into_owned();
+            Value::Scalar { plain: *plain && with_values == *text, text: with_values }
+        }
+        Value::List(items) => Value::List(each(items)?),
+        Value::Map(entries) => Value::Map(each(entries)?),
+    };
+    Ok(Node { key: node.key.clone(), line: node.line, value })
+}
+
+fn json(node: &Node) -> Json {
+    match &node.value {
+        Value::Null => Json::Null,
+        Value::Scalar { text, plain: true } => node
+            .boolean()
+            .map(Json::Bool)
+            .or_else(|_| text.parse().map(Json::Number))
+            .unwrap_or_else(|_| text.as_str().into()),
+        Value::Scalar { text, .. } => text.as_str().into(),
+        Value::List(items) => items.iter().map(json).collect(),
+        Value::Map(entries) => entries.iter().map(|entry| (entry.key.clone(), json(entry))).collect(),
+    }
+}

@@ -1,0 +1,102 @@
+//! Pools: workers that are prepared once, and the jobs that run on them.
+
+use crate::harness::*;
+
+const SETUP: &str = "echo $HEADLET_REPLICA_ID >> setups; fixture linger daemon-$HEADLET_REPLICA_ID &";
+
+fn apply(sandbox: &Sandbox, pool: &str, rest: &str) {
+    sandbox.write("pool.yaml", format!("pool: {{{pool}}}\nsetup: {SETUP}\n{rest}"));
+    assert_eq!(sandbox.headlet(&["pool", "apply", "pool.yaml", "--name", "p"]).ok(), "");
+}
+
+fn await_pool(sandbox: &Sandbox, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    awaited(what, || Some(sandbox.headlet(&["pool", "status", "p", "--json"]).json()).filter(&holds))
+}
+
+fn hold(sandbox: &Sandbox, name: &str) -> String {
+    sandbox.submit(&["--pool", "p", "-c", &format!("echo $HEADLET_REPLICA_ID > {name}.on; fixture await {name}")])
+}
+
+#[test]
+fn jobs_run_in_order_on_a_prepared_worker_and_leave_it_clean() {
+    let sandbox = Sandbox::new().with("HEADLET_GPUS", "0,1");
+    apply(&sandbox, "workers: 1", "resources: {accelerators: 1, cpus: 4}\nenvs: {MODEL: m}");
+    let first = hold(&sandbox, "first");
+    let script = "echo $HEADLET_ARRAY_INDEX $MODEL $CUDA_VISIBLE_DEVICES >> runs; (setsid fixture linger left &); fixture await left.pid";
+    let array = sandbox.submit(&["--pool", "p", "--array", "1-3", "-c", script]);
+    assert_reason(&sandbox.status(&array), "a worker of the pool p");
+    await_pool(&sandbox, "its job", |pool| pool["replicas"][0]["used_by"] == first.as_str());
+    sandbox.headlet(&["pool", "down", "p"]).refused(&["2 unfinished jobs", "--cancel"]);
+    sandbox.headlet(&["submit", "--pool", "p", "--gpus", "2", "--", "true"]).refused(&["workers have"]);
+    sandbox.headlet(&["submit", "--pool", "q", "--", "true"]).refused(&["no pool"]);
+
+    sandbox.release("first");
+    assert_ended(&sandbox.wait(&array), "succeeded", 0);
+    assert_eq!((sandbox.read("runs"), sandbox.read("setups")), ("1 m 0\n2 m 0\n3 m 0\n".into(), "1\n".into()));
+    sandbox.process("left").assert_gone();
+    let daemon = sandbox.process("daemon-1");
+    assert!(daemon.is_alive());
+    let last = hold(&sandbox, "last");
+    sandbox.headlet(&["pool", "down", "p", "--cancel"]).ok();
+    daemon.assert_gone();
+    assert_eq!(sandbox.wait(&last)["state"], "cancelled");
+}
+
+#[test]
+fn a_dead_workers_resources_stay_with_its_job_and_then_go_to_its_replacement() {
+    let sandbox = Sandbox::new();
+    apply(&sandbox, "workers: 1", "resources: {cpus: 4}");
+    let [first, second] = ["a", "b"].map(|name| hold(&sandbox, name));
+    sandbox.await_text("a.on", "1\n");
+    sandbox.kill(sandbox.worker_of("1"));
+    await_pool(&sandbox, "a replacement", |pool| pool["replicas"][1]["job"].is_number());
+    sandbox.kill_agent();
+    assert_eq!([sandbox.state_of(&first), sandbox.state_of(&second)], ["running", "pending"]);
+    assert_eq!((sandbox.read("setups").as_str(), &sandbox.info()["load"]["free_cpus"]), ("1\n", &json!(0)));
+    sandbox.release("a");
+    sandbox.await_text("b.on", "2\n");
+}
+
+#[test]
+fn a_busy_worker_outlasts_a_restart_and_an_update() {
+    let sandbox = Sandbox::new();
+    apply(&sandbox, "workers: 1", "");
+    let busy = hold(&sandbox, "a");
+    sandbox.await_text("a.on", "1\n");
+    sandbox.kill_agent();
+    let next = hold(&sandbox, "b");
+    assert_eq!(sandbox.state_of(&next), "pending");
+    let update = sandbox.start(&["pool", "apply", "pool.yaml", "--name", "p"]);
+    sandbox.await_text("b.on", "2\n");
+    assert!(sandbox.process("daemon-1").is_alive());
+    sandbox.release("a");
+    update.finish().ok();
+    assert_ended(&sandbox.wait(&busy), "succeeded", 0);
+    sandbox.process("daemon-1").assert_gone();
+}
+
+#[test]
+fn the_size_follows_the_queue_and_jobs_run_in_the_pools_workdir() {
+    let sandbox = Sandbox::new();
+    sandbox.write("project/data", "prepared\n");
+    apply(
+        &sandbox,
+        "min_workers: 0, max_workers: 2, upscale_delay_seconds: 0, downscale_delay_seconds: 0",
+        "workdir: project",
+    );
+    let array = sandbox.submit(&[
+        "--pool",
+        "p",
+        "--array",
+        "1-3",
+        "-c",
+        &format!("cat data; fixture await {}", sandbox.quoted("go")),
+    ]);
+    sandbox.await_job(&array, |job| job["members"]["running"] == 2);
+    sandbox.release("go");
+    assert_eq!(
+        (sandbox.wait(&array)["state"].as_str(), sandbox.log(&array)),
+        (Some("succeeded"), "prepared\n".repeat(3))
+    );
+    await_pool(&sandbox, "no worker", |pool| pool["state"] == "idle" && list(&pool["replicas"]).is_empty());
+}
