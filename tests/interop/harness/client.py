@@ -67,15 +67,15 @@ class Client:
 
     def _connect(self) -> None:
         # A shared pool would hand on the back-off that an earlier server's end caused.
-        self._channel = grpc.insecure_channel(self._target, [("grpc.use_local_subchannel_pool", 1)])
-        self._skylet = SkyletClient(self._channel)
+        self.channel = grpc.insecure_channel(self._target, [("grpc.use_local_subchannel_pool", 1)])
+        self._skylet = SkyletClient(self.channel)
 
     def reconnect(self) -> None:
         self.close()
         self._connect()
 
     def close(self) -> None:
-        self._channel.close()
+        self.channel.close()
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         call, request = getattr(self._skylet, method), _request_type(method)
@@ -86,5 +86,5 @@ class Client:
 
     def stream_managed_logs(self, **fields: Any) -> LogStream:
         """Through the generated stub: `SkyletClient` has no method for a call that skylet never implemented."""
-        stub = managed_jobsv1_pb2_grpc.ManagedJobsServiceStub(self._channel)
+        stub = managed_jobsv1_pb2_grpc.ManagedJobsServiceStub(self.channel)
         return LogStream(stub.StreamLogs(managed_jobsv1_pb2.StreamLogsRequest(**fields)))

@@ -14,6 +14,7 @@ def reset() -> None:
     (_SETTINGS / "tcp_max_tw_buckets").write_text("0")
 
 
-def allow_time_wait() -> None:
+def allow_time_wait(half_closed_seconds: int = 60) -> None:
     """Until the next node, closed connections linger as they do on a real machine."""
+    (_SETTINGS / "tcp_fin_timeout").write_text(str(half_closed_seconds))
     (_SETTINGS / "tcp_max_tw_buckets").write_text("65536")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-DEADLINE = 60.0
+DEADLINE = 120.0
 
 
 def poll(probe: Callable[[], T], accept: Callable[[T], object], interval: float = 0.02) -> T:

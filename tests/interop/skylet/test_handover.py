@@ -1,6 +1,7 @@
 """Taking a node over, giving it back, and being killed."""
 
 import json
+import socket
 
 import psutil
 import pytest
@@ -82,15 +83,17 @@ def test_giving_back_keeps_jobs_of_both_kinds(headlet):
     assert headlet.served_by() == "skylet"
 
 
-def test_a_take_over_can_be_undone_at_once(node):
-    network.allow_time_wait()
+def test_giving_back_waits_until_the_killed_skylets_connections_free_the_port(node):
+    # A connection that stays half closed blocks the port as TIME_WAIT does, but its time can be cut short.
+    network.allow_time_wait(half_closed_seconds=10)
     node.start_skylet()
-    # Leaves a connection open, which lingers on the port once skylet is killed.
-    job_id = node.grpc.submit(SUCCEEDS, until="SUCCEEDED")
-    node.start_headlet()
-    node.cli("skylet", "--give-back")
+    with socket.create_connection(("127.0.0.1", PORT), DEADLINE) as connection:
+        assert connection.recv(1), "skylet has accepted it"
+        node.start_headlet()
+        assert "FIN_WAIT2" in {each.status for each in psutil.net_connections("tcp") if each.laddr.port == PORT}
+        node.cli("skylet", "--give-back")
     until_python_serves(node)
-    assert node.grpc.status(job_id) == "SUCCEEDED"
+    assert node.grpc.submit(SUCCEEDS, until="SUCCEEDED") == 1
 
 
 def test_a_plain_agent_with_a_job_can_start_standing_in(node):

@@ -21,7 +21,9 @@ def settings(node, see):
         before = time.time()
         reply = attempt(node.client.set_autostop, **{"idle_minutes": 30, "backend": BACKEND, **fields})
         see(case, reply)
-        see(f"{case}: setting", vars(pickle.loads(stored(node, "autostop_config"))))
+        setting = vars(pickle.loads(stored(node, "autostop_config")))
+        see(f"{case}: hook in the setting", (setting.pop("hook", None), setting.pop("hook_timeout", None)))
+        see(f"{case}: setting", setting)
         see(f"{case}: hooks", json.loads(stored(node, "lifecycle_hooks") or "[]"))
         see(f"{case}: clock restarted", float(stored(node, "autostop_last_active_time")) >= before)
 

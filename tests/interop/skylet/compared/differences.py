@@ -98,6 +98,14 @@ DIFFERENCES = {
     "A last line without a newline is sent when following.": {
         ("live_logs", "no final newline"): (Log(MARKER + TRAILER, 0), Log(f"{MARKER}last words{TRAILER}", 0)),
     },
+    "A legacy hook is stored only in the list of hooks, which is all that SkyPilot reads.": only(
+        NEW,
+        {
+            ("settings", "legacy hook: hook in the setting"): (("echo 'é'\n", 3600), (None, 3600)),
+            ("settings", "legacy hook for down: hook in the setting"): (("true", 9), (None, 3600)),
+            ("settings", "legacy hook and hooks: hook in the setting"): (("false", 3600), (None, 3600)),
+        },
+    ),
     "Open log streams never hold up other calls.": {
         ("crowded_logs", "status"): (Failure("DEADLINE_EXCEEDED"), {"job_statuses": {"1": "JOB_STATUS_RUNNING"}}),
     },
