@@ -39,6 +39,8 @@ pub mod cli;
 mod client;
 mod clock;
 mod error;
+#[cfg(feature = "cli")]
+mod fit;
 mod home;
 mod logs;
 mod machine;
@@ -46,6 +48,7 @@ mod model;
 mod net;
 mod process;
 mod random;
+mod ray;
 mod services;
 mod settings;
 #[cfg(feature = "skypilot")]
@@ -66,9 +69,10 @@ pub use crate::model::ParseError;
 pub use crate::model::array::ArraySpec;
 pub use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook, HookEvent, WaitFor};
 pub use crate::model::environment::Environment;
+pub use crate::model::gang::Rank;
 pub use crate::model::ids::{JobId, JobRef, RequestId};
 pub use crate::model::info::{
-    Containment, Filter, Info, LaneStatus, Listing, Load, Page, PoolStatus, Prune, Pruned, Submitted,
+    Containment, Filter, Info, LaneStatus, Listing, Load, Page, PoolStatus, Prune, Pruned, RayCluster, Submitted,
 };
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};

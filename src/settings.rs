@@ -47,6 +47,10 @@ settings! {
     gpus: Vec<Gpu> = parse_gpus,
     /// Whether to use cgroups where they are writable. On by default.
     cgroups: bool = switch,
+    /// The Ray cluster for gang jobs: `HOST:PORT`, or `auto`.
+    ray: String = ray_address,
+    /// The Python that has Ray. `python3` by default.
+    ray_python: PathBuf = verbatim,
     /// Bash that stops the machine, for autostop.
     stop_command: String = verbatim,
     /// A program that is the admin policy.
@@ -118,6 +122,12 @@ impl Settings {
 fn default_file() -> Option<PathBuf> {
     let config_home = || env_path("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
     Some(env_path("HEADLET_HOME").or_else(|| Some(config_home()?.join("headlet")))?.join("config.toml"))
+}
+
+fn ray_address(text: &str) -> Result<String, ParseError> {
+    let has_port = text.rsplit_once(':').is_some_and(|(host, port)| !host.contains('/') && port.parse::<u16>().is_ok());
+    let wrong = || ParseError::new(text, "a Ray cluster's address, such as 10.0.0.1:6379, or auto");
+    (has_port || text == "auto").then(|| text.into()).ok_or_else(wrong)
 }
 
 fn as_text(value: &toml::Value) -> Result<String> {

@@ -279,6 +279,7 @@ impl Handler<Report> for Requests {
             }
             Fact::Began(progress) => live.request.pid = Some(progress.pid),
             Fact::Stalled(survivors) => tracing::warn!(request = %id, ?survivors, "KILL has not emptied the tree"),
+            Fact::Reported(_) => {}
             Fact::Finished(outcome) => self.finish(id, outcome),
         }
     }

@@ -23,7 +23,8 @@ use crate::actors::watched;
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::autostop::Activity;
-use crate::model::info::{Containment, Info};
+use crate::model::gang::RayLink;
+use crate::model::info::{Containment, Info, RayCluster};
 use crate::model::lanes::{LaneSize, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::resources::Capacity;
@@ -32,7 +33,7 @@ use crate::model::units::MIB;
 use crate::process::protocol::{Recycling, SpawnerSetup};
 use crate::settings::Settings;
 use crate::store::{Database, Recovered, Setting};
-use crate::{clock, machine};
+use crate::{clock, machine, ray};
 
 /// How far a reader of events may fall behind.
 const EVENTS_BUFFERED: usize = 4096;
@@ -45,6 +46,7 @@ pub struct Materials {
     services: Vec<Service>,
     autostop: Saved,
     capacity: Capacity,
+    ray: Option<RayLink>,
     pool_size: PoolSize,
     recipe: Recipe,
     spawner: Launched,
@@ -60,12 +62,8 @@ impl Materials {
         let database = Database::open(&home)?;
         let (recovered, autostop) = (database.recover()?, database.get(Setting::Autostop)?.unwrap_or_default());
         let services = database.services()?;
-        let (memory, free_memory) = machine::memory();
-        let capacity = Capacity {
-            cpus: settings.cpus.unwrap_or_else(machine::cpus),
-            memory: settings.memory.unwrap_or(memory),
-            gpus: machine::gpus(settings.gpus.clone()),
-        };
+        let (capacity, (_, free_memory)) = (machine::capacity(settings), machine::memory());
+        let ray = settings.ray.as_ref().map(|address| ray::link(address, settings, &home)).transpose()?;
         let pool_size = pool_size(
             settings,
             PoolSize::for_machine(settings.pool_profile.unwrap_or_default(), capacity.cpus, free_memory),
@@ -81,7 +79,7 @@ impl Materials {
         let spawner = recipe.launch()?;
         // Requests end with their agent, so these logs belong to none.
         let _ = std::fs::remove_dir_all(home.request_logs());
-        Ok(Self { builder, home, database, recovered, services, autostop, capacity, pool_size, recipe, spawner })
+        Ok(Self { builder, home, database, recovered, services, autostop, capacity, ray, pool_size, recipe, spawner })
     }
 
     /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
@@ -94,6 +92,7 @@ impl Materials {
             services,
             autostop: saved,
             capacity,
+            ray,
             pool_size,
             recipe,
             spawner,
@@ -106,6 +105,7 @@ impl Materials {
             started_at: clock::wall(),
             containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },
             capacity: capacity.clone(),
+            ray: ray.clone().map(|RayLink { address, python, .. }| RayCluster { address, python }),
             ..Info::default()
         };
         let handlers =
@@ -126,7 +126,10 @@ impl Materials {
         let peers = supervisor::Peers {
             store: store.clone().recipient(),
             history: store.clone().recipient(),
+            specs: store.clone().recipient(),
+            requests: requests.clone().recipient(),
             reapers: Box::new(reapers),
+            ray: ray.clone(),
             callbacks: watched::start(Callbacks::new(requests.clone().recipient())).recipient(),
             activity: autostop_context.address().recipient(),
             view: Arc::clone(&view),
@@ -166,6 +169,8 @@ impl Materials {
             view: Arc::clone(&view),
             home: home.clone(),
             capacity,
+            ray,
+            survey: Default::default(),
             handlers,
             reviewer: reviewer.map(|reviewer| (reviewer, settings.policy_timeout.unwrap_or(Duration::from_secs(10)))),
         }));

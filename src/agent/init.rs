@@ -7,7 +7,7 @@ use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::process::handlers::Handlers;
 use crate::process::spawner;
-use crate::snapshot;
+use crate::{ray, snapshot};
 
 static WAS_CALLED: AtomicBool = AtomicBool::new(false);
 
@@ -23,11 +23,10 @@ pub fn init() {
 pub fn init_with(handlers: Handlers) {
     let mut arguments = std::env::args_os().skip(1);
     if arguments.next().is_some_and(|flag| flag == spawner::FLAG) {
-        let handlers = handlers.handler(OperationName::JobsSnapshot.as_str(), Lane::Long, snapshot::take).handler(
-            OperationName::PolicyReview.as_str(),
-            Lane::Short,
-            policy::run_program,
-        );
+        let handlers = handlers
+            .handler(OperationName::RaySurvey.as_str(), Lane::Long, ray::survey)
+            .handler(OperationName::JobsSnapshot.as_str(), Lane::Long, snapshot::take)
+            .handler(OperationName::PolicyReview.as_str(), Lane::Short, policy::run_program);
         spawner::main(&arguments.next().unwrap_or_default(), &handlers);
     }
     WAS_CALLED.store(true, Ordering::Relaxed);

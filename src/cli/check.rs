@@ -86,6 +86,7 @@ fn describe_service(
 
 fn describe(task: &TaskSpec, fields: &mut Fields) {
     fields.add("reserves", &task.resources);
+    fields.maybe("nodes", Some(task.nodes).filter(|&nodes| nodes > 1));
     task.fallbacks.iter().for_each(|fallback| fields.add("or else", fallback));
     match &task.workdir {
         Some(Workdir::Path(path)) => fields.add("workdir", format_args!("a copy of {path}")),

@@ -30,7 +30,7 @@ pub fn run(Args { grace, argv }: Args) -> Outcome {
         argv: argv.into_iter().map(Into::into).collect(),
         env: std::env::vars_os().collect(),
     };
-    let work = Work::Programs(Programs { cwd: ".".into(), umask: None, steps: vec![step], cleanup: None });
+    let work = Work::Programs(Programs::of_one(step, ".".into()));
     let task = Task::new(TaskId::Request(RequestId::from_random(random::bits())), work, grace);
     let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
     let outcome = contain::run(task, name_them).doing("contain the program")?;

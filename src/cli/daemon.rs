@@ -31,6 +31,9 @@ pub struct Flags {
     /// GPUs to hand out: 0,1,2,3 or 0=A100,1=T4 or none [default: detected]
     #[arg(long, value_name = "ID,ID")]
     gpus: Option<String>,
+    /// Run gang jobs on this Ray cluster: HOST:PORT, or auto
+    #[arg(long, value_name = "ADDR")]
+    ray: Option<String>,
     /// Do not use cgroups, even where they are writable
     #[arg(long)]
     no_cgroups: bool,
@@ -43,8 +46,13 @@ impl Flags {
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::load(self.config.as_deref())?;
         let cgroups = self.no_cgroups.then(|| "off".to_owned());
-        for (key, text) in [("cpus", &self.cpus), ("memory", &self.memory), ("gpus", &self.gpus), ("cgroups", &cgroups)]
-        {
+        for (key, text) in [
+            ("cpus", &self.cpus),
+            ("memory", &self.memory),
+            ("gpus", &self.gpus),
+            ("ray", &self.ray),
+            ("cgroups", &cgroups),
+        ] {
             if let Some(text) = text {
                 settings.set(key, text).map_err(|error| Error::invalid(format_args!("--{key}: {error}")))?;
             }

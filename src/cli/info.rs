@@ -58,6 +58,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
             format_args!("{using} (of {} guaranteed, {} burst)", size.guaranteed, size.burst),
         );
     }
+    fields.maybe("ray", info.ray.as_ref().map(|ray| format!("{}, through {}", ray.address, ray.python)));
     fields.add("autostop", autostop::summary(&info.autostop));
     for event in &info.events {
         let last = match (event.last_run_at, &event.last_error) {

@@ -73,8 +73,6 @@ pub struct JobArgs {
     /// Start after this job has ended in any way
     #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
     after_any: Vec<JobRef>,
-    #[arg(long, hide = true)]
-    nodes: Option<u32>,
 
     /// The time limit of each attempt, such as 90s or 1h30m
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
@@ -110,12 +108,16 @@ pub struct Reservation {
     /// GPUs to reserve: 2, 0.5 or A100:4
     #[arg(long, value_name = "N", help_heading = "Scheduling")]
     gpus: Option<GpuRequest>,
+    /// Run on this many nodes of the Ray cluster at once, with that much on each [default: 1]
+    #[arg(long, value_name = "N", alias = "num-nodes", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Scheduling")]
+    nodes: Option<u32>,
 }
 
 impl Reservation {
     pub fn apply(&self, mut spec: JobSpec) -> JobSpec {
         spec = self.cpus.into_iter().fold(spec, JobSpec::cpus);
         spec = self.memory.into_iter().fold(spec, JobSpec::memory);
+        spec = self.nodes.into_iter().fold(spec, JobSpec::nodes);
         self.gpus.clone().into_iter().fold(spec, JobSpec::gpus)
     }
 }
@@ -167,9 +169,6 @@ pub fn environment(flag: &str, assignments: &[OsString]) -> Result<Environment> 
 impl JobArgs {
     /// The job, with flags taking precedence over a task file.
     pub fn into_spec(mut self) -> Result<JobSpec> {
-        if self.nodes.is_some_and(|nodes| nodes != 1) {
-            return Err(Error::invalid("--nodes: this headlet runs jobs on one machine only"));
-        }
         let options = self.variables.task_file_options()?;
         let mut spec = self.work(&options)?;
         let cwd = options.base_dir.join(self.cwd.clone().unwrap_or_default()).components().collect::<PathBuf>();

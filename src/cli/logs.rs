@@ -1,5 +1,6 @@
 //! `headlet logs`.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
@@ -7,6 +8,7 @@ use tokio::sync::mpsc;
 use super::output::{self, Failure, Outcome};
 use super::session::Session;
 use crate::logs::{Changes, Reader};
+use crate::model::gang::RankFilter;
 use crate::{Error, Job, JobRef, LogPart, LogQuery};
 
 /// A log that has come through the agent for this long, or this much, is read from its file
@@ -28,10 +30,44 @@ pub struct Args {
     /// Only this attempt, counted from 1
     #[arg(long, value_name = "N", conflicts_with = "follow")]
     attempt: Option<u32>,
+    /// Only this rank of a gang, without the marks
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
 }
 
-pub async fn run(session: &Session, Args { id, follow, tail, attempt }: Args) -> Outcome {
-    copy(session, id, LogQuery { offset: 0, tail, attempt, follow }, output::write).await.map(|_| 0)
+pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Args) -> Outcome {
+    let query = LogQuery { offset: 0, tail, attempt, follow };
+    let Some(rank) = rank else { return copy(session, id, query, output::write).await.map(|_| 0) };
+    let nodes = session.call(async |client| client.job(id).await).await?.nodes;
+    if nodes == 1 || rank >= nodes {
+        let ranks = if nodes > 1 { format!("ranks 0 to {}", nodes - 1) } else { "one node, and so no ranks".into() };
+        return Err(Error::invalid(format_args!("job {id} has {ranks}")).into());
+    }
+    let mut filter = RankFilter::new(rank);
+    if let Some(lines) = tail {
+        // The rank's last lines can lie anywhere among the others'.
+        let (mut last, mut read) = (VecDeque::<Vec<u8>>::new(), 0);
+        let keep = |bytes: &[u8]| {
+            read += bytes.len() as u64;
+            for piece in filter.apply(bytes).split_inclusive(|&byte| byte == b'\n') {
+                match last.back_mut().filter(|line| !line.ends_with(b"\n")) {
+                    Some(line) => line.extend_from_slice(piece),
+                    None => last.push_back(piece.into()),
+                }
+                last.drain(..last.len().saturating_sub(lines as usize));
+            }
+            Ok(())
+        };
+        copy(session, id, LogQuery { attempt, ..LogQuery::default() }, keep).await?;
+        output::write(&last.make_contiguous().concat())?;
+        let rest = LogQuery { offset: read, ..LogQuery::following() };
+        return if follow {
+            copy(session, id, rest, |bytes| output::write(&filter.apply(bytes))).await.map(|_| 0)
+        } else {
+            Ok(0)
+        };
+    }
+    copy(session, id, query, |bytes| output::write(&filter.apply(bytes))).await.map(|_| 0)
 }
 
 enum Relayed {

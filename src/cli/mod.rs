@@ -9,6 +9,7 @@ mod check;
 mod contain;
 mod control;
 mod daemon;
+mod fit;
 mod info;
 mod job_args;
 mod logs;
@@ -71,6 +72,8 @@ enum Command {
     Prune(control::PruneArgs),
     /// Show how a task file is understood, without running it
     Check(check::Args),
+    /// Say whether a task can ever be placed: here, on Ray, or on Kubernetes
+    Fit(fit::Args),
     /// Keep replicas of a server up, behind a load balancer
     #[command(subcommand)]
     Serve(serve::Serve),
@@ -125,6 +128,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Pause => as_client(async |session| control::set_paused(session, true).await),
         Command::Resume => as_client(async |session| control::set_paused(session, false).await),
         Command::Prune(args) => as_client(async |session| control::prune(session, args).await),
+        Command::Fit(args) => as_client(async |session| fit::run(session, args).await),
         Command::Serve(command) => as_client(async |session| serve::serve(session, command).await),
         Command::Pool(command) => as_client(async |session| serve::pool(session, command).await),
         Command::Requests(args) => as_client(async |session| requests::run(session, args).await),

@@ -34,6 +34,12 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> Outcome {
     fields.add("command", &job.command);
     fields.add("directory", &job.cwd);
     fields.add("reserves", &job.resources);
+    fields.maybe("nodes", Some(job.nodes).filter(|&nodes| nodes > 1));
+    for rank in &job.ranks {
+        let gpus = (!rank.gpus.is_empty()).then(|| format!("GPU {}", rank.gpus.join(",")));
+        let ended = rank.exit_code.map(|code| format!("exit code {code}"));
+        fields.list(&format!("rank {}", rank.rank), [Some(rank.address.clone()), gpus, ended].into_iter().flatten());
+    }
     fields.list("gpus", &job.gpus);
     fields.maybe("priority", Some(job.priority).filter(|&priority| priority != 0));
     fields.list("labels", job.labels.iter().map(|(name, value)| format!("{name}={value}")));

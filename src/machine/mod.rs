@@ -8,10 +8,11 @@ use std::path::Path;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use procfs::Current;
 
-pub use self::gpus::detect as gpus;
 use crate::error::{Doing, Result};
+use crate::model::resources::Capacity;
 use crate::model::units::Amount;
 use crate::process::cgroup;
+use crate::settings::Settings;
 
 /// Names this boot. `HEADLET_BOOT_ID` replaces it where the kernel's outlives the processes, as
 /// it does when a container is restarted.
@@ -19,6 +20,12 @@ pub fn boot_id() -> Result<String> {
     const PATH: &str = "/proc/sys/kernel/random/boot_id";
     let id = std::env::var("HEADLET_BOOT_ID").or_else(|_| std::fs::read_to_string(PATH));
     Ok(id.doing(format_args!("read {PATH}"))?.trim().into())
+}
+
+/// What the settings say that there is, or else what is found.
+pub fn capacity(settings: &Settings) -> Capacity {
+    let (cpus, memory) = (settings.cpus.unwrap_or_else(cpus), settings.memory.unwrap_or_else(|| memory().0));
+    Capacity { cpus, memory, gpus: gpus::detect(settings.gpus.clone()) }
 }
 
 /// The CPUs in this process's affinity mask, or its cgroups' quota if that is less.

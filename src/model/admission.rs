@@ -60,6 +60,12 @@ fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
     }
     task.cwd.iter().try_for_each(path)?;
     [&task.env, &task.secrets].into_iter().try_for_each(environment)?;
+    at_most("the number of nodes", task.nodes as usize, limits::NODES)?;
+    require(task.nodes > 0, || "a job needs at least one node".into())?;
+    let is_usual = (task.kill_mode, task.leftovers, task.auxiliary) == Default::default();
+    require(task.nodes == 1 || is_usual, || {
+        "a gang's whole tree ends with it, so it takes no kill mode or leftovers, and cannot be auxiliary".into()
+    })?;
     at_most("the number of retries", task.retry.retries as usize, limits::RETRIES as usize)?;
     require(task.timeout.is_none_or(|timeout| !timeout.is_zero()), || {
         "a time limit of 0 would end the job at once; leave it out for no limit".into()
@@ -92,7 +98,7 @@ pub(super) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(
 
 /// Settles each task on the first of its choices that this machine could hold.
 pub fn choose_resources(spec: &mut JobSpec, capacity: &Capacity) -> Result<(), Error> {
-    for task in &mut spec.tasks {
+    for task in spec.tasks.iter_mut().filter(|task| task.nodes == 1) {
         let choices = || std::iter::once(&task.resources).chain(&task.fallbacks);
         task.resources = choices().find(|choice| capacity.could_hold(choice)).cloned().ok_or_else(|| {
             let wanted = choices().map(ToString::to_string).collect::<Vec<_>>().join(", or ");
@@ -105,7 +111,8 @@ pub fn choose_resources(spec: &mut JobSpec, capacity: &Capacity) -> Result<(), E
 
 /// Auxiliary tasks end only after the primary ones, so each of those must fit beside them all.
 fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Error> {
-    let (helpers, primaries): (Vec<_>, Vec<_>) = spec.tasks.iter().partition(|task| task.auxiliary.is_some());
+    let (helpers, primaries): (Vec<_>, Vec<_>) =
+        spec.tasks.iter().filter(|task| task.nodes == 1).partition(|task| task.auxiliary.is_some());
     if helpers.is_empty() {
         return Ok(());
     }
@@ -148,8 +155,8 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
                 task.resources
             )
         })?;
-        require(task.auxiliary.is_none(), || {
-            "auxiliary tasks cannot run in a pool; submit the job without one".into()
+        require(task.auxiliary.is_none() && task.nodes == 1, || {
+            "neither gangs nor auxiliary tasks can run in a pool; leave out --pool".into()
         })?;
         (task.resources, task.fallbacks) = (has.clone(), Vec::new());
         task.secrets = worker.secrets.without(|name| task.env.get(name).is_some()).overlaid(&task.secrets);
@@ -171,7 +178,10 @@ pub fn separate_secrets(spec: &mut JobSpec) {
 /// What the submitter may not expect.
 pub fn notes(spec: &JobSpec, capacity: &Capacity) -> Vec<String> {
     let mut notes = Vec::new();
-    if !capacity.gpus.is_empty() && spec.pool.is_none() && spec.tasks.iter().all(|task| task.resources.gpus.is_none()) {
+    if !capacity.gpus.is_empty()
+        && spec.pool.is_none()
+        && spec.tasks.iter().all(|task| task.resources.gpus.is_none() && task.nodes == 1)
+    {
         notes.push(format!(
             "this job sees none of the machine's {}; ask with --gpus 1, or say --gpus 0",
             counted(capacity.gpus.len(), "GPU")

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::gang::WITHOUT_RAY;
 use super::ids::{JobId, JobRef};
 use super::job::{Job, JobState};
 use super::ledger::Ledger;
@@ -16,6 +17,7 @@ use super::units::{Amount, format_size};
 pub struct Pressure {
     pub ledger: Ledger,
     pub paused: bool,
+    pub has_ray: bool,
     pub protected: Option<JobId>,
     /// By pool, at least how many jobs wait for a worker.
     pub pool_queues: BTreeMap<String, u64>,
@@ -31,6 +33,8 @@ pub enum Wait {
     EarlierTask,
     ArrayCap(u32),
     Worker(String),
+    Ray,
+    EarlierGang,
     TooLarge(String),
     Gpus(String),
     Cpus { wanted: Amount, free: Amount },
@@ -62,6 +66,8 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
     }
     if let Some(pool) = whole.job.pool() {
         Wait::Worker(pool.into())
+    } else if job.nodes > 1 {
+        if pressure.has_ray { Wait::EarlierGang } else { Wait::Ray }
     } else if !ledger.capacity().could_hold(wanted) {
         Wait::TooLarge(ledger.capacity().to_string())
     } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
@@ -92,6 +98,8 @@ impl fmt::Display for Wait {
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),
             Self::Worker(pool) => write!(f, "waiting for a worker of the pool {pool}"),
+            Self::Ray => write!(f, "it is a gang{WITHOUT_RAY}"),
+            Self::EarlierGang => f.write_str("waiting for an earlier gang to get its nodes"),
             Self::TooLarge(has) => write!(f, "needs more than this agent has ({has}); restart the agent with more"),
             Self::Gpus(wanted) => write!(f, "waiting for {wanted}"),
             Self::Cpus { wanted, free } => write!(f, "waiting for {} ({free} free)", counted(wanted, "CPU")),

@@ -52,6 +52,18 @@ pub struct Info {
     pub autostop: AutostopStatus,
     /// Where the dashboard is, if one is served.
     pub dashboard_url: Option<String>,
+    /// The cluster that runs gang jobs, if there is one.
+    pub ray: Option<RayCluster>,
+}
+
+/// How the agent reaches Ray.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RayCluster {
+    /// `HOST:PORT`, or `auto`.
+    pub address: String,
+    /// The Python that has Ray.
+    pub python: OsText,
 }
 
 /// How busy the queue is.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::gang::Rank;
 use super::ids::{JobId, JobRef};
 use super::named_enum;
 use super::resources::Resources;
@@ -103,6 +104,10 @@ pub struct Job {
     pub priority: i32,
     /// What it reserves.
     pub resources: Resources,
+    /// How many machines it runs on, each with those resources.
+    pub nodes: u32,
+    /// A gang's ranks, as of its latest attempt.
+    pub ranks: Vec<Rank>,
     /// The GPUs of its latest attempt.
     pub gpus: Vec<String>,
     /// Its main process, while it runs.
@@ -172,6 +177,8 @@ pub struct Attempt {
     pub ended_at: Option<Timestamp>,
     /// Where its output begins in the job's log, once it has begun.
     pub log_offset: Option<u64>,
+    /// A gang's ranks.
+    pub ranks: Vec<Rank>,
 }
 
 /// What processes have used, as the kernel counted when they ended.

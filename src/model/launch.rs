@@ -3,8 +3,10 @@
 use std::ffi::OsStr;
 
 use super::environment::Environment;
+use super::gang::RayLink;
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
+use super::resources::GpuRequest;
 use super::spec::{Command, JobSpec, Layout, Mount, TaskSpec};
 use super::task::{Phase, Programs, Step, Task, Work};
 use super::text::OsText;
@@ -33,16 +35,24 @@ pub struct Placement<'a> {
     pub gpus: &'a [String],
     /// The pool's worker that it runs on.
     pub host: Option<&'a Job>,
+    pub snapshot: Option<&'a OsText>,
+    pub ray: Option<&'a RayLink>,
 }
 
-/// The task for one attempt. `None` if the spec has no such member.
-pub fn attempt(spec: &JobSpec, id: AttemptId, Placement { gpus, host }: Placement<'_>, log: OsText) -> Option<Task> {
+/// The task for one attempt. `None` if the spec has no such member, or is a gang and has no Ray.
+pub fn attempt(
+    spec: &JobSpec,
+    id: AttemptId,
+    Placement { gpus, host, snapshot, ray }: Placement<'_>,
+    log: OsText,
+) -> Option<Task> {
     let task = spec.task_of(id.job.member)?;
     let hosted = host.map(|host| on_worker(task, host));
     let task = hosted.as_ref().unwrap_or(task);
-    let setup_env = environment(spec, task, id, gpus.len());
+    let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
+    let setup_env = environment(spec, task, id, gpu_count);
     let mut visible = vec![(VISIBLE_GPUS, gpus.join(","))];
-    if !gpus.is_empty() && setup_env.get("CUDA_DEVICE_ORDER").is_none() {
+    if gpu_count > 0 && setup_env.get("CUDA_DEVICE_ORDER").is_none() {
         // NVML numbers GPUs by bus; CUDA would put the fastest first.
         visible.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
     }
@@ -59,10 +69,16 @@ pub fn attempt(spec: &JobSpec, id: AttemptId, Placement { gpus, host }: Placemen
         Command::Argv(argv) => running(argv.clone()),
         Command::Shell(script) => running(shell(task, script)),
     }));
-    let cleanup = task.cleanup.as_ref().map(|script| running(bash(script.clone())));
+    let cleanups = task.cleanup.iter().map(|script| running(bash(script.clone()))).collect();
+    let mut programs = Programs { cwd: directory(spec, task), umask: spec.umask, steps, cleanups, report: None };
+    match ray {
+        _ if task.nodes > 1 => ray?.spread(task, &mut programs, kept_from_bashrc(task, &run_env), snapshot, &log),
+        Some(ray) if gpu_count > 0 && spec.pool.is_none() => ray.claim(task, &mut programs, &log),
+        _ => {}
+    }
     Some(Task {
         id: TaskId::Job(id),
-        work: Work::Programs(Programs { cwd: directory(spec, task), umask: spec.umask, steps, cleanup }),
+        work: Work::Programs(programs),
         log: Some(log),
         timeout: task.timeout,
         grace: task.grace,
@@ -98,10 +114,18 @@ pub fn callback(spec: &JobSpec, id: AttemptId, status: &str) -> Option<Work> {
     Some(script(task.event_callback.clone()?, directory(spec, task), env))
 }
 
+/// Gives a step other GPUs than the scheduler chose, unless it is one that sees none.
+pub fn reassign_gpus(step: &mut Step, gpus: &[String]) {
+    for name in [VISIBLE_GPUS.into(), format!("HEADLET_KEPT_{VISIBLE_GPUS}")] {
+        if step.phase == Phase::Run && step.env.get(&name).is_some() {
+            step.env.set(name, gpus.join(","));
+        }
+    }
+}
+
 /// One bash script, as work for a request.
 pub fn script(script: OsText, cwd: OsText, env: Environment) -> Work {
-    let steps = vec![Step { phase: Phase::Run, argv: bash(script), env }];
-    Work::Programs(Programs { cwd, umask: None, steps, cleanup: None })
+    Work::Programs(Programs::of_one(Step { phase: Phase::Run, argv: bash(script), env }, cwd))
 }
 
 /// Adds a copy of each variable that the task or headlet set, for [`WITH_BASHRC`] to restore.
@@ -135,8 +159,8 @@ fn environment(spec: &JobSpec, task: &TaskSpec, id: AttemptId, gpu_count: usize)
         (_, Some(position)) => ours.push(("HEADLET_TASK_INDEX", position.to_string())),
         (_, None) => {}
     }
-    if task.skypilot {
-        ours.extend(skypilot_variables(spec, id.job, gpu_count));
+    if task.skypilot || task.nodes > 1 {
+        ours.extend(skypilot_variables(spec, id.job, task.nodes, gpu_count));
     }
     let directory = Environment::from_iter([("PWD", directory(spec, task).as_os_str())]);
     let top = directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect());
@@ -146,13 +170,13 @@ fn environment(spec: &JobSpec, task: &TaskSpec, id: AttemptId, gpu_count: usize)
     spec.base_env.clone().unwrap_or_default().without(stale).overlaid(&top)
 }
 
-fn skypilot_variables(spec: &JobSpec, job: JobRef, gpu_count: usize) -> Vec<(&'static str, String)> {
+fn skypilot_variables(spec: &JobSpec, job: JobRef, nodes: u32, gpu_count: usize) -> Vec<(&'static str, String)> {
     let task_id = |index: usize| format!("headlet_{}-{index}", job.id);
     vec![
         ("PYTHONUNBUFFERED", "1".into()),
         ("SKYPILOT_NODE_RANK", "0".into()),
         ("SKYPILOT_NODE_IPS", "127.0.0.1".into()),
-        ("SKYPILOT_NUM_NODES", "1".into()),
+        ("SKYPILOT_NUM_NODES", nodes.to_string()),
         ("SKYPILOT_NUM_GPUS_PER_NODE", gpu_count.to_string()),
         ("SKYPILOT_SETUP_NODE_RANK", "0".into()),
         ("SKYPILOT_SETUP_NODE_IPS", "127.0.0.1".into()),

@@ -18,6 +18,7 @@ pub const PAGE_JOBS: usize = 1000;
 pub const MESSAGE_BYTES: usize = 4 * 1024 * 1024;
 /// A handler's input or output, as JSON.
 pub const PAYLOAD_BYTES: usize = 3 * 1024 * 1024;
+pub const NODES: usize = 1000;
 pub const SERVICES: usize = 256;
 pub const REPLICAS: usize = 1000;
 pub const HOOKS: usize = 32;

@@ -5,6 +5,8 @@ pub mod array;
 pub mod autostop;
 pub mod environment;
 pub mod explain;
+pub mod fit;
+pub mod gang;
 pub mod ids;
 pub mod info;
 pub mod job;
@@ -62,6 +64,7 @@ macro_rules! named_enum {
 
         impl $name {
             /// Every variant, in order of declaration.
+            #[allow(dead_code, reason = "not every such enum is ever listed")]
             pub const ALL: &'static [Self] = &[$(Self::$variant),+];
 
             /// The spelling used in flags, JSON and logs.

@@ -20,6 +20,10 @@ named_enum! {
         JobsSnapshot = "jobs.snapshot",
         /// Running a task's `event_callback`.
         JobsCallback = "jobs.callback",
+        /// Running the clean-up of a job whose worker died.
+        JobsCleanup = "jobs.cleanup",
+        /// Asking the Ray cluster what it has.
+        RaySurvey = "ray.survey",
         /// Removing old jobs.
         JobsPrune = "jobs.prune",
         /// Pausing or resuming the queue.

@@ -13,6 +13,8 @@ use super::spec::{JobSpec, Layout, RetryPolicy, TaskSpec};
 use super::text::{OsText, shorten};
 use super::time::Timestamp;
 
+/// Gangs wait as if for a pool with this name, which no pool can have.
+pub const GANGS: &str = "";
 const COMMAND_SHOWN: usize = 1000;
 
 /// One row of the job table.
@@ -52,6 +54,8 @@ pub struct TaskPlan {
     pub auxiliary: Option<Duration>,
     pub has_setup: bool,
     pub has_callback: bool,
+    pub has_cleanup: bool,
+    pub nodes: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +111,7 @@ impl Row {
         job.labels.extend(spec.pool.clone().map(|pool| (POOL_LABEL.into(), pool)));
         if let Some(first) = plan.tasks.first() {
             (job.command, job.cwd, job.resources) = (first.command.clone(), first.cwd.clone(), first.resources.clone());
+            job.nodes = plan.tasks.iter().map(|task| task.nodes).max().unwrap_or(1);
         }
         job.kind = match plan.layout {
             Layout::Single => JobKind::Single,
@@ -146,6 +151,7 @@ impl Row {
             snapshot: whole.snapshot.clone(),
             priority: whole.priority,
             resources: task.resources.clone(),
+            nodes: task.nodes,
             submitted_at: whole.submitted_at,
             ended_at: whole.ended_at,
             ..Job::default()
@@ -175,6 +181,8 @@ impl TaskPlan {
             retry: task.retry.clone(),
             auxiliary: task.auxiliary,
             has_setup: task.setup.is_some() || !task.mounts.is_empty(),
+            has_cleanup: task.cleanup.is_some(),
+            nodes: task.nodes,
             has_callback: task.event_callback.is_some(),
         }
     }
@@ -184,6 +192,11 @@ impl TaskPlan {
 impl Plan {
     pub fn task(&self, index: u32) -> &TaskPlan {
         &self.tasks[self.layout.task_position(index)]
+    }
+
+    /// Where the member waits, if not in the queue for this machine's resources.
+    pub fn line(&self, index: u32) -> Option<&str> {
+        self.pool.as_deref().or((self.task(index).nodes > 1).then_some(GANGS))
     }
 
     pub fn count(&self) -> u64 {

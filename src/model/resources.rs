@@ -70,6 +70,19 @@ impl GpuRequest {
         self.model.as_deref()
     }
 
+    /// Whether only the GPU's memory, which is not known, could rule it out.
+    pub(crate) fn cannot_judge(&self, gpu: &Gpu) -> bool {
+        gpu.memory.is_none() && self.memory.is_some() && Self { memory: None, ..self.clone() }.accepts(gpu)
+    }
+
+    /// The same count of exactly this model, unless any GPU would do.
+    pub(crate) fn narrowed_to(self, model: Option<&str>) -> Self {
+        match model.filter(|_| !self.kind().is_empty()) {
+            Some(model) => Self { count: self.count, model: Some(model.into()), memory: None },
+            None => self,
+        }
+    }
+
     /// How many devices the request touches.
     pub(crate) fn devices(&self) -> usize {
         self.count.millis().div_ceil(1000) as usize

@@ -109,6 +109,8 @@ pub struct TaskSpec {
     pub resources: Resources,
     /// What to reserve instead, in order, if this machine can never give `resources`.
     pub fallbacks: Vec<Resources>,
+    /// Above 1, the task runs on that many nodes of the Ray cluster at once, each with those resources.
+    pub nodes: u32,
     /// The time limit of each attempt.
     #[serde(with = "optional_seconds")]
     pub timeout: Option<Duration>,
@@ -143,6 +145,7 @@ impl Default for TaskSpec {
             cwd: None,
             resources: Resources::default(),
             fallbacks: Vec::new(),
+            nodes: 1,
             timeout: None,
             grace: DEFAULT_GRACE,
             kill_mode: KillMode::default(),
@@ -336,6 +339,11 @@ impl JobSpec {
 
     fn each_choice(self, change: impl Fn(&mut Resources)) -> Self {
         self.each_task(|task| std::iter::once(&mut task.resources).chain(&mut task.fallbacks).for_each(&change))
+    }
+
+    /// Runs on this many nodes at once.
+    pub fn nodes(self, nodes: u32) -> Self {
+        self.each_task(|task| task.nodes = nodes)
     }
 
     /// Limits the time of each attempt.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::environment::Environment;
+use super::gang::Rank;
 use super::ids::TaskId;
 use super::job::Usage;
 use super::spec::{KillMode, Leftovers};
@@ -55,8 +56,30 @@ pub struct Programs {
     pub cwd: OsText,
     pub umask: Option<u32>,
     pub steps: Vec<Step>,
-    /// Runs once the tree is empty, whatever happened before.
-    pub cleanup: Option<Step>,
+    /// Each runs once the tree is empty, whatever happened before.
+    pub cleanups: Vec<Step>,
+    /// Where a step may leave a [`Report`]. It is read when a step ends, or sends the worker USR1.
+    pub report: Option<OsText>,
+}
+
+impl Programs {
+    pub fn of_one(step: Step, cwd: OsText) -> Self {
+        Self { cwd, umask: None, steps: vec![step], cleanups: Vec::new(), report: None }
+    }
+}
+
+/// What a step that works through others knows better than its exit code can say. It is JSON.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub phase: Option<Phase>,
+    /// The GPUs that later steps are to see.
+    pub gpus: Option<Vec<String>>,
+    pub ranks: Vec<Rank>,
+    /// Replaces the reason for a failure.
+    pub failure: Option<String>,
+    /// Is added to any reason.
+    pub warning: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -68,9 +91,14 @@ pub struct Step {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
+    /// Waiting for resources that are not the agent's to give. The time limit has not begun.
+    Place,
     Setup,
     #[default]
     Run,
+    /// A clean-up that ends the task's processes elsewhere. It has their grace period, and if that has
+    /// been used up or is cut short, it runs with `HEADLET_FORCED` set.
+    Release,
 }
 
 /// A call of a named handler, with JSON for its input.
@@ -123,12 +151,24 @@ pub struct Outcome {
     /// The worker stays for guests that the task left, and takes no other task.
     #[serde(default)]
     pub has_guests: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report: Option<Box<Report>>,
 }
 
 impl Outcome {
     pub fn new(end: End, ended_at: Timestamp) -> Self {
         let (phase, usage) = Default::default();
-        Self { end, ended_at, phase, stop: None, usage, log_offset: None, needed_kill: false, has_guests: false }
+        Self {
+            end,
+            ended_at,
+            phase,
+            stop: None,
+            usage,
+            log_offset: None,
+            needed_kill: false,
+            has_guests: false,
+            report: None,
+        }
     }
 }
 
@@ -157,6 +197,13 @@ pub enum End {
     Unknown {
         problem: String,
     },
+}
+
+impl End {
+    /// Whether the worker did not live to tell.
+    pub fn is_workers_death(&self) -> bool {
+        matches!(self, Self::WorkerDied { .. } | Self::Rebooted | Self::Unknown { .. })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

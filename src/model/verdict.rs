@@ -34,7 +34,11 @@ pub fn judge(outcome: &Outcome) -> Verdict {
         }
         (None, end) => (JobState::Failed, describe(end)),
     };
-    Verdict { state, exit_code, signal, reason: Some(reason) }
+    let report = outcome.report.as_deref();
+    let failure = report.and_then(|report| report.failure.clone()).filter(|_| outcome.stop.is_none());
+    let warning =
+        report.and_then(|report| report.warning.as_ref()).map_or(String::new(), |warning| format!("; {warning}"));
+    Verdict { state, exit_code, signal, reason: Some(failure.unwrap_or(reason) + &warning) }
 }
 
 pub fn describe(end: &End) -> String {

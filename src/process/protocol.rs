@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ids::{TaskId, WorkerId, WorkerName};
 use crate::model::lanes::Lane;
-use crate::model::task::{Outcome, Progress, Survivor, Task};
+use crate::model::task::{Outcome, Progress, Report, Survivor, Task};
 use crate::model::text::OsText;
 
 pub const VERSION: u32 = 1;
@@ -41,6 +41,7 @@ pub enum FromWorker {
         problem: String,
     },
     Began(Progress),
+    Reported(Box<Report>),
     Stalled(Vec<Survivor>),
     TreeEmpty(Outcome),
 }

@@ -19,10 +19,13 @@ use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
 use super::tree::Tree;
 use crate::clock;
+use crate::model::launch;
 use crate::model::spec::{KillMode, Leftovers};
-use crate::model::task::{End, Outcome, Phase, Progress, Reply, Step, Stop, Task, Work};
+use crate::model::task::{End, Outcome, Phase, Progress, Reply, Report, Step, Stop, Task, Work};
+use crate::model::text::OsText;
 
 const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
+const FORCED: &str = "HEADLET_FORCED";
 
 /// What every task of one worker shares.
 pub struct Surroundings {
@@ -55,8 +58,9 @@ impl OomCounter {
 pub struct Run {
     pub task: Task,
     steps: VecDeque<Step>,
-    cleanup: Option<Step>,
-    cleaning: bool,
+    cleanups: VecDeque<Step>,
+    /// The clean-up that is running.
+    cleaning: Option<Step>,
     log: Option<File>,
     job: JobGroup,
     /// Each step leads one.
@@ -97,8 +101,8 @@ impl Run {
             sessions: Vec::new(),
             task,
             steps: VecDeque::new(),
-            cleanup: None,
-            cleaning: false,
+            cleanups: VecDeque::new(),
+            cleaning: None,
             log: None,
             job: JobGroup { group: None, leader_alive: false },
             main: None,
@@ -112,7 +116,8 @@ impl Run {
     /// Starts the task's first program.
     pub fn start_programs(&mut self, around: &Surroundings) {
         let Work::Programs(programs) = &mut self.task.work else { return };
-        (self.steps, self.cleanup) = (std::mem::take(&mut programs.steps).into(), programs.cleanup.take());
+        (self.steps, self.cleanups) =
+            (std::mem::take(&mut programs.steps).into(), std::mem::take(&mut programs.cleanups).into());
         let log = self.task.log.as_ref().map(|path| match &self.task.log_target {
             Some(target) => open_linked_log(path.as_path(), target.as_path()),
             None => open_log(path.as_path()),
@@ -131,10 +136,47 @@ impl Run {
     pub fn follow(&mut self, pid: i32) {
         (self.main, self.job) = (Some(pid), JobGroup { group: Group::led_by(pid), leader_alive: true });
         self.sessions.push(pid);
-        if !self.cleaning {
+        self.announce();
+    }
+
+    fn announce(&mut self) {
+        if let Some(pid) = self.main.filter(|_| self.cleaning.is_none()) {
             let log_offset = self.outcome.log_offset.unwrap_or(0);
             self.news.push(FromWorker::Began(Progress { phase: self.outcome.phase, pid, log_offset }));
         }
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        if [self.outcome.phase, phase].contains(&Phase::Place) {
+            self.deadline = self.task.timeout.filter(|_| phase != Phase::Place).map(|timeout| Instant::now() + timeout);
+        }
+        self.outcome.phase = phase;
+    }
+
+    fn report_file(&self) -> Option<&Path> {
+        if let Work::Programs(programs) = &self.task.work {
+            programs.report.as_ref().map(OsText::as_path)
+        } else {
+            None
+        }
+    }
+
+    /// Takes in what the current step has reported.
+    pub fn read_report(&mut self) {
+        let json = self.report_file().and_then(|file| std::fs::read(file).ok());
+        let Some(report) = json.and_then(|json| serde_json::from_slice::<Box<Report>>(&json).ok()) else { return };
+        if self.outcome.report.as_ref() == Some(&report) {
+            return;
+        }
+        if let Some(gpus) = &report.gpus {
+            self.steps.iter_mut().chain(&mut self.cleanups).for_each(|step| launch::reassign_gpus(step, gpus));
+        }
+        if let Some(phase) = report.phase.filter(|&phase| phase != Phase::Place && self.cleaning.is_none()) {
+            self.enter(phase);
+            self.announce();
+        }
+        self.news.push(FromWorker::Reported(report.clone()));
+        self.outcome.report = Some(report);
     }
 
     pub fn fail(&mut self, end: End) {
@@ -145,7 +187,7 @@ impl Run {
             }
             end => end,
         });
-        self.cleanup.take_if(|_| !ran_something);
+        self.cleanups.retain(|_| ran_something);
     }
 
     /// The handler has answered. Says whether the task is over, though its runner lives on.
@@ -156,7 +198,7 @@ impl Run {
 
     fn next_step(&mut self, around: &Surroundings) {
         let Some(step) = self.steps.pop_front() else { return self.end = Some(End::Exited(0)) };
-        self.outcome.phase = step.phase;
+        self.enter(step.phase);
         if let Err(end) = self.spawn(&step, around) {
             self.fail(end);
         }
@@ -176,9 +218,9 @@ impl Run {
             // Either it is being stopped already, or it is over and only leftovers remain.
             Some(ending) => ending.hurry(grace),
             // The clean-up is what a cancel is for; only a forced one cuts it short.
-            None if self.cleaning && why == Stop::Cancelled && !grace.is_zero() => {}
+            None if self.cleaning.is_some() && why == Stop::Cancelled && !grace.is_zero() => {}
             None => {
-                self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| !self.cleaning));
+                self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| self.cleaning.is_none()));
                 self.ending = Some(Ending::begin(&self.tree(), self.job, self.task.kill_mode, grace));
             }
         }
@@ -196,12 +238,16 @@ impl Run {
     /// Reaps what has ended and acts on the rest. Returns the outcome once the tree is empty.
     pub fn advance(&mut self, around: &mut Surroundings) -> Option<Outcome> {
         while self.reap(around) {
-            self.outcome.needed_kill |= self.ending.take().is_some_and(|ending| ending.needed_kill());
-            let Some(cleanup) = self.cleanup.take() else { return Some(self.conclude()) };
-            (self.cleaning, self.deadline) = (true, Some(Instant::now() + CLEANUP_LIMIT));
+            let needed_kill = self.ending.take().is_some_and(|ending| ending.needed_kill());
+            self.outcome.needed_kill |= needed_kill;
+            let Some(cleanup) = self.next_cleanup(needed_kill) else { return Some(self.conclude()) };
+            let limit =
+                if cleanup.phase == Phase::Release { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
+            (self.cleaning, self.deadline) = (Some(cleanup.clone()), Some(Instant::now() + limit));
             let _ = self.spawn(&cleanup, around);
         }
-        let waits = self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && !self.cleaning;
+        let waits =
+            self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && self.cleaning.is_none();
         if self.ending.is_none() && self.main.is_none() && !waits {
             self.ending = Some(Ending::begin(&self.tree(), self.job, KillMode::Tree, self.task.grace));
         }
@@ -213,6 +259,16 @@ impl Run {
         let survivors = self.ending.as_mut()?.press(&tree, self.job, cgroup);
         self.news.extend(survivors.map(FromWorker::Stalled));
         None
+    }
+
+    fn next_cleanup(&mut self, last_was_killed: bool) -> Option<Step> {
+        let must_repeat =
+            |last: &mut Step| last_was_killed && last.phase == Phase::Release && last.env.get(FORCED).is_none();
+        let mut next = self.cleaning.take_if(must_repeat).or_else(|| self.cleanups.pop_front())?;
+        if next.phase == Phase::Release && self.outcome.needed_kill {
+            next.env.set(FORCED, "1");
+        }
+        Some(next)
     }
 
     fn tree(&mut self) -> Tree {
@@ -239,6 +295,7 @@ impl Run {
             self.ending.iter_mut().for_each(|ending| ending.forget(pid));
             if self.main.take_if(|main| *main == pid).is_some() {
                 self.job.leader_alive = false;
+                self.read_report();
                 self.main_ended(status, around);
             }
         }
@@ -265,6 +322,7 @@ impl Run {
     }
 
     fn conclude(&mut self) -> Outcome {
+        let _ = self.report_file().map(std::fs::remove_file);
         let end = self.end.take().unwrap_or_else(|| End::Unknown { problem: "its exit status was lost".into() });
         Outcome { end, ended_at: clock::wall(), ..self.outcome.clone() }
     }

@@ -85,7 +85,14 @@ impl<'a> Worker<'a> {
         nix::unistd::setsid()?;
         nix::sys::prctl::set_child_subreaper(true)?;
         nix::sys::prctl::set_name(c"headlet-worker")?;
-        let signals = Signals::take(&[Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, REBIND])?;
+        let signals = Signals::take(&[
+            Signal::SIGCHLD,
+            Signal::SIGTERM,
+            Signal::SIGINT,
+            Signal::SIGQUIT,
+            Signal::SIGUSR1,
+            REBIND,
+        ])?;
         let cgroup = birth.cgroup.filter(|cgroup| cgroup::create_and_join(cgroup).is_ok());
         let me = identity::stat(std::process::id() as i32).ok_or_else(|| io::Error::other("/proc is not mounted"))?;
         let id = WorkerId { name, boot: birth.boot.into(), process: identity::id_of(&me), cgroup: cgroup.clone() };
@@ -199,10 +206,12 @@ impl<'a> Worker<'a> {
                     files.listener = listener;
                 }
             }
-            (Some(Signal::SIGTERM | Signal::SIGINT), _) => {
+            (Some(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT)), _) => {
                 self.leaving = true;
-                self.run.iter_mut().for_each(|run| run.stop(Stop::WorkerStopped, None));
+                let grace = (signal == Signal::SIGQUIT).then_some(Duration::ZERO);
+                self.run.iter_mut().for_each(|run| run.stop(Stop::WorkerStopped, grace));
             }
+            (Some(Signal::SIGUSR1), _) => self.run.iter_mut().for_each(Run::read_report),
             _ => {}
         }
     }

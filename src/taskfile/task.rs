@@ -29,16 +29,12 @@ impl Reader<'_> {
         document.only(&fields())?;
         self.ignore(document, CLOUD_ONLY);
         self.refuse_any(document, REFUSED);
-        if let Some(nodes) = document.get("num_nodes")
-            && nodes.number(1, u32::MAX)? > 1
-        {
-            self.refuse(nodes, "`num_nodes` above 1");
-        }
         let mut task = TaskSpec {
             name: name(document)?,
             setup: script(document, "setup")?,
             run: script(document, "run")?.map(Command::Shell),
             event_callback: script(document, "event_callback")?,
+            nodes: document.get("num_nodes").map_or(Ok(1), |nodes| nodes.number(1, limits::NODES as u32))?,
             skypilot: true,
             ..TaskSpec::default()
         };

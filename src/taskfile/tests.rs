@@ -176,7 +176,7 @@ fn refusals_come_together() {
         "num_nodes: 2\nresources: {any_of: [{image_id: 'docker:x'}]}\nfile_mounts: {/a: 's3://b', /c: {name: d}}\n\
          volumes: {/v: v}\nservice: {tls: {keyfile: k}}\nsecrets: ['secrets:X']\nenvs: {T: }",
     );
-    for name in ["num_nodes", "image_id", "/a", "/c", "volumes", "tls", "secrets"] {
+    for name in ["image_id", "/a", "/c", "volumes", "tls", "secrets"] {
         assert!(message.contains(&format!("`{name}`")), "{name}: {message}");
     }
 }

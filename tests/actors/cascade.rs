@@ -27,6 +27,8 @@ fn facade(rig: &Rig, cancel: Recipient<CancelJob>) -> Addr<Facade> {
         requests: nobody(),
         autostop: nobody(),
         services: nobody(),
+        ray: None,
+        survey: Default::default(),
         history: nobody(),
         members: nobody(),
         specs: nobody(),

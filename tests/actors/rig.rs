@@ -97,6 +97,9 @@ impl Rig {
         let peers = Peers {
             store,
             history: nobody(),
+            specs: nobody(),
+            requests: nobody(),
+            ray: None,
             reapers: Box::new(reapers(home.clone())),
             callbacks: nobody(),
             activity: nobody(),

@@ -14,6 +14,8 @@ mod cancel;
 mod commands;
 mod containment;
 mod dependencies;
+mod fit;
+mod gangs;
 mod gpu_discovery;
 mod logs;
 mod policy;

@@ -32,7 +32,8 @@ impl Routes {
         if let Some(change) = autostop.clone() {
             ask(&self.autostop, |reply| AutostopOrder::Check { change, reply }).await?;
         }
-        let mut notes = admission::notes(&spec, &self.capacity);
+        let mut notes = self.place_gangs(&mut spec).await?;
+        notes.extend(admission::notes(&spec, &self.capacity));
 
         let mut copied = None;
         let has_files = spec.tasks.iter().any(|task| task.workdir.is_some() || !task.mounts.is_empty());

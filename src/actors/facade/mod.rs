@@ -4,14 +4,16 @@
 //! It receives `Command`s and routes each to the actor that owns the thing. An operation goes on
 //! to its end even if its caller hangs up.
 
+mod gangs;
 mod launch;
 pub mod policy;
 mod serve;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::{Actor, Context, Handler, Message, Recipient};
 use tokio::sync::Semaphore;
@@ -27,6 +29,8 @@ use super::{Reply, ask, watched};
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::fit::Cluster;
+use crate::model::gang::RayLink;
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::Submitted;
 use crate::model::lanes::Lane;
@@ -111,6 +115,9 @@ pub struct Routes {
     pub view: Arc<View>,
     pub home: Home,
     pub capacity: Capacity,
+    pub ray: Option<RayLink>,
+    /// What the Ray cluster last said that it has, and when.
+    pub survey: RefCell<Option<(Instant, Cluster)>>,
     /// The handlers that callers may use.
     pub handlers: BTreeMap<String, Lane>,
     pub reviewer: Option<(Reviewer, Duration)>,

@@ -19,7 +19,7 @@ use crate::home::Home;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;
 use crate::model::plan::Cancel;
-use crate::model::task::{End, Outcome, Progress, Survivor, Task};
+use crate::model::task::{self, End, Outcome, Progress, Survivor, Task};
 use crate::process::protocol::{FromWorker, ToWorker};
 use crate::process::{identity, sweep};
 
@@ -50,6 +50,7 @@ pub struct Report {
 pub enum Fact {
     WorkerLeased(WorkerId),
     Began(Progress),
+    Reported(Box<task::Report>),
     Stalled(Vec<Survivor>),
     Finished(Outcome),
 }
@@ -279,6 +280,7 @@ impl Handler<WorkerEvent> for Reaper {
                 self.session = Some(progress.pid);
                 self.report(Fact::Began(progress));
             }
+            (WorkerEvent::Said(FromWorker::Reported(report)), Stage::Running) => self.report(Fact::Reported(report)),
             (WorkerEvent::Said(FromWorker::Stalled(survivors)), Stage::Running) => {
                 self.report(Fact::Stalled(survivors))
             }

@@ -16,11 +16,12 @@ use crate::actors::store::{Commit, Committed};
 use crate::actors::{Reply, ask};
 use crate::clock;
 use crate::error::{Error, Result};
+use crate::model::gang::WITHOUT_RAY;
 use crate::model::ids::{AttemptId, JobId, JobRef};
-use crate::model::launch;
+use crate::model::launch::{self, Placement};
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
-use crate::model::task::{End, Outcome};
+use crate::model::task::{End, Outcome, Task};
 use crate::model::text::OsText;
 use crate::store::Batch;
 
@@ -170,16 +171,19 @@ impl Supervisor {
 
     fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {
         let Some(reaper) = self.reapers.get(&attempt).filter(|reaper| reaper.has_worker) else { return };
-        let (place, log) = (self.table.placement(attempt.job), self.home.job_log(attempt.job).into());
-        match spec
-            .and_then(|spec| launch::attempt(&spec, attempt, place, log).ok_or(Error::UnknownJob { job: attempt.job }))
-        {
+        let without_ray = || Error::invalid(format_args!("the job is a gang{WITHOUT_RAY}"));
+        match spec.and_then(|spec| self.task(attempt, &spec).ok_or_else(without_ray)) {
             Ok(task) => reaper.orders.do_send(Order::Launch(Box::new(task))),
             Err(error) => self.finish(
                 attempt,
                 &Outcome::new(End::CannotStart { code: 1, problem: error.to_string() }, clock::wall()),
             ),
         }
+    }
+
+    pub(super) fn task(&self, attempt: AttemptId, spec: &JobSpec) -> Option<Task> {
+        let placement = Placement { ray: self.peers.ray.as_ref(), ..self.table.placement(attempt.job) };
+        launch::attempt(spec, attempt, placement, self.home.job_log(attempt.job).into())
     }
 
     fn publish(&mut self, outbox: &Outbox, is_stored: bool) {

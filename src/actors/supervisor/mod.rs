@@ -4,6 +4,7 @@
 //! and carries out the effects: `Order`s to reapers and commits to the store. If it panics, the
 //! agent stops, and the next one rebuilds it from the store.
 
+mod aftermath;
 mod commits;
 mod messages;
 mod watchers;
@@ -21,12 +22,14 @@ pub use self::messages::*;
 use self::watchers::Watchers;
 use super::callbacks::RunCallback;
 use super::reaper::{Fact, Order, Origin, Reapers, Report};
-use super::store::{Commit, ReadJob};
+use super::requests::RequestOrder;
+use super::store::{Commit, ReadJob, ReadSpec};
 use super::view::View;
 use super::{Inspect, Reply, ask};
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::home::Home;
+use crate::model::gang::RayLink;
 use crate::model::ids::{AttemptId, JobId, JobRef, TaskId};
 use crate::model::info::Load;
 use crate::model::job::JobState;
@@ -41,7 +44,10 @@ use crate::store::Recovered;
 pub struct Peers {
     pub store: Recipient<Commit>,
     pub history: Recipient<ReadJob>,
+    pub specs: Recipient<ReadSpec>,
+    pub requests: Recipient<RequestOrder>,
     pub reapers: Box<dyn Reapers>,
+    pub ray: Option<RayLink>,
     pub callbacks: Recipient<RunCallback>,
     pub activity: Recipient<QueueChanged>,
     pub view: Arc<View>,
@@ -88,6 +94,7 @@ impl Supervisor {
     pub fn new(peers: Peers, home: Home, capacity: Capacity, recovered: Recovered) -> Self {
         let (mut table, now) = (Table::new(capacity), clock::now());
         table.set_paused(recovered.paused);
+        table.set_has_ray(peers.ray.is_some());
         recovered.jobs.into_iter().for_each(|(whole, members)| table.recover(whole, members, now));
         Self {
             table,
@@ -244,10 +251,14 @@ impl Handler<Report> for Supervisor {
                 self.table.assign(attempt, worker);
                 self.outbox.launches.push(attempt);
             }
-            Fact::Began(progress) => self.table.progress(attempt, progress),
+            Fact::Began(progress) => self.table.progress(attempt, progress, clock::now()),
             Fact::Stalled(survivors) => {
                 tracing::warn!(job = %attempt.job, ?survivors, "KILL has not emptied the tree");
                 self.table.stall(attempt, &survivors);
+            }
+            Fact::Reported(report) => self.table.report(attempt, &report),
+            Fact::Finished(outcome) if outcome.end.is_workers_death() && self.table.has_cleanup(attempt.job) => {
+                self.clean_up_after(attempt, outcome, ctx);
             }
             Fact::Finished(outcome) => self.finish(attempt, &outcome),
         }

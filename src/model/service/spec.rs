@@ -170,6 +170,9 @@ impl ServiceSpec {
         require(replica.layout == Layout::Single && replica.tasks.len() == 1, || {
             format!("a {kind} runs one task, and not an array or a pipeline")
         })?;
+        require(replica.tasks.iter().all(|task| task.nodes == 1), || {
+            format!("a {kind}'s replicas have one node each")
+        })?;
         require(replica.pool.is_none() && replica.after.is_empty() && replica.after_any.is_empty(), || {
             format!("a {kind} cannot wait for jobs or run in a pool")
         })?;

@@ -1,5 +1,6 @@
 //! The life of an attempt: start, progress, cancel, end, retry.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::live::Member;
@@ -9,7 +10,7 @@ use crate::model::job::{Attempt, JobState};
 use crate::model::ledger::Grant;
 use crate::model::plan::{Cancel, Run};
 use crate::model::queue::Rank;
-use crate::model::task::{End, Outcome, Phase, Progress, Survivor};
+use crate::model::task::{End, Outcome, Phase, Progress, Report, Survivor};
 use crate::model::text::some_of;
 use crate::model::time::{Now, brief};
 use crate::model::verdict::{judge, retry_after};
@@ -29,6 +30,12 @@ impl Member {
         }
     }
 
+    pub(super) fn take_in(&mut self, report: &Report) {
+        self.job.gpus = report.gpus.clone().unwrap_or_else(|| self.job.gpus.clone());
+        self.job.ranks.clone_from(&report.ranks);
+        self.job.attempts.last_mut().into_iter().for_each(|attempt| attempt.ranks.clone_from(&report.ranks));
+    }
+
     fn end_as_cancelled(&mut self, now: Now) {
         let when = if self.job.attempts.is_empty() { "before it started" } else { "while it waited for a retry" };
         (self.job.state, self.job.reason) = (JobState::Cancelled, Some(format!("cancelled {when}")));
@@ -36,6 +43,7 @@ impl Member {
     }
 
     fn record(&mut self, outcome: &Outcome) {
+        outcome.report.iter().for_each(|report| self.take_in(report));
         let (job, verdict) = (&mut self.job, judge(outcome));
         if let Some(attempt) = job.attempts.last_mut() {
             (attempt.state, attempt.exit_code) = (verdict.state, verdict.exit_code);
@@ -65,15 +73,22 @@ impl Table {
             later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
         };
         let tenancy = self.next_tenancy().map(|(id, host)| (id, Grant::default(), Some(host)));
+        let elsewhere = tenancy.or_else(|| self.next_gang().map(|id| (id, Grant::default(), None)));
         let own =
             || self.queue.decide(&self.ledger, &self.endless_ledger, held_after).map(|(id, grant)| (id, grant, None));
-        let Some((id, grant, host)) = tenancy.or_else(own) else { return false };
+        let Some((id, grant, host)) = elsewhere.or_else(own) else { return false };
         let Some(live) = self.jobs.get_mut(&id) else { return false };
         let Some((_, index)) = live.queued else { return false };
         live.ready.remove(&index);
-        let state = if live.plan.task(index).has_setup { JobState::SettingUp } else { JobState::Running };
-        let (job, is_endless) = (live.reference(index), live.plan.is_endless);
-        let gpus = host.and_then(|host| self.grants.get(&host.into())).unwrap_or(&grant).gpus.clone();
+        let (job, plan) = (live.reference(index), Arc::clone(&live.plan));
+        let (reason, is_endless) = (self.asks_ray_for(&plan, index), plan.is_endless);
+        let state = match plan.task(index).has_setup {
+            _ if reason.is_some() => JobState::Pending,
+            true => JobState::SettingUp,
+            false => JobState::Running,
+        };
+        let gpus = host.and_then(|host| self.jobs.get(&host)).map_or(&grant.gpus, |host| &host.whole.job.gpus).clone();
+        self.placing = self.placing.or((plan.task(index).nodes > 1).then_some(job));
         self.requeue(id, None);
         self.hold(job, grant.clone(), is_endless);
         self.pools.tenants.extend(host.map(|host| (host, job)));
@@ -82,7 +97,7 @@ impl Table {
             let job = &mut member.job;
             job.attempts.push(Attempt { state, started_at: now.wall, ..Attempt::default() });
             job.started_at.get_or_insert(now.wall);
-            (job.state, job.reason, job.retry_at, job.gpus) = (state, None, None, gpus);
+            (job.state, job.reason, job.retry_at, job.gpus, job.ranks) = (state, reason, None, gpus, Vec::new());
             member.run = Some(Run { grant, worker: None, cancel: None, host });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
@@ -107,6 +122,8 @@ impl Table {
             self.timers.insert((now.uptime + left, Timer::Retry(id, index)));
             return self.change(id, index, false, |_| {});
         };
+        self.placing =
+            self.placing.or((member.job.nodes > 1 && member.job.state == JobState::Pending).then_some(attempt.job));
         self.hold(attempt.job, run.grant, live.plan.is_endless);
         self.pools.tenants.extend(run.host.map(|host| (host, attempt.job)));
         self.change(id, index, false, |_| {});
@@ -127,16 +144,28 @@ impl Table {
         });
     }
 
-    pub fn progress(&mut self, attempt: AttemptId, progress: Progress) {
-        let current = self.change_attempt(attempt, false, |member| {
+    pub fn progress(&mut self, attempt: AttemptId, progress: Progress, now: Now) {
+        let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
+        let waited = self.member(id, index).is_some_and(|member| member.job.state == JobState::Pending);
+        let is_placed = waited && progress.phase != Phase::Place;
+        let current = self.change_attempt(attempt, is_placed, |member| {
             member.job.pid = Some(progress.pid);
             if let Some(current) = member.job.attempts.last_mut() {
                 current.log_offset = Some(progress.log_offset);
+                current.started_at = if is_placed { now.wall } else { current.started_at };
+            }
+            if is_placed {
+                (member.job.reason, member.job.started_at) =
+                    (None, member.job.attempts.first().map(|first| first.started_at));
+                member.set_state(JobState::SettingUp);
             }
             if member.job.state == JobState::SettingUp && progress.phase == Phase::Run {
                 member.set_state(JobState::Running);
             }
         });
+        if current && is_placed {
+            self.placing.take_if(|placing| *placing == attempt.job);
+        }
         if current && progress.phase == Phase::Run {
             self.callback(attempt, if attempt.number == 1 { "STARTED" } else { "RECOVERED" });
         }
@@ -206,7 +235,10 @@ impl Table {
                 member.run.as_mut().map(|run| *run.cancel.insert(run.cancel.map_or(cancel, |first| first.and(cancel))));
             cancelled = Some((member.attempt_id(), member.job.state, order));
             match order {
-                Some(_) => member.set_state(JobState::Cancelling),
+                Some(_) => {
+                    member.job.reason.take_if(|_| member.job.state == JobState::Pending);
+                    member.set_state(JobState::Cancelling);
+                }
                 None => member.end_as_cancelled(now),
             }
         });
@@ -248,7 +280,7 @@ impl Table {
     }
 
     /// Applies the change if this attempt is the one in flight, and says whether it was.
-    fn change_attempt(&mut self, attempt: AttemptId, store: bool, apply: impl FnOnce(&mut Member)) -> bool {
+    pub(super) fn change_attempt(&mut self, attempt: AttemptId, store: bool, apply: impl FnOnce(&mut Member)) -> bool {
         let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
         let current =
             self.member(id, index).is_some_and(|member| member.run.is_some() && member.attempt_id() == attempt);

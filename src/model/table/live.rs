@@ -172,9 +172,14 @@ impl LiveJob {
         }
         let fresh = self.cursor.filter(|_| !self.is_closed());
         let retry = self.ready.first().copied();
-        let running = self.whole.job.members.unwrap_or_default().running;
+        // Those that wait for Ray count too, though they read as pending.
+        let in_flight = || self.members.values().filter(|member| member.run.is_some()).count();
         match &self.plan.layout {
-            Layout::Array(array) if array.cap().is_some_and(|cap| running >= u64::from(cap)) => None,
+            Layout::Array(array)
+                if array.cap().is_some_and(|cap| self.members.len() >= cap as usize && in_flight() >= cap as usize) =>
+            {
+                None
+            }
             Layout::Serial if !self.members.is_empty() => retry,
             _ => retry.or(fresh),
         }

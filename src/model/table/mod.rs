@@ -5,6 +5,7 @@
 mod attempts;
 mod dependencies;
 mod live;
+mod on_ray;
 mod pools;
 #[cfg(test)]
 mod tests;
@@ -56,6 +57,9 @@ pub struct Table {
     endless_jobs: usize,
     grants: HashMap<JobRef, Grant>,
     pools: Pools,
+    has_ray: bool,
+    /// The gang that is waiting for its nodes. The others wait here, in order, and cost nothing.
+    placing: Option<JobRef>,
     /// Who waits for whom.
     dependents: BTreeMap<JobRef, Vec<JobId>>,
     /// Jobs and members that have ended, and whose dependents do not know yet.
@@ -74,6 +78,8 @@ impl Table {
             endless_jobs: 0,
             ledger: Ledger::new(capacity),
             pools: Pools::default(),
+            has_ray: false,
+            placing: None,
             grants: HashMap::new(),
             dependents: BTreeMap::new(),
             ended: Vec::new(),
@@ -175,6 +181,10 @@ impl Table {
         self.refresh(id, now);
     }
 
+    pub fn set_has_ray(&mut self, has_ray: bool) {
+        self.has_ray = has_ray;
+    }
+
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
     }
@@ -230,7 +240,9 @@ impl Table {
     pub fn placement(&self, job: JobRef) -> Placement<'_> {
         let member = self.member(job.id, job.member.unwrap_or(0));
         let host = member.and_then(|member| self.jobs.get(&member.run.as_ref()?.host?));
-        Placement { gpus: member.map_or(&[], |member| &member.job.gpus), host: host.map(|host| &host.whole.job) }
+        let (gpus, snapshot) =
+            member.map_or((&[][..], None), |member| (&member.job.gpus, member.job.snapshot.as_ref()));
+        Placement { gpus, snapshot, host: host.map(|host| &host.whole.job), ray: None }
     }
 
     pub fn pressure(&self) -> Pressure {
@@ -238,6 +250,7 @@ impl Table {
             ledger: self.ledger.clone(),
             paused: self.paused,
             protected: self.queue.protected(),
+            has_ray: self.has_ray,
             pool_queues: self.pool_queues(),
             tenants: self.pools.tenants.clone(),
         }
@@ -270,15 +283,17 @@ impl Table {
     /// Moves a job to this place in its pool's line or in the queue, or out of it.
     fn requeue(&mut self, id: JobId, place: Option<(Rank, u32)>) {
         let Some(live) = self.jobs.get_mut(&id).filter(|live| live.queued != place) else { return };
-        match (std::mem::replace(&mut live.queued, place), &live.plan.pool) {
-            (Some((rank, _)), Some(pool)) => self.pools.remove(pool, rank),
-            (Some((rank, index)), None) => self.queue.remove(rank, &live.plan.task(index).resources),
-            (None, _) => {}
+        if let Some((rank, index)) = std::mem::replace(&mut live.queued, place) {
+            match live.plan.line(index) {
+                Some(line) => self.pools.remove(line, rank),
+                None => self.queue.remove(rank, &live.plan.task(index).resources),
+            }
         }
-        match (place, &live.plan.pool) {
-            (Some((rank, _)), Some(pool)) => self.pools.insert(pool, rank),
-            (Some((rank, index)), None) => self.queue.insert(rank, &live.plan.task(index).resources),
-            (None, _) => {}
+        if let Some((rank, index)) = place {
+            match live.plan.line(index) {
+                Some(line) => self.pools.insert(line, rank),
+                None => self.queue.insert(rank, &live.plan.task(index).resources),
+            }
         }
     }
 
@@ -291,6 +306,7 @@ impl Table {
     }
 
     fn let_go(&mut self, job: JobRef, is_endless: bool) {
+        self.placing.take_if(|placing| *placing == job);
         let Some(grant) = self.grants.remove(&job) else { return };
         if is_endless {
             self.endless_ledger.release(&grant);
@@ -303,7 +319,11 @@ impl Table {
         let Some(live) = self.jobs.get_mut(&id) else { return };
         let over = live.conclude(now.wall);
         // A job too large for this agent stays out of the queue, where it would hold up the rest.
-        let fits = |index: &u32| !over && self.ledger.capacity().could_hold(&live.plan.task(*index).resources);
+        let fits = |index: &u32| {
+            !over
+                && (live.plan.line(*index).is_some()
+                    || self.ledger.capacity().could_hold(&live.plan.task(*index).resources))
+        };
         let place = live.candidate().filter(fits).map(|index| (live.rank(), index));
         self.requeue(id, place);
         if over && let Some(mut live) = self.jobs.remove(&id) {

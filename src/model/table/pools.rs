@@ -33,6 +33,10 @@ impl Pools {
         self.waiting.entry(pool.into()).or_default().insert(rank);
     }
 
+    pub fn first_waiting(&self, pool: &str) -> Option<JobId> {
+        Some(self.waiting.get(pool)?.first()?.job)
+    }
+
     pub fn remove(&mut self, pool: &str, rank: Rank) {
         if self.waiting.get_mut(pool).is_some_and(|line| line.remove(&rank) && line.is_empty()) {
             self.waiting.remove(pool);
@@ -76,8 +80,8 @@ impl Table {
         let is_running =
             |host: &JobId| self.jobs.get(host).is_some_and(|live| live.whole.job.state == JobState::Running);
         self.pools.open.iter().find_map(|(host, pool)| {
-            let first = self.pools.waiting.get(pool)?.first()?;
-            (!self.pools.tenants.contains_key(host) && is_running(host)).then_some((first.job, *host))
+            let first = self.pools.first_waiting(pool)?;
+            (!self.pools.tenants.contains_key(host) && is_running(host)).then_some((first, *host))
         })
     }
 

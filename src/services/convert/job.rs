@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{all, bytes, each, proto, word_or_default};
 use crate::error::{Error, Result};
 use crate::logs::{LogPart, LogQuery};
+use crate::model::gang::Rank;
 use crate::model::ids::JobId;
 use crate::model::info::{Listing, Page, Pruned, Submitted};
 use crate::model::job::{Attempt, Counts, Job, Usage};
@@ -33,6 +34,7 @@ pub(super) use same_fields;
 same_fields! {
     Counts { pending, running, succeeded, failed, cancelled, skipped }
     LogQuery { offset, tail, attempt, follow }
+    Rank { rank, address, gpus, exit_code }
     Pruned { jobs, snapshots, snapshots_kept }
 }
 
@@ -65,6 +67,8 @@ impl From<Job> for proto::Job {
             attempts: each(job.attempts),
             members: job.members.map(Into::into),
             labels: job.labels.into_iter().collect(),
+            nodes: job.nodes,
+            ranks: each(job.ranks),
         }
     }
 }
@@ -99,14 +103,16 @@ impl TryFrom<proto::Job> for Job {
             attempts: all(job.attempts)?,
             members: job.members.map(Into::into),
             labels: job.labels.into_iter().collect(),
+            nodes: job.nodes,
+            ranks: each(job.ranks),
         })
     }
 }
 
 impl From<Attempt> for proto::Attempt {
-    fn from(Attempt { state, exit_code, reason, started_at, ended_at, log_offset }: Attempt) -> Self {
+    fn from(Attempt { state, exit_code, reason, started_at, ended_at, log_offset, ranks }: Attempt) -> Self {
         let (started_at, ended_at) = (started_at.as_micros(), ended_at.map(Timestamp::as_micros));
-        Self { state: state.as_str().into(), exit_code, reason, started_at, ended_at, log_offset }
+        Self { state: state.as_str().into(), exit_code, reason, started_at, ended_at, log_offset, ranks: each(ranks) }
     }
 }
 
@@ -114,10 +120,10 @@ impl TryFrom<proto::Attempt> for Attempt {
     type Error = Error;
 
     fn try_from(
-        proto::Attempt { state, exit_code, reason, started_at, ended_at, log_offset }: proto::Attempt,
+        proto::Attempt { state, exit_code, reason, started_at, ended_at, log_offset, ranks }: proto::Attempt,
     ) -> Result<Self> {
         let (started_at, ended_at) = (Timestamp::from_micros(started_at), ended_at.map(Timestamp::from_micros));
-        Ok(Self { state: state.parse()?, exit_code, reason, started_at, ended_at, log_offset })
+        Ok(Self { state: state.parse()?, exit_code, reason, started_at, ended_at, log_offset, ranks: each(ranks) })
     }
 }
 

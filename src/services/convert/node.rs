@@ -6,7 +6,7 @@ use super::job::same_fields;
 use super::{all, amount, bytes, each, proto, word_or_default};
 use crate::error::{Error, Result};
 use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook};
-use crate::model::info::{Info, LaneStatus, Load, PoolStatus};
+use crate::model::info::{Info, LaneStatus, Load, PoolStatus, RayCluster};
 use crate::model::lanes::{LaneSize, LaneUse};
 use crate::model::request::{Request, RequestFailure};
 use crate::model::resources::{Capacity, Gpu};
@@ -21,7 +21,20 @@ same_fields! {
 
 impl From<Info> for proto::Info {
     fn from(
-        Info { pid, version, home, started_at, containment, capacity, load, pool, events, autostop, dashboard_url }: Info,
+        Info {
+            pid,
+            version,
+            home,
+            started_at,
+            containment,
+            capacity,
+            load,
+            pool,
+            events,
+            autostop,
+            dashboard_url,
+            ray,
+        }: Info,
     ) -> Self {
         Self {
             pid,
@@ -44,6 +57,7 @@ impl From<Info> for proto::Info {
             events: each(events),
             autostop: Some(autostop.into()),
             dashboard_url,
+            ray: ray.map(|RayCluster { address, python }| proto::RayCluster { address, python: bytes(python) }),
         }
     }
 }
@@ -73,6 +87,7 @@ impl TryFrom<proto::Info> for Info {
             events: each(info.events),
             autostop: info.autostop.unwrap_or_default().try_into()?,
             dashboard_url: info.dashboard_url,
+            ray: info.ray.map(|ray| RayCluster { address: ray.address, python: OsText::from_bytes(ray.python) }),
         })
     }
 }

@@ -105,6 +105,7 @@ impl From<TaskSpec> for proto::TaskSpec {
             retry_delay_us: Some(micros(task.retry.delay)),
             retry_only_on: task.retry.only_on,
             retry_always_on: task.retry.always_on,
+            nodes: Some(task.nodes),
             auxiliary_us: task.auxiliary.map(micros),
         }
     }
@@ -159,6 +160,7 @@ impl TryFrom<proto::TaskSpec> for TaskSpec {
                 only_on: task.retry_only_on,
                 always_on: task.retry_always_on,
             },
+            nodes: task.nodes.unwrap_or(1),
             auxiliary: task.auxiliary_us.map(Duration::from_micros),
         })
     }

@@ -1,0 +1,80 @@
+//! GPUs and TPUs, by the names that labels and machine types give them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::resources::{Gpu, GpuRequest};
+use crate::model::units::GIB;
+
+/// No node has more, and a count comes from outside.
+const MOST_GPUS: u64 = 1024;
+
+/// GiB, for the models whose names do not always say. Where there are two sizes, the smaller.
+const MEMORY: [(&str, u64); 15] = [
+    ("k80", 12),
+    ("p4", 8),
+    ("p100", 16),
+    ("t4", 16),
+    ("v100", 16),
+    ("a10", 24),
+    ("a10g", 24),
+    ("a40", 48),
+    ("a100", 40),
+    ("l4", 24),
+    ("l40", 48),
+    ("l40s", 48),
+    ("h100", 80),
+    ("h200", 141),
+    ("b200", 180),
+];
+
+/// Each one's `id` is the model as it was given, for those who must ask for it by that name.
+pub fn gpus_of(model: Option<&str>, count: u64) -> Vec<Gpu> {
+    let lower = model.unwrap_or_default().to_ascii_lowercase();
+    let words = || lower.split(|c: char| !c.is_ascii_alphanumeric());
+    let named = words().find_map(|word| word.strip_suffix("gb").or(word.strip_suffix('g'))?.parse::<u64>().ok());
+    let usual = MEMORY.iter().find(|(name, _)| words().any(|word| word == *name)).map(|(_, size)| *size);
+    // So that H100-80GB finds a node whose label says only H100.
+    let size = named
+        .or(usual)
+        .filter(|size| !lower.contains(&format!("{size}gb")))
+        .map_or(String::new(), |size| format!(" {size}GB"));
+    let (id, memory) = (model.unwrap_or_default().into(), named.or(usual).map(|size| size.saturating_mul(GIB)));
+    vec![Gpu { id, model: model.map(|model| format!("{model}{size}")), memory }; count.min(MOST_GPUS) as usize]
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tpu {
+    generation: String,
+    pub chips: u64,
+    pub is_multi_host: bool,
+}
+
+impl Tpu {
+    /// From a name such as `tpu-v5-lite-podslice` or `ct6e`. A `topology`, such as `2x4`, is that of the whole slice.
+    pub fn named(name: &str, chips: u64, topology: Option<&str>) -> Self {
+        let name = name.to_ascii_lowercase();
+        let version = name.trim_start_matches("tpu-v").trim_start_matches("ct");
+        let generation = match version.split('-').next().unwrap_or_default() {
+            lite if lite.starts_with("5l") || version.starts_with("5-lite") => "5e",
+            "4p" => "4",
+            other => other,
+        };
+        let sides = topology.into_iter().flat_map(|topology| topology.split('x')).filter_map(|side| side.parse().ok());
+        Self { generation: generation.into(), chips, is_multi_host: sides.fold(1, u64::saturating_mul) > chips }
+    }
+
+    /// `tpu-v6e-8` and `tpu-v6e-slice:8` ask for the same.
+    pub(super) fn asked_for(request: &GpuRequest) -> Option<Self> {
+        let name = request.model().filter(|name| name.to_ascii_lowercase().starts_with("tpu-"))?;
+        let in_name = name.rsplit('-').next().and_then(|last| last.parse().ok());
+        Some(Self::named(name, in_name.unwrap_or(request.devices() as u64), None))
+    }
+}
+
+impl fmt::Display for Tpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} TPU v{} chips", self.chips, self.generation)
+    }
+}

@@ -1,0 +1,474 @@
+"""headlet's only way to Ray: `driver.py survey|run|claim|settle`, with a plan in the environment.
+
+What it takes from Ray is detached, and is named in a state file before it is taken. So if `run` is killed, Ray hands
+nothing to others while ranks still live, and `settle` ends them and gives it back. Each rank runs under
+`headlet contain`, whose stdin is a locked file: the lock is free once the rank's last process is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any, Dict, Iterator
+
+Json = Dict[str, Any]
+
+PIECE = 1 << 20
+LONGEST_LINE = 1 << 16
+CONNECT_PATIENCE = 30.0
+NODE_PATIENCE = 30.0
+NODES_OWN = re.compile("HOME|HOSTNAME|TMPDIR|RAY_.*")
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HEADLET_KEPT_CUDA_VISIBLE_DEVICES")
+
+
+class Failure(Exception):
+    def __init__(self, reason: str, code: int = 1) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def text(value: str | list[int]) -> str:
+    """What is not UTF-8 comes as a list of bytes."""
+    return value if isinstance(value, str) else os.fsdecode(bytes(value))
+
+
+def padded(address: str) -> str:
+    """Sorts 10.0.0.9 before 10.0.0.10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(4), address)
+
+
+def rebased(path: str, old: str, new: str) -> str:
+    return new + path[len(old) :] if old and f"{path}/".startswith(f"{old}/") else path
+
+
+# On each node.
+
+
+def folder_of(name: str) -> Path:
+    folder = Path(tempfile.gettempdir(), name)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def is_gone(folder: Path) -> bool:
+    with open(folder / "lock", "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def look(name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
+    """Waits a moment for news of a rank. `order` is a signal for its worker: TERM ends it, and QUIT does at once."""
+    folder, give_up = folder_of(name), time.monotonic() + 0.5
+    if order:
+        (folder / "ended").touch()
+    while True:
+        gone, ready = is_gone(folder), (folder / "ready").exists()
+        with contextlib.suppress(OSError, ValueError):
+            worker = int((folder / "worker").read_text())
+            # The pid is still the worker's if its stdin is the lock.
+            if order and (folder / "lock").samefile(f"/proc/{worker}/fd/0"):
+                os.kill(worker, order)
+                order = 0
+        with open(folder / "log", "a+b") as log:
+            log.seek(offset)
+            data = log.read(PIECE)
+        if data or gone or ready != was_ready or time.monotonic() > give_up:
+            code = int((folder / "code").read_text()) if gone and (folder / "code").exists() else None
+            return {"data": data, "ready": ready, "gone": gone and len(data) < PIECE, "code": code}
+        time.sleep(0.02)
+
+
+def forget(name: str) -> None:
+    shutil.rmtree(folder_of(name))
+
+
+class Rank:
+    """Holds one node's share of the placement group. `headlet contain` ends the rank if this actor dies."""
+
+    def describe(self) -> Json:
+        import ray
+
+        node, gpus = ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+        return {"node": node, "address": ray.util.get_node_ip_address(), "gpus": gpus, "home": str(Path.home())}
+
+    def begin_copy(self, name: str) -> tuple[str, bool]:
+        """A retry finds the copy as the last attempt left it, checkpoints and all."""
+        self.copy = Path.home() / "headlet_ranks" / name
+        if not self.copy.exists():
+            self.copy.parent.mkdir(mode=0o700, exist_ok=True)
+            self.partial = tempfile.mkdtemp(dir=self.copy.parent, prefix=".partial-")
+            self.tar = subprocess.Popen(["tar", "-xpf", "-", "--no-same-owner"], cwd=self.partial, stdin=subprocess.PIPE)
+        return str(self.copy), not self.copy.exists()
+
+    def receive(self, piece: bytes) -> None:
+        assert self.tar.stdin
+        self.tar.stdin.write(piece)
+        if not piece:
+            self.tar.stdin.close()
+            if self.tar.wait():
+                raise OSError(f"tar cannot unpack the workdir in {self.partial}")
+            os.rename(self.partial, self.copy)
+
+    def start(self, name: str, work: Json) -> None:
+        folder = folder_of(name)
+        program = shutil.which("headlet") or shutil.which(work["program"])
+        if not program:
+            raise OSError("headlet is not on the PATH of its Ray node")
+        lock = open(folder / "lock", "a+")  # noqa: SIM115 - it is closed once the exit code is written
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (folder / "ended").exists():
+            return lock.close()
+        os.mkfifo(folder / "go")
+        self.go = os.open(folder / "go", os.O_RDWR)
+        worker, ready, go = (shlex.quote(str(folder / name)) for name in ("worker", "ready", "go"))
+        without_gpus = ["env", *(f"-u{name}" for name in GPU_VARIABLES)]
+        lines = [f"exec </dev/null; echo $PPID > {worker}", f"umask {work['umask']:o}"]
+        lines += [f"{shlex.join(without_gpus + argv)} || exit" for argv in work["setup"]]
+        lines += [f": > {ready}; read -r _ < {go}", *(f"exec {shlex.join(argv)}" for argv in work["run"])]
+        (folder / "script").write_bytes(os.fsencode("\n".join(lines)))
+        cwd = work["cwd"] if os.path.isdir(work["cwd"]) else str(Path.home())
+        env = {**os.environ, **work["env"], "PWD": cwd, "HEADLET_KEPT_PWD": cwd}
+        argv = [program, "contain", "--grace", f"{work['grace_ms']}ms", "--", "bash", str(folder / "script")]
+        with open(folder / "log", "ab") as log:
+            child = subprocess.Popen(argv, cwd=cwd, env=env, stdin=lock, stdout=log, stderr=log, start_new_session=True)
+
+        def record() -> None:
+            with lock:
+                code = child.wait()
+                (folder / "code").write_text(str(code if code >= 0 else 128 - code))
+
+        threading.Thread(target=record, daemon=True).start()
+
+    def proceed(self) -> None:
+        os.write(self.go, b"\n")
+
+    def look(self, name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
+        return look(name, offset, was_ready, order)
+
+    def forget(self, name: str) -> None:
+        forget(name)
+
+
+# On the head.
+
+
+class Driver:
+    def __init__(self, plan: Json) -> None:
+        self.plan, self.was_told = plan, False
+        self.report: Json = {"phase": "Place"}
+        self.state: Json = {}
+        self.actors: dict[int, Any] = {}
+        # Ray's own chatter is kept out of the job's log.
+        self.log = os.fdopen(os.dup(1), "wb", buffering=0)
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+    def connect(self) -> None:
+        address = self.plan["address"]
+        try:
+            import ray
+        except ImportError as error:
+            raise Failure(f"{sys.executable} cannot import Ray ({error}); name one that can in ray_python") from None
+        self.ray: Any = ray
+        # Ray would go on trying for many minutes, and cannot be interrupted.
+        problem: list[Exception] = []
+
+        def give_up() -> None:
+            self.conclude(Failure(f"the Ray cluster at {address} gives no answer"))
+
+        watchdog = threading.Timer(CONNECT_PATIENCE, give_up)
+        watchdog.start()
+        try:
+            if address != "auto":
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            ray.init(address=address, namespace="headlet", log_to_driver=False, logging_level="ERROR")
+        except (OSError, ValueError, RuntimeError) as error:
+            problem.append(error)
+        watchdog.cancel()
+        if problem:
+            raise ConnectionError(f"cannot reach the Ray cluster at {address}: {problem[0]}")
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "was_told", True))
+        self.nodes = [node for node in ray.nodes() if node["Alive"]]
+        own = next(node for node in self.nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
+        here = [node for node in self.nodes if node["NodeManagerAddress"] == own["NodeManagerAddress"]]
+        self.head = next((node for node in here if "node:__internal_head__" in node["Resources"]), own)
+
+    def write(self, kind: str, value: Json) -> None:
+        fresh = Path(text(self.plan[kind]) + ".new")
+        fresh.write_text(json.dumps(value))
+        fresh.replace(text(self.plan[kind]))
+
+    def announce(self, **news: Any) -> None:
+        self.report.update(news)
+        self.write("report", self.report)
+        os.kill(os.getppid(), signal.SIGUSR1)
+
+    def conclude(self, failure: Failure | None) -> None:
+        if "report" not in self.plan:
+            self.log.write(str(failure or "").encode())
+        else:
+            ranks = self.state.get("ranks", [])
+            if ranks:
+                self.report["ranks"] = [{key: rank[key] for key in ("rank", "address", "gpus", "exit_code")} for rank in ranks]
+            if failure and sys.argv[1] == "settle":
+                nodes = ", ".join(rank["address"] for rank in ranks)
+                self.report["warning"] = f"{failure}, so processes may be left on {nodes}" if ranks else None
+            elif failure and not self.was_told:
+                self.report["failure"] = str(failure)
+            self.write("report", self.report)
+        os._exit(failure.code if failure else 0)
+
+    def get(self, *refs: Any) -> list[Any]:
+        while len(self.ray.wait(list(refs), num_returns=len(refs), timeout=0.2)[0]) < len(refs):
+            if self.was_told:
+                raise Failure("cancelled", 143)
+        return list(self.ray.get(list(refs)))
+
+    def on(self, node: str) -> Any:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        return NodeAffinitySchedulingStrategy(node, soft=False)
+
+    def survey(self) -> None:
+        self.connect()
+        nodes = [{"name": node["NodeManagerAddress"], "resources": node["Resources"]} for node in self.nodes]
+        has_operator = "RAY_CLUSTER_NAME" in os.environ
+        self.log.write(json.dumps({"nodes": nodes, "pools": list(node_types()), "has_operator": has_operator}).encode())
+
+    def claim(self) -> None:
+        """Takes a local job's GPUs from Ray, if Ray counts any here."""
+        try:
+            self.connect()
+        except ConnectionError as error:
+            self.log.write(f"headlet: {error}; taking this machine's GPUs to be unused by Ray\n".encode())
+            return
+        wanted, counted = self.plan["gpus"], self.head["Resources"].get("GPU", 0)
+        if 0 < counted < wanted:
+            raise Failure(f"the job needs {wanted:g} GPUs, and Ray, which hands out this machine's, has {counted:g}")
+        if counted:
+            self.state = {"holder": f"headlet-{uuid.uuid4().hex}"}
+            self.write("state", self.state)
+            options = {"num_cpus": 0, "num_gpus": wanted, "scheduling_strategy": self.on(self.head["NodeID"])}
+            holder = self.ray.remote(Rank).options(name=self.state["holder"], lifetime="detached", **options).remote()
+            self.report["gpus"] = self.get(holder.describe.remote())[0]["gpus"]
+
+    def run(self) -> None:
+        self.connect()
+        self.state = {"group": f"headlet-{uuid.uuid4().hex}", "ranks": []}
+        self.write("state", self.state)
+        try:
+            actors = self.place()
+            self.announce(phase="Setup" if self.plan["setup"] else "Place")
+            work = [self.work_for(rank, actor) for rank, actor in zip(self.state["ranks"], actors)]
+            self.get(*(a.start.remote(rank["name"], w) for rank, a, w in zip(self.state["ranks"], actors, work)))
+            self.follow(actors)
+        finally:
+            self.release(forced=False)
+
+    def place(self) -> list[Any]:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        plan = self.plan
+        # Ray takes fractions only below one, and no bundle that is empty.
+        cpus = max(plan["cpus"], 0.001) if plan["cpus"] < 1 else math.ceil(plan["cpus"])
+        model = {f"accelerator_type:{plan['model']}": 0.001} if plan["model"] else {}
+        bundle = {"CPU": cpus, "GPU": plan["gpus"], "memory": plan["memory"], **model}
+        bundles = [{name: amount for name, amount in bundle.items() if amount}] * plan["nodes"]
+        group = self.ray.util.placement_group(bundles, "STRICT_SPREAD", name=self.state["group"], lifetime="detached")
+        while not group.wait(0.2):
+            if self.was_told:
+                raise Failure("cancelled", 143)
+        share = self.ray.remote(num_cpus=cpus, num_gpus=plan["gpus"], max_concurrency=2)(Rank)
+        places = [PlacementGroupSchedulingStrategy(group, index) for index in range(plan["nodes"])]
+        actors = [share.options(scheduling_strategy=place).remote() for place in places]
+        found = list(zip(self.get(*(actor.describe.remote() for actor in actors)), actors))
+        found.sort(key=lambda pair: (pair[0]["node"] != self.head["NodeID"], padded(pair[0]["address"])))
+        for number, (rank, actor) in enumerate(found):
+            self.actors[number] = actor
+            rank.update(rank=number, name=f"{self.state['group']}-{number}", offset=0, rest="", exit_code=None)
+            self.state["ranks"].append(rank)
+        self.write("state", self.state)
+        self.report["ranks"] = self.state["ranks"]
+        return [actor for _, actor in found]
+
+    def work_for(self, rank: Json, actor: Any) -> Json:
+        plan, root = self.plan, text(self.plan["snapshot"] or "")
+        copy = self.send_files(root, rank, actor) if root and rank["node"] != self.head["NodeID"] else root
+
+        def moved(value: str | list[int]) -> str:
+            return rebased(text(value), root, copy)
+
+        env = {name: moved(value) for name, value in plan["env"].items() if not NODES_OWN.fullmatch(name)}
+        addresses = "\n".join(other["address"] for other in self.state["ranks"])
+        for prefix in ("SKYPILOT_", "SKYPILOT_SETUP_"):
+            env.update({f"{prefix}NODE_RANK": str(rank["rank"]), f"{prefix}NODE_IPS": addresses})
+        env.update(dict.fromkeys(GPU_VARIABLES, ",".join(rank["gpus"])))
+        steps = {phase: [[moved(word) for word in argv] for argv in plan[phase]] for phase in ("setup", "run")}
+        for argv in steps["setup"]:
+            # A mount's `~` was filled in with the caller's home.
+            if argv[3:4] == ["file_mounts"] and copy != root and rebased(argv[-1], copy, "") == argv[-1]:
+                argv[-1] = rebased(argv[-1], text(plan["env"].get("HOME", "")), rank["home"])
+        same = {"program": text(plan["program"]), "umask": plan["umask"], "grace_ms": plan["grace_ms"]}
+        return {"env": env, "cwd": moved(plan["cwd"]), **steps, **same}
+
+    def send_files(self, root: str, rank: Json, actor: Any) -> str:
+        copy, is_needed = self.get(actor.begin_copy.remote(f"{Path(root).name}-{rank['rank']}"))[0]
+        if is_needed:
+            with subprocess.Popen(["tar", "-cf", "-", "."], cwd=root, stdout=subprocess.PIPE) as tar:
+                assert tar.stdout
+                while piece := tar.stdout.read(8 * PIECE):
+                    self.get(actor.receive.remote(piece))
+            if tar.returncode > 1:
+                raise Failure(f"tar cannot read the workdir in {root}")
+            self.get(actor.receive.remote(b""))
+        return str(copy)
+
+    def print(self, rank: Json, news: Json) -> None:
+        """Marks each line, and each frame of a progress bar. The rest of a line waits in the state, as Latin-1."""
+        data, rank["exit_code"] = rank["rest"].encode("latin-1") + news["data"], news["code"]
+        lines = data.splitlines(keepends=True)
+        is_open = bool(lines) and not lines[-1].endswith(b"\n") and len(lines[-1]) < LONGEST_LINE
+        rest = lines.pop() if is_open and not news["gone"] else b""
+        if lines and not lines[-1].endswith(b"\n"):
+            lines[-1] += b"\n"
+        self.log.write(b"".join(b"[rank %d] %s" % (rank["rank"], line) for line in lines))
+        if data:
+            rank.update(offset=rank["offset"] + len(news["data"]), rest=rest.decode("latin-1"))
+            self.write("state", self.state)
+
+    def follow(self, actors: list[Any]) -> None:
+        ranks, ready = self.state["ranks"], set()
+        asked = {actor.look.remote(rank["name"], 0, False): rank for rank, actor in zip(ranks, actors)}
+        while asked and not self.was_told:
+            for answered in self.ray.wait(list(asked), timeout=0.2)[0]:
+                rank = asked.pop(answered)
+                number, who = rank["rank"], f"rank {rank['rank']} on {rank['address']}"
+                try:
+                    news = self.ray.get(answered)
+                except self.ray.exceptions.RayActorError:
+                    raise Failure(f"the Ray worker of {who} died") from None
+                self.print(rank, news)
+                if news["gone"] and (news["code"] != 0 or not news["ready"]):
+                    what = "" if news["ready"] else "the setup of "
+                    raise Failure(f"{what}{who} exited with code {news['code']}", news["code"] or 1)
+                if news["ready"] and number not in ready:
+                    ready.add(number)
+                    if len(ready) == len(ranks):
+                        self.announce(phase="Run")
+                        for actor in actors:
+                            actor.proceed.remote()
+                if not news["gone"]:
+                    asked[actors[number].look.remote(rank["name"], rank["offset"], news["ready"])] = rank
+        if asked:
+            raise Failure("cancelled", 143)
+
+    def settle(self) -> None:
+        self.state = json.loads(Path(text(self.plan["state"])).read_text())
+        with contextlib.suppress(OSError, ValueError):
+            self.report = json.loads(Path(text(self.plan["report"])).read_text())
+        try:
+            self.connect()
+        except ConnectionError:
+            os.remove(text(self.plan["state"]))
+            raise
+        self.release(forced="HEADLET_FORCED" in os.environ)
+
+    def release(self, forced: bool) -> None:
+        """Ends every rank, and only then gives back what was taken."""
+        self.end_ranks(0 if forced else self.plan["grace_ms"] / 1000)
+        with contextlib.suppress(KeyError, ValueError):
+            self.ray.util.remove_placement_group(self.ray.util.get_placement_group(self.state["group"]))
+        with contextlib.suppress(KeyError, ValueError):
+            self.ray.kill(self.ray.get_actor(self.state["holder"]))
+        os.remove(text(self.plan["state"]))
+
+    def end_ranks(self, grace: float) -> None:
+        kill_at, lost, tidying = time.monotonic() + grace, [], []
+
+        def call(rank: Json, function: Any, *arguments: Any) -> Any:
+            """Through the rank's actor while it lives, since a task must wait for Ray to start a worker."""
+            if rank["rank"] in self.actors:
+                return getattr(self.actors[rank["rank"]], function.__name__).remote(rank["name"], *arguments)
+            task = self.ray.remote(num_cpus=0, scheduling_strategy=self.on(rank["node"]))(function)
+            return task.remote(rank["name"], *arguments)
+
+        def ask(rank: Json) -> tuple[Any, tuple[Json, float]]:
+            order = signal.SIGTERM if time.monotonic() < kill_at else signal.SIGQUIT
+            question = call(rank, look, rank["offset"], rank.get("ready", False), int(order))
+            return question, (rank, time.monotonic() + NODE_PATIENCE)
+
+        asked = dict(ask(rank) for rank in self.state.get("ranks", []) if not rank.get("is_over"))
+        while asked:
+            answered = self.ray.wait(list(asked), timeout=0.2)[0]
+            for question in answered or [question for question, (_, due) in asked.items() if due < time.monotonic()]:
+                rank, _ = asked.pop(question)
+                try:
+                    news = self.ray.get(question, timeout=0 if not answered else None)
+                except self.ray.exceptions.RayError:
+                    if self.actors.pop(rank["rank"], None) and answered:
+                        asked.update([ask(rank)])
+                    else:
+                        lost.append(f"{rank['address']} (rank {rank['rank']})")
+                    continue
+                rank.update(ready=news["ready"], is_over=news["gone"])
+                self.print(rank, news)
+                if news["gone"]:
+                    self.write("state", self.state)
+                    tidying.append(call(rank, forget))
+                else:
+                    asked.update([ask(rank)])
+        self.ray.wait(tidying, num_returns=len(tidying), timeout=NODE_PATIENCE) if tidying else None
+        if lost:
+            self.report["warning"] = f"cannot reach {', '.join(lost)}, where processes may be left"
+            self.write("report", self.report)
+            # If only Ray has died there, `headlet contain` is ending the rank by itself.
+            time.sleep(max(0, kill_at - time.monotonic()))
+
+
+def node_types() -> Iterator[Json]:
+    """The kinds of node that Ray's own autoscaler may add, if it runs here."""
+    import yaml
+
+    for arguments in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found = re.search(rb"monitor\.py\0.*--autoscaling-config=([^\0]+)", arguments.read_bytes())
+            config = yaml.safe_load(Path(os.fsdecode(found[1])).read_text()) if found else {}
+            for name, kind in config.get("available_node_types", {}).items():
+                most = kind.get("max_workers", config.get("max_workers", 0))
+                if name != config.get("head_node_type"):
+                    yield {"name": name, "resources": kind.get("resources", {}), "most": most}
+
+
+def main() -> None:
+    pieces = sorted(name for name in os.environ if name.startswith("HEADLET_PLAN_"))
+    driver, failure = Driver(json.loads("".join(os.environ.pop(name) for name in pieces))), None
+    try:
+        getattr(driver, sys.argv[1])()
+    except Failure as error:
+        failure = error
+    except Exception as error:  # noqa: BLE001 - whatever it is, it is the job's reason
+        failure = Failure(str(getattr(error, "cause", None) or error).strip().splitlines()[-1][:500])
+    driver.conclude(failure)
+
+
+if __name__ == "__main__":
+    main()
