@@ -109,7 +109,12 @@ impl Backend {
         let mut idle = lock(&self.idle);
         while idle.pop_if(|(connection, _)| connection.is_closed()).is_some() {}
         let latest = idle.iter().rposition(|(connection, _)| connection.is_ready())?;
-        (may_be_stale || idle[latest].1.elapsed() < FRESH).then(|| idle.remove(latest).0)
+        if may_be_stale || idle[latest].1.elapsed() < FRESH {
+            return Some(idle.remove(latest).0);
+        }
+        // Or each would stay open beside its successor, and hold one of the replica's threads.
+        idle.drain(..=latest);
+        None
     }
 }
 

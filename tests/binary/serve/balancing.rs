@@ -87,3 +87,16 @@ fn a_killed_replica_fails_only_what_cannot_be_sent_again_and_is_replaced() {
     assert_eq!(replica(&status, victim)["state"], "failed");
     helper.assert_gone();
 }
+
+#[test]
+fn connections_that_are_too_old_for_a_post_do_not_pile_up() {
+    let sandbox = Sandbox::new();
+    let mut client = Connection::to(&up(&sandbox, "a", "readiness_probe: /health"));
+    let threads = format!("/proc/{}/task", server(&sandbox, 1).pid);
+    for pause in [0, 1100] {
+        std::thread::sleep(std::time::Duration::from_millis(pause));
+        client.ask("POST", "/");
+        assert_eq!(client.answer().status, 200);
+    }
+    eventually("one thread that listens and one that serves", || std::fs::read_dir(&threads).unwrap().count() == 2);
+}
