@@ -136,6 +136,7 @@ impl Service {
 
     /// Begins to move to a new version.
     pub fn update(&mut self, number: u32, version: Version, mode: UpdateMode) {
+        self.retire_those_held_back();
         let earlier = (self.version, std::mem::replace(&mut self.wanted, version));
         if std::mem::take(&mut self.is_proven) && !self.has_given_up {
             self.fallback = Some(earlier);

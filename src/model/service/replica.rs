@@ -89,8 +89,8 @@ pub struct Replica {
 #[derive(Debug, Clone, Default, PartialEq)]
 struct Clocks {
     is_followed: bool,
-    /// The state whose step has been taken.
-    attended: Option<ReplicaState>,
+    /// The last step that a state called for. A drain is asked for again when its limit changes.
+    attended: Option<Step>,
     /// When it began to start, or to fail its probes.
     unready_since: Option<Duration>,
     is_probing: bool,
@@ -208,16 +208,14 @@ impl Replica {
             self.clocks.is_probing = true;
             steps.push(Step::Probe(self.id));
         }
-        if let Some(job) = self.job.filter(|_| self.clocks.attended != Some(self.state)) {
-            self.clocks.attended = Some(self.state);
-            steps.extend(match (self.state, self.probe.is_some()) {
-                (ReplicaState::Ready, false) => Some(Step::Open(job)),
-                (ReplicaState::Draining, false) => Some(Step::Close(job)),
-                (ReplicaState::Draining, true) => Some(Step::Drain(self.id, drain)),
-                (ReplicaState::Stopping, _) => Some(Step::Cancel(job)),
-                _ => None,
-            });
-        }
+        let called_for = self.job.and_then(|job| match (self.state, self.probe.is_some()) {
+            (ReplicaState::Ready, false) => Some(Step::Open(job)),
+            (ReplicaState::Draining, false) => Some(Step::Close(job)),
+            (ReplicaState::Draining, true) => Some(Step::Drain(self.id, drain)),
+            (ReplicaState::Stopping, _) => Some(Step::Cancel(job)),
+            _ => None,
+        });
+        steps.extend(called_for.filter(|&step| self.clocks.attended.replace(step) != Some(step)));
         steps
     }
 }

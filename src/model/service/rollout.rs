@@ -60,10 +60,23 @@ impl Service {
         self.mode == UpdateMode::BlueGreen && !self.in_place && !self.is_pool()
     }
 
+    /// Whether the wanted version's replicas get no requests yet, even if they are ready.
+    fn holds_back(&self) -> bool {
+        self.switches_at_once() && self.ready(false).next().is_some()
+    }
+
     /// The replicas that get requests.
     pub fn serving(&self) -> impl Iterator<Item = &Replica> {
-        let new_must_wait = self.switches_at_once() && self.ready(false).next().is_some();
+        let new_must_wait = self.holds_back();
         self.ready(false).chain(self.ready(true).filter(move |_| !new_must_wait))
+    }
+
+    /// Before the wanted version is left: its replicas that were held back must not begin to serve
+    /// merely because they have become old ones.
+    pub(super) fn retire_those_held_back(&mut self) {
+        if self.holds_back() {
+            self.replicas.iter_mut().filter(|replica| replica.version == self.version).for_each(Replica::retire);
+        }
     }
 
     pub(super) fn count_failures(&mut self, now: Now) {
@@ -89,6 +102,7 @@ impl Service {
     }
 
     fn give_up(&mut self, why: String) {
+        self.retire_those_held_back();
         (self.failure, self.in_place) = (Some(why), false);
         match self.fallback.take() {
             Some(earlier) => ((self.version, self.wanted), self.strikes) = (earlier, Strikes::default()),
@@ -143,7 +157,9 @@ impl Service {
         }
         let waits = self.active(true).any(|replica| replica.state == ReplicaState::Pending && replica.job.is_some());
         let needs_the_port = self.active(true).next().is_none() && self.port_is_taken();
-        if needs_the_port || (waits && world.room(self.spec(), &old) == Room::InPlace) {
+        // Other jobs take the room of a replica that fails. Making more each time would end every old one.
+        let has_had_its_room = self.in_place && self.strikes.rounds > 0 && self.ready(true).next().is_none();
+        if needs_the_port || (waits && !has_had_its_room && world.room(self.spec(), &old) == Room::InPlace) {
             self.in_place = true;
             self.retire(false, 1, world, |_| true);
         } else if waits {

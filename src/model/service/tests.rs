@@ -165,3 +165,33 @@ fn the_size_follows_the_rate_after_each_delay() {
     };
     assert_eq!([after(5, 0), after(2, 1), after(8, 9), after(10, 9), after(35, 0), after(20, 0)], [0, 1, 1, 3, 3, 0]);
 }
+
+#[test]
+fn a_failing_update_costs_one_replica_even_if_other_jobs_take_its_room() {
+    let mut trial = Trial::of(version(3, true), 3);
+    trial.service.update(2, version(3, false), UpdateMode::Rolling);
+    for _ in 0..300 {
+        trial.tick();
+        // What no replica is waiting for goes to a long job.
+        if trial.service.replicas.iter().all(|replica| replica.state != ReplicaState::Pending) {
+            trial.machine.slots = trial.machine.running.len();
+        }
+    }
+    assert_eq!(trial.fewest_serving(), 2);
+    trial.machine.slots = 3;
+    let status = trial.run(30);
+    assert_eq!((status.version, status.settled), (1, true));
+}
+
+#[test]
+fn a_blue_green_version_that_is_overtaken_never_serves() {
+    let mut trial = Trial::of(version(2, true), 6);
+    trial.service.update(2, version(2, true), UpdateMode::BlueGreen);
+    trial.tick();
+    trial.report(3, JobState::Running);
+    trial.service.learn(3, Fact::Probed(Ok(())), trial.now);
+    trial.steps.retain(|step| *step != Step::Launch(3));
+    trial.service.update(3, version(2, true), UpdateMode::BlueGreen);
+    assert!(trial.run(10).settled);
+    assert!(!trial.history.concat().contains(&2), "{:?}", trial.history);
+}

@@ -78,3 +78,16 @@ fn one_replica_may_have_a_fixed_port() {
     assert_contains(&updated.stderr, "in place");
     assert_eq!((get(&address, "/").body, &replica(&status(&sandbox), 2)["port"]), ("b 2".into(), &json!(port)));
 }
+
+#[test]
+fn down_cuts_short_a_drain_that_an_update_began() {
+    let sandbox = Sandbox::new();
+    let mut endless = Connection::to(&up(&sandbox, "a", "replicas: 1"));
+    endless.ask("POST", "/hold/endless");
+    sandbox.await_file("endless.held");
+    let file = write_service(&sandbox, "b", "load_balancer: {stream_timeout_seconds: 3600}");
+    sandbox.headlet(&["serve", "update", "s", &file, "--no-wait"]).ok();
+    await_status(&sandbox, "the drain", |status| replica(status, 1)["state"] == "draining");
+    sandbox.headlet(&["serve", "down", "s"]).ok();
+    assert_ne!(endless.answer().status, 200);
+}
