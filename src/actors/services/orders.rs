@@ -99,6 +99,13 @@ impl ServiceController {
                 other.name
             ));
         }
+        let endpoints = self.services.values().filter_map(|kept| kept.service.endpoint).chain(spec.listen);
+        if let Some(port) = endpoints.map(|address| address.port()).find(|&port| Some(port) == spec.fixed_port) {
+            return refuse(format!(
+                "the replica and a load balancer cannot both listen on port {port}; give --listen another, or make \
+                 `run` listen on $HEADLET_PORT and remove `ports`"
+            ));
+        }
         let Some(Kept { service, .. }) = self.services.get(name) else {
             return match intent {
                 Intent::Create if self.services.len() < limits::SERVICES => Ok(true),

@@ -73,6 +73,8 @@ fn one_replica_may_have_a_fixed_port() {
     let fields = |replicas| format!("replicas: {replicas}, ports: {}", port.unwrap());
     let two = write_service(&sandbox, "a", &fields(2));
     sandbox.headlet(&["serve", "up", &two, "--name", "s"]).refused(&["$HEADLET_PORT", "--replicas 1"]);
+    let same = port.unwrap().to_string();
+    sandbox.headlet(&["serve", "up", &two, "--name", "s", "--replicas", "1", "--listen", &same]).refused(&["both"]);
     let address = up(&sandbox, "a", &fields(1));
     let updated = sandbox.headlet(&["serve", "update", "s", &write_service(&sandbox, "b", &fields(1))]).exits(0);
     assert_contains(&updated.stderr, "in place");
