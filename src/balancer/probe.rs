@@ -23,8 +23,8 @@ pub async fn probe(port: u16, probe: &Probe) -> Result<(), String> {
     let request =
         request.body(Relayed::Whole(probe.body.clone().map(Into::into))).map_err(|error| error.to_string())?;
     let ask = async {
-        let mut connection =
-            rotation::connect(port).await.map_err(|error| format!("cannot connect to port {port}: {error}"))?;
+        let unreachable = |error| format!("cannot connect to its HEADLET_PORT, {port}: {error}");
+        let mut connection = rotation::connect(port).await.map_err(unreachable)?;
         let mut answer =
             connection.send_request(request).await.map_err(|error| format!("the probe failed: {error}"))?;
         // Hanging up on an answer would fill the replica's log with broken pipes.

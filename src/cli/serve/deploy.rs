@@ -1,6 +1,6 @@
 //! Starting or updating a service, and following it until it has settled.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::pin::pin;
@@ -16,6 +16,8 @@ use crate::model::time::parse_duration;
 use crate::{LogQuery, ReplicaState, ServiceKind, ServiceSpec, ServiceStatus, TaskFile, UpdateMode, random};
 
 const LINES_OF_A_FAILURE: u64 = 15;
+/// Every server fails its first probes, so they are news only after this long.
+const SLOW_START: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -119,7 +121,18 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
     let (mut shown, mut said): (HashMap<_, _>, _) = (earlier.map(|one| (one.id, (one.state, false))).collect(), None);
     let watch = async |client: crate::Client| {
         let mut changes = pin!(client.watch_service(&begun.name));
-        while let Some(status) = changes.try_next().await? {
+        let (mut starting, mut slow) = (Vec::new(), HashSet::new());
+        loop {
+            let Ok(change) = tokio::time::timeout(SLOW_START, changes.try_next()).await else {
+                for (id, why) in starting.drain(..).filter(|(id, _)| slow.insert(*id)) {
+                    note(format_args!("{noun} {id} is still starting: {why}"));
+                    note(format_args!("`headlet serve logs {} --replica {id}` has its output", begun.name));
+                }
+                continue;
+            };
+            let status = change?.ok_or_else(|| Error::invalid(format_args!("{} was taken down", begun.name)))?;
+            let unready = status.replicas.iter().filter(|replica| replica.state == ReplicaState::Starting);
+            starting = unready.filter_map(|replica| Some((replica.id, replica.reason.clone()?))).collect();
             let is_over = status.has_given_up || status.version != begun.version;
             if !is_over && std::mem::replace(&mut said, status.reason.clone()) != said {
                 said.iter().for_each(note);
@@ -145,7 +158,6 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
                 return Ok(status);
             }
         }
-        Err(Error::invalid(format_args!("{} was taken down", begun.name)))
     };
     session.wait(watch).await
 }

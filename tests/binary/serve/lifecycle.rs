@@ -113,3 +113,14 @@ fn a_job_that_cannot_fit_beside_a_service_holds_up_no_other() {
     sandbox.headlet(&["serve", "down", "s"]).ok();
     assert_ended(&sandbox.wait(&large), "succeeded", 0);
 }
+
+#[test]
+fn up_says_what_a_slow_replica_has_yet_to_do() {
+    let sandbox = Sandbox::new();
+    let run = format!("fixture await go; exec {}", SERVER.display());
+    sandbox.write("slow.yaml", format!("service: {{readiness_probe: /}}\nrun: {run}"));
+    let up = sandbox.start(&["serve", "up", "slow.yaml", "--name", "s"]);
+    eventually("the note", || up.stderr().contains("replica 1 is still starting: cannot connect to its HEADLET_PORT"));
+    sandbox.release("go");
+    up.finish().ok();
+}
