@@ -32,6 +32,12 @@ pub fn context_switches(process: &Process) -> Result<u64> {
     Ok(switches)
 }
 
+/// In user and kernel mode, over all of its threads.
+pub fn cpu_seconds(process: &Process) -> Result<f64> {
+    let stat = process.stat()?;
+    Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
+}
+
 /// Lets the benchmark write a job's log itself, and so know when each write happened.
 pub fn stdout_of(process: &Process) -> Result<File> {
     Ok(File::options().append(true).open(format!("/proc/{}/fd/1", process.pid))?)

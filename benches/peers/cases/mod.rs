@@ -1,5 +1,6 @@
 //! The cases, by name. Each checks that its work was done, and prints its own tables.
 
+mod balancer;
 mod cancel;
 mod crowd;
 mod followers;
@@ -27,6 +28,7 @@ const BESIDE_PEERS: &[Case] = &[
     ("latency", logs::latency),
     ("idle", memory::idle),
     ("per-job", memory::per_job),
+    ("balancer", balancer::measure),
 ];
 
 const GROWTH: &[Case] = &[

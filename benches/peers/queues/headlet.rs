@@ -43,6 +43,10 @@ impl Headlet {
         Ok(headlet)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.agent.0.id()
+    }
+
     pub fn connect(&self) -> Result<Client> {
         Ok(self.runtime.block_on(Client::connect_to(self.sandbox.file(STATE)))?)
     }
