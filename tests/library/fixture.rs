@@ -68,7 +68,12 @@ impl Drop for Embedded {
     fn drop(&mut self) {
         // Off the test's runtime, whose budget for polling would run out under a second executor.
         let agent = self.agent.clone();
-        let end = move || block_on(async { (agent.cancel_all(Some(Duration::ZERO)).await, agent.shutdown().await) });
-        let _ = std::thread::spawn(end).join();
+        let end = async move {
+            for service in agent.services().await.unwrap_or_default() {
+                let _ = agent.take_down(&service.name, true).await;
+            }
+            (agent.cancel_all(Some(Duration::ZERO)).await, agent.shutdown().await)
+        };
+        let _ = std::thread::spawn(|| block_on(end)).join();
     }
 }

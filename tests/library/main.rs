@@ -4,4 +4,5 @@ mod embedding;
 mod fixture;
 mod jobs;
 mod policy;
+mod services;
 mod socket;
