@@ -23,10 +23,11 @@ import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Dict, Iterator
+from typing import Any
 
-Json = Dict[str, Any]
+Json = dict[str, Any]
 
 PIECE = 1 << 20
 LONGEST_LINE = 1 << 16
@@ -91,7 +92,10 @@ def look(name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
             log.seek(offset)
             data = log.read(PIECE)
         if data or gone or ready != was_ready or time.monotonic() > give_up:
-            code = int((folder / "code").read_text()) if gone and (folder / "code").exists() else None
+            # The script records its own code, since it may outlive the actor. Only KILL keeps it from that.
+            code = 128 + signal.SIGKILL if gone and (folder / "worker").exists() else None
+            with contextlib.suppress(OSError, ValueError):
+                code = int((folder / "code").read_text()) if gone else None
             return {"data": data, "ready": ready, "gone": gone and len(data) < PIECE, "code": code}
         time.sleep(0.02)
 
@@ -100,8 +104,24 @@ def forget(name: str) -> None:
     shutil.rmtree(folder_of(name))
 
 
+def script_for(work: Json, folder: Path) -> str:
+    """Bash runs a trap once its child has ended. Its own stderr is dropped, or it would log each child's signal."""
+    worker, ready, go, code = (shlex.quote(str(folder / name)) for name in ("worker", "ready", "go", "code"))
+    without_gpus = ["env", *(f"-u{name}" for name in GPU_VARIABLES)]
+
+    def step(argv: list[str]) -> str:
+        return f"(exec {shlex.join(argv)}) 2>&3 3>&- || end $?"
+
+    lines = [f"exec </dev/null 3>&2 2>/dev/null; end() {{ trap '' TERM; echo $1 > {code}; exit $1; }}"]
+    lines += [f"trap 'end 143' TERM; echo $PPID > {worker}; umask {work['umask']:o}"]
+    lines += [*(step(without_gpus + argv) for argv in work["setup"]), f": > {ready}; read -r _ < {go}"]
+    return "\n".join([*lines, "trap 'end $?' TERM", *map(step, work["run"]), "end 0"])
+
+
 class Rank:
     """Holds one node's share of the placement group. `headlet contain` ends the rank if this actor dies."""
+
+    contain: subprocess.Popen[bytes] | None = None
 
     def describe(self) -> Json:
         import ray
@@ -115,7 +135,9 @@ class Rank:
         if not self.copy.exists():
             self.copy.parent.mkdir(mode=0o700, exist_ok=True)
             self.partial = tempfile.mkdtemp(dir=self.copy.parent, prefix=".partial-")
-            self.tar = subprocess.Popen(["tar", "-xpf", "-", "--no-same-owner"], cwd=self.partial, stdin=subprocess.PIPE)
+            self.tar = subprocess.Popen(
+                ["tar", "-xpf", "-", "--no-same-owner"], cwd=self.partial, stdin=subprocess.PIPE
+            )
         return str(self.copy), not self.copy.exists()
 
     def receive(self, piece: bytes) -> None:
@@ -132,36 +154,29 @@ class Rank:
         program = shutil.which("headlet") or shutil.which(work["program"])
         if not program:
             raise OSError("headlet is not on the PATH of its Ray node")
-        lock = open(folder / "lock", "a+")  # noqa: SIM115 - it is closed once the exit code is written
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if (folder / "ended").exists():
-            return lock.close()
         os.mkfifo(folder / "go")
         self.go = os.open(folder / "go", os.O_RDWR)
-        worker, ready, go = (shlex.quote(str(folder / name)) for name in ("worker", "ready", "go"))
-        without_gpus = ["env", *(f"-u{name}" for name in GPU_VARIABLES)]
-        lines = [f"exec </dev/null; echo $PPID > {worker}", f"umask {work['umask']:o}"]
-        lines += [f"{shlex.join(without_gpus + argv)} || exit" for argv in work["setup"]]
-        lines += [f": > {ready}; read -r _ < {go}", *(f"exec {shlex.join(argv)}" for argv in work["run"])]
-        (folder / "script").write_bytes(os.fsencode("\n".join(lines)))
+        (folder / "script").write_bytes(os.fsencode(script_for(work, folder)))
         cwd = work["cwd"] if os.path.isdir(work["cwd"]) else str(Path.home())
         env = {**os.environ, **work["env"], "PWD": cwd, "HEADLET_KEPT_PWD": cwd}
         argv = [program, "contain", "--grace", f"{work['grace_ms']}ms", "--", "bash", str(folder / "script")]
-        with open(folder / "log", "ab") as log:
-            child = subprocess.Popen(argv, cwd=cwd, env=env, stdin=lock, stdout=log, stderr=log, start_new_session=True)
-
-        def record() -> None:
-            with lock:
-                code = child.wait()
-                (folder / "code").write_text(str(code if code >= 0 else 128 - code))
-
-        threading.Thread(target=record, daemon=True).start()
+        with open(folder / "lock", "a+") as lock, open(folder / "log", "ab") as log:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "ended").exists():
+                self.contain = subprocess.Popen(
+                    argv, cwd=cwd, env=env, stdin=lock, stdout=log, stderr=log, start_new_session=True
+                )
 
     def proceed(self) -> None:
         os.write(self.go, b"\n")
 
     def look(self, name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
-        return look(name, offset, was_ready, order)
+        news = look(name, offset, was_ready, order)
+        if news["gone"] and self.contain and not order:
+            # If `contain` was killed, the rank has failed, whatever its script made of the TERM.
+            code = self.contain.wait()
+            news["code"] = 128 - code if code < 0 else news["code"] or code
+        return news
 
     def forget(self, name: str) -> None:
         forget(name)
@@ -177,7 +192,8 @@ class Driver:
         self.state: Json = {}
         self.actors: dict[int, Any] = {}
         # Ray's own chatter is kept out of the job's log.
-        self.log = os.fdopen(os.dup(1), "wb", buffering=0)
+        log = os.open(text(plan["log"]), os.O_WRONLY | os.O_APPEND) if plan.get("log") else os.dup(1)
+        self.log = os.fdopen(log, "wb", buffering=0)
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
@@ -228,10 +244,12 @@ class Driver:
         else:
             ranks = self.state.get("ranks", [])
             if ranks:
-                self.report["ranks"] = [{key: rank[key] for key in ("rank", "address", "gpus", "exit_code")} for rank in ranks]
+                self.report["ranks"] = [
+                    {key: rank[key] for key in ("rank", "address", "gpus", "exit_code")} for rank in ranks
+                ]
             if failure and sys.argv[1] == "settle":
-                nodes = ", ".join(rank["address"] for rank in ranks)
-                self.report["warning"] = f"{failure}, so processes may be left on {nodes}" if ranks else None
+                nodes = ", ".join(rank["address"] for rank in ranks if not rank.get("is_over"))
+                self.report["warning"] = f"{failure}, so processes may be left on {nodes}" if nodes else None
             elif failure and not self.was_told:
                 self.report["failure"] = str(failure)
             self.write("report", self.report)
@@ -282,7 +300,9 @@ class Driver:
             self.get(*(a.start.remote(rank["name"], w) for rank, a, w in zip(self.state["ranks"], actors, work)))
             self.follow(actors)
         finally:
-            self.release(forced=False)
+            # If this fails, `settle` tries again.
+            with contextlib.suppress(Exception):
+                self.release(self.plan["grace_ms"] / 1000)
 
     def place(self) -> list[Any]:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -385,16 +405,19 @@ class Driver:
         self.state = json.loads(Path(text(self.plan["state"])).read_text())
         with contextlib.suppress(OSError, ValueError):
             self.report = json.loads(Path(text(self.plan["report"])).read_text())
+        grace = 0 if "HEADLET_FORCED" in os.environ else self.plan["grace_ms"] / 1000
         try:
             self.connect()
         except ConnectionError:
+            # Ranks whose Ray has died are being ended by `headlet contain`.
+            time.sleep(grace * any(not rank.get("is_over") for rank in self.state.get("ranks", [])))
             os.remove(text(self.plan["state"]))
             raise
-        self.release(forced="HEADLET_FORCED" in os.environ)
+        self.release(grace)
 
-    def release(self, forced: bool) -> None:
+    def release(self, grace: float) -> None:
         """Ends every rank, and only then gives back what was taken."""
-        self.end_ranks(0 if forced else self.plan["grace_ms"] / 1000)
+        self.end_ranks(grace)
         with contextlib.suppress(KeyError, ValueError):
             self.ray.util.remove_placement_group(self.ray.util.get_placement_group(self.state["group"]))
         with contextlib.suppress(KeyError, ValueError):
@@ -465,8 +488,8 @@ def main() -> None:
         getattr(driver, sys.argv[1])()
     except Failure as error:
         failure = error
-    except Exception as error:  # noqa: BLE001 - whatever it is, it is the job's reason
-        failure = Failure(str(getattr(error, "cause", None) or error).strip().splitlines()[-1][:500])
+    except Exception as error:
+        failure = Failure((str(getattr(error, "cause", None) or error).strip() or repr(error)).splitlines()[-1][:500])
     driver.conclude(failure)
 
 
