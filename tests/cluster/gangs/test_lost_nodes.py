@@ -1,0 +1,46 @@
+"""A node that is lost in the middle of a gang."""
+
+import itertools
+
+import pytest
+
+from harness.nodes import Node
+from harness.scripts import UNRULY
+from harness.waiting import until
+
+NUMBERS = itertools.count(101)
+
+
+@pytest.fixture
+def spare(cluster):
+    """The only node beside the head with three CPUs."""
+    number = next(NUMBERS)
+    node = Node(f"spare{number}", f"192.0.2.{number}", cpus=3)
+    node.until_started()
+    until("the node has joined", node.is_in_ray)
+    yield node
+    node.leave()
+
+
+@pytest.fixture
+def job(agent, spare):
+    job = agent.submit("--nodes", 2, "--cpus", 3, "--grace", "3s", "-c", f"{UNRULY}sleep 600")
+    job.until_noted("up-0", "up-1")
+    return job
+
+
+@pytest.mark.core
+def test_when_ray_dies_on_a_node_its_rank_is_ended_all_the_same(job, spare):
+    spare.kill_raylet()
+    assert f"cannot reach {spare.address}" in job.finish("failed")["reason"]
+    assert job.noted() >= {"saved-0", "saved-1"}
+
+
+def test_a_cancel_names_the_node_that_it_cannot_reach(agent, job, spare):
+    spare.unplug()
+    agent.call("cancel", job.id)
+    left, status = job.processes(), job.status()
+    assert status["state"] == "cancelled"
+    assert f"cannot reach {spare.address}" in status["reason"]
+    assert set(left) <= {process.pid for process in spare.daemon.descendants()}
+    assert "saved-0" in job.noted()
