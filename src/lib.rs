@@ -25,7 +25,10 @@
 //! state can read the whole log.
 
 #![cfg_attr(not(test), warn(clippy::unwrap_used))]
-#![cfg_attr(not(feature = "skypilot"), allow(dead_code, reason = "some helpers serve only the optional parts"))]
+#![cfg_attr(
+    not(all(feature = "skypilot", feature = "dashboard")),
+    allow(dead_code, reason = "some helpers serve only the optional parts")
+)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds and /proc");
@@ -38,12 +41,18 @@ mod balancer;
 pub mod cli;
 mod client;
 mod clock;
+mod crash;
+#[cfg(feature = "dashboard")]
+mod dashboard;
 mod error;
 #[cfg(feature = "cli")]
 mod fit;
+#[doc(hidden)]
+pub mod fuzzing;
 mod home;
 mod logs;
 mod machine;
+mod metrics;
 mod model;
 mod net;
 mod process;
@@ -62,7 +71,7 @@ pub use futures::executor::block_on;
 
 pub use crate::actors::facade::policy::Policy;
 pub use crate::agent::{Agent, AgentBuilder, Event, Ticket, init, init_with};
-pub use crate::client::Client;
+pub use crate::client::{Client, Remote};
 pub use crate::error::{Error, Result};
 pub use crate::logs::{Log, LogPart, LogQuery};
 pub use crate::model::ParseError;
@@ -72,7 +81,8 @@ pub use crate::model::environment::Environment;
 pub use crate::model::gang::Rank;
 pub use crate::model::ids::{JobId, JobRef, RequestId};
 pub use crate::model::info::{
-    Containment, Filter, Info, LaneStatus, Listing, Load, Page, PoolStatus, Prune, Pruned, RayCluster, Submitted,
+    Containment, Filter, Info, LaneStatus, Listing, Load, Page, PoolStatus, ProcessInfo, Prune, Pruned, RayCluster,
+    Submitted,
 };
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};
@@ -104,6 +114,7 @@ pub mod internal {
         pub use crate::model::*;
     }
     pub use crate::client::connection::{Connection, origin};
+    pub use crate::crash::POINTS as CRASH_POINTS;
     pub use crate::home::Home;
     pub use crate::process::protocol;
     pub use crate::services::proto;

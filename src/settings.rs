@@ -1,5 +1,6 @@
 //! The agent's settings: one optional TOML file, then the environment, then flags.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -47,6 +48,22 @@ settings! {
     gpus: Vec<Gpu> = parse_gpus,
     /// Whether to use cgroups where they are writable. On by default.
     cgroups: bool = switch,
+    /// Where remote clients can reach the API.
+    listen: SocketAddr = socket_address,
+    /// Where the dashboard and the metrics are served.
+    http: SocketAddr = socket_address,
+    /// The file with the API's token. By default `token` in the state directory; it is made if need be.
+    token_file: PathBuf = verbatim,
+    /// The PEM certificate chain for both ports. They need it unless they are on loopback.
+    tls_cert: PathBuf = verbatim,
+    /// Its PEM key.
+    tls_key: PathBuf = verbatim,
+    /// How many clients may be connected. 4,096 by default.
+    max_connections: usize = at_least_one,
+    /// How many logs may be read at once. 4,096 by default.
+    max_followers: usize = at_least_one,
+    /// Whether the agent logs JSON lines instead of text.
+    log_json: bool = switch,
     /// The Ray cluster for gang jobs: `HOST:PORT`, or `auto`.
     ray: String = ray_address,
     /// The Python that has Ray. `python3` by default.
@@ -122,6 +139,22 @@ impl Settings {
 fn default_file() -> Option<PathBuf> {
     let config_home = || env_path("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
     Some(env_path("HEADLET_HOME").or_else(|| Some(config_home()?.join("headlet")))?.join("config.toml"))
+}
+
+/// A bare port is on loopback.
+pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, ParseError> {
+    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse();
+    let on_loopback = port.map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|_| text.parse())
+        .map_err(|_| ParseError::new(text, "a port, or an address such as 127.0.0.1:8000"))
+}
+
+fn at_least_one(text: &str) -> Result<usize, ParseError> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=1_000_000).contains(count))
+        .ok_or_else(|| ParseError::new(text, "a count from 1 to 1000000"))
 }
 
 fn ray_address(text: &str) -> Result<String, ParseError> {

@@ -218,7 +218,7 @@ impl Requests {
                 self.finished_bytes -= size(&old);
                 logs.push(self.home.request_log(old.request.id));
             }
-            tokio::task::spawn_blocking(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log)));
+            drop(super::unblock(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log))));
         }
     }
 

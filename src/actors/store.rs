@@ -79,6 +79,10 @@ queries! {
         |database| database.rows(filter, after, limit).map(|rows| rows.into_iter().map(|row| row.job).collect());
     ReadSummaries { filter: Filter, after: JobId, limit: usize } -> Vec<Summary> =
         |database| database.summaries(filter, after, limit);
+    ReadLatest { filter: Filter, before: JobId, limit: usize } -> Vec<Summary> =
+        |database| database.latest(filter, before, limit);
+    ReadTimeline { since: Timestamp, limit: usize } -> Vec<Job> = |database| database.ran_since(since, limit);
+    FindNamed { name: String } -> Vec<Summary> = |database| database.named(&name);
     ReadMembers { id: JobId, from: u32, limit: usize } -> Vec<Job> = |database| database.members(id, from, limit);
     ReadSpec { id: JobId } -> JobSpec = |database| database.spec(id);
     FindKey { key: String } -> Option<JobId> = |database| database.job_with_key(&key);

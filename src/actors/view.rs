@@ -5,6 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use dashmap::DashMap;
 
+use crate::metrics::Metrics;
 use crate::model::explain::{Pressure, with_reason};
 use crate::model::ids::{JobRef, WorkerName};
 use crate::model::job::{Job, JobState};
@@ -14,6 +15,7 @@ use crate::model::plan::Row;
 pub struct View {
     rows: DashMap<JobRef, Arc<Row>>,
     pressure: RwLock<Pressure>,
+    pub(crate) metrics: Metrics,
 }
 
 impl View {

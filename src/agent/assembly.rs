@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use actix::{AsyncContext, Context};
-use tokio::sync::broadcast;
+use tokio::sync::{Semaphore, broadcast};
 
 use super::{Agent, AgentBuilder, Life, Parts, events, init};
 use crate::actors::autostop::{self, Autostop, Saved};
@@ -26,6 +26,7 @@ use crate::model::autostop::Activity;
 use crate::model::gang::RayLink;
 use crate::model::info::{Containment, Info, RayCluster};
 use crate::model::lanes::{LaneSize, PoolSize};
+use crate::model::limits;
 use crate::model::operation::OperationName;
 use crate::model::resources::Capacity;
 use crate::model::service::Service;
@@ -83,7 +84,7 @@ impl Materials {
     }
 
     /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
-    pub fn assemble(self, life: Life) -> (Agent, mpsc::Receiver<()>) {
+    pub fn assemble(self, life: Life, [api_url, dashboard_url]: [Option<String>; 2]) -> (Agent, mpsc::Receiver<()>) {
         let Self {
             builder,
             home,
@@ -106,6 +107,9 @@ impl Materials {
             containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },
             capacity: capacity.clone(),
             ray: ray.clone().map(|RayLink { address, python, .. }| RayCluster { address, python }),
+            api_url,
+            dashboard_url,
+            notices: database.loss.iter().inspect(|loss| tracing::error!("{loss}")).cloned().collect(),
             ..Info::default()
         };
         let handlers =
@@ -192,6 +196,7 @@ impl Materials {
             boot,
             identity,
             changes,
+            followers: Semaphore::new(settings.max_followers.unwrap_or(limits::FOLLOWERS)).into(),
             life,
         };
         let agent = Agent(Arc::new(parts));

@@ -10,7 +10,6 @@ use crate::actors::requests::NewRequest;
 use crate::actors::supervisor::Adjust;
 use crate::actors::ticker::{Action, Periodic};
 use crate::error::{Doing, Result};
-use crate::model::environment::Environment;
 use crate::model::info::Prune;
 use crate::model::lanes::Lane;
 use crate::model::launch;
@@ -91,7 +90,7 @@ async fn heartbeat(agent: &Agent, command: Option<&str>) -> Result<()> {
     let (load, operation) = (&info.load, OperationName::Heartbeat);
     tracing::info!(%operation, load.unfinished, load.running, free_cpus = %load.free_cpus, load.free_memory, free_gpus = %load.free_gpus, "heartbeat");
     let Some(command) = command else { return Ok(()) };
-    let mut env: Environment = std::env::vars_os().collect();
+    let mut env = crate::machine::environment();
     env.set("HEADLET_HEARTBEAT", serde_json::to_string(&info).doing("encode the heartbeat")?);
     let request = NewRequest::built_in(operation, Lane::Short, launch::script(command.into(), "/".into(), env));
     request.within(Duration::from_secs(60)).run(&agent.request_desk()).await.map(drop)

@@ -26,7 +26,7 @@ use crate::model::summary::Summary;
 pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
     let cwd = spec.cwd.as_ref().map_or_else(std::env::current_dir, |cwd| std::path::absolute(cwd.as_path()));
     spec.cwd = Some(cwd.doing("find the current directory")?.into());
-    spec.base_env.get_or_insert_with(|| std::env::vars_os().collect());
+    spec.base_env.get_or_insert_with(crate::machine::environment);
     Ok(spec)
 }
 

@@ -48,7 +48,13 @@ impl Agent {
         let ((out, parts), (done, result)) = (mpsc::channel(1), oneshot::channel());
         let sending =
             send(Reader { out: out.clone(), changes: self.0.changes.clone(), base: 0, position: query.offset });
+        let place = std::sync::Arc::clone(&self.0.followers).try_acquire_owned();
         self.0.life.edge.spawn(async move {
+            let Ok(_place) = place else {
+                let problem =
+                    "too many logs are being read at once; stop following some, or raise max_followers".into();
+                return drop(done.send(Err(Error::Overloaded { problem })));
+            };
             tokio::select! {
                 sent = sending => drop(done.send(sent)),
                 () = out.closed() => {}
@@ -62,6 +68,13 @@ impl Agent {
 
     async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: Reader) -> Result<()> {
         let job = self.job(target).await?;
+        let path = self.0.home.job_log(target);
+        if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(path.try_exists(), Ok(false)) {
+            return Err(Error::WrongState {
+                job: target,
+                problem: format!("has no log any more: {} was deleted", path.display()),
+            });
+        }
         if let Some(attempt) = query.attempt {
             let (range, path) = (attempt_range(&job, attempt, query.follow)?, self.0.home.job_log(target));
             reader.position = reader.position.max(range.0);

@@ -5,6 +5,7 @@ mod builder;
 mod controllers;
 mod events;
 mod init;
+mod inspect;
 mod jobs;
 mod logs;
 mod prune;
@@ -15,7 +16,7 @@ mod services;
 use std::sync::Arc;
 
 use actix::Addr;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{Semaphore, broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 pub use self::builder::AgentBuilder;
@@ -66,6 +67,7 @@ struct Parts {
     /// The parts of `info` that never change.
     identity: Info,
     changes: Changes,
+    followers: Arc<Semaphore>,
     life: Life,
 }
 
@@ -131,6 +133,10 @@ impl Agent {
 
     pub(crate) fn begin_shutdown(&self) {
         self.0.life.shutdown_asked.cancel();
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.0.life.shutdown_asked.is_cancelled()
     }
 
     pub(crate) async fn actors_stopped(&self) {

@@ -1,6 +1,7 @@
 //! An agent's threads, from its start to its end: one for the actors, one for the store, and one
 //! for the API and the logs, so that a flood of either cannot delay a cancel.
 
+use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -16,7 +17,10 @@ use crate::actors::supervisor::Adjust;
 use crate::actors::{ask, watched};
 use crate::error::{Doing, Error, Result};
 use crate::home::{self, Home};
-use crate::services::server;
+use crate::model::limits;
+use crate::net::{Port, Token};
+use crate::services::server::{self, Doors};
+use crate::settings::Settings;
 
 /// These two bound a shutdown.
 const REQUESTS_END_WITHIN: Duration = Duration::from_secs(3);
@@ -46,6 +50,19 @@ fn runtime() -> Result<tokio::runtime::Runtime> {
         .doing("start a runtime")
 }
 
+/// The API's port and the dashboard's. Each has a token of its own, since the dashboard's is in a URL.
+fn open_ports(settings: &Settings, home: &Home) -> Result<(Option<Port>, Option<Port>)> {
+    if settings.http.is_some() && cfg!(not(feature = "dashboard")) {
+        return Err(Error::invalid(
+            "this headlet was built without its dashboard; build it with the `dashboard` feature",
+        ));
+    }
+    let open = |address, protocol, token: PathBuf| Port::open(address, protocol, Token::kept_in(&token)?, settings);
+    let token = settings.token_file.clone().unwrap_or_else(|| home.path().join("token"));
+    let api = settings.listen.map(|address| open(address, b"h2", token)).transpose()?;
+    Ok((api, settings.http.map(|address| open(address, b"http/1.1", home.path().join("dashboard.token"))).transpose()?))
+}
+
 fn live(
     builder: AgentBuilder,
     ended: watch::Receiver<Option<Result<()>>>,
@@ -54,8 +71,15 @@ fn live(
     let home = builder.home.as_deref().map_or_else(Home::from_env, |path| Ok(Home::at(path)))?;
     home.create()?;
     let _lock = home.lock()?;
+    let (port, dashboard) = open_ports(&builder.settings, &home)?;
+    let urls = [
+        port.as_ref().map(|port| port.url.clone()),
+        dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal())),
+    ];
+    let most_connections = builder.settings.max_connections.unwrap_or(limits::CONNECTIONS);
     let materials = Materials::gather(builder, home.clone())?;
-    let listener = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
+    let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
+    let doors = Doors { socket, socket_path: home.socket(), port, most_connections };
     let (actors, edge) = (runtime()?, runtime()?);
     let life = Life {
         edge: edge.handle().clone(),
@@ -66,17 +90,22 @@ fn live(
 
     let system = System::with_tokio_rt(|| actors);
     let (agent, store_closed) = system.block_on(async {
-        let (agent, store_closed) = materials.assemble(life.clone());
+        let (agent, store_closed) = materials.assemble(life.clone(), urls);
         // Once this is answered, the view holds every job that was recovered.
         let _ = ask(&agent.0.supervisor, |reply| Adjust::Flush { reply }).await;
         watched::spawn("shutdown", shut_down_when_asked(agent.clone()));
         (agent, store_closed)
     });
+    #[cfg(feature = "dashboard")]
+    if let Some(port) = dashboard {
+        let serving = crate::dashboard::serve(agent.clone(), port);
+        agent.spawn_controller(async { serving.await.unwrap_or_else(|error| tracing::error!(%error)) });
+    }
     let served = agent.clone();
     let serve = move || {
         // An agent that cannot be reached must not stay half alive, whether by error or by panic.
         let _stop = served.0.life.shutdown_asked.clone().drop_guard();
-        let result = edge.block_on(server::serve(served, listener));
+        let result = edge.block_on(server::serve(served, doors));
         edge.shutdown_background();
         result
     };

@@ -20,7 +20,12 @@ pub fn run(Args { flags, background }: Args) -> Outcome {
     let (home, alone) = (Home::from_env()?, SingleThreaded::check().doing("start the agent")?);
     match background {
         true => daemon::in_background(alone, |ready| serve(&home, &Flags::remembered(&home), ready)),
-        false => daemon::in_foreground(alone, || serve(&home, &flags, &|| flags.remember(&home))),
+        false => daemon::in_foreground(alone, || {
+            serve(&home, &flags, &|| {
+                flags.remember(&home);
+                daemon::notify_ready();
+            })
+        }),
     }
 }
 

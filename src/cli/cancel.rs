@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
+use super::names::{JobName, resolve_all};
 use super::output::{Outcome, note, note_failure};
 use super::session::Session;
 use crate::model::time::parse_duration;
-use crate::{Job, JobRef, JobState};
+use crate::{Job, JobState};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet cancel 7 --grace 5s")]
 pub struct Args {
-    /// The jobs, or members such as 7.3
+    /// The jobs, by id or name, or members such as 7.3
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
-    ids: Vec<JobRef>,
+    ids: Vec<JobName>,
     /// Cancel every unfinished job; services and pools stay up
     #[arg(long)]
     all: bool,
@@ -25,6 +26,7 @@ pub struct Args {
 }
 
 pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> Outcome {
+    let ids = resolve_all(session, &ids).await?;
     let grace = if force { Some(Duration::ZERO) } else { grace };
     let cancel = async |client: crate::Client| {
         if all { client.cancel_all(grace).await } else { client.cancel_many(ids.clone(), grace).await }

@@ -3,25 +3,27 @@
 use std::time::Duration;
 
 use super::cancel;
+use super::names::JobName;
 use super::output::{Outcome, note};
 use super::session::Session;
 use crate::error::{Doing, Error, Result};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
 use crate::process::identity::Process;
-use crate::{Client, JobId, Prune};
+use crate::{Client, Prune};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet priority 7 10")]
 pub struct PriorityArgs {
     /// The job
-    id: JobId,
+    id: JobName,
     /// Higher starts sooner; jobs have 0 unless told otherwise
     #[arg(allow_negative_numbers = true)]
     priority: i32,
 }
 
 pub async fn priority(session: &Session, PriorityArgs { id, priority }: PriorityArgs) -> Outcome {
+    let id = id.resolve_whole(session).await?;
     session.call(async |client| client.set_priority(id, priority).await).await?;
     Ok(0)
 }
@@ -62,7 +64,7 @@ pub struct ShutdownArgs {
 
 pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) -> Outcome {
     let client = match session.running().await {
-        Err(absent @ Error::Unavailable { .. }) => {
+        Err(absent @ Error::Unavailable { .. }) if session.remote.is_none() => {
             note(absent);
             return Ok(0);
         }
@@ -85,6 +87,9 @@ pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
     match client.begin_shutdown().await {
         Ok(()) | Err(Error::Unavailable { .. }) => drop(client),
         Err(error) => return Err(error),
+    }
+    if session.remote.is_some() {
+        return Ok(());
     }
     // On a thread, so that this one can close the connection, which the agent waits for.
     let lock = session.home.open_private("agent.lock")?;

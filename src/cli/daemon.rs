@@ -1,6 +1,8 @@
 //! What the commands that are an agent share: its flags, its start, and its way into the background.
 
 use std::io::Read;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
@@ -11,7 +13,7 @@ use tracing_subscriber::prelude::*;
 
 use super::output::{self, Outcome, note};
 use crate::error::{Doing, Error, Result};
-use crate::home::Home;
+use crate::home::{Home, env_path};
 use crate::process::init;
 use crate::process::sys::{self, SingleThreaded};
 use crate::{Agent, Settings, machine};
@@ -31,6 +33,24 @@ pub struct Flags {
     /// GPUs to hand out: 0,1,2,3 or 0=A100,1=T4 or none [default: detected]
     #[arg(long, value_name = "ID,ID")]
     gpus: Option<String>,
+    /// Let remote clients in here. They need the token in the state directory's `token`
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Serve the dashboard and the metrics here; `headlet info` prints the URL
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
+    /// The certificate for both, which they need beyond loopback
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    tls_cert: Option<String>,
+    /// Its key
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    tls_key: Option<String>,
+    /// Another file for the clients' token
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    token_file: Option<String>,
+    /// Log JSON lines instead of text
+    #[arg(long)]
+    log_json: bool,
     /// Run gang jobs on this Ray cluster: HOST:PORT, or auto
     #[arg(long, value_name = "ADDR")]
     ray: Option<String>,
@@ -42,17 +62,20 @@ pub struct Flags {
     config: Option<PathBuf>,
 }
 
+/// Flags are remembered for agents that start elsewhere.
+fn absolute(path: &str) -> std::io::Result<String> {
+    std::path::absolute(path).map(|path| path.display().to_string())
+}
+
 impl Flags {
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::load(self.config.as_deref())?;
-        let cgroups = self.no_cgroups.then(|| "off".to_owned());
-        for (key, text) in [
-            ("cpus", &self.cpus),
-            ("memory", &self.memory),
-            ("gpus", &self.gpus),
-            ("ray", &self.ray),
-            ("cgroups", &cgroups),
-        ] {
+        let (cgroups, log_json) = (self.no_cgroups.then(|| "off".to_owned()), self.log_json.then(|| "on".to_owned()));
+        let Self { cpus, memory, gpus, listen, http, tls_cert, tls_key, token_file, ray, .. } = self;
+        let keys = "cpus memory gpus listen http tls_cert tls_key token_file ray cgroups log_json".split(' ');
+        for (key, text) in
+            keys.zip([cpus, memory, gpus, listen, http, tls_cert, tls_key, token_file, ray, &cgroups, &log_json])
+        {
             if let Some(text) = text {
                 settings.set(key, text).map_err(|error| Error::invalid(format_args!("--{key}: {error}")))?;
             }
@@ -79,7 +102,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(home: &Home, settings: Settings) -> Result<Self> {
-        start_logging()?;
+        start_logging(settings.log_json == Some(true))?;
         let [term, interrupt] =
             [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
         let mut builder = Agent::builder().home(home.path()).settings(settings);
@@ -106,6 +129,18 @@ pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) 
         return Ok(init::stand_in(alone, &[Signal::SIGTERM, Signal::SIGINT], agent).doing("act as init")?);
     }
     Ok(serve().map(|()| 0)?)
+}
+
+/// Tells systemd that the agent takes clients, if systemd started it.
+pub fn notify_ready() {
+    let Some(socket) = env_path("NOTIFY_SOCKET") else { return };
+    let address = match socket.as_os_str().as_encoded_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name),
+        None => SocketAddr::from_pathname(&socket),
+    };
+    if let Err(error) = address.and_then(|address| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address)) {
+        tracing::warn!(%error, "cannot tell systemd that the agent is ready");
+    }
 }
 
 /// Detaches, and says on stdout that it is ready, when `serve` calls its argument, or why it is not.
@@ -136,11 +171,12 @@ pub fn await_background(mut command: std::process::Command, log: &Path) -> Resul
         .doing(action)?
 }
 
-fn start_logging() -> Result<()> {
+fn start_logging(as_json: bool) -> Result<()> {
     let filter = match std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty()) {
         Some(filter) => filter.parse().map_err(|error| Error::invalid(format_args!("RUST_LOG: {error}")))?,
         None => Targets::new().with_default(LevelFilter::WARN).with_target("headlet", LevelFilter::INFO),
     };
     let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let format = if as_json { format.json().flatten_event(true).boxed() } else { format.boxed() };
     tracing_subscriber::registry().with(format).with(filter).try_init().doing("start logging")
 }

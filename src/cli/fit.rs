@@ -68,10 +68,7 @@ pub async fn run(session: &Session, args: Args) -> Outcome {
         fits.extend(spec.tasks.iter().map(|task| judge(task, &found)));
     } else {
         let (on_ray, here): (Vec<_>, Vec<_>) = spec.tasks.iter().partition(|task| task.nodes > 1 || ray.is_some());
-        let info = match session.running().await {
-            Ok(client) => Some(client.info().await?),
-            Err(_) => None,
-        };
+        let info = session.info_if_running().await?;
         for (tasks, on_ray) in [(here, false), (on_ray, true)].into_iter().filter(|(tasks, _)| !tasks.is_empty()) {
             let (found, note) = survey(session, info.clone(), ray.clone().or(on_ray.then(String::new)))?;
             fits.extend(

@@ -59,6 +59,9 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
         );
     }
     fields.maybe("ray", info.ray.as_ref().map(|ray| format!("{}, through {}", ray.address, ray.python)));
+    fields.maybe("api_url", info.api_url.as_ref());
+    fields.maybe("dashboard_url", info.dashboard_url.as_ref());
+    fields.list("notices", &info.notices);
     fields.add("autostop", autostop::summary(&info.autostop));
     for event in &info.events {
         let last = match (event.last_run_at, &event.last_error) {

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
 
+use super::names::{JobName, resolve_all};
 use super::output::note;
+use super::session::Session;
 use crate::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{
-    Amount, ArraySpec, Environment, GpuRequest, JobRef, JobSpec, KillMode, Layout, Leftovers, ServiceKind, ServiceSpec,
+    Amount, ArraySpec, Environment, GpuRequest, JobSpec, KillMode, Layout, Leftovers, ServiceKind, ServiceSpec,
     TaskFile, TaskFileOptions, Workdir, random,
 };
 
@@ -69,10 +71,10 @@ pub struct JobArgs {
     array: Option<ArraySpec>,
     /// Start after this job has succeeded
     #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
-    after: Vec<JobRef>,
+    after: Vec<JobName>,
     /// Start after this job has ended in any way
     #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
-    after_any: Vec<JobRef>,
+    after_any: Vec<JobName>,
 
     /// The time limit of each attempt, such as 90s or 1h30m
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
@@ -168,7 +170,7 @@ pub fn environment(flag: &str, assignments: &[OsString]) -> Result<Environment> 
 
 impl JobArgs {
     /// The job, with flags taking precedence over a task file.
-    pub fn into_spec(mut self) -> Result<JobSpec> {
+    pub async fn into_spec(mut self, session: &Session) -> Result<JobSpec> {
         let options = self.variables.task_file_options()?;
         let mut spec = self.work(&options)?;
         let cwd = options.base_dir.join(self.cwd.clone().unwrap_or_default()).components().collect::<PathBuf>();
@@ -203,8 +205,8 @@ impl JobArgs {
             umask: Some(callers_umask()),
             pool: self.pool,
             priority: self.priority.unwrap_or(spec.priority),
-            after: self.after,
-            after_any: self.after_any,
+            after: resolve_all(session, &self.after).await?,
+            after_any: resolve_all(session, &self.after_any).await?,
             // With a key, the submit can be repeated if the agent dies before it answers.
             idempotency_key: Some(self.key.unwrap_or_else(random::ordered_name)),
             ..spec

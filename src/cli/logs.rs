@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
+use super::names::JobName;
 use super::output::{self, Failure, Outcome};
 use super::session::Session;
 use crate::logs::{Changes, Reader};
@@ -19,8 +20,8 @@ const LARGE_ENOUGH: usize = 64 * 1024;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet logs 7 --follow --tail 20")]
 pub struct Args {
-    /// The job, or one member of it, such as 7.3
-    id: JobRef,
+    /// The job, by id or name, or one member of it, such as 7.3
+    id: JobName,
     /// Go on until the job is over
     #[arg(short, long)]
     follow: bool,
@@ -36,6 +37,7 @@ pub struct Args {
 }
 
 pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Args) -> Outcome {
+    let id = id.resolve(session).await?;
     let query = LogQuery { offset: 0, tail, attempt, follow };
     let Some(rank) = rank else { return copy(session, id, query, output::write).await.map(|_| 0) };
     let nodes = session.call(async |client| client.job(id).await).await?.nodes;
@@ -87,7 +89,9 @@ pub async fn copy(
 ) -> Result<Option<Job>, Failure> {
     let (began, path, changes) = (Instant::now(), session.home.job_log(job), Changes::default());
     // An array or a pipeline has no one file, and the user's inotify instances may have run out.
-    let can_watch = std::cell::LazyCell::new(|| path.exists() && changes.subscribe(&path).is_watching());
+    let can_watch = std::cell::LazyCell::new(|| {
+        session.remote.is_none() && path.exists() && changes.subscribe(&path).is_watching()
+    });
     let relayed = session.wait(async |client| {
         let mut log = client.log(job, query);
         while let Some(part) = log.next().await {

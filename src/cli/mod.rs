@@ -9,10 +9,13 @@ mod check;
 mod contain;
 mod control;
 mod daemon;
+mod doctor;
 mod fit;
 mod info;
 mod job_args;
 mod logs;
+mod manual;
+mod names;
 mod output;
 mod queue;
 mod reap;
@@ -65,8 +68,10 @@ enum Command {
     /// Change an unfinished job's priority
     Priority(control::PriorityArgs),
     /// Start no more jobs; running ones go on
+    #[command(after_help = "Example:\n  headlet pause")]
     Pause,
     /// Start jobs again
+    #[command(after_help = "Example:\n  headlet resume")]
     Resume,
     /// Remove finished jobs and their logs
     Prune(control::PruneArgs),
@@ -100,6 +105,12 @@ enum Command {
     Contain(contain::Args),
     /// With no agent: end a running process's tree when it or its parent ends
     Reap(reap::Args),
+    /// Say what containment, GPUs, Ray and limits apply here, and how to improve them
+    Doctor(doctor::Args),
+    /// Print a script that completes commands and flags
+    Completions(manual::CompletionArgs),
+    /// Print the manual page
+    Man(manual::ManArgs),
 }
 
 /// Runs the command that the arguments name.
@@ -135,6 +146,9 @@ fn dispatch(command: Command) -> Outcome {
         Command::Autostop(args) => as_client(async |session| autostop::run(session, args).await),
         Command::Info(args) => as_client(async |session| info::run(session, args).await),
         Command::Shutdown(args) => as_client(async |session| control::shutdown(session, args).await),
+        Command::Doctor(args) => as_client(async |session| doctor::run(session, args).await),
+        Command::Completions(args) => manual::completions(args),
+        Command::Man(args) => manual::man(args),
         Command::Check(args) => check::run(args),
         Command::Agent(args) => agent::run(args),
         #[cfg(feature = "skypilot")]

@@ -88,6 +88,18 @@ pub fn when(time: Timestamp) -> String {
     format!("{time} ({} ago)", brief(clock::wall().since(time)))
 }
 
+/// How long ago, in its largest unit.
+pub struct Ago(pub std::time::Duration);
+
+impl Display for Ago {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let seconds = self.0.as_secs();
+        let (size, unit) =
+            [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, 's'));
+        write!(f, "{}{unit} ago", seconds / size)
+    }
+}
+
 /// How long something has run, or ran.
 pub fn elapsed(started: Option<Timestamp>, ended: Option<Timestamp>) -> Option<String> {
     started.map(|started| brief(ended.unwrap_or_else(clock::wall).since(started)))

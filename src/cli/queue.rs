@@ -1,36 +1,44 @@
 //! `headlet queue`.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use futures::TryStreamExt;
+use futures::future::OptionFuture;
 
-use super::output::{self, Outcome, elapsed, note, progress};
+use super::names::JobName;
+use super::output::{self, Ago, Outcome, elapsed, note, progress};
 use super::session::Session;
-use super::table::Table;
+use super::table::{Table, window};
 use crate::error::{Error, Result};
 use crate::model::text::shorten;
-use crate::{Client, Filter, Job, JobId, JobState, Listing, Summary};
+use crate::{Client, Filter, Job, JobState, Listing, Summary, Timestamp, clock};
 
 /// More than this is of no use on a screen, and would make a long queue slow to look at.
 const ROWS_BY_DEFAULT: usize = 50;
+const WATCH_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet queue --all")]
 pub struct Args {
     /// List this array's elements, or this pipeline's tasks
-    id: Option<JobId>,
+    id: Option<JobName>,
     /// List finished jobs too
     #[arg(short, long)]
     all: bool,
     /// List at most N [default: 50 for a table of unfinished jobs, otherwise all]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
+    /// Keep the table up to date, until Ctrl-C
+    #[arg(short, long, conflicts_with = "json")]
+    watch: bool,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { id, all, limit, json }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) -> Outcome {
+    let id = OptionFuture::from(id.as_ref().map(|id| id.resolve_whole(session))).await.transpose()?;
     let filter = if all || id.is_some() { Filter::All } else { Filter::Unfinished };
     let most = limit.unwrap_or(if filter == Filter::All || json { usize::MAX } else { ROWS_BY_DEFAULT });
     let listing = Listing { filter, members_of: id, after: None, limit: 0 };
@@ -39,21 +47,46 @@ pub async fn run(session: &Session, Args { id, all, limit, json }: Args) -> Outc
         let jobs = jobs.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::invalid)?;
         return output::line(format_args!("[{}]", jobs.join(",\n")));
     }
-    let tabulate = async |client: Client| {
-        let (mut table, mut found) = (Table::new(["ID", "NAME", "STATE", "TIME", "GPUS", "COMMAND"]), 0);
-        let mut batches = pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() }));
-        while let Some(batch) = batches.try_next().await? {
-            batch.iter().take(most.saturating_sub(found)).for_each(|job| add_row(&mut table, job));
-            found += batch.len();
-        }
-        Ok((table, found > most))
-    };
-    let (table, has_more) = session.call(tabulate).await?;
+    if watch {
+        return keep_showing(session, listing, most).await;
+    }
+    let (table, has_more) = session.call(async |client| tabulate(client, &listing, most).await).await?;
     table.print()?;
     if has_more {
         note(format_args!("only the first {most} are shown; --limit N shows more"));
     }
     Ok(0)
+}
+
+/// Up to `most` rows, and whether there are more.
+async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(Table<7>, bool)> {
+    let (mut table, mut found) = (Table::new(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]), 0);
+    let (mut batches, now) =
+        (pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() })), clock::wall());
+    while let Some(batch) = batches.try_next().await? {
+        batch.iter().take(most.saturating_sub(found)).for_each(|job| add_row(&mut table, job, now));
+        found += batch.len();
+    }
+    Ok((table, found > most))
+}
+
+/// On a terminal it draws over the last table. In a pipe it prints each table that differs in more than its times.
+async fn keep_showing(session: &Session, listing: Listing, most: usize) -> Outcome {
+    let mut shown = None;
+    loop {
+        let rows = window().map(|(_, rows)| rows.saturating_sub(3).max(1));
+        let most = rows.map_or(most, |rows| rows.min(most));
+        let (table, has_more) = session.wait(async |client| tabulate(client, &listing, most).await).await?;
+        let (states, more) =
+            (Some([0, 2, 6].map(|column| table.column(column))), if has_more { "and more\n" } else { "" });
+        match rows {
+            Some(_) => output::write(&[b"\x1b[H\x1b[J", &table.render()[..], more.as_bytes()].concat())?,
+            None if states != shown => output::write(&[&table.render()[..], more.as_bytes(), b"\n"].concat())?,
+            None => {}
+        }
+        shown = states;
+        tokio::time::sleep(WATCH_EVERY).await;
+    }
 }
 
 /// Up to `most` jobs, each as `keep` makes it, and whether there are more.
@@ -77,7 +110,7 @@ pub async fn list<T>(
     }
 }
 
-fn add_row(table: &mut Table<6>, job: &Summary) {
+fn add_row(table: &mut Table<7>, job: &Summary, now: Timestamp) {
     let reason = job.reason.as_ref().filter(|reason| *reason != job.state.as_str()).cloned();
     let remark = job.members.as_deref().filter(|_| job.state != JobState::Pending).map(progress).or(reason);
     let remarked = remark.map(|remark| format!("{}  [{remark}]", shorten(&job.command, 40)));
@@ -85,6 +118,7 @@ fn add_row(table: &mut Table<6>, job: &Summary) {
         &job.reference(),
         &job.name.as_deref().unwrap_or_default(),
         &job.state,
+        &Ago(now.since(job.submitted_at)),
         &elapsed(job.started_at, job.ended_at).unwrap_or_default(),
         &job.gpus.join(","),
         remarked.as_ref().unwrap_or(&job.command),

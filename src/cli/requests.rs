@@ -22,6 +22,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Call a handler of the program that embeds the agent, and print its value as JSON
+    #[command(after_help = "Example:\n  headlet requests call resize '{\"width\": 64}'")]
     Call {
         /// The handler
         name: String,
@@ -30,6 +31,7 @@ enum Action {
         input: String,
     },
     /// Print what a request's handler printed
+    #[command(after_help = "Example:\n  headlet requests logs 5f3a9c2e1b7d4a60 --follow")]
     Logs {
         /// The request
         id: RequestId,
@@ -38,6 +40,7 @@ enum Action {
         follow: bool,
     },
     /// End a request, and wait until it is over
+    #[command(after_help = "Example:\n  headlet requests cancel 5f3a9c2e1b7d4a60")]
     Cancel {
         /// The request
         id: RequestId,

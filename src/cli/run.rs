@@ -21,7 +21,7 @@ const INTERRUPTED: u8 = 130;
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn run(session: &Session, args: JobArgs) -> Outcome {
-    let spec = args.into_spec()?;
+    let spec = args.into_spec(session).await?;
     let side_by_side: Vec<_> =
         spec.tasks.iter().filter(|_| spec.layout == Layout::Parallel).map(|task| task.name.clone()).collect();
     // A Ctrl-C during the submit is kept for the job, which would otherwise run with no one told.

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::daemon;
 use super::output::note;
-use crate::client::Client;
+use crate::client::{Client, Remote};
 use crate::error::{Doing, Error, Result};
 use crate::home::{Home, env_path};
+use crate::model::info::Info;
 use crate::process::MARKER;
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
@@ -16,22 +17,41 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(10);
 /// How long another agent may hold the lock without listening, as it starts or stops.
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// A larger one is set aside when the next agent starts.
+const LARGEST_LOG: u64 = 8 << 20;
 
 pub struct Session {
     pub home: Home,
+    /// The agent, if it is not this machine's.
+    pub remote: Option<Remote>,
     client: RefCell<Option<Client>>,
 }
 
 impl Session {
     pub fn new() -> Result<Self> {
-        Ok(Self { home: Home::from_env()?, client: RefCell::new(None) })
+        Ok(Self { home: Home::from_env()?, remote: Remote::from_env()?, client: RefCell::new(None) })
     }
 
     /// The agent that is running now.
     pub async fn running(&self) -> Result<Client> {
-        let client = Client::connect_to(self.home.path()).await?;
+        let client = match &self.remote {
+            Some(remote) => Client::connect_remote(remote).await?,
+            None => Client::connect_to(self.home.path()).await?,
+        };
         self.client.replace(Some(client.clone()));
         Ok(client)
+    }
+
+    pub async fn info_if_running(&self) -> Result<Option<Info>> {
+        match self.running().await {
+            Err(Error::Unavailable { .. }) if self.remote.is_none() => Ok(None),
+            connected => connected?.info().await.map(Some),
+        }
+    }
+
+    /// The connection, if there has been one.
+    pub fn connected(&self) -> Option<Client> {
+        self.client.borrow().clone()
     }
 
     /// Lets go of the connection.
@@ -41,11 +61,10 @@ impl Session {
 
     /// The agent, which is started if need be.
     pub async fn client(&self) -> Result<Client> {
-        let known = self.client.borrow().clone();
-        match known {
+        match self.connected() {
             Some(client) => Ok(client),
             None => match self.running().await {
-                Err(Error::Unavailable { .. }) => self.start_agent().await,
+                Err(Error::Unavailable { .. }) if self.remote.is_none() => self.start_agent().await,
                 connected => connected,
             },
         }
@@ -56,7 +75,8 @@ impl Session {
         let mut pause = Duration::ZERO;
         loop {
             match call(self.client().await?).await {
-                Err(Error::Unavailable { .. }) => {
+                // A port that takes connections and is no agent's would keep this going forever.
+                Err(Error::Unavailable { .. }) if self.remote.is_none() || pause < LONGEST_PAUSE => {
                     // An agent that is shutting down still takes connections for a moment.
                     tokio::time::sleep(pause).await;
                     pause = (pause * 2).clamp(Duration::from_millis(5), LONGEST_PAUSE);
@@ -84,6 +104,7 @@ impl Session {
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
             match self.running().await {
+                Err(Error::Unavailable { .. }) if self.remote.is_some() => {}
                 Err(Error::Unavailable { .. }) if !self.home.path().exists() => return Err(Error::stopped()),
                 // Only a crash leaves the socket behind.
                 Err(Error::Unavailable { .. })
@@ -135,7 +156,11 @@ impl Session {
                     tokio::time::sleep(Duration::from_millis(20)).await
                 }
                 Err(error) => return Err(error),
-                Ok(()) => return self.running().await,
+                Ok(()) => {
+                    let client = self.running().await?;
+                    client.info().await.iter().flat_map(|info| &info.notices).for_each(note);
+                    return Ok(client);
+                }
             }
         }
     }
@@ -143,7 +168,11 @@ impl Session {
     /// Returns once the agent listens.
     fn spawn_agent(&self) -> Result<()> {
         let mut command = Command::new(std::env::current_exe().doing("start an agent")?);
+        let log = self.home.path().join("agent.log");
+        if log.metadata().is_ok_and(|log| log.len() > LARGEST_LOG) {
+            let _ = std::fs::rename(&log, log.with_extension("log.old"));
+        }
         command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
-        daemon::await_background(command, &self.home.path().join("agent.log"))
+        daemon::await_background(command, &log)
     }
 }

@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Outcome {
     let alone = SingleThreaded::check().doing("start the agent")?;
     match args.detach {
         true => daemon::in_background(alone, |ready| serve(args, node, &session, ready)),
-        false => daemon::in_foreground(alone, || serve(args, node, &session, &|| {})),
+        false => daemon::in_foreground(alone, || serve(args, node, &session, &daemon::notify_ready)),
     }
 }
 

@@ -1,22 +1,24 @@
 //! `headlet status`.
 
+use super::names::JobName;
 use super::output::{self, Fields, Outcome, elapsed, progress, when};
 use super::session::Session;
-use crate::JobRef;
+use crate::model::text::shorten;
 use crate::model::time::brief;
 use crate::model::units::format_size;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet status 7 --json")]
 pub struct Args {
-    /// The job, or one member of it, such as 7.3
-    id: JobRef,
+    /// The job, by id or name, or one member of it, such as 7.3
+    id: JobName,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub async fn run(session: &Session, Args { id, json }: Args) -> Outcome {
+    let id = id.resolve(session).await?;
     let job = session.call(async |client| client.job(id).await).await?;
     if json {
         return output::json(&job);
@@ -60,6 +62,18 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> Outcome {
             &format!("attempt {number}"),
             format_args!("{}, {time}", attempt.reason.as_deref().unwrap_or(attempt.state.as_str())),
         );
+    }
+    if job.worker_pid.is_some() {
+        for (position, process) in session.call(async |client| client.processes(id).await).await?.iter().enumerate() {
+            let (cost, indent) = (
+                format!("{}, {}", brief(process.cpu_time), format_size(process.memory)),
+                "  ".repeat(process.depth as usize),
+            );
+            fields.add(
+                if position == 0 { "processes" } else { "" },
+                format_args!("{indent}{} {} ({cost})", process.pid, shorten(&process.command, 80)),
+            );
+        }
     }
     fields.print()
 }

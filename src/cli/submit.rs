@@ -4,16 +4,17 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use super::job_args::{JobArgs, environment};
+use super::names::JobName;
 use super::output::{self, Outcome, note};
 use super::session::Session;
 use crate::error::Result;
-use crate::{JobId, JobRef, JobSpec, LogPart, LogQuery, Rerun, Submitted};
+use crate::{JobId, JobSpec, LogPart, LogQuery, Rerun, Submitted};
 
 /// A copy that takes longer than this shows its progress.
 const QUIET_COPY: Duration = Duration::from_millis(700);
 
 pub async fn run(session: &Session, args: JobArgs) -> Outcome {
-    output::line(submit(session, args.into_spec()?).await?)
+    output::line(submit(session, args.into_spec(session).await?).await?)
 }
 
 pub async fn submit(session: &Session, spec: JobSpec) -> Result<JobId> {
@@ -54,8 +55,8 @@ async fn show_copy(session: &Session, key: Option<&String>) -> Result<()> {
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet rerun 7 --failed")]
 pub struct RerunArgs {
-    /// The job, or one member of it, such as 7.3
-    id: JobRef,
+    /// The job, by id or name, or one member of it, such as 7.3
+    id: JobName,
     /// Leave out the elements or tasks that succeeded
     #[arg(long)]
     failed: bool,
@@ -66,6 +67,7 @@ pub struct RerunArgs {
 
 pub async fn rerun(session: &Session, args: RerunArgs) -> Outcome {
     let how = Rerun { failed_only: args.failed, secrets: environment("--secret", &args.secret)? };
+    let id = args.id.resolve(session).await?;
     // It has no key, so it is not safe to repeat.
-    output::line(announce(session.client().await?.rerun(args.id, how).await?))
+    output::line(announce(session.client().await?.rerun(id, how).await?))
 }

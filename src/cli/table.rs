@@ -4,6 +4,7 @@ use std::fmt::{Display, Write};
 use std::io;
 
 use super::output::{self, Outcome};
+use crate::home::env_path;
 use crate::model::text::{printable, shorten};
 
 const GAP: usize = 2;
@@ -14,11 +15,18 @@ pub struct Table<const N: usize> {
     /// Where each cell ends in the text, and how wide it is.
     cells: Vec<(usize, usize)>,
     widths: [usize; N],
+    /// The column that holds states.
+    states: Option<usize>,
 }
 
 impl<const N: usize> Table<N> {
     pub fn new(header: [&str; N]) -> Self {
-        let mut table = Self { text: String::new(), cells: Vec::new(), widths: [0; N] };
+        let mut table = Self {
+            text: String::new(),
+            cells: Vec::new(),
+            widths: [0; N],
+            states: header.iter().position(|name| *name == "STATE"),
+        };
         table.row(header.each_ref().map(|name| name as &dyn Display));
         table
     }
@@ -42,23 +50,66 @@ impl<const N: usize> Table<N> {
         }
     }
 
-    /// On a terminal, the last column is cut to fit the window.
+    pub fn column(&self, column: usize) -> Vec<String> {
+        let starts = std::iter::once(0).chain(self.cells.iter().map(|(end, _)| *end));
+        starts.zip(&self.cells).skip(column).step_by(N).map(|(start, (end, _))| self.text[start..*end].into()).collect()
+    }
+
     pub fn print(self) -> Outcome {
-        let window = rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col));
-        let taken: usize = self.widths[..N - 1].iter().map(|width| width + GAP).sum();
-        let room = window.filter(|&width| width > 0).map_or(usize::MAX, |window| window.saturating_sub(taken).max(20));
-        let (mut out, mut start) = (Vec::with_capacity(self.text.len() + taken * self.cells.len() / N), 0);
-        for (&(end, width), column) in self.cells.iter().zip((0..N).cycle()) {
-            let cell = &self.text[std::mem::replace(&mut start, end)..end];
-            if column < N - 1 {
-                out.extend_from_slice(cell.as_bytes());
-                out.resize(out.len() + self.widths[column] + GAP - width, b' ');
-                continue;
+        output::write(&self.render()).map(|()| 0)
+    }
+
+    /// In a pipe it is whole and plain. On a terminal it fits the window, and states have colours.
+    pub fn render(&self) -> Vec<u8> {
+        let window = window();
+        let widths = window.map_or(self.widths, |(columns, _)| fitted(self.widths, columns));
+        let has_colour =
+            window.is_some() && env_path("NO_COLOR").is_none() && env_path("TERM").is_none_or(|term| term != *"dumb");
+        let (mut out, mut start) = (Vec::with_capacity(2 * self.text.len()), 0);
+        for (position, &(end, width)) in self.cells.iter().enumerate() {
+            let (cell, column) = (&self.text[std::mem::replace(&mut start, end)..end], position % N);
+            let style = match has_colour {
+                true if position < N => Some("1"),
+                true if Some(column) == self.states => colour(cell),
+                _ => None,
+            };
+            let cell = if width > widths[column] { shorten(cell, widths[column]) } else { cell.into() };
+            match style {
+                Some(style) => out.extend(format!("\x1b[{style}m{cell}\x1b[0m").bytes()),
+                None => out.extend_from_slice(cell.as_bytes()),
             }
-            out.extend_from_slice(if width > room { shorten(cell, room) } else { cell.into() }.as_bytes());
-            out.truncate(out.trim_ascii_end().len());
-            out.push(b'\n');
+            if column < N - 1 {
+                out.resize(out.len() + widths[column].saturating_sub(width) + GAP, b' ');
+            } else {
+                out.truncate(out.trim_ascii_end().len());
+                out.push(b'\n');
+            }
         }
-        output::write(&out).map(|()| 0)
+        out
+    }
+}
+
+/// The columns and rows of stdout, if it is a terminal.
+pub fn window() -> Option<(usize, usize)> {
+    let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
+    Some(if size.ws_col == 0 { (80, 24) } else { (size.ws_col.into(), size.ws_row.into()) })
+}
+
+/// Takes from the widest column until they fit.
+fn fitted<const N: usize>(widths: [usize; N], window: usize) -> [usize; N] {
+    let room = window.saturating_sub(GAP * (N - 1));
+    let widest =
+        (1..=room).rev().find(|most| widths.iter().map(|width| width.min(most)).sum::<usize>() <= room).unwrap_or(1);
+    widths.map(|width| width.min(widest))
+}
+
+fn colour(state: &str) -> Option<&'static str> {
+    match state {
+        "succeeded" | "ready" => Some("32"),
+        "running" | "setting_up" | "starting" => Some("36"),
+        "failed" | "failed_setup" | "timed_out" | "lost" | "not_ready" => Some("31"),
+        "cancelling" | "draining" | "stopping" => Some("33"),
+        "cancelled" | "skipped" => Some("2"),
+        _ => None,
     }
 }

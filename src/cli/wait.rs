@@ -1,18 +1,27 @@
 //! `headlet wait`.
 
-use super::output::{Outcome, note, note_failure};
+use std::convert::Infallible;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::names::{JobName, resolve_all};
+use super::output::{Outcome, note, note_failure, progress};
 use super::queue;
 use super::session::Session;
-use crate::{Filter, JobRef, JobState, Listing};
+use crate::model::time::brief;
+use crate::{Filter, Job, JobRef, JobState, Listing, clock};
 
 const FAILURES_NAMED: usize = 20;
+const REDRAW_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet wait 7 8")]
 pub struct Args {
-    /// The jobs. With one, its exit code is headlet's
+    /// The jobs, by id or name. With one, its exit code is headlet's
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
-    ids: Vec<JobRef>,
+    ids: Vec<JobName>,
     /// Wait until the queue is empty; any job on record that did not succeed counts
     #[arg(long)]
     all: bool,
@@ -29,15 +38,46 @@ pub async fn run(session: &Session, Args { ids, all }: Args) -> Outcome {
         }
         return Ok(u8::from(!failed.is_empty()));
     }
+    let ids = resolve_all(session, &ids).await?;
     // A mistyped id is reported now, and not after hours of waiting for those before it.
     for &id in ids.iter().skip(1) {
         session.call(async |client| client.job(id).await).await?;
     }
     let mut code = 0;
     for &id in &ids {
-        let job = session.wait(async |client| client.wait(id).await).await?;
+        let job = tokio::select! {
+            biased;
+            job = session.wait(async |client| client.wait(id).await) => job?,
+            never = show_progress(session, id), if std::io::stderr().is_terminal() => match never {},
+        };
         note_failure(&job);
         code = if ids.len() == 1 { job.shell_code() } else { code.max(u8::from(job.state != JobState::Succeeded)) };
     }
     Ok(code)
+}
+
+/// Draws a bar for an array or a pipeline. It is erased when this is dropped.
+async fn show_progress(session: &Session, id: JobRef) -> Infallible {
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    loop {
+        tokio::time::sleep(REDRAW_EVERY).await;
+        // It never starts an agent: the wait itself sees to that.
+        match async { session.connected()?.job(id).await.ok() }.await {
+            Some(Job { members: Some(counts), started_at, .. }) => {
+                let (done, total) = (counts.finished(), counts.total());
+                let spent = started_at.filter(|_| done > 0).map(|start| clock::wall().since(start));
+                let left = spent.map(|spent| {
+                    Duration::from_secs((spent.as_secs_f64() * (total - done) as f64 / done as f64).ceil() as u64)
+                });
+                bar.update(|state| (state.set_len(total), state.set_pos(done)).0);
+                bar.set_message(
+                    left.map_or(String::new(), |left| format!("about {} left; ", brief(left))) + &progress(&counts),
+                );
+            }
+            Some(_) => return std::future::pending().await,
+            None => {}
+        }
+    }
 }

@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{Request, Response, Uri};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -16,7 +17,10 @@ use tonic::body::Body;
 use crate::error::{Doing, Error, Result};
 
 #[derive(Clone)]
-pub struct Connection(SendRequest<Body>);
+pub struct Connection {
+    sender: SendRequest<Body>,
+    bearer: Option<HeaderValue>,
+}
 
 pub fn origin() -> Uri {
     Uri::from_static("http://localhost")
@@ -36,7 +40,12 @@ impl Connection {
         let (sender, connection) =
             handshake.await.map_err(|error| Error::Unavailable { problem: format!("the agent hung up: {error}") })?;
         tokio::spawn(connection);
-        Ok(Self(sender))
+        Ok(Self { sender, bearer: None })
+    }
+
+    /// Sends this as each call's authorization.
+    pub fn showing(self, bearer: HeaderValue) -> Self {
+        Self { bearer: Some(bearer), ..self }
     }
 }
 
@@ -50,7 +59,8 @@ impl tonic::codegen::Service<Request<Body>> for Connection {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        self.0.send_request(request).boxed()
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        request.headers_mut().extend(self.bearer.clone().map(|bearer| (AUTHORIZATION, bearer)));
+        self.sender.send_request(request).boxed()
     }
 }

@@ -1,6 +1,7 @@
 //! A client of an agent in another process.
 
 pub mod connection;
+mod remote;
 mod services;
 
 use std::path::Path;
@@ -12,6 +13,7 @@ use serde::de::DeserializeOwned;
 use tonic::{Response, Status, Streaming};
 
 use self::connection::Connection;
+pub use self::remote::Remote;
 use crate::actors::requests::Standing;
 use crate::agent::{decode_value, encode_input, with_callers_context};
 use crate::error::{Error, Result};
@@ -19,7 +21,7 @@ use crate::home::{self, Home};
 use crate::logs::{Log, LogQuery};
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::ids::{JobId, JobRef, RequestId};
-use crate::model::info::{Info, Listing, Page, Prune, Pruned, Submitted};
+use crate::model::info::{Info, Listing, Page, ProcessInfo, Prune, Pruned, Submitted};
 use crate::model::job::Job;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
@@ -87,6 +89,16 @@ impl Client {
     /// How a job stands.
     pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
         self.jobs().get(wire(job)).await?.into_inner().try_into()
+    }
+
+    /// The unfinished job with this name, or else the newest that had it.
+    pub async fn find(&self, name: &str) -> Result<JobId> {
+        Ok(JobId(self.jobs().find(proto::JobName { name: name.into() }).await?.into_inner().id))
+    }
+
+    /// A running job's processes, each before its children.
+    pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
+        Ok(each(self.jobs().processes(wire(job)).await?.into_inner().processes))
     }
 
     /// One page of jobs.

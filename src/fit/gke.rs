@@ -61,12 +61,5 @@ fn machine(pool: &Value, nodes: &[Value]) -> Machine {
         () if count == 0 => Some("is at its largest size"),
         () => None,
     };
-    // Its nodes are tainted, so nothing but a TPU's work makes it grow.
-    let is_reserved = machine.tpu.is_some();
-    Machine {
-        count,
-        excluded: excluded.map(Into::into),
-        cpus: machine.cpus.or(is_reserved.then(Default::default)),
-        ..machine
-    }
+    Machine { count, excluded: excluded.map(Into::into), ..machine }
 }

@@ -19,7 +19,7 @@ const GPU_RESOURCES: [&str; 2] = ["nvidia.com/gpu", "amd.com/gpu"];
 /// Those of a list, or a single one.
 pub fn nodes(document: &Value) -> Option<&[Value]> {
     match (&document["items"], document["kind"].as_str()) {
-        (Value::Array(items), _) => {
+        (Value::Array(items), None | Some("NodeList" | "List")) => {
             items.iter().all(|item| item["kind"].is_null() || item["kind"] == "Node").then_some(items)
         }
         (_, Some("Node")) => Some(std::slice::from_ref(document)),

@@ -35,10 +35,9 @@ impl Changes {
         if shared.watches.is_none() {
             shared.watches = self.start();
         }
-        let descriptor = shared
-            .watches
-            .as_mut()
-            .and_then(|watches| watches.add(path, WatchMask::MODIFY | WatchMask::CREATE | WatchMask::MOVED_TO).ok());
+        let descriptor = shared.watches.as_mut().and_then(|watches| {
+            watches.add(path, WatchMask::MODIFY | WatchMask::ATTRIB | WatchMask::CREATE | WatchMask::MOVED_TO).ok()
+        });
         let watched =
             descriptor.map(|descriptor| (descriptor.clone(), shared.files.entry(descriptor).or_default().subscribe()));
         Subscription { changes: self.clone(), watched }

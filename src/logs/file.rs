@@ -52,7 +52,7 @@ impl LogFile {
             return Ok(piece.into());
         }
         let read = move || file.read_at(&mut piece, start).map(|read| Bytes::from(piece).slice(..read));
-        tokio::task::spawn_blocking(read).await?
+        crate::actors::unblock(read).await.map_err(io::Error::other)?
     }
 }
 

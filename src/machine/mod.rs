@@ -9,8 +9,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use procfs::Current;
 
 use crate::error::{Doing, Result};
+use crate::model::environment::Environment;
 use crate::model::resources::Capacity;
 use crate::model::units::Amount;
+use crate::net::TOKEN_VARIABLE;
 use crate::process::cgroup;
 use crate::settings::Settings;
 
@@ -20,6 +22,11 @@ pub fn boot_id() -> Result<String> {
     const PATH: &str = "/proc/sys/kernel/random/boot_id";
     let id = std::env::var("HEADLET_BOOT_ID").or_else(|_| std::fs::read_to_string(PATH));
     Ok(id.doing(format_args!("read {PATH}"))?.trim().into())
+}
+
+/// This process's environment, without what is meant for it alone.
+pub fn environment() -> Environment {
+    std::env::vars_os().filter(|(name, _)| name != TOKEN_VARIABLE && name != "NOTIFY_SOCKET").collect()
 }
 
 /// What the settings say that there is, or else what is found.

@@ -51,6 +51,8 @@ struct Plan<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     report: Option<OsText>,
     state: OsText,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log: Option<OsText>,
     grace_ms: u128,
     nodes: u32,
     cpus: f64,
@@ -115,6 +117,7 @@ impl RayLink {
             address: &self.address,
             report: Some(beside_log("report")),
             state: beside_log("ray"),
+            log: Some(log.clone()),
             grace_ms: task.grace.as_millis(),
             nodes: task.nodes,
             cpus: task.resources.cpus.as_f64(),

@@ -50,10 +50,31 @@ pub struct Info {
     pub events: Vec<EventStatus>,
     /// Autostop.
     pub autostop: AutostopStatus,
-    /// Where the dashboard is, if one is served.
+    /// Where the dashboard is, with its token, if one is served.
     pub dashboard_url: Option<String>,
+    /// Where remote clients reach the API, if they can.
+    pub api_url: Option<String>,
+    /// What was wrong when the agent started.
+    pub notices: Vec<String>,
     /// The cluster that runs gang jobs, if there is one.
     pub ray: Option<RayCluster>,
+}
+
+/// One of a job's processes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProcessInfo {
+    /// Its id.
+    pub pid: i32,
+    /// How many of the job's processes are above it.
+    pub depth: u32,
+    /// Its user and system time.
+    #[serde(with = "super::time::seconds", rename = "cpu_seconds")]
+    pub cpu_time: Duration,
+    /// Its resident size, in bytes.
+    pub memory: u64,
+    /// Its command line; a long one is cut.
+    pub command: String,
 }
 
 /// How the agent reaches Ray.
@@ -74,6 +95,8 @@ pub struct Load {
     pub unfinished: u64,
     /// Attempts in flight.
     pub running: u64,
+    /// Jobs, array elements and pipeline tasks that have yet to start.
+    pub waiting: u64,
     /// Whether the queue is paused.
     pub paused: bool,
     /// CPUs not reserved.

@@ -177,6 +177,8 @@ pub struct Attempt {
     pub ended_at: Option<Timestamp>,
     /// Where its output begins in the job's log, once it has begun.
     pub log_offset: Option<u64>,
+    /// The GPUs that it had.
+    pub gpus: Vec<String>,
     /// A gang's ranks.
     pub ranks: Vec<Rank>,
 }

@@ -25,7 +25,7 @@ for kept in ${!HEADLET_KEPT_@}; do export "${kept#HEADLET_KEPT_}=${!kept}"; unse
 builtin cd -- "$PWD" && eval "set --; $1"
 ) 2>&1' bash "$1" 2>/dev/null; exit $?"#;
 
-/// Copies `$1` to `$2`, merging directories.
+/// Copies `$1` to `$2`, merging directories. Ray's driver knows this step by its `$0`.
 const PLACE_MOUNT: &str = r#"if [ -d "$1" ]; then mkdir -p -- "$2" && cp -RPp -- "$1/." "$2"
 else mkdir -p -- "$(dirname -- "$2")" && cp -p -- "$1" "$2"; fi"#;
 

@@ -18,6 +18,12 @@ pub const PAGE_JOBS: usize = 1000;
 pub const MESSAGE_BYTES: usize = 4 * 1024 * 1024;
 /// A handler's input or output, as JSON.
 pub const PAYLOAD_BYTES: usize = 3 * 1024 * 1024;
+/// Each is the default of a setting.
+pub const CONNECTIONS: usize = 4096;
+pub const FOLLOWERS: usize = 4096;
+/// On each TCP port, whether or not they have shown a token.
+pub const PORT_CONNECTIONS: usize = 1024;
+pub const PROCESSES_SHOWN: usize = 200;
 pub const NODES: usize = 1000;
 pub const SERVICES: usize = 256;
 pub const REPLICAS: usize = 1000;

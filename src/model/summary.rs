@@ -28,6 +28,7 @@ pub struct Summary {
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     pub members: Option<Box<Counts>>,
+    pub submitted_at: Timestamp,
 }
 
 impl Summary {
@@ -51,6 +52,7 @@ impl From<&Job> for Summary {
             gpus: job.gpus.clone(),
             started_at: job.started_at,
             ended_at: job.ended_at,
+            submitted_at: job.submitted_at,
             members: job.members.map(Box::new),
         }
     }

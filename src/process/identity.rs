@@ -16,7 +16,18 @@ use crate::model::ids::ProcessId;
 pub const POLL_WITHOUT_PIDFD: Duration = Duration::from_millis(50);
 
 pub fn stat(pid: i32) -> Option<Stat> {
-    Stat::from_read(&std::fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()
+    parse_stat(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)
+}
+
+/// A process chooses its own name, which is in this line.
+pub fn parse_stat(line: &[u8]) -> Option<Stat> {
+    // procfs slices by these brackets without checking that they are as the kernel writes them.
+    let (open, close) = (memchr::memchr(b'(', line)?, memchr::memrchr(b')', line)?);
+    let is_whole = line[..open].ends_with(b" ")
+        && !line[..open].trim_ascii().is_empty()
+        && open < close
+        && line[close..].trim_ascii_end().starts_with(b") ");
+    is_whole.then(|| Stat::from_read(line).ok()).flatten()
 }
 
 /// Whether it can still run. A zombie can, if it is a main thread that left others behind.

@@ -4,12 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Stat;
 
 use super::identity::{Process, is_live, session_of, stat};
+use crate::model::info::ProcessInfo;
 use crate::model::task::Survivor;
 
 /// A descendant, and the parent it had when it was seen.
@@ -113,6 +115,25 @@ fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> + use<> {
 
 pub fn all_processes() -> impl Iterator<Item = Stat> {
     numbered_entries("/proc").filter_map(stat)
+}
+
+/// Up to `most` of the processes below `root`, each before its children.
+pub fn describe(root: i32, most: usize) -> Vec<ProcessInfo> {
+    let (tree, mut found) = (Tree::now(), Vec::new());
+    let below = |parent, depth| tree.children(parent).into_iter().rev().map(move |child| (child.pid, depth));
+    let mut next: Vec<(i32, u32)> = below(root, 0).collect();
+    while let Some((pid, depth)) = next.pop().filter(|_| found.len() < most) {
+        let Some(stat) = stat(pid).filter(is_live) else { continue };
+        let mut arguments = Vec::new();
+        let _ =
+            std::fs::File::open(format!("/proc/{pid}/cmdline")).map(|file| file.take(1024).read_to_end(&mut arguments));
+        let line = String::from_utf8_lossy(&arguments).replace(['\0', '\n'], " ");
+        let cpu_time = Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second());
+        let command = if line.trim().is_empty() { stat.comm } else { line.trim().into() };
+        found.push(ProcessInfo { pid, depth, cpu_time, memory: stat.rss * procfs::page_size(), command });
+        next.extend(below(pid, depth + 1));
+    }
+    found
 }
 
 /// Names those of these processes that are still alive, up to a screenful.

@@ -37,7 +37,7 @@ pub fn link(address: &str, settings: &Settings, home: &Home) -> Result<RayLink> 
             .filter(|own| own.ends_with("headlet"))
             .unwrap_or_else(|| "headlet".into())
             .into(),
-        env: quiet.overlaid(&std::env::vars_os().collect()),
+        env: quiet.overlaid(&crate::machine::environment()),
     })
 }
 

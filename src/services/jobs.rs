@@ -24,6 +24,15 @@ impl proto::jobs_server::Jobs for Agent {
         answer(self.job(request.into_inner()).await)
     }
 
+    async fn find(&self, request: Request<proto::JobName>) -> Answer<proto::JobRef> {
+        answer(Agent::find(self, &request.get_ref().name).await.map(crate::model::ids::JobRef::from))
+    }
+
+    async fn processes(&self, request: Request<proto::JobRef>) -> Answer<proto::ProcessList> {
+        let found = Agent::processes(self, request.into_inner()).await;
+        answer(found.map(|processes| proto::ProcessList { processes: super::convert::each(processes) }))
+    }
+
     async fn list(&self, request: Request<proto::ListRequest>) -> Answer<proto::Page> {
         answer(self.list(request.into_inner().try_into()?).await)
     }

@@ -12,7 +12,7 @@ const DETAIL: &str = "headlet-error-bin";
 const LONGEST_DETAIL: usize = 4000;
 const LONGEST_MESSAGE: usize = 1000;
 
-fn code(error: &Error) -> Code {
+pub fn code(error: &Error) -> Code {
     match error {
         Error::Invalid { .. } => Code::InvalidArgument,
         Error::UnknownJob { .. }
@@ -22,6 +22,7 @@ fn code(error: &Error) -> Code {
         Error::NeverFits { .. } | Error::WrongState { .. } | Error::MachineStopping => Code::FailedPrecondition,
         Error::PoolFull { .. } | Error::Overloaded { .. } => Code::ResourceExhausted,
         Error::Rejected { .. } => Code::PermissionDenied,
+        Error::Unauthenticated => Code::Unauthenticated,
         Error::Request { .. } => Code::Aborted,
         Error::Unavailable { .. } => Code::Unavailable,
         Error::AlreadyRunning { .. } | Error::NewerState { .. } | Error::NotInitialized | Error::System { .. } => {

@@ -15,7 +15,7 @@ mod files;
 pub mod keeper;
 mod model;
 pub mod node;
-mod pickle;
+pub mod pickle;
 mod processes;
 pub mod rpc;
 pub mod takeover;

@@ -2,7 +2,9 @@
 
 mod prune;
 mod read;
+mod recent;
 mod schema;
+mod tally;
 mod write;
 
 use std::os::unix::fs::OpenOptionsExt;
@@ -13,6 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::read::Recovered;
+use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates};
 use crate::error::{Doing, Result};
 use crate::home::Home;
@@ -28,12 +31,15 @@ pub enum Setting {
     Autostop,
     /// Outlives the job that had it, so that no id is reused after a prune.
     HighestPrunedId,
+    /// How many batches have been committed.
+    Commits,
 }
 
 impl Setting {
     fn name(self) -> &'static str {
         match self {
             Self::Paused => "paused",
+            Self::Commits => "commits",
             Self::Autostop => "autostop",
             Self::HighestPrunedId => "highest_pruned_id",
         }
@@ -44,6 +50,10 @@ pub struct Database {
     connection: Connection,
     home: Home,
     has_reserve: bool,
+    tally: Tally,
+    tally_file: TallyFile,
+    /// What the user must be told, if commits were lost.
+    pub loss: Option<String>,
 }
 
 impl Database {
@@ -64,12 +74,24 @@ impl Database {
             connection.pragma_update(None, "locking_mode", "exclusive").doing(&action)?;
         }
         let version = schema::version(&connection, &path)?;
+        let tally_file = TallyFile::open(&home.path().join("commits"));
+        let tally = tally_file.read().unwrap_or_default();
+        let stored =
+            if version == 0 { 0 } else { read::setting(&connection, Setting::Commits).doing(&action)?.unwrap_or(0) };
+        let loss = (stored < tally.commits).then(|| keep_evidence(home, tally.commits - stored)).transpose()?;
         connection.set_db_config(no_checkpoint, false).doing(&action)?;
         let settings = "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA secure_delete = on;
                         PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
         connection.set_prepared_statement_cache_capacity(32);
-        let mut database = Self { connection, home: home.clone(), has_reserve: false };
+        let tally = Tally { commits: stored.max(tally.commits), ..tally };
+        let mut database = Self { connection, home: home.clone(), has_reserve: false, tally, tally_file, loss };
+        if database.loss.is_some() {
+            database.set(
+                Setting::HighestPrunedId,
+                &tally.last_id.0.max(database.get(Setting::HighestPrunedId)?.unwrap_or(0)),
+            )?;
+        }
         database.take_reserve();
         Ok(database)
     }
@@ -120,6 +142,26 @@ impl Database {
     fn action(&self, verb: &str) -> String {
         format!("{verb} {}", self.home.database().display())
     }
+}
+
+/// Copies the write-ahead log aside before it is written over, and says what has happened.
+fn keep_evidence(home: &Home, lost: u64) -> Result<String> {
+    let (log, copy) = (
+        home.database().with_extension("db-wal"),
+        home.path().join(format!("damaged-{}.db-wal", crate::random::ordered_name())),
+    );
+    let kept = match std::fs::metadata(&log).is_ok_and(|log| log.len() > 0) {
+        true => std::fs::copy(&log, &copy)
+            .doing("keep a copy of the damaged database")
+            .map(|_| format!(" Its log is kept as {}.", copy.display()))?,
+        false => String::new(),
+    };
+    Ok(format!(
+        "{} is damaged or was replaced, and has lost its last {}. Jobs may be missing, and queued ones are held until \
+         `headlet resume`, since they may have run.{kept}",
+        home.database().display(),
+        crate::model::text::counted(lost, "commit"),
+    ))
 }
 
 pub fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {

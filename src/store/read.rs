@@ -1,6 +1,6 @@
 //! Queries. Each costs what its answer does, however long the history.
 
-use rusqlite::{OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 
 use super::{Database, Setting, decode};
@@ -21,11 +21,28 @@ pub struct Recovered {
     pub jobs: Vec<(Row, Vec<Row>)>,
     pub last_id: JobId,
     pub paused: bool,
+    pub has_lost_commits: bool,
 }
 
 /// SQLite's integers are signed; no job has an id beyond them.
-fn key(id: JobId) -> i64 {
+pub(super) fn key(id: JobId) -> i64 {
     id.0.try_into().unwrap_or(i64::MAX)
+}
+
+/// SQLite uses a partial index only if the query repeats its condition.
+pub(super) fn condition(filter: Filter) -> &'static str {
+    match filter {
+        Filter::All => "",
+        Filter::Unfinished => "standing != 1 AND standing = 0 AND",
+        Filter::Unsuccessful => "standing != 1 AND standing = 2 AND",
+    }
+}
+
+pub(super) fn setting<T: DeserializeOwned>(connection: &Connection, setting: Setting) -> rusqlite::Result<Option<T>> {
+    connection
+        .prepare_cached("SELECT value FROM settings WHERE name = ?")?
+        .query_row([setting.name()], |row| decode(row, 0))
+        .optional()
 }
 
 impl Database {
@@ -42,11 +59,16 @@ impl Database {
         let highest: Option<u64> =
             self.connection.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0)).doing(self.action("read"))?;
         let last_id = JobId(highest.max(self.get(Setting::HighestPrunedId)?).unwrap_or(0));
-        Ok(Recovered { jobs, last_id, paused: self.get(Setting::Paused)?.unwrap_or(false) })
+        Ok(Recovered {
+            jobs,
+            last_id,
+            paused: self.get(Setting::Paused)?.unwrap_or(false),
+            has_lost_commits: self.loss.is_some(),
+        })
     }
 
     pub fn get<T: DeserializeOwned>(&self, setting: Setting) -> Result<Option<T>> {
-        Ok(self.select("SELECT value FROM settings WHERE name = ?", [setting.name()])?.pop())
+        self::setting(&self.connection, setting).doing(self.action("read"))
     }
 
     pub fn services(&self) -> Result<Vec<Service>> {
@@ -88,12 +110,7 @@ impl Database {
         after: JobId,
         limit: usize,
     ) -> Result<Vec<T>> {
-        // SQLite uses a partial index only if the query repeats its condition.
-        let condition = match filter {
-            Filter::All => "",
-            Filter::Unfinished => "standing != 1 AND standing = 0 AND",
-            Filter::Unsuccessful => "standing != 1 AND standing = 2 AND",
-        };
+        let condition = condition(filter);
         self.select(
             &format!("SELECT {name} FROM jobs WHERE {condition} id > ? ORDER BY id LIMIT ?"),
             params![key(after), limit],
@@ -138,7 +155,7 @@ impl Database {
         Ok(spec)
     }
 
-    fn select<T: DeserializeOwned>(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<T>> {
+    pub(super) fn select<T: DeserializeOwned>(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<T>> {
         let rows = self
             .connection
             .prepare_cached(sql)

@@ -12,8 +12,9 @@ use crate::error::{Doing, Error, Result};
 /// end. Every `row`, `spec`, `record` and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
 /// its row. Jobs from one shell share one environment.
 const MIGRATIONS: &[&str] = &["
-    CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, summary BLOB NOT NULL, row BLOB NOT NULL);
+    CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, name TEXT, summary BLOB NOT NULL, row BLOB NOT NULL);
     CREATE INDEX jobs_not_succeeded ON jobs (standing) WHERE standing != 1;
+    CREATE INDEX jobs_by_name ON jobs (name) WHERE name IS NOT NULL;
     CREATE TABLE members (id INTEGER, member INTEGER, row BLOB NOT NULL, PRIMARY KEY (id, member)) WITHOUT ROWID;
     CREATE TABLE specs (id INTEGER PRIMARY KEY, environment INTEGER NOT NULL, snapshot BLOB, key TEXT, spec BLOB NOT NULL);
     CREATE UNIQUE INDEX specs_by_key ON specs (key) WHERE key IS NOT NULL;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
 
+use super::tally::Tally;
 use super::{Database, Setting, encode, unencodable};
+use crate::crash;
 use crate::error::{Doing, Result};
 use crate::model::environment::Environment;
 use crate::model::ids::JobId;
@@ -34,7 +36,11 @@ impl Database {
             return Err("the disk is full; free some space, for instance with `headlet prune`")
                 .doing(self.action("write"));
         }
+        let last_id = batch.rows.iter().map(|row| row.job.id).fold(self.tally.last_id, JobId::max);
+        let tally = Tally { commits: self.tally.commits + 1, last_id };
+        crash::point("before-commit");
         let committed = self.transact(|connection| {
+            save_setting(connection, Setting::Commits, &tally.commits)?;
             let mut duplicates = Duplicates::new();
             for (id, spec, snapshot) in &batch.specs {
                 duplicates
@@ -48,6 +54,9 @@ impl Database {
             Ok((duplicates, erased))
         });
         let (duplicates, erased) = committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
+        crash::point("after-commit");
+        self.tally = tally;
+        self.tally_file.write(tally);
         if erased {
             self.forget_erased_pages();
         }
@@ -152,8 +161,8 @@ fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
         _ => 2,
     };
     let summary = rmp_serde::to_vec(&Summary::from(job)).map_err(unencodable)?;
-    let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), summary, blob];
-    let sql = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)
+    let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), summary, blob, job.name];
+    let sql = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?6, ?4, ?5)
                ON CONFLICT DO UPDATE SET standing = ?2, ended_at = ?3, summary = ?4, row = ?5";
     connection.prepare_cached(sql)?.execute(values)?;
     if !job.state.is_final() || !connection.prepare_cached("SELECT 1 FROM secrets WHERE id = ?")?.exists([job.id.0])? {

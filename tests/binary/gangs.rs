@@ -61,6 +61,7 @@ fn a_gang_is_not_final_until_its_ranks_are_settled_even_if_its_driver_or_worker_
         assert_eq!(sandbox.state_of(&id), "running");
         sandbox.release("settled");
         assert_eq!(sandbox.wait(&id)["state"], "failed");
+        assert_reason(&sandbox.status(&id), "cannot reach b");
     }
 }
 

@@ -7,16 +7,22 @@
 #[macro_use]
 mod harness;
 
+mod access;
 mod agent;
 mod arrays;
 mod autostop;
 mod cancel;
 mod commands;
 mod containment;
+mod damage;
+#[cfg(feature = "dashboard")]
+mod dashboard;
 mod dependencies;
+mod faults;
 mod fit;
 mod gangs;
 mod gpu_discovery;
+mod limits;
 mod logs;
 mod policy;
 mod pools;
@@ -33,4 +39,6 @@ mod skylet;
 mod snapshots;
 mod storage;
 mod task_files;
+mod terminal;
+mod upgrade;
 mod upkeep;

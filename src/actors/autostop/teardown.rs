@@ -32,7 +32,7 @@ pub async fn run_stop_command(requests: &Recipient<RequestOrder>, command: Strin
 fn script(name: OperationName, script: String, event: HookEvent) -> NewRequest {
     let event_names =
         Environment::from_iter([("HEADLET_HOOK_EVENT", event.as_str()), ("SKYPILOT_HOOK_EVENT", event.as_str())]);
-    let env = std::env::vars_os().collect::<Environment>().overlaid(&event_names);
+    let env = crate::machine::environment().overlaid(&event_names);
     let cwd = std::env::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into());
     // Slow requests may fill the long lane; a stop must not wait for them.
     NewRequest::built_in(name, Lane::Short, launch::script(script.into(), cwd.into(), env)).about(event)

@@ -3,8 +3,9 @@
 use super::Routes;
 use crate::actors::autostop::AutostopOrder;
 use crate::actors::requests::NewRequest;
+use crate::actors::services::ServiceOrder;
 use crate::actors::store::{FindKey, ReadJob, ReadMembers, ReadSpec};
-use crate::actors::supervisor::SubmitJob;
+use crate::actors::supervisor::{CancelJob, SubmitJob};
 use crate::actors::{ask, unblock};
 use crate::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
@@ -23,7 +24,8 @@ impl Routes {
     /// `inherited` is the snapshot of the job that this one repeats.
     pub(super) async fn launch(&self, spec: JobSpec, inherited: Option<OsText>) -> Result<Submitted> {
         let mut spec = self.vet(spec).await?;
-        if let Some(pool) = spec.pool.clone() {
+        let pool = spec.pool.clone();
+        if let Some(pool) = pool.clone() {
             self.join_pool(&mut spec, pool).await?;
         }
         admission::choose_resources(&mut spec, &self.capacity)?;
@@ -57,6 +59,15 @@ impl Routes {
             let _ = unblock(move || std::fs::remove_dir_all(root.as_path())).await;
         }
         let id = submitted?;
+        // A pool that was taken down meanwhile did not know of this job, which would wait forever.
+        if let Some(name) = pool
+            && let Err(gone @ Error::Invalid { .. }) =
+                ask(&self.services, |reply| ServiceOrder::Pool { name, reply }).await
+        {
+            ask(&self.cancel, |reply| CancelJob { jobs: Some(vec![id.into()]), cancel: Default::default(), reply })
+                .await?;
+            return Err(gone);
+        }
         if (autostop.is_some() || hooks.is_some())
             && let Err(error) =
                 ask(&self.autostop, |reply| AutostopOrder::Change { change: autostop, hooks, reply }).await

@@ -177,7 +177,10 @@ impl Handler<PoolOrder> for ExecutorPool {
                         .for_each(|(_, holder)| holder.do_send(WorkerEvent::LeaseFailed("withdrawn".into())));
                 }
             }
-            PoolOrder::Return(worker) => self.end_loan(worker.id.name, Some(worker), ctx),
+            PoolOrder::Return(worker) => {
+                self.end_loan(worker.id.name, Some(worker), ctx);
+                crate::crash::point("after-release");
+            }
             PoolOrder::WriteOff(name) => self.end_loan(name, None, ctx),
             PoolOrder::Autopsy { worker, reply } => match self.loans.get_mut(&worker) {
                 Some(Loan { died_of: None, autopsy, .. }) => *autopsy = Some(reply),

@@ -14,7 +14,6 @@ use tracing::{Instrument, Span, debug};
 use self::inquest::Finding;
 use super::pool::{PoolOrder, Worker, WorkerEvent};
 use super::{ask, unblock, watched};
-use crate::clock;
 use crate::home::Home;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;
@@ -22,6 +21,7 @@ use crate::model::plan::Cancel;
 use crate::model::task::{self, End, Outcome, Progress, Survivor, Task};
 use crate::process::protocol::{FromWorker, ToWorker};
 use crate::process::{identity, sweep};
+use crate::{clock, crash};
 
 /// How long to wait for the spawner's word on a dead worker; the spawner may be dead too.
 const AUTOPSY_PATIENCE: Duration = Duration::from_secs(2);
@@ -205,6 +205,7 @@ impl Reaper {
     }
 
     fn release(&mut self, ctx: &mut Context<Self>) {
+        crash::point("before-release");
         self.stage = Stage::Released;
         match (self.worker.take(), self.worker_id.take()) {
             (Some(worker), _) if self.has_guests => {
@@ -215,7 +216,7 @@ impl Reaper {
             (None, Some(dead)) => {
                 self.kit.pool.do_send(PoolOrder::WriteOff(dead.name));
                 let home = self.kit.home.clone();
-                tokio::task::spawn_blocking(move || sweep::bury(&home, &dead));
+                drop(unblock(move || sweep::bury(&home, &dead)));
             }
             (None, None) => {}
         }
@@ -234,6 +235,7 @@ impl Handler<Order> for Reaper {
             (Order::Launch(task), Stage::Ready) => {
                 self.stage = Stage::Running;
                 if let Some(worker) = &self.worker {
+                    crash::point("before-launch");
                     worker.send(ToWorker::Run(task));
                 }
             }

@@ -111,6 +111,7 @@ impl ServiceController {
         watched::spawn("follow a replica", async move {
             let submit = async {
                 saved.ok_or_else(Error::stopped)?.await?;
+                crate::crash::point("before-replica");
                 match spec {
                     Some(spec) => ask(&peers.supervisor, |reply| SubmitJob { spec, snapshot, reply }).await,
                     None => ask(&peers.store, |reply| FindKey { key, reply })

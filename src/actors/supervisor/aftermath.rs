@@ -5,9 +5,9 @@ use std::time::Duration;
 use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
 
 use super::Supervisor;
-use crate::actors::ask;
 use crate::actors::requests::NewRequest;
 use crate::actors::store::ReadSpec;
+use crate::actors::{ask, unblock};
 use crate::error::Error;
 use crate::model::ids::AttemptId;
 use crate::model::lanes::Lane;
@@ -19,13 +19,14 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 impl Supervisor {
     /// If the agent stops first, the next one finds the same dead worker, and starts over.
-    pub(super) fn clean_up_after(&mut self, attempt: AttemptId, outcome: Outcome, ctx: &mut Context<Self>) {
+    pub(super) fn clean_up_after(&mut self, attempt: AttemptId, mut outcome: Outcome, ctx: &mut Context<Self>) {
         let spec = ask(&self.peers.specs, move |reply| ReadSpec { id: attempt.job.id, reply });
         let cleaning = spec.into_actor(self).then(move |spec, supervisor, _| {
             let (work, requests) =
                 (spec.ok().and_then(|spec| supervisor.task(attempt, &spec)), supervisor.peers.requests.clone());
             let run = async move {
-                let Some(Work::Programs(programs)) = work.map(|task| task.work) else { return };
+                let Work::Programs(mut programs) = work?.work else { return None };
+                let report = programs.report.take();
                 let work = Work::Programs(Programs { steps: Vec::new(), ..programs });
                 let request = NewRequest::built_in(OperationName::JobsCleanup, Lane::Long, work).about(attempt.job);
                 while let Err(
@@ -36,10 +37,17 @@ impl Supervisor {
                 {
                     tokio::time::sleep(RETRY_AFTER).await;
                 }
+                let take = move || {
+                    let json = std::fs::read(report.as_ref()?.as_path()).ok()?;
+                    let _ = std::fs::remove_file(report?.as_path());
+                    serde_json::from_slice(&json).ok()
+                };
+                unblock(take).await.ok()?
             };
             actix::fut::wrap_future::<_, Self>(run)
         });
-        ctx.spawn(cleaning.map(move |(), supervisor, ctx| {
+        ctx.spawn(cleaning.map(move |report, supervisor, ctx| {
+            outcome.report = report;
             supervisor.finish(attempt, &outcome);
             supervisor.step(ctx);
         }));

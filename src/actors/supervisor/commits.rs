@@ -18,6 +18,7 @@ use crate::clock;
 use crate::error::{Error, Result};
 use crate::model::gang::WITHOUT_RAY;
 use crate::model::ids::{AttemptId, JobId, JobRef};
+use crate::model::job::JobKind;
 use crate::model::launch::{self, Placement};
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
@@ -198,6 +199,15 @@ impl Supervisor {
                 false => self.peers.view.insert(Arc::clone(row)),
             }
             self.watchers.job_changed(job);
+            if let (Some(start), JobKind::Single) = (job.started_at, job.kind) {
+                let (metrics, was) = (&self.peers.view.metrics, before.as_ref().map(|before| &before.job));
+                if was.is_none_or(|was| was.started_at.is_none()) && start >= self.born_at {
+                    metrics.waited(start.since(job.submitted_at));
+                }
+                if job.state.is_final() && was.is_none_or(|was| !was.state.is_final()) {
+                    metrics.ended(job.state);
+                }
+            }
             if before.is_none_or(|before| before.job.state != job.state) && self.peers.events.receiver_count() > 0 {
                 let _ = self.peers.events.send(Arc::clone(row));
             }

@@ -39,7 +39,11 @@ use crate::model::resources::Capacity;
 use crate::model::spec::JobSpec;
 use crate::model::table::{Effect, Table};
 use crate::model::task::Outcome;
+use crate::model::time::Timestamp;
 use crate::store::Recovered;
+
+const MAY_HAVE_RUN: &str =
+    "the database lost its last changes, so this job may have run; cancel it, or `headlet resume`";
 
 pub struct Peers {
     pub store: Recipient<Commit>,
@@ -64,6 +68,7 @@ pub struct Supervisor {
     table: Table,
     peers: Peers,
     home: Home,
+    born_at: Timestamp,
     last_id: JobId,
     reapers: HashMap<AttemptId, ReaperHandle>,
     /// The specs that the last commit needed.
@@ -96,10 +101,14 @@ impl Supervisor {
         table.set_paused(recovered.paused);
         table.set_has_ray(peers.ray.is_some());
         recovered.jobs.into_iter().for_each(|(whole, members)| table.recover(whole, members, now));
+        if recovered.has_lost_commits {
+            table.hold_all(MAY_HAVE_RUN, now);
+        }
         Self {
             table,
             peers,
             home,
+            born_at: now.wall,
             last_id: recovered.last_id,
             reapers: HashMap::new(),
             specs: HashMap::new(),
@@ -152,6 +161,9 @@ impl Supervisor {
     fn finish(&mut self, attempt: AttemptId, outcome: &Outcome) {
         let Some(reaper) = self.reapers.remove(&attempt) else { return };
         reaper.span.in_scope(|| debug!(attempt = attempt.number, end = ?outcome.end, "JobFinished"));
+        if outcome.needed_kill {
+            self.peers.view.metrics.needed_kill();
+        }
         self.table.finish(attempt, outcome, clock::now());
         // An attempt that never started keeps its number, and must not inherit this one's launch.
         for outbox in self.committing.iter_mut().chain([&mut self.outbox]) {
@@ -283,6 +295,9 @@ impl Handler<Adjust> for Supervisor {
             }
             Adjust::Pause { paused, reply } => {
                 self.table.set_paused(paused);
+                if !paused {
+                    self.table.release_all(MAY_HAVE_RUN, clock::now());
+                }
                 self.outbox.paused = Some(paused);
                 self.acknowledge(reply, ());
             }
@@ -352,6 +367,7 @@ impl Handler<Inspect<Load>> for Supervisor {
         let _ = reply.send(Ok(Load {
             unfinished: self.table.unfinished().len() as u64,
             running: self.table.running() as u64,
+            waiting: self.table.waiting(),
             paused: pressure.paused,
             free_cpus: pressure.ledger.free_cpus(),
             free_memory: pressure.ledger.free_memory(),

@@ -1,7 +1,7 @@
 //! Starting or updating a service, and following it until it has settled.
 
 use std::collections::{HashMap, HashSet};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, value_name = "N", alias = "workers")]
     replicas: Option<u32>,
     /// Where the load balancer listens: a port of loopback, or an address such as 0.0.0.0:8000
-    #[arg(long, value_name = "ADDR", alias = "port", value_parser = parse_address)]
+    #[arg(long, value_name = "ADDR", alias = "port", value_parser = crate::settings::socket_address)]
     listen: Option<SocketAddr>,
     /// The time between TERM and KILL for a replica [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
@@ -37,12 +37,6 @@ pub struct Options {
     variables: Variables,
     #[command(flatten)]
     reservation: Reservation,
-}
-
-pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse();
-    let on_loopback = port.map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback.or_else(|_| text.parse()).map_err(|_| "give a port, or an address such as 127.0.0.1:8000")
 }
 
 impl Options {

@@ -55,7 +55,7 @@ impl Tpu {
     /// From a name such as `tpu-v5-lite-podslice` or `ct6e`. A `topology`, such as `2x4`, is that of the whole slice.
     pub fn named(name: &str, chips: u64, topology: Option<&str>) -> Self {
         let name = name.to_ascii_lowercase();
-        let version = name.trim_start_matches("tpu-v").trim_start_matches("ct");
+        let version = name.trim_start_matches("tpu-v").trim_start_matches("tpu").trim_start_matches("ct");
         let generation = match version.split('-').next().unwrap_or_default() {
             lite if lite.starts_with("5l") || version.starts_with("5-lite") => "5e",
             "4p" => "4",

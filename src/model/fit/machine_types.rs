@@ -44,7 +44,7 @@ fn size_and_accelerators(name: &str, machine: &mut Machine) -> Option<(u64, u64)
         ["e2", "small"] => Some((2, 2 * GIB)),
         ["e2", "medium"] => Some((2, 4 * GIB)),
         ["custom", cpus, mib, ..] | [_, "custom", cpus, mib, ..] => Some((number(cpus)?, number(mib)? * MIB)),
-        [family, _, chips, ..] if family.starts_with("ct") => {
+        [family, _, chips, ..] if family.starts_with("ct") || family.starts_with("tpu") => {
             machine.tpu = Some(Tpu::named(family, number(chips.strip_suffix('t')?)?, None));
             None
         }

@@ -197,6 +197,8 @@ impl Machine {
             (_, Some(tpu)) if self.tpu.as_ref() != Some(tpu) => {
                 no(format!("has {}, and exactly {tpu} are needed", self.accelerators()))
             }
+            // Its nodes are tainted, so nothing else makes it grow.
+            (None, _) if is_pool && self.tpu.is_some() => no("is kept for TPU work".into()),
             (None, _) | (_, Some(_)) => None,
             (Some(request), None)
                 if self.gpus.iter().filter(|gpu| request.accepts(gpu)).count() >= request.devices() =>

@@ -33,7 +33,9 @@ impl Member {
     pub(super) fn take_in(&mut self, report: &Report) {
         self.job.gpus = report.gpus.clone().unwrap_or_else(|| self.job.gpus.clone());
         self.job.ranks.clone_from(&report.ranks);
-        self.job.attempts.last_mut().into_iter().for_each(|attempt| attempt.ranks.clone_from(&report.ranks));
+        if let Some(attempt) = self.job.attempts.last_mut() {
+            (attempt.ranks, attempt.gpus) = (report.ranks.clone(), self.job.gpus.clone());
+        }
     }
 
     fn end_as_cancelled(&mut self, now: Now) {
@@ -95,7 +97,7 @@ impl Table {
         // The row is stored once it names a worker; until then the next agent would just start it.
         self.change(id, index, false, |member| {
             let job = &mut member.job;
-            job.attempts.push(Attempt { state, started_at: now.wall, ..Attempt::default() });
+            job.attempts.push(Attempt { state, started_at: now.wall, gpus: gpus.clone(), ..Attempt::default() });
             job.started_at.get_or_insert(now.wall);
             (job.state, job.reason, job.retry_at, job.gpus, job.ranks) = (state, reason, None, gpus, Vec::new());
             member.run = Some(Run { grant, worker: None, cancel: None, host });

@@ -17,7 +17,7 @@ use self::live::{LiveJob, Member};
 use self::pools::Pools;
 use super::explain::Pressure;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
-use super::job::{Counts, JobState, Usage};
+use super::job::{Counts, Job, JobState, Usage};
 use super::launch::Placement;
 use super::ledger::{Grant, Ledger};
 use super::plan::{Cancel, Row};
@@ -181,6 +181,22 @@ impl Table {
         self.refresh(id, now);
     }
 
+    /// Holds every unfinished job, for this reason. What is running goes on.
+    pub fn hold_all(&mut self, reason: &str, now: Now) {
+        for id in Vec::from_iter(self.finite()) {
+            if let Some(live) = self.jobs.get_mut(&id) {
+                live.whole.hold.get_or_insert_with(|| reason.into());
+                self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+            }
+            self.refresh(id, now);
+        }
+    }
+
+    pub fn release_all(&mut self, reason: &str, now: Now) {
+        let held = self.jobs.iter().filter(|(_, live)| live.whole.hold.as_deref() == Some(reason));
+        Vec::from_iter(held.map(|(id, _)| *id)).into_iter().for_each(|id| self.release(id, now));
+    }
+
     pub fn set_has_ray(&mut self, has_ray: bool) {
         self.has_ray = has_ray;
     }
@@ -229,6 +245,12 @@ impl Table {
     /// Whether there is none of those.
     pub fn is_idle(&self) -> bool {
         self.jobs.len() == self.endless_jobs
+    }
+
+    /// How many jobs and members have yet to start.
+    pub fn waiting(&self) -> u64 {
+        let of = |job: &Job| job.members.map_or((job.state == JobState::Pending).into(), |counts| counts.pending);
+        self.jobs.values().map(|live| of(&live.whole.job)).sum()
     }
 
     /// How many attempts hold resources.

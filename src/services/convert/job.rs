@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::logs::{LogPart, LogQuery};
 use crate::model::gang::Rank;
 use crate::model::ids::JobId;
-use crate::model::info::{Listing, Page, Pruned, Submitted};
+use crate::model::info::{Listing, Page, ProcessInfo, Pruned, Submitted};
 use crate::model::job::{Attempt, Counts, Job, Usage};
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
@@ -110,9 +110,18 @@ impl TryFrom<proto::Job> for Job {
 }
 
 impl From<Attempt> for proto::Attempt {
-    fn from(Attempt { state, exit_code, reason, started_at, ended_at, log_offset, ranks }: Attempt) -> Self {
+    fn from(Attempt { state, exit_code, reason, started_at, ended_at, log_offset, ranks, gpus }: Attempt) -> Self {
         let (started_at, ended_at) = (started_at.as_micros(), ended_at.map(Timestamp::as_micros));
-        Self { state: state.as_str().into(), exit_code, reason, started_at, ended_at, log_offset, ranks: each(ranks) }
+        Self {
+            state: state.as_str().into(),
+            exit_code,
+            reason,
+            started_at,
+            ended_at,
+            log_offset,
+            gpus,
+            ranks: each(ranks),
+        }
     }
 }
 
@@ -120,10 +129,31 @@ impl TryFrom<proto::Attempt> for Attempt {
     type Error = Error;
 
     fn try_from(
-        proto::Attempt { state, exit_code, reason, started_at, ended_at, log_offset, ranks }: proto::Attempt,
+        proto::Attempt { state, exit_code, reason, started_at, ended_at, log_offset, ranks, gpus }: proto::Attempt,
     ) -> Result<Self> {
         let (started_at, ended_at) = (Timestamp::from_micros(started_at), ended_at.map(Timestamp::from_micros));
-        Ok(Self { state: state.parse()?, exit_code, reason, started_at, ended_at, log_offset, ranks: each(ranks) })
+        Ok(Self {
+            state: state.parse()?,
+            exit_code,
+            reason,
+            started_at,
+            ended_at,
+            log_offset,
+            gpus,
+            ranks: each(ranks),
+        })
+    }
+}
+
+impl From<ProcessInfo> for proto::ProcessInfo {
+    fn from(ProcessInfo { pid, depth, cpu_time, memory, command }: ProcessInfo) -> Self {
+        Self { pid, depth, cpu_time_us: micros(cpu_time), memory, command }
+    }
+}
+
+impl From<proto::ProcessInfo> for ProcessInfo {
+    fn from(proto::ProcessInfo { pid, depth, cpu_time_us, memory, command }: proto::ProcessInfo) -> Self {
+        Self { pid, depth, cpu_time: Duration::from_micros(cpu_time_us), memory, command }
     }
 }
 
@@ -180,10 +210,35 @@ impl TryFrom<proto::Page> for Page {
 
 impl From<Vec<Summary>> for proto::SummaryBatch {
     fn from(batch: Vec<Summary>) -> Self {
-        let wire = |Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members }| {
+        let wire = |Summary {
+                        id,
+                        member,
+                        name,
+                        state,
+                        reason,
+                        command,
+                        gpus,
+                        started_at,
+                        ended_at,
+                        members,
+                        submitted_at,
+                    }| {
             let (started_at, ended_at) = (started_at.map(Timestamp::as_micros), ended_at.map(Timestamp::as_micros));
             let (id, state, members) = (id.0, state.as_str().into(), members.map(|counts| (*counts).into()));
-            proto::Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members }
+            let submitted_at = submitted_at.as_micros();
+            proto::Summary {
+                id,
+                member,
+                name,
+                state,
+                reason,
+                command,
+                gpus,
+                started_at,
+                ended_at,
+                members,
+                submitted_at,
+            }
         };
         Self { jobs: batch.into_iter().map(wire).collect() }
     }
@@ -193,13 +248,24 @@ impl TryFrom<proto::SummaryBatch> for Vec<Summary> {
     type Error = Error;
 
     fn try_from(batch: proto::SummaryBatch) -> Result<Self> {
-        let read =
-            |proto::Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members }| {
-                let (started_at, ended_at) =
-                    (started_at.map(Timestamp::from_micros), ended_at.map(Timestamp::from_micros));
-                let (id, state, members) = (JobId(id), state.parse()?, members.map(|counts| Box::new(counts.into())));
-                Ok(Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members })
-            };
+        let read = |proto::Summary {
+                        id,
+                        member,
+                        name,
+                        state,
+                        reason,
+                        command,
+                        gpus,
+                        started_at,
+                        ended_at,
+                        members,
+                        submitted_at,
+                    }| {
+            let (started_at, ended_at) = (started_at.map(Timestamp::from_micros), ended_at.map(Timestamp::from_micros));
+            let (id, state, members) = (JobId(id), state.parse()?, members.map(|counts| Box::new(counts.into())));
+            let submitted_at = Timestamp::from_micros(submitted_at);
+            Ok(Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at })
+        };
         batch.jobs.into_iter().map(read).collect()
     }
 }

@@ -34,6 +34,8 @@ impl From<Info> for proto::Info {
             autostop,
             dashboard_url,
             ray,
+            api_url,
+            notices,
         }: Info,
     ) -> Self {
         Self {
@@ -57,6 +59,9 @@ impl From<Info> for proto::Info {
             events: each(events),
             autostop: Some(autostop.into()),
             dashboard_url,
+            api_url,
+            notices,
+            waiting: load.waiting,
             ray: ray.map(|RayCluster { address, python }| proto::RayCluster { address, python: bytes(python) }),
         }
     }
@@ -69,6 +74,7 @@ impl TryFrom<proto::Info> for Info {
         let load = Load {
             unfinished: info.unfinished,
             running: info.running,
+            waiting: info.waiting,
             paused: info.paused,
             free_cpus: amount(info.free_cpus)?,
             free_memory: info.free_memory,
@@ -87,6 +93,8 @@ impl TryFrom<proto::Info> for Info {
             events: each(info.events),
             autostop: info.autostop.unwrap_or_default().try_into()?,
             dashboard_url: info.dashboard_url,
+            api_url: info.api_url,
+            notices: info.notices,
             ray: info.ray.map(|ray| RayCluster { address: ray.address, python: OsText::from_bytes(ray.python) }),
         })
     }

@@ -111,8 +111,8 @@ impl From<ServiceStatus> for proto::ServiceStatus {
             resources: Some(status.resources.into()),
             scaling: Some(status.scaling.into()),
             balancing: status.balancing.to_string(),
-            created_at_us: status.created_at.as_micros(),
-            ready_at_us: status.ready_at.map(Timestamp::as_micros),
+            created_at: status.created_at.as_micros(),
+            ready_at: status.ready_at.map(Timestamp::as_micros),
         }
     }
 }
@@ -136,8 +136,8 @@ impl TryFrom<proto::ServiceStatus> for ServiceStatus {
             resources: status.resources.unwrap_or_default().try_into()?,
             scaling: status.scaling.unwrap_or_default().into(),
             balancing: status.balancing.parse()?,
-            created_at: Timestamp::from_micros(status.created_at_us),
-            ready_at: status.ready_at_us.map(Timestamp::from_micros),
+            created_at: Timestamp::from_micros(status.created_at),
+            ready_at: status.ready_at.map(Timestamp::from_micros),
         })
     }
 }
@@ -153,8 +153,8 @@ impl From<ReplicaStatus> for proto::ReplicaStatus {
             pid: replica.pid,
             port: replica.port.map(Into::into),
             used_by: replica.used_by,
-            launched_at_us: replica.launched_at.as_micros(),
-            ready_at_us: replica.ready_at.map(Timestamp::as_micros),
+            launched_at: replica.launched_at.as_micros(),
+            ready_at: replica.ready_at.map(Timestamp::as_micros),
         }
     }
 }
@@ -172,8 +172,8 @@ impl TryFrom<proto::ReplicaStatus> for ReplicaStatus {
             pid: replica.pid,
             port: replica.port.map(port).transpose()?,
             used_by: replica.used_by,
-            launched_at: Timestamp::from_micros(replica.launched_at_us),
-            ready_at: replica.ready_at_us.map(Timestamp::from_micros),
+            launched_at: Timestamp::from_micros(replica.launched_at),
+            ready_at: replica.ready_at.map(Timestamp::from_micros),
         })
     }
 }

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -68,6 +70,12 @@ int main(int argc, char **argv) {
         check(setresuid(geteuid(), geteuid(), geteuid()) == 0, "setresuid");
         dprintf(1, "%d\n", getpid());
         sleep(LIFETIME);
+    } else if (!strcmp(mode, "listen-to")) { /* SOCKET: prints the size of what it is greeted with */
+        struct sockaddr_un address = {AF_UNIX};
+        int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+        strncpy(address.sun_path, argument, sizeof address.sun_path - 1);
+        check(connect(fd, (void *)&address, sizeof address) == 0, "connect");
+        printf("%zd\n", read(fd, &address, sizeof address));
     } else if (!strcmp(mode, "join") && argc > 3) { /* CGROUP_PROCS PROGRAM... */
         write_pid(argument);
         check(execvp(argv[3], argv + 3) == 0, argv[3]);

@@ -70,6 +70,11 @@ pub fn compiled(source: &str) -> PathBuf {
     program
 }
 
+/// A size that the environment may raise.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
 pub fn skip(lack: impl Display) {
     assert!(std::env::var("HEADLET_TEST_STRICT").as_deref() != Ok("1"), "this test needs {lack}");
     // Unlike `eprintln!`, this is not captured.

@@ -77,7 +77,7 @@ impl Process {
                 .any(|file| self.read(file).windows(marker.len()).any(|part| part == marker))
     }
 
-    pub(super) fn signal(self, signal: Signal) {
+    pub fn signal(self, signal: Signal) {
         if self.is_alive() {
             let _ = kill(Pid::from_raw(self.pid), signal);
         }

@@ -112,6 +112,12 @@ impl Sandbox {
         self.root.file_name().and_then(OsStr::to_str).unwrap()
     }
 
+    /// How many cgroups there are beneath its own.
+    pub fn cgroups_within(&self) -> usize {
+        let entries = self.cgroup.iter().flat_map(|cgroup| fs::read_dir(&cgroup.path).unwrap().flatten());
+        entries.filter(|entry| entry.path().is_dir()).count()
+    }
+
     pub fn has_cgroup(&self) -> bool {
         self.cgroup.is_some()
     }

@@ -1,7 +1,7 @@
 //! Services, with real HTTP servers as their replicas.
 
 mod balancing;
-mod http;
+pub mod http;
 mod lifecycle;
 mod updates;
 
@@ -13,7 +13,7 @@ use crate::harness::*;
 static SERVER: LazyLock<PathBuf> = LazyLock::new(|| compiled("serve/server.c"));
 
 /// Writes `NAME.yaml`: a service whose replicas answer with `NAME` and their number.
-fn write_service(sandbox: &Sandbox, name: &str, fields: &str) -> String {
+pub fn write_service(sandbox: &Sandbox, name: &str, fields: &str) -> String {
     let probe = "{path: /health, initial_delay_seconds: 30, endpoint_probe_interval_seconds: 0.1, consecutive_failure_threshold_timeout: 600}";
     let probe = if fields.contains("readiness_probe") { String::new() } else { format!("readiness_probe: {probe}, ") };
     let run = format!("(setsid fixture linger helper-$HEADLET_REPLICA_ID &); exec {} {name}", SERVER.display());

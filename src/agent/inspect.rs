@@ -1,0 +1,54 @@
+//! The handle's calls that look more closely at jobs.
+
+use super::Agent;
+use crate::actors::store::{FindNamed, ReadLatest, ReadTimeline};
+use crate::actors::{ask, unblock};
+use crate::error::{Error, Result};
+use crate::metrics::Metrics;
+use crate::model::ids::{JobId, JobRef};
+use crate::model::info::{Filter, ProcessInfo};
+use crate::model::job::Job;
+use crate::model::limits;
+use crate::model::summary::Summary;
+use crate::model::text::some_of;
+use crate::model::time::Timestamp;
+use crate::process::tree;
+
+impl Agent {
+    /// The unfinished job with this name, or else the newest that had it.
+    pub async fn find(&self, name: &str) -> Result<JobId> {
+        match &ask(&self.0.store, |reply| FindNamed { name: name.into(), reply }).await?[..] {
+            [] => Err(Error::invalid(format_args!(
+                "no job has the id or name {name:?}; `headlet queue --all` lists them"
+            ))),
+            [only] => Ok(only.id),
+            several => {
+                let ids = some_of(several.iter().map(|job| job.id));
+                Err(Error::invalid(format_args!("several unfinished jobs are named {name:?} ({ids}); use an id")))
+            }
+        }
+    }
+
+    /// A running job's processes on this machine, each before its children.
+    pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
+        let worker = self.job(job).await?.worker_pid;
+        unblock(move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default()).await
+    }
+
+    pub(crate) async fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {
+        let mut found = ask(&self.0.store, |reply| ReadLatest { filter, before, limit, reply }).await?;
+        for stored in found.iter_mut().filter(|stored| !stored.state.is_final()) {
+            self.0.view.job(stored.reference()).inspect(|live| *stored = live.into());
+        }
+        Ok(found)
+    }
+
+    pub(crate) async fn ran_since(&self, since: Timestamp, limit: usize) -> Result<Vec<Job>> {
+        let stored = ask(&self.0.store, |reply| ReadTimeline { since, limit, reply }).await?;
+        Ok(stored.into_iter().map(|job| self.0.view.freshen(job)).collect())
+    }
+
+    pub(crate) fn metrics(&self) -> &Metrics {
+        &self.0.view.metrics
+    }
+}

@@ -1,0 +1,148 @@
+//! `headlet doctor`.
+
+use std::path::Path;
+
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::daemon::Flags;
+use super::output::{Fields, Outcome};
+use super::session::Session;
+use crate::model::fit::Cluster;
+use crate::model::ids::WorkerName;
+use crate::model::text::counted;
+use crate::model::units::{GIB, format_size};
+use crate::process::cgroup;
+use crate::process::identity::Process;
+use crate::{Capacity, Containment, Result, machine, random, ray};
+
+const FILES_WANTED: u64 = 8192;
+const WATCHES_WANTED: u64 = 8192;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  headlet doctor")]
+pub struct Args {}
+
+/// What applies here, and how it could be better.
+type Finding = (String, Option<&'static str>);
+
+/// With no agent running, it speaks of the one that a command would start.
+pub async fn run(session: &Session, _: Args) -> Outcome {
+    let mut settings = Flags::remembered(&session.home).settings()?;
+    let info = session.info_if_running().await?;
+    let has_cgroups = info.as_ref().map_or_else(
+        || settings.cgroups != Some(false) && cgroup::writable_parent(WorkerName(random::bits())).is_some(),
+        |info| info.containment == Containment::Cgroup,
+    );
+    let capacity = info.as_ref().map_or_else(|| machine::capacity(&settings), |info| info.capacity.clone());
+    if let Some(ray) = info.as_ref().and_then(|info| info.ray.clone()) {
+        (settings.ray, settings.ray_python) = (Some(ray.address), Some(ray.python.as_path().into()));
+    }
+    let cluster =
+        settings.ray.as_ref().map(|address| ray::link(address, &settings, &session.home).and_then(ray::survey));
+    let agent = info.as_ref().map_or("not running; the first command that needs one starts it".into(), |info| {
+        format!("version {}, pid {}", info.version, info.pid)
+    });
+    let is_stale = info.as_ref().is_some_and(|info| info.version != env!("CARGO_PKG_VERSION"));
+    let mut fields = Fields::default();
+    for (name, (finding, advice)) in [
+        (
+            "agent",
+            (
+                agent,
+                is_stale.then_some(
+                    "it is another version than this command; `headlet shutdown` replaces it, and jobs go on",
+                ),
+            ),
+        ),
+        ("containment", containment(has_cgroups)),
+        ("kernel", kernel()),
+        ("resources", resources(&capacity)),
+        ("ray", on_ray(cluster)),
+        ("state", state(session.home.path())),
+        ("limits", limits()),
+    ] {
+        fields.add(name, finding);
+        fields.maybe("", advice.map(|advice| format!("-> {advice}")));
+    }
+    fields.list("notices", info.iter().flat_map(|info| info.notices.iter().chain(&info.load.storage_problem)));
+    fields.print()
+}
+
+fn containment(has_cgroups: bool) -> Finding {
+    match has_cgroups {
+        true => ("subreapers and cgroups: even what a job starts under sudo is ended".into(), None),
+        false => (
+            "subreapers: every process of a job is ended, unless it has become another user's".into(),
+            Some(
+                "for cgroups too, run the agent from the systemd unit, or under `systemd-run --user --scope -p Delegate=yes`",
+            ),
+        ),
+    }
+}
+
+fn kernel() -> Finding {
+    let has_pidfds = Process::open_if(std::process::id() as i32, |_| true).is_some_and(|me| me.pidfd().is_some());
+    match (has_pidfds, Path::new("/proc/thread-self/children").exists()) {
+        (true, true) => ("has pidfds, and lists each process's children".into(), None),
+        (false, _) => ("has no pidfds, so some ends are polled for".into(), Some("Linux 5.3 or later has them")),
+        (_, false) => (
+            "does not list children, so a cancel reads the whole process table".into(),
+            Some("a kernel with CONFIG_PROC_CHILDREN does"),
+        ),
+    }
+}
+
+fn resources(capacity: &Capacity) -> Finding {
+    let has_devices = Path::new("/dev/nvidiactl").exists();
+    let advice = match (capacity.gpus.is_empty(), has_devices) {
+        (true, true) => Some(
+            "there is an NVIDIA device, but no GPU was found: check `nvidia-smi`, or declare them with `headlet agent --gpus 0,1`",
+        ),
+        (true, false) => {
+            Some("if it has GPUs that NVIDIA's driver does not report, declare them with `headlet agent --gpus 0,1`")
+        }
+        _ => None,
+    };
+    (format!("{capacity}"), advice)
+}
+
+fn on_ray(cluster: Option<Result<Cluster>>) -> Finding {
+    match cluster {
+        None => ("none, so jobs have one node".into(), Some("for more, start the agent with `--ray ADDRESS`")),
+        Some(Ok(cluster)) => (counted(cluster.nodes.len(), "node"), None),
+        Some(Err(error)) => (
+            error.to_string(),
+            Some("check `ray status`, and that ray_python is a Python with the cluster's version of Ray"),
+        ),
+    }
+}
+
+fn state(home: &Path) -> Finding {
+    let nearest = home.ancestors().find(|folder| folder.exists()).unwrap_or(home);
+    let free = nix::sys::statvfs::statvfs(nearest)
+        .map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+    let advice = match () {
+        () if machine::is_on_nfs(nearest) => Some("it is on NFS; set HEADLET_HOME to a folder on a local disk"),
+        () if free < GIB => Some("logs and snapshots go there; `headlet prune` frees space, and HEADLET_HOME moves it"),
+        () => None,
+    };
+    (format!("{}, with {} free", home.display(), format_size(free)), advice)
+}
+
+fn limits() -> Finding {
+    let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(_, hard)| hard);
+    let watches = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")
+        .ok()
+        .and_then(|text| text.trim().parse().ok())
+        .unwrap_or(0);
+    let advice = match () {
+        () if files < FILES_WANTED => {
+            Some("each running job and each client takes an open file; raise the hard limit (`ulimit -Hn`)")
+        }
+        () if watches < WATCHES_WANTED => {
+            Some("logs are polled once the watches run out; raise fs.inotify.max_user_watches")
+        }
+        () => None,
+    };
+    (format!("{files} open files, {watches} inotify watches"), advice)
+}

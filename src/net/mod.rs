@@ -1,0 +1,35 @@
+//! What every listener needs.
+
+mod port;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+pub mod tls;
+mod token;
+
+use std::io;
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub use self::port::{Pass, Port};
+pub use self::token::{TOKEN_VARIABLE, Token};
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// A connection of any kind.
+pub type Socket = Box<dyn Duplex>;
+
+/// Out of descriptors, `accept` fails at once, again and again.
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+/// The connections that a listener accepts, through its failures.
+pub fn accepted<C>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = C> {
+    attempts.filter_map(|attempt| async move {
+        if let Err(error) = &attempt {
+            tracing::warn!(%error, "cannot accept a client");
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+        }
+        attempt.ok()
+    })
+}

@@ -1,0 +1,53 @@
+//! Queries from the newest job backwards, and by name.
+
+use rusqlite::params;
+
+use super::Database;
+use super::read::{condition, key};
+use crate::error::Result;
+use crate::model::ids::JobId;
+use crate::model::info::Filter;
+use crate::model::job::{Job, JobKind};
+use crate::model::plan::Row;
+use crate::model::summary::Summary;
+use crate::model::time::Timestamp;
+
+/// How many jobs with one name are enough to show that it is ambiguous.
+const NAMESAKES: usize = 10;
+
+impl Database {
+    /// The jobs before this id, the newest first.
+    pub fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {
+        let sql = format!("SELECT summary FROM jobs WHERE {} id < ? ORDER BY id DESC LIMIT ?", condition(filter));
+        self.select(&sql, params![key(before), limit])
+    }
+
+    /// The unfinished jobs with this name, or else the newest.
+    pub fn named(&self, name: &str) -> Result<Vec<Summary>> {
+        let sql = "SELECT summary FROM jobs WHERE name = ? ORDER BY standing != 0, id DESC LIMIT ?";
+        let mut found: Vec<Summary> = self.select(sql, params![name, NAMESAKES])?;
+        found.truncate(found.iter().filter(|job| !job.state.is_final()).count().max(1));
+        Ok(found)
+    }
+
+    /// Up to `limit` jobs and members that ran at some time since then, from among the newest.
+    pub fn ran_since(&self, since: Timestamp, limit: usize) -> Result<Vec<Job>> {
+        let (mut found, has_run) =
+            (Vec::new(), |job: &Job| job.started_at.is_some() && job.ended_at.is_none_or(|end| end >= since));
+        let mut wholes = self.rows(Filter::Unfinished, JobId(0), limit)?;
+        wholes
+            .extend(self.select::<Row>("SELECT row FROM jobs WHERE standing != 0 ORDER BY id DESC LIMIT ?", [limit])?);
+        for whole in wholes.into_iter().map(|row| row.job).filter(has_run) {
+            let room = limit.saturating_sub(found.len());
+            if whole.kind == JobKind::Single {
+                found.extend((room > 0).then_some(whole));
+                continue;
+            }
+            let sql = "SELECT row FROM members WHERE id = ? ORDER BY member DESC LIMIT ?";
+            found.extend(
+                self.select::<Row>(sql, params![key(whole.id), room])?.into_iter().map(|row| row.job).filter(has_run),
+            );
+        }
+        Ok(found)
+    }
+}
