@@ -18,6 +18,8 @@ mod damage;
 #[cfg(feature = "dashboard")]
 mod dashboard;
 mod dependencies;
+#[cfg(all(feature = "dashboard", feature = "skypilot"))]
+mod docs;
 mod faults;
 mod fit;
 mod gangs;
