@@ -4,6 +4,7 @@ The head shares the tests' namespaces. Each other node has its own network, proc
 and sees an empty folder where the head keeps its files.
 """
 
+import contextlib
 import json
 import os
 import secrets
@@ -25,11 +26,11 @@ BRIDGE = "bridge0"
 # Current releases want the same one on every node.
 TOKEN = secrets.token_hex(32)
 
-# A dead node is noticed in seconds, and no worker starts before it is needed.
+# A closed port is noticed in seconds, a node that is only slow is not given up, and no worker starts unasked.
 RAY_SETTINGS = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
-    "RAY_health_check_timeout_ms": "4000",
+    "RAY_health_check_timeout_ms": "60000",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
@@ -110,8 +111,12 @@ class Node:
         return process
 
     def leave(self) -> None:
-        self.daemon.kill()
+        # Plugged in, so that Ray sees its connections close.
+        ip(f"link set dev {self.name} master {BRIDGE}")
+        with contextlib.suppress(ValueError):
+            self.kill_raylet()
         until(f"Ray has noticed that {self.name} is gone", lambda: not self.is_in_ray())
+        self.daemon.kill()
 
 
 class Cluster:
