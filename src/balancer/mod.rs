@@ -65,7 +65,7 @@ async fn accept(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Resu
 }
 
 async fn converse(client: TcpStream, rotation: Arc<Rotation>) -> std::io::Result<()> {
-    client.set_nodelay(true)?;
+    crate::net::tune(&client)?;
     let origin = headers::address_value(client.peer_addr()?.ip());
     let forward =
         hyper::service::service_fn(move |request| proxy::forward(request, Arc::clone(&rotation), origin.clone()));

@@ -95,9 +95,7 @@ pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
     let lock = session.home.open_private("agent.lock")?;
     let stopped = move || match agent {
         Some(agent) => {
-            while agent.is_alive() {
-                Process::wait_for_any([&agent].into_iter(), Duration::from_secs(60));
-            }
+            agent.wait(None);
             Ok(())
         }
         // An embedded agent's process goes on, and all that shows of its end is its lock.

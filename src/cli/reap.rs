@@ -9,7 +9,7 @@ use crate::process::watch::{self, Watch};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "With SKYPILOT_SUBPROCESS_DAEMON_KILL_PG=1, a process that leads its group is ended by group.\n\nExample:\n  train.py & headlet reap --parent-pid $$ --proc-pid $!"
+    after_help = "With SKYPILOT_SUBPROCESS_DAEMON_KILL_PG=1, a process that leads its group is ended by group.\n\nExample:\n  python train.py &\n  headlet reap --parent-pid $$ --proc-pid $!"
 )]
 pub struct Args {
     /// The process whose end also ends the tree

@@ -10,7 +10,7 @@ use super::Client;
 use super::connection::Connection;
 use crate::error::{Doing, Error, Result};
 use crate::home::env_path;
-use crate::net::{Socket, TOKEN_VARIABLE, tls};
+use crate::net::{Socket, TOKEN_VARIABLE, tls, tune};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -59,7 +59,7 @@ impl Remote {
             return Err(Error::invalid(format_args!("{} would send the token in the clear; use https://", self.url)));
         }
         let socket = TcpStream::connect(&addresses[..]).await.map_err(unreachable)?;
-        socket.set_nodelay(true).map_err(unreachable)?;
+        tune(&socket).map_err(unreachable)?;
         if is_secure { tls::connect(socket, host, self.authority.as_deref()).await } else { Ok(Box::new(socket)) }
     }
 }

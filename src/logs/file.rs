@@ -12,16 +12,19 @@ use rustix::io::{ReadWriteFlags, preadv2};
 use crate::error::Error;
 
 const PIECE: u64 = 256 * 1024;
+const HEAD: u64 = 64;
 
 /// A log that may not exist yet, and reads as empty until it does.
 pub struct LogFile {
     path: PathBuf,
     file: Option<Arc<File>>,
+    /// Its size and its first bytes, when it was last checked for truncation.
+    seen: (u64, Bytes),
 }
 
 impl LogFile {
     pub fn at(path: PathBuf) -> Self {
-        Self { path, file: None }
+        Self { path, file: None, seen: (0, Bytes::new()) }
     }
 
     pub fn path(&self) -> &Path {
@@ -36,6 +39,15 @@ impl LogFile {
             };
         }
         self.file.as_ref().map_or(Ok(0), |file| Ok(file.metadata()?.len()))
+    }
+
+    /// Whether all that it holds is new since the last call, as after `echo >/dev/stdout`. It may
+    /// have grown past its old size again, and then only its first bytes tell.
+    pub async fn was_truncated(&mut self) -> io::Result<bool> {
+        let size = self.size()?;
+        let head = if size == 0 { Bytes::new() } else { self.read(0, size.min(HEAD)).await? };
+        let (old_size, old_head) = std::mem::replace(&mut self.seen, (size, head));
+        Ok(size < old_size || !self.seen.1.starts_with(&old_head))
     }
 
     pub fn unreadable(&self, error: &io::Error) -> Error {

@@ -108,13 +108,8 @@ impl Reader {
         let (mut file, mut over) = (LogFile::at(path), pin!(over));
         // Subscribing before reading leaves no gap in which a write could be missed.
         let mut subscription = self.changes.subscribe(file.path());
-        let mut largest = 0;
         let ended = loop {
-            // `echo >/dev/stdout` truncates a log, and what follows is new.
-            if file.size().is_ok_and(|size| size < largest) {
-                self.position = self.base;
-            }
-            largest = self.catch_up(&mut file, None).await?;
+            self.keep_up(&mut file).await?;
             tokio::select! {
                 biased;
                 ended = &mut over => break ended?,
@@ -124,9 +119,16 @@ impl Reader {
                 subscription = self.changes.subscribe(file.path());
             }
         };
-        let size = self.catch_up(&mut file, None).await?;
+        let size = self.keep_up(&mut file).await?;
         self.base += size;
         Ok(ended)
+    }
+
+    async fn keep_up(&mut self, file: &mut LogFile) -> Result<u64> {
+        if file.was_truncated().await.map_err(|error| file.unreadable(&error))? {
+            self.position = self.base;
+        }
+        self.catch_up(file, None).await
     }
 
     /// Returns the size of the file.

@@ -57,8 +57,8 @@ impl Span {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
         let (first, last, step) = (first?, last?, step?);
-        let overshoot = last.checked_sub(first)?.checked_rem(step)?;
-        Some(Self { first, last: last - overshoot, step })
+        let last = last - last.checked_sub(first)?.checked_rem(step)?;
+        Some(Self { first, last, step: if first == last { 1 } else { step } })
     }
 }
 

@@ -73,6 +73,9 @@ pub struct Run {
     /// The pool's worker whose resources it uses.
     #[serde(default)]
     pub host: Option<JobId>,
+    /// Its callback has heard that it runs. A worker says so again to each agent that adopts it.
+    #[serde(default)]
+    pub is_announced: bool,
 }
 
 /// An order to end a task.

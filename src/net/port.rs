@@ -75,7 +75,7 @@ impl Port {
                 Arc::new(Pass { token: token.clone(), is_secure: tls.is_some(), was_shown: AtomicBool::new(false) });
             let shown = Arc::clone(&pass);
             let talk = async move {
-                caller.set_nodelay(true)?;
+                super::tune(&caller)?;
                 let socket = match tls {
                     Some(tls) => tls.accept(caller).await?,
                     None => Box::new(caller),

@@ -1,7 +1,7 @@
 //! Holding on to a process in a way that a reused pid cannot fool.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use procfs::FromRead;
@@ -101,6 +101,14 @@ impl Process {
     /// Becomes readable when the process ends.
     pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
         self.pidfd.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Sleeps until it has ended, or until the deadline.
+    pub fn wait(&self, deadline: Option<Instant>) {
+        let left = || deadline.map_or(Some(Duration::from_secs(60)), |at| at.checked_duration_since(Instant::now()));
+        while let Some(left) = left().filter(|_| self.is_alive()) {
+            Self::wait_for_any([self].into_iter(), left);
+        }
     }
 
     /// Sleeps until one of these may have ended, or for `timeout`.

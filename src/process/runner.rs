@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::ending::{Ending, JobGroup};
@@ -57,9 +57,9 @@ fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::
     nix::unistd::setsid()?;
     nix::sys::prctl::set_child_subreaper(true)?;
     nix::sys::prctl::set_name(c"headlet-runner")?;
+    sys::ignore_closed_pipes();
     for calls in 1.. {
-        // As in any Rust program, a closed pipe is an error and not a death.
-        SigSet::from(Signal::SIGPIPE).thread_set_mask()?;
+        sys::unblock_signals()?;
         let (call, log): (Call, Option<OsText>) = protocol::receive(socket)?;
         // A request must still run when the disk is full, if only without a log.
         if let Some(Ok(log)) = log.map(|path| super::run::open_log(path.as_path())) {

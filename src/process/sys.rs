@@ -231,3 +231,10 @@ pub fn drop_stdio() -> io::Result<()> {
 pub fn unblock_signals() -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
+
+/// Makes a closed pipe an error and not a death, as in any Rust program. `Command` undoes this in
+/// its children, whereas it would pass on a blocked SIGPIPE.
+pub fn ignore_closed_pipes() {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}

@@ -97,7 +97,10 @@ impl Server {
         loop {
             let callers =
                 accepted(UnixListenerStream::new(tokio::net::UnixListener::from_std(listener).doing("listen")?));
-            let talk = |caller| ready(drop(tokio::spawn(self.clone().converse(Box::new(caller), None))));
+            let talk = |caller| {
+                tokio::spawn(self.clone().converse(Box::new(caller), None));
+                ready(())
+            };
             let replaced = async {
                 deleted(self.agent.changes(), &path).await;
                 match home::listen(&path) {

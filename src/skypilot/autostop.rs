@@ -47,6 +47,7 @@ pub(super) async fn run(skylet: Skylet) {
         (lent, was_stopping) = (stored, false);
         tokio::select! {
             () = folder.changed() => {}
+            () = tokio::time::sleep(RETRY_AFTER), if lent.is_err() => {}
             Some(call) = calls.recv() => match (call, config) {
                 (ToLender::Stop(reply), Some(config)) => {
                     was_stopping = true;

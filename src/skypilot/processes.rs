@@ -75,11 +75,7 @@ pub fn end(job: &SkyJob, driver: Option<&Driver>, grace: Duration) {
         }
         let watched: Vec<Process> = found.iter().take(WATCHED).filter_map(|id| Process::open(*id)).collect();
         let until = Instant::now() + left.unwrap_or(LOOK_EVERY).min(LOOK_EVERY);
-        while let (Some(alive), Some(left)) =
-            (watched.iter().find(|process| process.is_alive()), until.checked_duration_since(Instant::now()))
-        {
-            Process::wait_for_any([alive].into_iter(), left);
-        }
+        watched.iter().for_each(|process| process.wait(Some(until)));
     }
 }
 

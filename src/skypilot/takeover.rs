@@ -67,7 +67,7 @@ pub fn take(node: &Node, port: u16) -> Result<Vec<TcpListener>> {
     let skylets = python_skylets(node);
     // On Kubernetes, TERM would run the preemption hooks.
     skylets.iter().for_each(|skylet| skylet.signal(Signal::SIGKILL));
-    skylets.iter().for_each(|skylet| Process::wait_for_any([skylet].into_iter(), DEATH_PATIENCE));
+    skylets.iter().for_each(|skylet| skylet.wait(Some(Instant::now() + DEATH_PATIENCE)));
     let taken = listen(port).and_then(|(listeners, port)| {
         let files = [("pid", std::process::id()), ("port", port.into()), ("version", node.runtime.version())];
         std::fs::create_dir_all(&node.state).doing(format_args!("create {}", node.state.display()))?;

@@ -9,6 +9,7 @@ mod write;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
@@ -23,6 +24,8 @@ use crate::machine;
 
 /// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
 const RESERVE_BYTES: usize = 256 * 1024;
+/// How long a commit waits for an outside writer.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the agent keeps besides jobs.
 #[derive(Debug, Clone, Copy)]
@@ -50,6 +53,7 @@ pub struct Database {
     connection: Connection,
     home: Home,
     has_reserve: bool,
+    log_holds_secrets: bool,
     tally: Tally,
     tally_file: TallyFile,
     /// What the user must be told, if commits were lost.
@@ -63,6 +67,7 @@ impl Database {
         std::fs::File::options().create(true).append(true).mode(0o600).open(&path).doing(&action)?;
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let mut connection = Connection::open_with_flags(&path, flags).doing(&action)?;
+        connection.busy_timeout(LOCK_PATIENCE).doing(&action)?;
         // Closing would otherwise fold the write-ahead log into a file that we may have to refuse.
         let no_checkpoint = rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
         connection.set_db_config(no_checkpoint, true).doing(&action)?;
@@ -85,7 +90,15 @@ impl Database {
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
         connection.set_prepared_statement_cache_capacity(32);
         let tally = Tally { commits: stored.max(tally.commits), ..tally };
-        let mut database = Self { connection, home: home.clone(), has_reserve: false, tally, tally_file, loss };
+        let mut database = Self {
+            connection,
+            home: home.clone(),
+            has_reserve: false,
+            log_holds_secrets: false,
+            tally,
+            tally_file,
+            loss,
+        };
         if database.loss.is_some() {
             database.set(
                 Setting::HighestPrunedId,
@@ -134,9 +147,21 @@ impl Database {
             let _ = std::fs::remove_file(self.reserve());
             self.has_reserve = false;
             // After a checkpoint the log is written from its start again, in blocks it already has.
-            let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(restart)");
+            let _ = self.checkpoint("restart");
             attempt(&self.connection)
         })
+    }
+
+    /// Never waits for an outside reader, such as a backup, since every commit would wait behind it.
+    fn checkpoint(&self, mode: &str) -> rusqlite::Result<()> {
+        self.connection.busy_timeout(Duration::ZERO)?;
+        let was_blocked = self.connection.query_row(&format!("PRAGMA wal_checkpoint({mode})"), [], |row| row.get(0));
+        self.connection.busy_timeout(LOCK_PATIENCE)?;
+        // SQLite reports that as a row, and not as an error.
+        match was_blocked? {
+            true => Err(rusqlite::Error::SqliteFailure(rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_BUSY), None)),
+            false => Ok(()),
+        }
     }
 
     fn action(&self, verb: &str) -> String {

@@ -57,16 +57,19 @@ impl Database {
         crash::point("after-commit");
         self.tally = tally;
         self.tally_file.write(tally);
-        if erased {
+        if erased || self.log_holds_secrets {
             self.forget_erased_pages();
         }
         Ok(duplicates)
     }
 
     /// Earlier copies of what was erased are still in the write-ahead log.
-    fn forget_erased_pages(&self) {
-        if let Err(error) = self.connection.execute_batch("PRAGMA wal_checkpoint(truncate)") {
-            tracing::warn!(%error, "erased secrets stay in the write-ahead log until it is next reused");
+    fn forget_erased_pages(&mut self) {
+        let was_known = std::mem::replace(&mut self.log_holds_secrets, true);
+        match self.checkpoint("truncate") {
+            Ok(()) => self.log_holds_secrets = false,
+            Err(_) if was_known => {}
+            Err(error) => tracing::warn!(%error, "erased secrets stay in the write-ahead log until a later commit"),
         }
     }
 

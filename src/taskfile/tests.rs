@@ -232,3 +232,9 @@ fn real_files_are_understood_or_refused_for_a_reason() {
     }
     assert!(understood > 0);
 }
+
+#[test]
+fn awkward_values_reach_a_probes_body_exactly() {
+    let yaml = "envs: {P: \"a\\\"b\\n\"}\nservice: {readiness_probe: {path: /, post_data: {q: $P}}}\nrun: x\n";
+    assert_eq!(file(yaml).service.unwrap().probe.body.as_deref(), Some(r#"{"q":"a\"b\n"}"#));
+}

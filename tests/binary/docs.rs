@@ -16,13 +16,16 @@ fn commands_work(page: &str) {
     // The reader's own programs. One seed fails, so that there is something to retry.
     let stand_in = r#"[ "$HEADLET_ARRAY_INDEX" != 3 ]"#;
     ["python", "torchrun"].iter().for_each(|name| drop(sandbox.write_program(&format!("../bin/{name}"), stand_in)));
-    let setup = format!("cp -r {}/examples . && cp examples/pool.yaml . && cp examples/service.yaml llm.yaml && echo 'run: python train.py' > task.yaml", env!("CARGO_MANIFEST_DIR"));
+    let setup = format!(
+        "cp -r {}/examples . && cp examples/pool.yaml . && cp examples/service.yaml llm.yaml && echo 'run: python train.py' > task.yaml",
+        env!("CARGO_MANIFEST_DIR")
+    );
     sandbox.shell(&format!("set -e; {setup}\n{}", blocks(page, "sh"))).ok();
 
     // `--help` is acted on once the words before it have been accepted.
     let checks = r#"headlet() { local words=(); for word; do [ "$word" = -- ] && break; words+=("$word"); done; command headlet "${words[@]}" --help; }"#;
     for line in blocks(page, "console").replace("\\\n", "").lines().filter(|line| line.starts_with("headlet ")) {
-        assert_contains(&sandbox.shell(&format!("{checks}\n{line}")).ok(), "Usage:");
+        assert_contains(&sandbox.shell(&format!("{checks}\n{line}\nwait")).ok(), "Usage:");
     }
 }
 

@@ -105,17 +105,22 @@ impl Trial<'_> {
             .filter(|it| it.stat().is_some_and(|stat| stat.comm == "headlet-worker"))
             .collect();
         let worker = workers.get(choice % workers.len().max(1)).copied();
-        let freeze = |process: Process| {
+        let kill = |process: Process, name| {
+            process.signal(Signal::SIGKILL);
+            name
+        };
+        let freeze = |process: Process, name| {
             process.signal(Signal::SIGSTOP);
             std::thread::sleep(Duration::from_millis(choice as u64 % 30));
             process.signal(Signal::SIGCONT);
+            name
         };
         let name = match (fault, worker) {
-            (0, Some(worker)) => Some(worker.signal(Signal::SIGKILL)).and(Some("worker killed")),
-            (1, Some(worker)) => Some(freeze(worker)).and(Some("worker stopped")),
-            (2, _) => Some(freeze(agent)).and(Some("agent stopped")),
+            (0, Some(worker)) => Some(kill(worker, "worker killed")),
+            (1, Some(worker)) => Some(freeze(worker, "worker stopped")),
+            (2, _) => Some(freeze(agent, "agent stopped")),
             (3, _) => submits.pop().map(|_| "client killed"),
-            (4, _) => submits.last().map(|(_, client)| freeze(client.process())).and(Some("client stopped")),
+            (4, _) => submits.last().map(|(_, client)| freeze(client.process(), "client stopped")),
             _ => None,
         };
         name.into_iter().for_each(|name| self.count(name));

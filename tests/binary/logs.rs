@@ -27,6 +27,15 @@ fn each_frame_of_a_progress_bar_reaches_the_follower() {
 }
 
 #[test]
+fn a_follower_misses_nothing_of_a_log_that_was_truncated_and_has_grown_again() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.start(&["run", "-c", "echo short; fixture await go; echo a longer message > /dev/stderr"]);
+    run.await_output("short\n");
+    sandbox.release("go");
+    assert_eq!(run.finish().ok(), "short\na longer message\n");
+}
+
+#[test]
 fn a_huge_line_passes_whole_in_bounded_memory() {
     const SIZE: u64 = 200 << 20;
     let sandbox = Sandbox::new();

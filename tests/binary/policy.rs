@@ -53,3 +53,10 @@ fn a_policy_that_crashes_babbles_or_hangs_refuses() {
         assert_eq!(sandbox.jobs(), json!([]));
     }
 }
+
+#[test]
+fn a_program_that_a_handler_starts_dies_of_a_closed_pipe() {
+    let sandbox = with_policy("yes | head -1 >/dev/null; echo ${PIPESTATUS[0]} > code");
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    assert_eq!(sandbox.read("code"), "141\n");
+}

@@ -50,3 +50,16 @@ fn a_rerun_needs_its_secrets_again() {
     sandbox.headlet(&["rerun", "1", "--secret", "TOKEN=second"]).ok();
     assert_eq!(sandbox.headlet(&["logs", "2", "--follow"]).ok(), "second\n");
 }
+
+#[test]
+fn an_outside_reader_only_puts_off_the_erasing() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    let reader = rusqlite::Connection::open(sandbox.state().join("headlet.db")).unwrap();
+    reader.execute_batch("BEGIN; SELECT count(*) FROM jobs").unwrap();
+    sandbox.headlet(&["run", "--secret", &format!("TOKEN={SECRET}"), "--", "true"]).ok();
+    assert!(sandbox.agent_log().contains("erased secrets stay"));
+    drop(reader);
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    assert!(sandbox.shell(&format!("grep -rl {SECRET} $HEADLET_HOME")).stdout.is_empty());
+}

@@ -168,6 +168,17 @@ fn parallel_tasks_run_together_and_one_cancel_ends_them() {
 }
 
 #[test]
+fn a_restart_repeats_no_callback() {
+    let sandbox = with_task("event_callback: echo $JOB_STATUS >> ~/../work/events\nrun: fixture linger main\n");
+    let id = sandbox.submit(&["task.yaml"]);
+    sandbox.await_text("events", "STARTING\nSTARTED\n");
+    sandbox.shut_down();
+    sandbox.await_job(&id, |job| job["pid"].is_number());
+    sandbox.headlet(&["cancel", &id]).ok();
+    sandbox.await_text("events", "STARTING\nSTARTED\nCANCELLING\nCANCELLED\n");
+}
+
+#[test]
 fn the_event_callback_hears_each_change_in_order() {
     let sandbox = with_task("event_callback: echo $JOB_ID $JOB_STATUS >> ~/../work/events\nrun: 'true'\n");
     sandbox.headlet(&["run", "task.yaml"]).ok();

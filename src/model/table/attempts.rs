@@ -100,7 +100,7 @@ impl Table {
             job.attempts.push(Attempt { state, started_at: now.wall, gpus: gpus.clone(), ..Attempt::default() });
             job.started_at.get_or_insert(now.wall);
             (job.state, job.reason, job.retry_at, job.gpus, job.ranks) = (state, reason, None, gpus, Vec::new());
-            member.run = Some(Run { grant, worker: None, cancel: None, host });
+            member.run = Some(Run { grant, worker: None, cancel: None, host, is_announced: false });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
             self.effects.push(Effect::Start(attempt));
@@ -150,8 +150,12 @@ impl Table {
         let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
         let waited = self.member(id, index).is_some_and(|member| member.job.state == JobState::Pending);
         let is_placed = waited && progress.phase != Phase::Place;
-        let current = self.change_attempt(attempt, is_placed, |member| {
+        let run = self.member(id, index).and_then(|member| member.run.as_ref());
+        let announces =
+            progress.phase == Phase::Run && self.has_callback(attempt) && run.is_some_and(|run| !run.is_announced);
+        let current = self.change_attempt(attempt, is_placed || announces, |member| {
             member.job.pid = Some(progress.pid);
+            member.run.iter_mut().for_each(|run| run.is_announced |= announces);
             if let Some(current) = member.job.attempts.last_mut() {
                 current.log_offset = Some(progress.log_offset);
                 current.started_at = if is_placed { now.wall } else { current.started_at };
@@ -168,7 +172,7 @@ impl Table {
         if current && is_placed {
             self.placing.take_if(|placing| *placing == attempt.job);
         }
-        if current && progress.phase == Phase::Run {
+        if current && announces {
             self.callback(attempt, if attempt.number == 1 { "STARTED" } else { "RECOVERED" });
         }
     }
@@ -292,9 +296,12 @@ impl Table {
         current
     }
 
+    fn has_callback(&self, AttemptId { job, .. }: AttemptId) -> bool {
+        self.jobs.get(&job.id).is_some_and(|live| live.plan.task(job.member.unwrap_or(0)).has_callback)
+    }
+
     fn callback(&mut self, attempt: AttemptId, status: &'static str) {
-        let index = attempt.job.member.unwrap_or(0);
-        if self.jobs.get(&attempt.job.id).is_some_and(|live| live.plan.task(index).has_callback) {
+        if self.has_callback(attempt) {
             self.effects.push(Effect::Callback(attempt, status));
         }
     }
