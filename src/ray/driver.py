@@ -146,7 +146,7 @@ class Rank:
         if not piece:
             self.tar.stdin.close()
             if self.tar.wait():
-                raise OSError(f"tar cannot unpack the workdir in {self.partial}")
+                raise OSError(f"tar cannot unpack the workdir in {socket.gethostname()}:{self.partial}")
             os.rename(self.partial, self.copy)
 
     def start(self, name: str, work: Json) -> None:
