@@ -18,7 +18,7 @@ fn count_keywords(text: String) -> Result<usize, &'static str> {
 
 fn require_names(operation: &mut Operation) -> Result<(), String> {
     match operation {
-        Operation::Launch { job } if job.name.is_none() => Err("every job needs a name".into()),
+        Operation::Launch { job, .. } if job.name.is_none() => Err("every job needs a name".into()),
         _ => Ok(()),
     }
 }

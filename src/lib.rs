@@ -24,6 +24,8 @@
 //! resources go to the next one, only after its last process has ended, so whoever sees a final
 //! state can read the whole log.
 
+// Only rustdoc sees the API without `internal`.
+#![cfg_attr(doc, warn(missing_docs))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used))]
 #![cfg_attr(
     not(all(feature = "skypilot", feature = "dashboard")),
@@ -36,6 +38,7 @@ compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds an
 mod actors;
 mod agent;
 mod balancer;
+mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -65,25 +68,21 @@ mod skypilot;
 mod snapshot;
 mod store;
 mod taskfile;
-
-/// Waits for a future on this thread, for programs that have no async runtime.
-pub use futures::executor::block_on;
+mod ticket;
 
 pub use crate::actors::facade::policy::Policy;
-pub use crate::agent::{Agent, AgentBuilder, Event, Ticket, init, init_with};
+pub use crate::agent::{Agent, AgentBuilder, Event, init, init_with};
 pub use crate::client::{Client, Remote};
 pub use crate::error::{Error, Result};
 pub use crate::logs::{Log, LogPart, LogQuery};
 pub use crate::model::ParseError;
 pub use crate::model::array::ArraySpec;
 pub use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook, HookEvent, WaitFor};
+pub use crate::model::calls::{Filter, Listing, Page, Prune, Pruned, Submitted};
 pub use crate::model::environment::Environment;
 pub use crate::model::gang::Rank;
 pub use crate::model::ids::{JobId, JobRef, RequestId};
-pub use crate::model::info::{
-    Containment, Filter, Info, LaneStatus, Listing, Load, Page, PoolStatus, ProcessInfo, Prune, Pruned, RayCluster,
-    Submitted,
-};
+pub use crate::model::info::{Containment, ExecutorStatus, Info, LaneStatus, Load, ProcessInfo, RayCluster};
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};
 pub use crate::model::operation::{Operation, OperationName};
@@ -103,8 +102,15 @@ pub use crate::model::units::Amount;
 pub use crate::process::handlers::Handlers;
 pub use crate::settings::Settings;
 pub use crate::taskfile::{TaskFile, TaskFileOptions};
+pub use crate::ticket::Ticket;
+
+/// Waits for a future on this thread, for programs that have no async runtime.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    futures::executor::block_on(future)
+}
 
 /// For this crate's own tests. It may change in any release.
+#[cfg(not(doc))]
 #[doc(hidden)]
 pub mod internal {
     pub mod actors {

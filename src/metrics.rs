@@ -89,7 +89,7 @@ impl Metrics {
             "What it has not",
             by_resource([load.free_cpus.as_f64(), load.free_memory as f64, load.free_gpus.as_f64()]),
         );
-        let lanes = info.pool.lanes.iter().flat_map(|status| {
+        let lanes = info.executor.lanes.iter().flat_map(|status| {
             let counts = [
                 ("idle", status.using.idle),
                 ("busy", status.using.busy + status.using.bursting),

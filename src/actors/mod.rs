@@ -16,9 +16,6 @@ pub mod ticker;
 pub mod view;
 pub mod watched;
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex};
-
 use actix::dev::ToEnvelope;
 use actix::{Actor, Addr, Handler, Message, Recipient};
 use tokio::sync::{mpsc, oneshot};
@@ -61,22 +58,6 @@ pub fn ask<M, T, B: Mailbox<M>, F: FnOnce(Reply<T>) -> M>(
     let (reply, answer) = oneshot::channel();
     mailbox.post(message(reply));
     async move { answer.await.unwrap_or_else(|_| Err(Error::stopped())) }
-}
-
-/// Starts blocking work on a thread of its own. The future only observes it.
-///
-/// If the user has run out of processes, the work is done here and now: late is better than never,
-/// and tokio's own pool would panic.
-pub fn unblock<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(
-    work: F,
-) -> impl Future<Output = Result<T>> + use<T, F> {
-    let (done, result) = oneshot::channel();
-    let job = Arc::new(Mutex::new(Some(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))))));
-    let run = move || job.lock().ok().and_then(|mut job| job.take()).into_iter().for_each(|job| job());
-    if std::thread::Builder::new().name("headlet-blocking".into()).spawn(run.clone()).is_err() {
-        run();
-    }
-    async { Ok(result.await.map_err(|_| Error::stopped())?.unwrap_or_else(|panic| resume_unwind(panic))) }
 }
 
 /// Asks an actor for a snapshot of its state, for `info` and for tests.

@@ -18,7 +18,7 @@ use crate::model::ids::{RequestId, TaskId};
 use crate::model::lanes::{Lane, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::plan::Cancel;
-use crate::model::request::{Request, RequestFailure, RequestState, result_of};
+use crate::model::request::{Request, RequestFailure, RequestState, Standing, result_of};
 use crate::model::task::{End, Outcome, Task, Work};
 use crate::{clock, random};
 
@@ -54,20 +54,6 @@ impl NewRequest {
     pub async fn run(self, requests: &Recipient<RequestOrder>) -> Result<String> {
         let (_, ended) = ask(requests, |reply| RequestOrder::Start { request: self, reply }).await?;
         ended.await.map_err(|_| Error::stopped())??.into_value()
-    }
-}
-
-/// A request, with its value as JSON once it has one.
-#[derive(Debug, Clone)]
-pub struct Standing {
-    pub request: Request,
-    pub value: Option<String>,
-}
-
-impl Standing {
-    pub fn into_value(self) -> Result<String> {
-        let Request { name, failure, .. } = self.request;
-        self.value.ok_or(Error::Request { name, failure: failure.unwrap_or(RequestFailure::Cancelled) })
     }
 }
 
@@ -218,7 +204,7 @@ impl Requests {
                 self.finished_bytes -= size(&old);
                 logs.push(self.home.request_log(old.request.id));
             }
-            drop(super::unblock(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log))));
+            drop(crate::blocking::unblock(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log))));
         }
     }
 

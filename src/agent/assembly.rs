@@ -100,7 +100,7 @@ impl Materials {
         } = self;
         let (settings, boot) = (builder.settings, recipe.setup.boot.clone());
         let identity = Info {
-            pid: std::process::id(),
+            pid: std::process::id() as i32,
             version: env!("CARGO_PKG_VERSION").into(),
             home: home.path().into(),
             started_at: clock::wall(),

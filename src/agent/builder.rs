@@ -41,7 +41,7 @@ impl AgentBuilder {
 
     /// The GPUs to hand out, by id, instead of those detected.
     pub fn gpus(mut self, ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.gpus = Some(ids.into_iter().map(|id| Gpu { id: id.into(), model: None, memory: None }).collect());
+        self.settings.gpus = Some(ids.into_iter().map(Gpu::new).collect());
         self
     }
 
@@ -73,5 +73,11 @@ impl AgentBuilder {
     /// It blocks for the few milliseconds that this takes, and may be called inside a runtime.
     pub fn start(self) -> Result<Agent> {
         runtime::start(self)
+    }
+}
+
+impl std::fmt::Debug for AgentBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AgentBuilder").field("home", &self.home).field("events", &self.events).finish_non_exhaustive()
     }
 }

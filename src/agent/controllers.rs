@@ -9,8 +9,8 @@ use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Adjust;
 use crate::error::Result;
 use crate::logs::Changes;
+use crate::model::calls::Listing;
 use crate::model::ids::JobId;
-use crate::model::info::{Filter, Listing};
 use crate::model::job::Job;
 
 impl Agent {
@@ -30,8 +30,7 @@ impl Agent {
     }
 
     /// Shows `visit` each of these jobs, oldest first, holding one page at a time.
-    pub(crate) async fn each_job(&self, filter: Filter, mut visit: impl FnMut(Job)) -> Result<()> {
-        let mut listing = Listing::of(filter);
+    pub(crate) async fn each_job(&self, mut listing: Listing, mut visit: impl FnMut(Job)) -> Result<()> {
         loop {
             let page = self.list(listing.clone()).await?;
             page.jobs.into_iter().for_each(&mut visit);

@@ -10,7 +10,7 @@ use crate::actors::requests::NewRequest;
 use crate::actors::supervisor::Adjust;
 use crate::actors::ticker::{Action, Periodic};
 use crate::error::{Doing, Result};
-use crate::model::info::Prune;
+use crate::model::calls::Prune;
 use crate::model::lanes::Lane;
 use crate::model::launch;
 use crate::model::operation::OperationName;
@@ -51,6 +51,12 @@ impl Event {
             Arc::new(move || body(&agent))
         };
         Periodic { name: self.name, interval: self.interval, start: self.start.map(bind), run: bind(self.run) }
+    }
+}
+
+impl std::fmt::Debug for Event {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Event").field("name", &self.name).field("interval", &self.interval).finish_non_exhaustive()
     }
 }
 

@@ -1,12 +1,14 @@
 //! The handle's calls that look more closely at jobs.
 
 use super::Agent;
+use crate::actors::ask;
 use crate::actors::store::{FindNamed, ReadLatest, ReadTimeline};
-use crate::actors::{ask, unblock};
+use crate::blocking::unblock;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
+use crate::model::calls::Filter;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::info::{Filter, ProcessInfo};
+use crate::model::info::ProcessInfo;
 use crate::model::job::Job;
 use crate::model::limits;
 use crate::model::summary::Summary;

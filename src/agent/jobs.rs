@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, StreamExt};
-use tokio::sync::broadcast;
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
@@ -13,11 +12,10 @@ use crate::actors::facade::Command;
 use crate::actors::store::{ReadJob, ReadJobs, ReadMembers, ReadSummaries};
 use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
 use crate::error::{Doing, Error, Result};
+use crate::model::calls::{Listing, Page, Submitted};
 use crate::model::ids::{JobId, JobRef};
-use crate::model::info::{Listing, Page, Submitted};
 use crate::model::job::Job;
 use crate::model::limits;
-use crate::model::plan::Cancel;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
@@ -131,13 +129,17 @@ impl Agent {
     /// job is returned still cancelling, with [`Job::survivors`].
     pub async fn cancel(&self, job: impl Into<JobRef>) -> Result<Job> {
         let job = job.into();
-        self.cancel_many(vec![job], None).await?.pop().ok_or(Error::UnknownJob { job })
+        self.cancel_many([job], None).await?.pop().ok_or(Error::UnknownJob { job })
     }
 
     /// As [`cancel`](Self::cancel), for several jobs at once. `grace` replaces their own. If one of
     /// them does not exist, none is cancelled.
-    pub async fn cancel_many(&self, jobs: Vec<JobRef>, grace: Option<Duration>) -> Result<Vec<Job>> {
-        let mut ended = Vec::new();
+    pub async fn cancel_many(
+        &self,
+        jobs: impl IntoIterator<Item = impl Into<JobRef>>,
+        grace: Option<Duration>,
+    ) -> Result<Vec<Job>> {
+        let (jobs, mut ended) = (jobs.into_iter().map(Into::into).collect(), Vec::new());
         for job in self.order_cancel(Some(jobs), grace).await? {
             ended.push(self.watch(job, Until::Settled).await?);
         }
@@ -160,8 +162,7 @@ impl Agent {
         jobs: Option<Vec<JobRef>>,
         grace: Option<Duration>,
     ) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
-        let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
-        ask(&self.0.facade, move |reply| Command::Cancel { jobs, cancel, reply })
+        ask(&self.0.facade, move |reply| Command::Cancel { jobs, grace, reply })
     }
 
     /// Changes an unfinished job's priority.
@@ -172,12 +173,12 @@ impl Agent {
 
     /// Each change of a job's or a member's state from now on, once it is on disk. States that share
     /// a commit show as the last of them. A reader that falls far behind gets an error.
-    pub fn events(&self) -> impl Stream<Item = Result<Job>> + Send + use<> {
-        let events = self.0.events.upgrade().unwrap_or_else(|| broadcast::Sender::new(1)).subscribe();
+    pub async fn events(&self) -> Result<impl Stream<Item = Result<Job>> + Send + use<>> {
+        let events = self.0.events.upgrade().ok_or_else(Error::stopped)?.subscribe();
         let behind = |_| Error::Overloaded {
             problem: "events were read too slowly, and some were missed; list the jobs again".into(),
         };
         let events = BroadcastStream::new(events).map(move |row| row.map(|row| row.job.clone()).map_err(behind));
-        events.chain(futures::stream::iter([Err(Error::stopped())]))
+        Ok(events.chain(futures::stream::iter([Err(Error::stopped())])))
     }
 }

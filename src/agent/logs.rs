@@ -9,13 +9,14 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Agent;
+use crate::actors::ask;
 use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Until;
-use crate::actors::{ask, unblock};
+use crate::blocking::unblock;
 use crate::error::{Doing, Error, Result};
 use crate::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, Reader, find_tail};
+use crate::model::calls::Listing;
 use crate::model::ids::{JobRef, RequestId};
-use crate::model::info::Listing;
 use crate::model::job::{Job, JobKind};
 use crate::model::text::counted;
 
@@ -119,17 +120,13 @@ impl Agent {
 
     /// The members that have a log or may get one, each with whether it is over.
     async fn members(&self, job: &Job, follow: bool) -> Result<Vec<(JobRef, bool)>> {
-        let (mut listing, mut found) = (Listing::members(job.id), Vec::new());
-        loop {
-            let page = self.list(listing.clone()).await?;
-            let with_logs =
-                page.jobs.iter().filter(|member| member.started_at.is_some() || (follow && !member.state.is_final()));
-            found.extend(with_logs.map(|member| (member.reference(), member.state.is_final())));
-            listing.after = page.next;
-            if listing.after.is_none() {
-                return Ok(found);
-            }
-        }
+        let mut found = Vec::new();
+        let note = |member: Job| {
+            let is_over = member.state.is_final();
+            found.extend((member.started_at.is_some() || (follow && !is_over)).then(|| (member.reference(), is_over)));
+        };
+        self.each_job(Listing::members(job.id), note).await?;
+        Ok(found)
     }
 }
 

@@ -23,8 +23,6 @@ pub use self::builder::AgentBuilder;
 pub use self::events::Event;
 pub use self::init::{init, init_with};
 pub(crate) use self::jobs::with_callers_context;
-pub use self::requests::Ticket;
-pub(crate) use self::requests::{decode_value, encode_input};
 pub(crate) use self::services::settled;
 use crate::actors::autostop::{Autostop, AutostopOrder};
 use crate::actors::facade::{Command, Facade};
@@ -95,7 +93,7 @@ impl Agent {
             (ask(supervisor, Inspect), ask(pool, Inspect), ask(ticker, Inspect), ask(autostop, Inspect));
         Ok(Info {
             load: load.await?,
-            pool: pool.await?,
+            executor: pool.await?,
             events: events.await?,
             autostop: autostop.await?,
             ..identity.clone()
@@ -131,7 +129,8 @@ impl Agent {
         result.unwrap_or_else(|| Err(Error::stopped()))
     }
 
-    pub(crate) fn begin_shutdown(&self) {
+    /// Tells the agent to stop, and returns at once.
+    pub fn begin_shutdown(&self) {
         self.0.life.shutdown_asked.cancel();
     }
 

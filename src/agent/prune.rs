@@ -6,13 +6,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::Agent;
+use crate::actors::ask;
 use crate::actors::store::{FindPrunable, FindSnapshots, Forget, ForgetEnvironments};
-use crate::actors::{ask, unblock};
+use crate::blocking::unblock;
 use crate::clock;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
+use crate::model::calls::{Prune, Pruned};
 use crate::model::ids::JobId;
-use crate::model::info::{Prune, Pruned};
 use crate::model::operation::OperationName;
 use crate::model::text::OsText;
 

@@ -96,7 +96,7 @@ impl Agent {
 /// The first of these that is settled or has failed.
 pub(crate) async fn settled(name: &str, changes: impl Stream<Item = Result<ServiceStatus>>) -> Result<ServiceStatus> {
     use futures::TryStreamExt;
-    let is_at_rest = |status: &ServiceStatus| std::future::ready(status.settled || status.has_given_up);
+    let is_at_rest = |status: &ServiceStatus| std::future::ready(status.settled || status.given_up);
     let found = std::pin::pin!(changes.try_filter(is_at_rest)).try_next().await?;
     found.ok_or_else(|| Error::UnknownService { name: name.into() })
 }

@@ -67,7 +67,7 @@ pub fn summary(status: &AutostopStatus) -> String {
         (None, left) => format!("{} left", brief(left.unwrap_or(rule.idle))),
     };
     let failure = status
-        .last_failure
+        .last_error
         .as_ref()
         .map(|failure| format!("; the last try failed ({failure}), see `headlet requests --all`"));
     format!(

@@ -7,7 +7,9 @@ use super::output::{self, Fields, Outcome, note};
 use crate::model::admission;
 use crate::model::text::counted;
 use crate::model::time::brief;
-use crate::{AutostopChange, Layout, ServiceKind, ServiceSpec, TaskFile, TaskFileOptions, TaskSpec, Workdir, snapshot};
+use crate::{
+    AutostopChange, JobSpec, Layout, ServiceKind, ServiceSpec, TaskFile, TaskFileOptions, TaskSpec, Workdir, snapshot,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet check task.yaml")]
@@ -21,6 +23,13 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(serde::Serialize)]
+struct Understood<'a> {
+    #[serde(flatten)]
+    job: &'a JobSpec,
+    service: Option<serde_json::Value>,
+}
+
 pub fn run(Args { file, variables, json }: Args) -> Outcome {
     let TaskFile { spec, service, notes } =
         TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
@@ -29,7 +38,7 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
     service.iter().filter_map(|service| service.validate().err()).for_each(note);
     let spec = spec.each_task(hide_secrets);
     if json {
-        return output::json(&spec);
+        return output::json(&Understood { job: &spec, service: service.as_ref().map(shown) });
     }
     let mut fields = Fields::default();
     fields.maybe("name", spec.name.as_ref());
@@ -68,7 +77,11 @@ fn hide_secrets(task: &mut TaskSpec) {
     }
 }
 
-/// A probe's path, body and headers are left out, since secrets may have been filled into them.
+/// A probe's path, body and headers are never shown, since secrets may have been filled into them.
+fn shown(ServiceSpec { kind, scaling, fixed_port, balancing, .. }: &ServiceSpec) -> serde_json::Value {
+    serde_json::json!({"kind": kind, "scaling": scaling, "fixed_port": fixed_port, "balancing": balancing})
+}
+
 fn describe_service(
     ServiceSpec { kind, scaling, probe, fixed_port, balancing, .. }: &ServiceSpec,
     fields: &mut Fields,

@@ -82,7 +82,7 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) 
 
 /// Returns once another agent could take its place.
 pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
-    let agent = Process::open_if(client.info().await?.pid as i32, |stat| stat.comm == "headlet");
+    let agent = Process::open_if(client.info().await?.pid, |stat| stat.comm == "headlet");
     session.forget();
     match client.begin_shutdown().await {
         Ok(()) | Err(Error::Unavailable { .. }) => drop(client),
@@ -101,5 +101,5 @@ pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
         // An embedded agent's process goes on, and all that shows of its end is its lock.
         None => lock.lock_shared(),
     };
-    crate::actors::unblock(stopped).await?.doing("wait for the agent to stop")
+    crate::blocking::unblock(stopped).await?.doing("wait for the agent to stop")
 }

@@ -16,7 +16,7 @@ use crate::error::{Doing, Error, Result};
 use crate::home::{Home, env_path};
 use crate::process::init;
 use crate::process::sys::{self, SingleThreaded};
-use crate::{Agent, Settings, machine};
+use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
 const FLAGS_FILE: &str = "agent.flags";
@@ -106,7 +106,7 @@ impl Daemon {
         let [term, interrupt] =
             [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
         let mut builder = Agent::builder().home(home.path()).settings(settings);
-        if let Some(original) = machine::raise_open_files() {
+        if let Some(original) = crate::process::raise_open_files() {
             builder = builder.job_open_files(original);
         }
         Ok(Self { term: term?, interrupt: interrupt?, agent: builder.start()? })

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use nix::sys::resource::{Resource, getrlimit};
+use serde_json::{Value, json};
 
 use super::daemon::Flags;
-use super::output::{Fields, Outcome};
+use super::output::{self, Fields, Outcome};
 use super::session::Session;
 use crate::model::fit::Cluster;
 use crate::model::ids::WorkerName;
@@ -20,13 +21,17 @@ const WATCHES_WANTED: u64 = 8192;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet doctor")]
-pub struct Args {}
+pub struct Args {
+    /// Print a JSON object, with the finding and the advice for each topic
+    #[arg(long)]
+    json: bool,
+}
 
 /// What applies here, and how it could be better.
 type Finding = (String, Option<&'static str>);
 
 /// With no agent running, it speaks of the one that a command would start.
-pub async fn run(session: &Session, _: Args) -> Outcome {
+pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
     let mut settings = Flags::remembered(&session.home).settings()?;
     let info = session.info_if_running().await?;
     let has_cgroups = info.as_ref().map_or_else(
@@ -43,28 +48,27 @@ pub async fn run(session: &Session, _: Args) -> Outcome {
         format!("version {}, pid {}", info.version, info.pid)
     });
     let is_stale = info.as_ref().is_some_and(|info| info.version != env!("CARGO_PKG_VERSION"));
-    let mut fields = Fields::default();
-    for (name, (finding, advice)) in [
-        (
-            "agent",
-            (
-                agent,
-                is_stale.then_some(
-                    "it is another version than this command; `headlet shutdown` replaces it, and jobs go on",
-                ),
-            ),
-        ),
+    let replace_it = "it is another version than this command; `headlet shutdown` replaces it, and jobs go on";
+    let notices: Vec<_> = info.iter().flat_map(|info| info.notices.iter().chain(&info.load.storage_problem)).collect();
+    let findings = [
+        ("agent", (agent, is_stale.then_some(replace_it))),
         ("containment", containment(has_cgroups)),
         ("kernel", kernel()),
         ("resources", resources(&capacity)),
         ("ray", on_ray(cluster)),
         ("state", state(session.home.path())),
         ("limits", limits()),
-    ] {
+    ];
+    if json {
+        let topics = findings.map(|(name, (finding, advice))| (name, json!({"finding": finding, "advice": advice})));
+        return output::json(&Value::from_iter(topics.into_iter().chain([("notices", json!(notices))])));
+    }
+    let mut fields = Fields::default();
+    for (name, (finding, advice)) in findings {
         fields.add(name, finding);
         fields.maybe("", advice.map(|advice| format!("-> {advice}")));
     }
-    fields.list("notices", info.iter().flat_map(|info| info.notices.iter().chain(&info.load.storage_problem)));
+    fields.list("notices", notices);
     fields.print()
 }
 

@@ -51,7 +51,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
         ),
     );
     fields.maybe("storage", load.storage_problem.as_ref());
-    for LaneStatus { lane, size, using } in &info.pool.lanes {
+    for LaneStatus { lane, size, using } in &info.executor.lanes {
         let using = format!("{} idle, {} busy, {} waiting", using.idle, using.busy + using.bursting, using.waiting);
         fields.add(
             &format!("{lane} lane"),

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
@@ -124,6 +124,11 @@ impl Reservation {
     }
 }
 
+pub fn wrong_command(file: &Path, kind: ServiceKind) -> Error {
+    let (file, command) = (file.display(), if kind == ServiceKind::Pool { "pool apply" } else { "serve up" });
+    Error::invalid(format_args!("{file} is a {kind}; start it with `headlet {command} {file}`"))
+}
+
 pub fn callers_umask() -> u32 {
     // The only way to read the mask is to set it.
     let mask = umask(Mode::from_bits_truncate(0o077));
@@ -229,8 +234,7 @@ impl JobArgs {
         }
         let TaskFile { spec, service, notes } = TaskFile::read(file, options)?;
         if let Some(ServiceSpec { kind, .. }) = service {
-            let (file, command) = (file.display(), if kind == ServiceKind::Pool { "pool apply" } else { "serve up" });
-            return Err(Error::invalid(format_args!("{file} is a {kind}; start it with `headlet {command} {file}`")));
+            return Err(wrong_command(file, kind));
         }
         notes.iter().for_each(note);
         Ok(spec)

@@ -55,7 +55,7 @@ pub async fn run(session: &Session, Args { action, all, json }: Args) -> Outcome
         Some(Action::Call { name, input }) => {
             let input: serde_json::Value =
                 input.parse().map_err(|error| Error::invalid(format_args!("the input is not JSON: {error}")))?;
-            output::line(client.request_value::<serde_json::Value>(client.request(&name, &input).await?).await?)
+            output::line(client.request::<serde_json::Value>(&name, &input).await?.await?)
         }
         Some(Action::Logs { id, follow }) => {
             let mut log = client.request_log(id, LogQuery { follow, ..LogQuery::default() });

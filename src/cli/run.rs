@@ -83,7 +83,7 @@ async fn cancel_on_interrupt(session: &Session, id: JobId, mut interrupts: Signa
         tokio::select! {
             _ = interrupts.recv() => {
                 note(if grace.is_none() { format!("cancelling job {id}; Ctrl-C again kills it at once") } else { format!("killing job {id}") });
-                cancels.push(session.call(async move |client| client.cancel_many(vec![id.into()], grace).await));
+                cancels.push(session.call(async move |client| client.cancel_many([id], grace).await));
                 grace = Some(Duration::ZERO);
             }
             Some(cancelled) = cancels.next() => match cancelled {

@@ -9,21 +9,20 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryFutureExt};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tonic::{Response, Status, Streaming};
 
 use self::connection::Connection;
 pub use self::remote::Remote;
-use crate::actors::requests::Standing;
-use crate::agent::{decode_value, encode_input, with_callers_context};
+use crate::agent::with_callers_context;
 use crate::error::{Error, Result};
 use crate::home::{self, Home};
 use crate::logs::{Log, LogQuery};
 use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::ids::{JobId, JobRef, RequestId};
-use crate::model::info::{Info, Listing, Page, ProcessInfo, Prune, Pruned, Submitted};
+use crate::model::info::{Info, ProcessInfo};
 use crate::model::job::Job;
-use crate::model::request::Request;
+use crate::model::request::{Request, Standing};
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
@@ -33,6 +32,7 @@ use crate::services::proto::jobs_client::JobsClient;
 use crate::services::proto::node_client::NodeClient;
 use crate::services::proto::requests_client::RequestsClient;
 use crate::services::proto::{self, Empty};
+use crate::ticket::{Ticket, encode_input};
 
 /// The agent is trusted, and a page of jobs with long commands is large.
 const LARGEST_ANSWER: usize = 256 << 20;
@@ -119,12 +119,26 @@ impl Client {
 
     /// Waits until no job is unfinished.
     pub async fn wait_idle(&self) -> Result<()> {
-        done(self.jobs().wait_idle(Empty {}).await)
+        done(self.jobs().wait_idle(proto::WaitIdleRequest {}).await)
+    }
+
+    /// Cancels a job, and waits until its processes are gone.
+    pub async fn cancel(&self, job: impl Into<JobRef>) -> Result<Job> {
+        let job = job.into();
+        self.cancel_many([job], None).await?.pop().ok_or(Error::UnknownJob { job })
     }
 
     /// Cancels jobs, and waits until their processes are gone.
-    pub async fn cancel_many(&self, jobs: Vec<JobRef>, grace: Option<Duration>) -> Result<Vec<Job>> {
-        let request = proto::CancelRequest { jobs: each(jobs), all: false, grace_us: grace.map(micros) };
+    pub async fn cancel_many(
+        &self,
+        jobs: impl IntoIterator<Item = impl Into<JobRef>>,
+        grace: Option<Duration>,
+    ) -> Result<Vec<Job>> {
+        let request = proto::CancelRequest {
+            jobs: jobs.into_iter().map(wire).collect(),
+            all: false,
+            grace_us: grace.map(micros),
+        };
         all(self.jobs().cancel(request).await?.into_inner().jobs)
     }
 
@@ -151,7 +165,7 @@ impl Client {
 
     /// Each change of a job's state, from when this returns.
     pub async fn events(&self) -> Result<impl Stream<Item = Result<Job>> + Send + use<>> {
-        self.jobs().events(Empty {}).await.map(items).map_err(Error::from)
+        self.jobs().events(proto::EventsRequest {}).await.map(items).map_err(Error::from)
     }
 
     /// A job's log.
@@ -167,20 +181,23 @@ impl Client {
     }
 
     /// Calls a named handler.
-    pub async fn request(&self, name: &str, input: &impl Serialize) -> Result<RequestId> {
+    pub async fn request<O>(&self, name: &str, input: &impl Serialize) -> Result<Ticket<O>> {
         let request = proto::CallRequest { name: name.into(), input_json: encode_input(input)?.to_string() };
-        Ok(self.calls().submit(request).await?.into_inner().id.parse()?)
+        Ok(self.ticket(self.calls().submit(request).await?.into_inner().id.parse()?))
     }
 
-    /// Waits for a request's value.
-    pub async fn request_value<O: DeserializeOwned>(&self, id: RequestId) -> Result<O> {
-        let mut request = self.calls().wait(proto::RequestId { id: id.to_string() }).await?.into_inner();
-        decode_value(Standing { value: request.value_json.take(), request: request.try_into()? })
+    /// Another ticket for a request.
+    pub fn ticket<O>(&self, id: RequestId) -> Ticket<O> {
+        let mut calls = self.calls();
+        Ticket::new(id, async move {
+            let mut request = calls.wait(proto::RequestId { id: id.to_string() }).await?.into_inner();
+            Ok(Standing { value: request.value_json.take(), request: request.try_into()? })
+        })
     }
 
     /// Unfinished requests and the latest finished ones, oldest first.
     pub async fn requests(&self) -> Result<Vec<Request>> {
-        all(self.calls().list(Empty {}).await?.into_inner().requests)
+        all(self.calls().list(proto::ListRequestsRequest {}).await?.into_inner().requests)
     }
 
     /// Cancels a request, and waits until it is over.
@@ -197,7 +214,7 @@ impl Client {
 
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
-        self.node().get_info(Empty {}).await?.into_inner().try_into()
+        self.node().get_info(proto::InfoRequest {}).await?.into_inner().try_into()
     }
 
     /// Stops or resumes the starting of jobs.
@@ -221,12 +238,18 @@ impl Client {
 
     /// Runs the preemption hooks.
     pub async fn preempted(&self) -> Result<()> {
-        done(self.node().preempted(Empty {}).await)
+        done(self.node().preempted(proto::PreemptedRequest {}).await)
     }
 
     /// Tells the agent to stop. Running jobs go on.
     pub async fn begin_shutdown(&self) -> Result<()> {
-        done(self.node().shutdown(Empty {}).await)
+        done(self.node().shutdown(proto::ShutdownRequest {}).await)
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
     }
 }
 

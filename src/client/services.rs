@@ -8,8 +8,8 @@ use crate::agent::{settled, with_callers_context};
 use crate::error::Result;
 use crate::model::service::{ServiceSpec, ServiceStatus, UpdateMode};
 use crate::services::convert::all;
+use crate::services::proto;
 use crate::services::proto::services_client::ServicesClient;
-use crate::services::proto::{self, Empty};
 
 impl Client {
     fn serving(&self) -> ServicesClient<Connection> {
@@ -28,7 +28,7 @@ impl Client {
 
     /// Every service and pool, by name.
     pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
-        all(self.serving().list(Empty {}).await?.into_inner().services)
+        all(self.serving().list(proto::ListServicesRequest {}).await?.into_inner().services)
     }
 
     /// How a service or a pool stands.

@@ -64,7 +64,7 @@ impl LogFile {
             return Ok(piece.into());
         }
         let read = move || file.read_at(&mut piece, start).map(|read| Bytes::from(piece).slice(..read));
-        crate::actors::unblock(read).await.map_err(io::Error::other)?
+        crate::blocking::unblock(read).await.map_err(io::Error::other)?
     }
 }
 

@@ -42,6 +42,7 @@ impl LogQuery {
 #[non_exhaustive]
 pub enum LogPart {
     /// Bytes as they were written, which may split a line or a character.
+    #[non_exhaustive]
     Bytes {
         /// Where they begin in the log.
         offset: u64,
@@ -54,6 +55,12 @@ pub enum LogPart {
 
 /// A stream of [`LogPart`]s. It reads no further ahead than its reader.
 pub struct Log(Pin<Box<dyn Stream<Item = Result<LogPart>> + Send>>);
+
+impl std::fmt::Debug for Log {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Log").finish_non_exhaustive()
+    }
+}
 
 impl Log {
     pub(crate) fn new(parts: impl Stream<Item = Result<LogPart>> + Send + 'static) -> Self {

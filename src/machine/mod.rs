@@ -5,7 +5,6 @@ pub mod ssh;
 
 use std::path::Path;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use procfs::Current;
 
 use crate::error::{Doing, Result};
@@ -70,12 +69,6 @@ fn tightest(controller: Option<&str>, limit: impl Fn(&Path) -> Option<u64>) -> O
 /// The words of a file that are numbers, which `max` and `-1` are not.
 fn numbers(file: &Path) -> Vec<u64> {
     std::fs::read_to_string(file).unwrap_or_default().split_whitespace().filter_map(|word| word.parse().ok()).collect()
-}
-
-/// Raises this process's limit on open files as far as it may, and returns what it was.
-pub fn raise_open_files() -> Option<u64> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok().map(|()| soft)
 }
 
 pub fn is_on_nfs(path: &Path) -> bool {

@@ -87,7 +87,7 @@ pub struct Hook {
     /// When to run it.
     pub events: Vec<HookEvent>,
     /// Its time limit.
-    #[serde(with = "seconds")]
+    #[serde(with = "seconds", rename = "timeout_seconds")]
     pub timeout: Duration,
 }
 
@@ -112,7 +112,7 @@ pub struct AutostopStatus {
     /// Whether the stop has begun. Submits are refused meanwhile.
     pub stopping: bool,
     /// Why the last stop failed, if it did.
-    pub last_failure: Option<String>,
+    pub last_error: Option<String>,
     /// The hooks in force.
     pub hooks: Vec<Hook>,
 }

@@ -56,7 +56,7 @@ impl Environment {
     }
 
     /// These variables, with `top` added and taking precedence.
-    pub fn overlaid(&self, top: &Self) -> Self {
+    pub(crate) fn overlaid(&self, top: &Self) -> Self {
         if top.is_empty() {
             return self.clone();
         }
@@ -65,7 +65,7 @@ impl Environment {
     }
 
     /// These variables, less those whose name `drop` accepts.
-    pub fn without(&self, drop: impl Fn(&OsStr) -> bool) -> Self {
+    pub(crate) fn without(&self, drop: impl Fn(&OsStr) -> bool) -> Self {
         self.edited(drop, &[])
     }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::autostop::AutostopStatus;
-use super::ids::{JobId, JobRef};
 use super::lanes::{Lane, LaneSize, LaneUse};
 use super::named_enum;
 use super::resources::Capacity;
@@ -31,7 +30,7 @@ named_enum! {
 #[non_exhaustive]
 pub struct Info {
     /// The agent's process.
-    pub pid: u32,
+    pub pid: i32,
     /// Its version.
     pub version: String,
     /// Its state directory.
@@ -45,7 +44,7 @@ pub struct Info {
     /// How much of that is in use.
     pub load: Load,
     /// The executor pool.
-    pub pool: PoolStatus,
+    pub executor: ExecutorStatus,
     /// The ticker's events.
     pub events: Vec<EventStatus>,
     /// Autostop.
@@ -112,7 +111,7 @@ pub struct Load {
 /// How the executor pool is being used.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct PoolStatus {
+pub struct ExecutorStatus {
     /// Workers that are warm for jobs.
     pub idle_job_workers: usize,
     /// Each lane.
@@ -129,96 +128,4 @@ pub struct LaneStatus {
     pub size: LaneSize,
     /// Its use.
     pub using: LaneUse,
-}
-
-/// The answer to a submit.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Submitted {
-    /// The job's id.
-    pub id: JobId,
-    /// What the submitter should know, such as where the outputs will be.
-    pub notes: Vec<String>,
-}
-
-/// Which jobs to list. They come in order of id.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Listing {
-    /// Which jobs.
-    pub filter: Filter,
-    /// Lists the members of this job instead of whole jobs.
-    pub members_of: Option<JobId>,
-    /// Continues after this one.
-    pub after: Option<JobRef>,
-    /// The size of the page; 0 for the largest allowed.
-    pub limit: usize,
-}
-
-impl Listing {
-    /// The first page of these jobs.
-    pub fn of(filter: Filter) -> Self {
-        Self { filter, ..Self::default() }
-    }
-
-    /// The first page of an array's elements or a pipeline's tasks.
-    pub fn members(job: JobId) -> Self {
-        Self { members_of: Some(job), ..Self::default() }
-    }
-}
-
-named_enum! {
-    /// A choice among jobs by state.
-    #[derive(Default)]
-    Filter, "a filter" {
-        /// All of them.
-        #[default]
-        All = "all",
-        /// Those that are not final.
-        Unfinished = "unfinished",
-        /// Those that ended in any way but success.
-        Unsuccessful = "unsuccessful",
-    }
-}
-
-impl Filter {
-    pub(crate) fn accepts(self, state: super::job::JobState) -> bool {
-        match self {
-            Self::All => true,
-            Self::Unfinished => !state.is_final(),
-            Self::Unsuccessful => state.is_final() && state != super::job::JobState::Succeeded,
-        }
-    }
-}
-
-/// One page of jobs.
-#[derive(Debug, Clone, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Page {
-    /// The jobs.
-    pub jobs: Vec<super::job::Job>,
-    /// What to pass as [`Listing::after`] for the next page, if there may be one.
-    pub next: Option<JobRef>,
-}
-
-/// Which finished jobs to remove.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Prune {
-    /// Only those that ended at least this long ago.
-    pub older_than: Duration,
-    /// Also deletes snapshots that no remaining job uses, with the outputs in them.
-    pub snapshots: bool,
-}
-
-/// What a prune removed.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Pruned {
-    /// Jobs, with their logs.
-    pub jobs: u64,
-    /// Snapshots.
-    pub snapshots: u64,
-    /// Snapshots that no job uses any more, and that were kept.
-    pub snapshots_kept: u64,
 }

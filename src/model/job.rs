@@ -151,7 +151,7 @@ impl Job {
     }
 
     /// What a shell should exit with: 0 only for success, and the job's own code if it has one.
-    pub fn shell_code(&self) -> u8 {
+    pub(crate) fn shell_code(&self) -> u8 {
         match (self.state, self.exit_code.and_then(|code| u8::try_from(code).ok())) {
             (JobState::Succeeded, _) => 0,
             (_, None | Some(0)) => 1,

@@ -3,6 +3,7 @@
 pub mod admission;
 pub mod array;
 pub mod autostop;
+pub mod calls;
 pub mod environment;
 pub mod explain;
 pub mod fit;

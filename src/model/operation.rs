@@ -1,11 +1,14 @@
 //! The agent's own operations, and what an admin policy sees of them.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::autostop::AutostopChange;
+use super::autostop::{AutostopChange, Hook};
 use super::ids::{JobId, JobRef};
 use super::named_enum;
 use super::spec::JobSpec;
+use super::time::optional_seconds;
 
 named_enum! {
     /// The stable names of built-in operations, as they appear in logs and request lists.
@@ -55,18 +58,24 @@ named_enum! {
 pub enum Operation {
     /// A job is submitted or rerun. The values of its secrets are withheld.
     #[serde(rename = "jobs.launch")]
+    #[non_exhaustive]
     Launch {
         /// The job.
         job: JobSpec,
     },
     /// Jobs are cancelled.
     #[serde(rename = "jobs.cancel")]
+    #[non_exhaustive]
     Cancel {
         /// Which; `None` for all.
         jobs: Option<Vec<JobRef>>,
+        /// The time between TERM and KILL, if not each job's own.
+        #[serde(default, with = "optional_seconds", rename = "grace_seconds")]
+        grace: Option<Duration>,
     },
     /// A job's priority is changed.
     #[serde(rename = "jobs.priority")]
+    #[non_exhaustive]
     SetPriority {
         /// The job.
         job: JobId,
@@ -75,12 +84,14 @@ pub enum Operation {
     },
     /// The queue is paused or resumed.
     #[serde(rename = "queue.pause")]
+    #[non_exhaustive]
     Pause {
         /// Whether it is to be paused.
         paused: bool,
     },
     /// A service or a pool is taken down.
     #[serde(rename = "serve.down")]
+    #[non_exhaustive]
     TakeDown {
         /// Its name.
         name: String,
@@ -89,6 +100,7 @@ pub enum Operation {
     },
     /// A named handler is called.
     #[serde(rename = "requests.submit")]
+    #[non_exhaustive]
     Request {
         /// The handler.
         name: String,
@@ -97,9 +109,12 @@ pub enum Operation {
     },
     /// Autostop is set or turned off.
     #[serde(rename = "autostop.set")]
+    #[non_exhaustive]
     Autostop {
         /// The change.
         change: AutostopChange,
+        /// The hooks that replace the machine's, if any do.
+        hooks: Option<Vec<Hook>>,
     },
 }
 

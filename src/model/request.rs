@@ -8,6 +8,7 @@ use super::named_enum;
 use super::task::{End, Outcome, Reply, Stop};
 use super::time::{Timestamp, brief};
 use super::verdict::{describe, signal_name};
+use crate::error::{Error, Result};
 
 named_enum! {
     /// Where a request stands.
@@ -58,9 +59,23 @@ pub struct Request {
     pub ended_at: Option<Timestamp>,
 }
 
+/// A request, with its value as JSON once it has one.
+#[derive(Debug, Clone)]
+pub struct Standing {
+    pub request: Request,
+    pub value: Option<String>,
+}
+
+impl Standing {
+    pub fn into_value(self) -> Result<String> {
+        let Request { name, failure, .. } = self.request;
+        self.value.ok_or(Error::Request { name, failure: failure.unwrap_or(RequestFailure::Cancelled) })
+    }
+}
+
 /// Why a request gave no value.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[serde(rename_all = "snake_case")]
+#[serde(tag = "kind", content = "detail", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RequestFailure {
     /// The handler returned this error.

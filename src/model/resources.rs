@@ -184,6 +184,13 @@ pub struct Gpu {
     pub memory: Option<u64>,
 }
 
+impl Gpu {
+    /// A GPU of no known model or memory.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), model: None, memory: None }
+    }
+}
+
 /// Reads GPUs declared by hand: `0,1,2,3`, `0=A100,1=T4`, or `none`.
 pub fn parse_gpus(text: &str) -> Result<Vec<Gpu>, ParseError> {
     let mut gpus: Vec<Gpu> = Vec::new();

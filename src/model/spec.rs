@@ -112,10 +112,10 @@ pub struct TaskSpec {
     /// Above 1, the task runs on that many nodes of the Ray cluster at once, each with those resources.
     pub nodes: u32,
     /// The time limit of each attempt.
-    #[serde(with = "optional_seconds")]
+    #[serde(with = "optional_seconds", rename = "timeout_seconds")]
     pub timeout: Option<Duration>,
     /// The time between TERM and KILL.
-    #[serde(with = "seconds")]
+    #[serde(with = "seconds", rename = "grace_seconds")]
     pub grace: Duration,
     /// Who gets TERM.
     pub kill_mode: KillMode,
@@ -124,7 +124,7 @@ pub struct TaskSpec {
     /// When to run it again.
     pub retry: RetryPolicy,
     /// In a parallel pipeline: the task only serves the others, and is ended this long after them.
-    #[serde(with = "optional_seconds")]
+    #[serde(with = "optional_seconds", rename = "auxiliary_seconds")]
     pub auxiliary: Option<Duration>,
 }
 
@@ -184,6 +184,7 @@ pub enum Workdir {
     /// A local directory.
     Path(OsText),
     /// A git repository.
+    #[non_exhaustive]
     Git {
         /// What `git clone` takes.
         url: String,
@@ -192,13 +193,28 @@ pub enum Workdir {
     },
 }
 
+impl Workdir {
+    /// A git repository, at this branch, tag or commit; by default, at its head.
+    pub fn git(url: impl Into<String>, reference: Option<&str>) -> Self {
+        Self::Git { url: url.into(), reference: reference.map(Into::into) }
+    }
+}
+
 /// A local file or directory that a task expects at another path.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Mount {
     /// Where it is.
     pub source: OsText,
     /// Where the task expects it: an absolute path, or one within the task's directory.
     pub destination: OsText,
+}
+
+impl Mount {
+    /// Puts a copy of `source` at `destination`.
+    pub fn new(source: impl Into<OsText>, destination: impl Into<OsText>) -> Self {
+        Self { source: source.into(), destination: destination.into() }
+    }
 }
 
 named_enum! {
@@ -233,7 +249,7 @@ pub struct RetryPolicy {
     /// How many more attempts it may have.
     pub retries: u32,
     /// The wait before the first of them. It doubles each time, up to five minutes.
-    #[serde(with = "seconds")]
+    #[serde(with = "seconds", rename = "delay_seconds")]
     pub delay: Duration,
     /// If not empty, only these exit codes are retried. A lost attempt always is.
     pub only_on: Vec<i32>,

@@ -15,19 +15,28 @@ const COMMAND_SHOWN: usize = 300;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Summary {
+    /// The job's id.
     pub id: JobId,
+    /// Its index, if it is an element or a task.
     pub member: Option<u32>,
+    /// Its name.
     pub name: Option<String>,
+    /// Where it stands.
     pub state: JobState,
+    /// Why it waits or ended.
     pub reason: Option<String>,
-    /// The first line only.
+    /// The first line of its command.
     pub command: String,
+    /// The ids of the GPUs that it got.
     pub gpus: Vec<String>,
+    /// When it first started.
     pub started_at: Option<Timestamp>,
+    /// When it turned final.
     pub ended_at: Option<Timestamp>,
-    pub members: Option<Box<Counts>>,
+    /// How its members stand, if it has any.
+    pub members: Option<Counts>,
+    /// When it was accepted.
     pub submitted_at: Timestamp,
 }
 
@@ -53,7 +62,7 @@ impl From<&Job> for Summary {
             started_at: job.started_at,
             ended_at: job.ended_at,
             submitted_at: job.submitted_at,
-            members: job.members.map(Box::new),
+            members: job.members,
         }
     }
 }

@@ -27,7 +27,14 @@ pub mod tree;
 pub mod watch;
 mod worker;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use worker::REBIND;
 
 /// Every process of a task carries its worker's name in this variable, unless it drops it.
 pub const MARKER: &str = "HEADLET_WORKER";
+
+/// Raises this process's limit on open files as far as it may, and returns what it was.
+pub fn raise_open_files() -> Option<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok().map(|()| soft)
+}

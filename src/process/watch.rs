@@ -30,7 +30,7 @@ pub struct Watch {
 pub fn start(watch: &Watch) -> io::Result<()> {
     let alone = SingleThreaded::check()?;
     alone.close_all_but(None);
-    crate::machine::raise_open_files();
+    super::raise_open_files();
     let open = |pid| Process::open_if(pid, |_| true);
     let (parent, target) = (open(watch.parent), open(watch.target));
     let led = Group::led_by(watch.target).filter(|group| target.is_some() && group.contains(watch.target));

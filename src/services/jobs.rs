@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tonic::Request;
 
+use super::convert::each;
 use super::{Answer, Streamed, answer, proto, streamed};
 use crate::agent::Agent;
+use crate::model::calls::Prune;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::info::{Page, Prune};
 use crate::model::rerun::Rerun;
 
 #[tonic::async_trait]
@@ -25,12 +26,12 @@ impl proto::jobs_server::Jobs for Agent {
     }
 
     async fn find(&self, request: Request<proto::JobName>) -> Answer<proto::JobRef> {
-        answer(Agent::find(self, &request.get_ref().name).await.map(crate::model::ids::JobRef::from))
+        answer(Agent::find(self, &request.get_ref().name).await.map(JobRef::from))
     }
 
     async fn processes(&self, request: Request<proto::JobRef>) -> Answer<proto::ProcessList> {
         let found = Agent::processes(self, request.into_inner()).await;
-        answer(found.map(|processes| proto::ProcessList { processes: super::convert::each(processes) }))
+        answer(found.map(|processes| proto::ProcessList { processes: each(processes) }))
     }
 
     async fn list(&self, request: Request<proto::ListRequest>) -> Answer<proto::Page> {
@@ -45,18 +46,18 @@ impl proto::jobs_server::Jobs for Agent {
         answer(self.wait(request.into_inner()).await)
     }
 
-    async fn wait_idle(&self, _: Request<proto::Empty>) -> Answer<proto::Empty> {
+    async fn wait_idle(&self, _: Request<proto::WaitIdleRequest>) -> Answer<proto::Empty> {
         answer(self.wait_idle().await)
     }
 
-    async fn cancel(&self, request: Request<proto::CancelRequest>) -> Answer<proto::Page> {
+    async fn cancel(&self, request: Request<proto::CancelRequest>) -> Answer<proto::JobList> {
         let proto::CancelRequest { jobs, all, grace_us } = request.into_inner();
         let grace = grace_us.map(Duration::from_micros);
         let jobs = match all {
             true => self.cancel_all(grace).await,
-            false => self.cancel_many(jobs.into_iter().map(JobRef::from).collect(), grace).await,
+            false => self.cancel_many(jobs, grace).await,
         };
-        answer(jobs.map(|jobs| Page { jobs, next: None }))
+        answer(jobs.map(|jobs| proto::JobList { jobs: each(jobs) }))
     }
 
     async fn rerun(&self, request: Request<proto::RerunRequest>) -> Answer<proto::Submitted> {
@@ -74,8 +75,8 @@ impl proto::jobs_server::Jobs for Agent {
         answer(self.set_priority(JobId(request.get_ref().id), request.get_ref().priority).await)
     }
 
-    async fn events(&self, _: Request<proto::Empty>) -> Answer<Self::EventsStream> {
-        streamed(self.events())
+    async fn events(&self, _: Request<proto::EventsRequest>) -> Answer<Self::EventsStream> {
+        streamed(self.events().await?)
     }
 
     async fn logs(&self, request: Request<proto::LogsRequest>) -> Answer<Self::LogsStream> {

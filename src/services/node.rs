@@ -8,7 +8,7 @@ use crate::agent::Agent;
 
 #[tonic::async_trait]
 impl proto::node_server::Node for Agent {
-    async fn get_info(&self, _: Request<proto::Empty>) -> Answer<proto::Info> {
+    async fn get_info(&self, _: Request<proto::InfoRequest>) -> Answer<proto::Info> {
         answer(self.info().await)
     }
 
@@ -21,11 +21,11 @@ impl proto::node_server::Node for Agent {
         answer(self.set_autostop(change.unwrap_or_default().try_into()?, replace_hooks.then_some(all(hooks)?)).await)
     }
 
-    async fn preempted(&self, _: Request<proto::Empty>) -> Answer<proto::Empty> {
+    async fn preempted(&self, _: Request<proto::PreemptedRequest>) -> Answer<proto::Empty> {
         answer(self.preempted().await)
     }
 
-    async fn shutdown(&self, _: Request<proto::Empty>) -> Answer<proto::Empty> {
+    async fn shutdown(&self, _: Request<proto::ShutdownRequest>) -> Answer<proto::Empty> {
         self.begin_shutdown();
         answer(Ok(()))
     }

@@ -26,7 +26,7 @@ impl proto::requests_server::Requests for Agent {
         )
     }
 
-    async fn list(&self, _: Request<proto::Empty>) -> Answer<proto::RequestList> {
+    async fn list(&self, _: Request<proto::ListRequestsRequest>) -> Answer<proto::RequestList> {
         answer(
             self.requests().await.map(|all| proto::RequestList { requests: all.into_iter().map(Into::into).collect() }),
         )

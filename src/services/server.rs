@@ -28,6 +28,7 @@ use crate::agent::Agent;
 use crate::error::{Doing, Error, Result};
 use crate::home;
 use crate::logs::Changes;
+use crate::model::limits::MESSAGE_BYTES;
 use crate::net::{Pass, Port, Socket, accepted};
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
@@ -65,10 +66,10 @@ pub async fn serve(agent: Agent, Doors { socket, socket_path, port, most_connect
         let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
         builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let routes = Routes::new(JobsServer::new(agent.clone()))
-        .add_service(RequestsServer::new(agent.clone()))
-        .add_service(NodeServer::new(agent.clone()))
-        .add_service(ServicesServer::new(agent.clone()))
+    let routes = Routes::new(JobsServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(RequestsServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(NodeServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(ServicesServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(health_service)
         .add_service(reflection().build_v1().doing("describe the API")?)
         .add_service(reflection().build_v1alpha().doing("describe the API")?);

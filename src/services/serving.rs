@@ -20,7 +20,7 @@ impl proto::services_server::Services for Agent {
         answer(self.update_service(&name, spec.unwrap_or_default().try_into()?, word_or_default(mode)?).await)
     }
 
-    async fn list(&self, _: Request<proto::Empty>) -> Answer<proto::ServiceList> {
+    async fn list(&self, _: Request<proto::ListServicesRequest>) -> Answer<proto::ServiceList> {
         answer(self.services().await.map(|services| proto::ServiceList { services: each(services) }))
     }
 

@@ -31,6 +31,7 @@ pub fn code(error: &Error) -> Code {
     }
 }
 
+#[doc(hidden)]
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let mut status = Self::new(code(&error), shorten(&error.to_string(), LONGEST_MESSAGE));
@@ -41,6 +42,7 @@ impl From<Error> for Status {
     }
 }
 
+#[doc(hidden)]
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         let detail =

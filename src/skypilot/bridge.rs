@@ -21,8 +21,8 @@ use super::{RETRY_AFTER, Skylet};
 use crate::actors::autostop::AutostopOrder;
 use crate::actors::{Reply, ask};
 use crate::error::{Error, Result};
+use crate::model::calls::{Filter, Listing};
 use crate::model::ids::JobId;
-use crate::model::info::Filter;
 use crate::model::job::{Job, JobState};
 use crate::model::spec::{JobSpec, KillMode};
 use crate::model::steering::Steering;
@@ -97,9 +97,11 @@ pub async fn run(
 ) {
     let (agent, mut keepers) = (skylet.agent.clone(), BTreeMap::new());
     let is_news = |event: &Result<Job>| std::future::ready(event.as_ref().map_or(true, |job| sky_id(job).is_some()));
-    let (mut events, mut folder) =
-        (pin!(agent.events().filter(is_news)), agent.changes().subscribe(&skylet.node.state));
-    let listed = agent.each_job(Filter::Unfinished, |job| keepers.extend(sky_id(&job).zip(Some(Some(job.id))))).await;
+    let Ok(events) = agent.events().await else { return };
+    let (mut events, mut folder) = (pin!(events.filter(is_news)), agent.changes().subscribe(&skylet.node.state));
+    let listed = agent
+        .each_job(Listing::of(Filter::Unfinished), |job| keepers.extend(sky_id(&job).zip(Some(Some(job.id)))))
+        .await;
     if let Err(error) = listed {
         return tracing::error!(%error, "cannot find the jobs that stand for SkyPilot's");
     }
@@ -250,7 +252,7 @@ impl Crossing {
         let native = match self.skylet.agent.submit(spec).await {
             Err(refusal @ (Error::Rejected { .. } | Error::Invalid { .. })) => {
                 let explain = move || writeln!(std::fs::File::options().append(true).open(log)?, "headlet: {refusal}");
-                crate::actors::unblock(explain).await.map(|_| None)?
+                crate::blocking::unblock(explain).await.map(|_| None)?
             }
             submitted => Some(submitted?.id),
         };

@@ -69,6 +69,6 @@ impl Skylet {
     /// Runs `work`, which may wait for the disk or for Python, off the edge thread.
     async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> Result<T> + Send + 'static) -> Result<T> {
         let skylet = self.clone();
-        crate::actors::unblock(move || work(&skylet)).await?
+        crate::blocking::unblock(move || work(&skylet)).await?
     }
 }

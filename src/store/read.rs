@@ -5,9 +5,9 @@ use serde::de::DeserializeOwned;
 
 use super::{Database, Setting, decode};
 use crate::error::{Doing, Error, Result};
+use crate::model::calls::Filter;
 use crate::model::environment::Environment;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::info::Filter;
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
 use crate::model::service::Service;

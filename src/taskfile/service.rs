@@ -90,7 +90,7 @@ impl Reader<'_> {
             min,
             max: policy.get("max_replicas").map_or(Ok(min), count)?,
             spare: policy.get("num_overprovision").map_or(Ok(0), count)?,
-            target: rates.iter().map(positive).collect::<Parsed<Vec<_>>>()?.into_iter().reduce(f64::min),
+            target_per_replica: rates.iter().map(positive).collect::<Parsed<Vec<_>>>()?.into_iter().reduce(f64::min),
             ..delays(policy)?
         })
     }
@@ -101,8 +101,8 @@ fn pool(pool: &Node) -> Parsed<ServiceSpec> {
     let [usual, min, max] = ["workers", "min_workers", "max_workers"].map(|key| pool.get(key).map(count).transpose());
     let (usual, max) = (usual?, max?);
     let min = min?.or(usual).unwrap_or(1);
-    let target = pool.get("queue_length_threshold").map(positive).transpose()?;
-    let scaling = Scaling { min, max: max.or(usual).unwrap_or(min), target, ..delays(pool)? };
+    let target_per_replica = pool.get("queue_length_threshold").map(positive).transpose()?;
+    let scaling = Scaling { min, max: max.or(usual).unwrap_or(min), target_per_replica, ..delays(pool)? };
     Ok(ServiceSpec { kind: ServiceKind::Pool, scaling, ..ServiceSpec::default() })
 }
 

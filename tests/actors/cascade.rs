@@ -47,7 +47,7 @@ async fn the_facade_answers_a_cancel_only_after_the_supervisor() {
     let jobs = vec![JobRef::from(rig.accept(job()).await)];
     let (supervisor, mut orders) = stand_in();
     let (facade, asked) = (facade(&rig, supervisor), Some(jobs.clone()));
-    let mut answer = Box::pin(ask(&facade, move |reply| Command::Cancel { jobs: asked, cancel: HASTY, reply }));
+    let mut answer = Box::pin(ask(&facade, move |reply| Command::Cancel { jobs: asked, grace: HASTY.grace, reply }));
 
     let order = orders.next().await;
     assert_eq!((order.jobs.as_ref(), order.cancel), (Some(&jobs), HASTY));
@@ -90,7 +90,7 @@ async fn a_cancel_reaches_the_worker_which_returns_to_the_pool_once_the_end_is_s
     rig.store_all().await;
 
     let facade = facade(&rig, rig.supervisor.clone().recipient());
-    let answer = ask(&facade, |reply| Command::Cancel { jobs: Some(vec![id.into()]), cancel: HASTY, reply });
+    let answer = ask(&facade, |reply| Command::Cancel { jobs: Some(vec![id.into()]), grace: HASTY.grace, reply });
     let LinkCommand::Send(order) = worker.next().await else { panic!("nothing was sent") };
     assert_eq!(order, ToWorker::Kill { task, grace: HASTY.grace });
     rig.store_all().await;
@@ -149,6 +149,6 @@ async fn a_caller_that_hangs_up_undoes_neither_a_submit_nor_a_cancel() {
     drop(rig.submit(job()));
     let mut reaper = rig.launch().await;
     let facade = facade(&rig, rig.supervisor.clone().recipient());
-    drop(ask(&facade, |reply| Command::Cancel { jobs: None, cancel: HASTY, reply }));
+    drop(ask(&facade, |reply| Command::Cancel { jobs: None, grace: HASTY.grace, reply }));
     assert_eq!(reaper.orders.next().await, Order::Terminate(HASTY));
 }

@@ -131,7 +131,7 @@ fn a_failed_stop_is_reported_and_retried_without_repeating_the_hooks() {
     let sandbox = Sandbox::new();
     let stop = format!("[ -e {} ] || exit 9; {}", sandbox.quoted("mended"), record(&sandbox, "stop"));
     arm(&sandbox, "0", &["--hook", &record(&sandbox, "hook"), "--stop-command", &stop]);
-    assert_contains(&awaited("a failure", || status(&sandbox)["last_failure"].as_str().map(String::from)), "9");
+    assert_contains(&awaited("a failure", || status(&sandbox)["last_error"].as_str().map(String::from)), "9");
     sandbox.release("mended");
     sandbox.await_text("events", "hook\nstop\n");
 }

@@ -54,7 +54,7 @@ fn many_jobs_leave_memory_descriptors_and_threads_where_a_thousand_did() {
         }
         sandbox.headlet(&["wait", "--all"]).ok();
         let status = || procfs::process::Process::new(sandbox.agent().pid).unwrap().status().unwrap();
-        eventually("spare workers to retire", || sandbox.info()["pool"]["idle_job_workers"].as_u64() <= Some(4));
+        eventually("spare workers to retire", || sandbox.info()["executor"]["idle_job_workers"].as_u64() <= Some(4));
         (status().rssanon.unwrap(), sandbox.agent().open_files(), status().threads)
     };
     let (before, then) = (after(1000), after(jobs - 1000));

@@ -18,6 +18,16 @@ fn hold(sandbox: &Sandbox, name: &str) -> String {
 }
 
 #[test]
+fn a_file_is_started_only_as_what_it_is() {
+    let sandbox = Sandbox::new();
+    sandbox.write("pool.yaml", "pool: {workers: 2}\nsetup: 'true'");
+    sandbox.write("service.yaml", "service: {readiness_probe: /}\nrun: 'true'");
+    assert_eq!(sandbox.headlet(&["check", "pool.yaml", "--json"]).json()["service"]["scaling"]["max"], 2);
+    sandbox.headlet(&["serve", "up", "pool.yaml", "--name", "p"]).refused(&["headlet pool apply pool.yaml"]);
+    sandbox.headlet(&["pool", "apply", "service.yaml", "--name", "s"]).refused(&["headlet serve up service.yaml"]);
+}
+
+#[test]
 fn jobs_run_in_order_on_a_prepared_worker_and_leave_it_clean() {
     let sandbox = Sandbox::new().with("HEADLET_GPUS", "0,1");
     apply(&sandbox, "workers: 1", "resources: {accelerators: 1, cpus: 4}\nenvs: {MODEL: m}");

@@ -75,6 +75,7 @@ fn the_manual_completions_and_doctor_need_no_agent() {
     ["not running", "subreapers", "Delegate=yes", "4 CPUs", "--ray"]
         .iter()
         .for_each(|part| assert_contains(&report, part));
+    assert_contains(sandbox.headlet(&["doctor", "--json"]).json()["ray"]["advice"].as_str().unwrap(), "--ray");
     sandbox.headlet(&["info"]).exits(1);
 }
 

@@ -83,12 +83,11 @@ impl Host {
     }
 
     pub async fn try_call<O: DeserializeOwned + 'static>(&self, name: &str, input: impl Serialize) -> Result<Call<O>> {
-        let Some(client) = self.client.clone() else {
-            let ticket = self.agent.request(name, &input).await?;
-            return Ok(Call { id: ticket.id(), value: ticket.boxed_local() });
+        let ticket = match &self.client {
+            Some(client) => client.request(name, &input).await?,
+            None => self.agent.request(name, &input).await?,
         };
-        let id = client.request(name, &input).await?;
-        Ok(Call { id, value: async move { client.request_value(id).await }.boxed_local() })
+        Ok(Call { id: ticket.id(), value: ticket.boxed_local() })
     }
 
     pub async fn call(&self, name: &str, input: impl Serialize) -> Call<()> {

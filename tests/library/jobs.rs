@@ -37,7 +37,7 @@ async fn pages_hold_every_job_once_and_in_order() {
 #[tokio::test]
 async fn events_follow_a_job_and_end_with_the_agent() {
     let agent = Embedded::start();
-    let mut events = Box::pin(agent.events());
+    let mut events = Box::pin(agent.events().await.unwrap());
     agent.set_paused(true).await.unwrap();
     let id = agent.submit(JobSpec::argv(["sleep", "60"])).await.unwrap().id;
     let mut next_state = async || in_time(events.next()).await.unwrap().map(|job| job.state);

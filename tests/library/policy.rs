@@ -3,14 +3,14 @@
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use headlet::{Error, JobSpec, Listing, Operation, OperationName, Settings};
+use headlet::{AutostopChange, Error, Hook, JobSpec, JobState, Listing, LogQuery, Operation, OperationName, Settings};
 
 use crate::fixture::{Embedded, in_time};
 
 fn on_launch(
     review: impl Fn(&mut JobSpec) -> Result<(), String> + Send + Sync + 'static,
 ) -> impl Fn(&mut Operation) -> Result<(), String> + Send + Sync + 'static {
-    move |operation| if let Operation::Launch { job } = operation { review(job) } else { Ok(()) }
+    move |operation| if let Operation::Launch { job, .. } = operation { review(job) } else { Ok(()) }
 }
 
 async fn refusal(agent: &Embedded) -> String {
@@ -30,6 +30,26 @@ async fn a_policy_amends_a_job() {
     });
     let agent = Embedded::with(|builder| builder.policy(policy));
     assert_eq!(in_time(agent.output_of(JobSpec::shell("echo $TEAM"))).await, b"vision\n");
+}
+
+#[tokio::test]
+async fn a_policy_sees_hooks_and_a_cancels_grace() {
+    let policy = |operation: &mut Operation| {
+        match operation {
+            Operation::Autostop { hooks: Some(hooks), .. } => hooks.retain(|hook| hook.run != "forbidden"),
+            Operation::Cancel { grace, .. } => *grace = Some(Duration::ZERO),
+            _ => {}
+        }
+        Ok(())
+    };
+    let agent = Embedded::with(|builder| builder.policy(policy));
+    agent.set_autostop(AutostopChange::Off, Some(vec![Hook::new("forbidden"), Hook::new("true")])).await.unwrap();
+    assert_eq!(agent.info().await.unwrap().autostop.hooks, [Hook::new("true")]);
+
+    let id = agent.submit(JobSpec::shell("trap '' TERM; echo deaf; sleep 100")).await.unwrap().id;
+    in_time(agent.log(id, LogQuery::following()).next()).await.unwrap().unwrap();
+    let ended = in_time(agent.cancel_many([id], Some(Duration::from_secs(100)))).await.unwrap();
+    assert_eq!((ended[0].state, ended[0].signal), (JobState::Cancelled, Some(9)));
 }
 
 #[tokio::test]

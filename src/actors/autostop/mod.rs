@@ -16,7 +16,8 @@ pub use self::messages::*;
 use super::requests::RequestOrder;
 use super::store::SaveAutostop;
 use super::supervisor::{Gate, QueueChanged};
-use super::{Inspect, ask, unblock, watched};
+use super::{Inspect, ask, watched};
+use crate::blocking::unblock;
 use crate::error::{Error, Result};
 use crate::model::autostop::{
     Activity, AutostopChange, AutostopRule, AutostopStatus, Countdown, Hook, HookEvent, WaitFor, stop_retry_delay,
@@ -71,7 +72,7 @@ pub struct Autostop {
     expected: Option<Duration>,
     failures: u32,
     not_before: Duration,
-    last_failure: Option<String>,
+    last_error: Option<String>,
 }
 
 impl Actor for Autostop {
@@ -105,7 +106,7 @@ impl Autostop {
             expected: None,
             failures: 0,
             not_before: clock::uptime() + pause,
-            last_failure: None,
+            last_error: None,
         }
     }
 
@@ -171,7 +172,7 @@ impl Autostop {
     fn start_afresh(&mut self) {
         self.peers.gate.do_send(Gate::Open);
         (self.saved.countdown, self.saved.hooks_ran) = (Countdown::default(), false);
-        (self.phase, self.failures, self.not_before, self.last_failure) = (Phase::Counting, 0, Duration::ZERO, None);
+        (self.phase, self.failures, self.not_before, self.last_error) = (Phase::Counting, 0, Duration::ZERO, None);
     }
 
     fn begin_stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
@@ -213,7 +214,7 @@ impl Autostop {
         };
         let conclude = |result: Result<()>, autostop: &mut Self, ctx: &mut Context<Self>| {
             let now = clock::now();
-            autostop.last_failure = result.as_ref().err().map(ToString::to_string);
+            autostop.last_error = result.as_ref().err().map(ToString::to_string);
             if let Err(error) = result {
                 tracing::error!(%error, "the stop failed, and will be tried again; `headlet requests` has its log");
                 autostop.peers.gate.do_send(Gate::Open);
@@ -325,7 +326,7 @@ impl Handler<Inspect<AutostopStatus>> for Autostop {
             kept_awake_by: self.rule().and_then(|rule| self.activity.keeping_awake(rule.wait_for)),
             rule: self.rule().cloned(),
             stopping,
-            last_failure: self.last_failure.clone(),
+            last_error: self.last_error.clone(),
             hooks: self.saved.hooks.clone(),
         }));
     }

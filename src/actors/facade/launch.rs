@@ -1,15 +1,16 @@
 //! A job's way in: policy, checks, a copy of its files, then the supervisor.
 
 use super::Routes;
+use crate::actors::ask;
 use crate::actors::autostop::AutostopOrder;
 use crate::actors::requests::NewRequest;
 use crate::actors::services::ServiceOrder;
 use crate::actors::store::{FindKey, ReadJob, ReadMembers, ReadSpec};
 use crate::actors::supervisor::{CancelJob, SubmitJob};
-use crate::actors::{ask, unblock};
+use crate::blocking::unblock;
 use crate::error::{Doing, Error, Result};
+use crate::model::calls::Submitted;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::info::Submitted;
 use crate::model::job::{JobKind, JobState};
 use crate::model::lanes::Lane;
 use crate::model::operation::{Operation, OperationName};

@@ -29,10 +29,10 @@ use super::{Reply, ask, watched};
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::calls::Submitted;
 use crate::model::fit::Cluster;
 use crate::model::gang::RayLink;
 use crate::model::ids::{JobId, JobRef, RequestId};
-use crate::model::info::Submitted;
 use crate::model::lanes::Lane;
 use crate::model::limits;
 use crate::model::operation::{Operation, OperationName};
@@ -60,7 +60,7 @@ pub enum Command {
     },
     Cancel {
         jobs: Option<Vec<JobRef>>,
-        cancel: Cancel,
+        grace: Option<Duration>,
         reply: Reply<Vec<JobRef>>,
     },
     SetPriority {
@@ -173,29 +173,30 @@ impl Handler<Command> for Facade {
             Command::Rerun { job, how, reply } => {
                 self.admit(Name::JobsLaunch, reply, async move |routes| routes.rerun(job, how).await)
             }
-            Command::Cancel { jobs, cancel, reply } => self.admit(Name::JobsCancel, reply, async move |routes| {
-                let Operation::Cancel { jobs } = routes.review(Operation::Cancel { jobs }).await? else {
+            Command::Cancel { jobs, grace, reply } => self.admit(Name::JobsCancel, reply, async move |routes| {
+                let Operation::Cancel { jobs, grace } = routes.review(Operation::Cancel { jobs, grace }).await? else {
                     return Err(Error::stopped());
                 };
                 // A typo in one id must not leave the rest half cancelled.
                 for &job in jobs.iter().flatten().filter(|job| routes.view.job(**job).is_none()) {
                     ask(&routes.history, |reply| ReadJob { job, reply }).await?;
                 }
+                let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
                 ask(&routes.cancel, |reply| CancelJob { jobs, cancel, reply }).await
             }),
             Command::SetPriority { job, priority, reply } => {
                 self.admit(Name::JobsPriority, reply, async move |routes| {
-                    routes.adjust(Operation::SetPriority { job, priority }, None).await
+                    routes.adjust(Operation::SetPriority { job, priority }).await
                 });
             }
             Command::Pause { paused, reply } => {
                 self.admit(Name::QueuePause, reply, async move |routes| {
-                    routes.adjust(Operation::Pause { paused }, None).await
+                    routes.adjust(Operation::Pause { paused }).await
                 });
             }
             Command::SetAutostop { change, hooks, reply } => {
                 self.admit(Name::AutostopSet, reply, async move |routes| {
-                    routes.adjust(Operation::Autostop { change }, hooks).await
+                    routes.adjust(Operation::Autostop { change, hooks }).await
                 });
             }
             Command::Request { name, input, reply } => {
@@ -229,13 +230,13 @@ impl Routes {
         }
     }
 
-    async fn adjust(&self, operation: Operation, hooks: Option<Vec<Hook>>) -> Result<()> {
+    async fn adjust(&self, operation: Operation) -> Result<()> {
         match self.review(operation).await? {
             Operation::SetPriority { job, priority } => {
                 ask(&self.adjust, |reply| Adjust::Priority { job, priority, reply }).await
             }
             Operation::Pause { paused } => ask(&self.adjust, |reply| Adjust::Pause { paused, reply }).await,
-            Operation::Autostop { change } => {
+            Operation::Autostop { change, hooks } => {
                 ask(&self.autostop, |reply| AutostopOrder::Change { change: Some(change), hooks, reply }).await
             }
             other => Err(Error::invalid(format_args!("{} adjusts nothing", other.name()))),

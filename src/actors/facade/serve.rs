@@ -1,8 +1,9 @@
 //! A service's way in: the same policy, checks and copy of its files as a job's, once for each version.
 
 use super::Routes;
+use crate::actors::ask;
 use crate::actors::services::{Intent, ServiceOrder};
-use crate::actors::{ask, unblock};
+use crate::blocking::unblock;
 use crate::error::{Error, Result};
 use crate::model::admission;
 use crate::model::operation::Operation;

@@ -15,7 +15,7 @@ pub use self::link::{LinkCommand, Worker, WorkerEvent};
 pub use self::nursery::{Launched, Nursery, Recipe};
 use super::{Inspect, Reply};
 use crate::model::ids::{TaskId, WorkerName};
-use crate::model::info::{LaneStatus, PoolStatus};
+use crate::model::info::{ExecutorStatus, LaneStatus};
 use crate::model::lanes::{Lane, LaneSize, LaneUse, Placement, PoolSize, SPARE_WORKER_LINGER};
 use crate::process::protocol::ToWorker;
 use crate::random;
@@ -202,16 +202,16 @@ impl Handler<WorkerDied> for ExecutorPool {
     }
 }
 
-impl Handler<Inspect<PoolStatus>> for ExecutorPool {
+impl Handler<Inspect<ExecutorStatus>> for ExecutorPool {
     type Result = ();
 
-    fn handle(&mut self, Inspect(reply): Inspect<PoolStatus>, _: &mut Context<Self>) {
+    fn handle(&mut self, Inspect(reply): Inspect<ExecutorStatus>, _: &mut Context<Self>) {
         let idle_job_workers = self.benches.entry(None).or_default().using().idle;
         let status = |&lane| LaneStatus {
             lane,
             size: self.size_of(Some(lane)),
             using: self.benches.entry(Some(lane)).or_default().using(),
         };
-        let _ = reply.send(Ok(PoolStatus { idle_job_workers, lanes: Lane::ALL.iter().map(status).collect() }));
+        let _ = reply.send(Ok(ExecutorStatus { idle_job_workers, lanes: Lane::ALL.iter().map(status).collect() }));
     }
 }

@@ -12,7 +12,8 @@ use tokio::sync::mpsc;
 
 use super::WorkerDied;
 use super::link::{Frames, Worker, frames, next};
-use crate::actors::{unblock, watched};
+use crate::actors::watched;
+use crate::blocking::unblock;
 use crate::error::{Doing, Result};
 use crate::model::ids::WorkerName;
 use crate::model::lanes::Lane;

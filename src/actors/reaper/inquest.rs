@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use crate::actors::pool::Worker;
-use crate::actors::unblock;
+use crate::blocking::unblock;
 use crate::clock;
 use crate::home::{self, Home};
 use crate::model::ids::{TaskId, WorkerId};

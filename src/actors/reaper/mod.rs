@@ -13,7 +13,8 @@ use tracing::{Instrument, Span, debug};
 
 use self::inquest::Finding;
 use super::pool::{PoolOrder, Worker, WorkerEvent};
-use super::{ask, unblock, watched};
+use super::{ask, watched};
+use crate::blocking::unblock;
 use crate::home::Home;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;

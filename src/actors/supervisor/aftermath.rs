@@ -5,9 +5,10 @@ use std::time::Duration;
 use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
 
 use super::Supervisor;
+use crate::actors::ask;
 use crate::actors::requests::NewRequest;
 use crate::actors::store::ReadSpec;
-use crate::actors::{ask, unblock};
+use crate::blocking::unblock;
 use crate::error::Error;
 use crate::model::ids::AttemptId;
 use crate::model::lanes::Lane;

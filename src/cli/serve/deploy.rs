@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 
-use crate::cli::job_args::{Reservation, Variables, callers_umask};
+use crate::cli::job_args::{Reservation, Variables, callers_umask, wrong_command};
 use crate::cli::output::{self, Outcome, note};
 use crate::cli::session::Session;
 use crate::error::{Error, Result};
@@ -20,13 +20,11 @@ const LINES_OF_A_FAILURE: u64 = 15;
 const SLOW_START: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
+#[command(mut_arg("nodes", |nodes| nodes.hide(true)))]
 pub struct Options {
     /// Keep exactly this many replicas, whatever the file says
     #[arg(long, value_name = "N", alias = "workers")]
     replicas: Option<u32>,
-    /// Where the load balancer listens: a port of loopback, or an address such as 0.0.0.0:8000
-    #[arg(long, value_name = "ADDR", alias = "port", value_parser = crate::settings::socket_address)]
-    listen: Option<SocketAddr>,
     /// The time between TERM and KILL for a replica [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     grace: Option<Duration>,
@@ -52,7 +50,9 @@ impl Options {
             ))
         };
         let mut spec = self.replicas.into_iter().fold(service.ok_or_else(lacking)?, ServiceSpec::replicas);
-        spec.listen = self.listen;
+        if spec.kind != kind {
+            return Err(wrong_command(file, spec.kind));
+        }
         spec.replica =
             self.reservation.apply(spec.replica).cwd(options.base_dir).idempotency_key(random::ordered_name());
         spec.replica = self.grace.into_iter().fold(spec.replica, crate::JobSpec::grace);
@@ -65,8 +65,14 @@ fn chosen_name(name: Option<String>, spec: &ServiceSpec) -> Result<String> {
     name.or_else(|| spec.replica.name.clone()).ok_or_else(|| Error::invalid("it needs a name; give one with --name"))
 }
 
-pub async fn up(session: &Session, file: &Path, name: Option<String>, options: Options) -> Outcome {
-    let spec = options.read(file, ServiceKind::Service)?;
+pub async fn up(
+    session: &Session,
+    file: &Path,
+    name: Option<String>,
+    listen: Option<SocketAddr>,
+    options: Options,
+) -> Outcome {
+    let spec = ServiceSpec { listen, ..options.read(file, ServiceKind::Service)? };
     deploy(session, &chosen_name(name, &spec)?, spec, None, &options).await
 }
 
@@ -77,11 +83,6 @@ pub async fn update(session: &Session, file: &Path, name: &str, mode: UpdateMode
 pub async fn apply(session: &Session, file: &Path, name: Option<String>, options: Options) -> Outcome {
     let spec = options.read(file, ServiceKind::Pool)?;
     let name = chosen_name(name, &spec)?;
-    if spec.kind != ServiceKind::Pool {
-        return Err(
-            Error::invalid(format_args!("{} is a service; start it with `headlet serve up`", file.display())).into()
-        );
-    }
     let exists = session.call(async |client| client.services().await).await?.iter().any(|known| known.name == name);
     deploy(session, &name, spec, exists.then_some(UpdateMode::Rolling), &options).await
 }
@@ -102,7 +103,7 @@ async fn deploy(
     if !options.no_wait {
         status = follow(session, status).await?;
     }
-    if status.has_given_up || status.version != version {
+    if status.given_up || status.version != version {
         return fail(session, &status, version).await;
     }
     status.endpoint.map_or(Ok(0), output::line)
@@ -127,7 +128,7 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
             let status = change?.ok_or_else(|| Error::invalid(format_args!("{} was taken down", begun.name)))?;
             let unready = status.replicas.iter().filter(|replica| replica.state == ReplicaState::Starting);
             starting = unready.filter_map(|replica| Some((replica.id, replica.reason.clone()?))).collect();
-            let is_over = status.has_given_up || status.version != begun.version;
+            let is_over = status.given_up || status.version != begun.version;
             if !is_over && std::mem::replace(&mut said, status.reason.clone()) != said {
                 said.iter().for_each(note);
             }

@@ -16,7 +16,6 @@ use crate::{Error, JobId, LogQuery, ServiceStatus};
 const LONGEST_LINE: usize = 64 * 1024;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet serve logs llm --follow --tail 20")]
 pub struct Args {
     /// The service or pool
     name: String,

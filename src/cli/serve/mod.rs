@@ -4,6 +4,7 @@ mod deploy;
 mod logs;
 mod status;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Subcommand;
@@ -22,6 +23,9 @@ pub enum Serve {
         /// What to call it [default: the name in the file]
         #[arg(short, long)]
         name: Option<String>,
+        /// Where the load balancer listens: a port of loopback, or an address such as 0.0.0.0:8000
+        #[arg(long, value_name = "ADDR", alias = "port", value_parser = crate::settings::socket_address)]
+        listen: Option<SocketAddr>,
         #[command(flatten)]
         options: deploy::Options,
     },
@@ -39,8 +43,15 @@ pub enum Serve {
         #[command(flatten)]
         options: deploy::Options,
     },
-    #[command(flatten)]
-    Either(Either),
+    /// List the services, or show one with its replicas
+    #[command(after_help = "Example:\n  headlet serve status llm --json")]
+    Status(status::Args),
+    /// Print the replicas' output
+    #[command(after_help = "Example:\n  headlet serve logs llm --follow --tail 20")]
+    Logs(logs::Args),
+    /// End a service with all its processes, or end one replica
+    #[command(after_help = "Examples:\n  headlet serve down llm\n  headlet serve down llm --replica 2")]
+    Down(Target),
 }
 
 #[derive(Subcommand)]
@@ -56,61 +67,61 @@ pub enum Pool {
         #[command(flatten)]
         options: deploy::Options,
     },
-    #[command(flatten)]
-    Either(Either),
-}
-
-#[derive(Subcommand)]
-pub enum Either {
-    /// List them, or show one with its replicas
+    /// List the pools, or show one with its workers
+    #[command(after_help = "Example:\n  headlet pool status gpus --json")]
     Status(status::Args),
-    /// Print the replicas' output
+    /// Print the output of the workers' setup
+    #[command(after_help = "Example:\n  headlet pool logs gpus --tail 20")]
     Logs(logs::Args),
-    /// End one with all its processes, or end one replica
-    #[command(after_help = "Examples:\n  headlet serve down llm\n  headlet serve down llm --replica 2")]
+    /// End a pool with all its processes, or end one worker
+    #[command(after_help = "Examples:\n  headlet pool down gpus --cancel\n  headlet pool down gpus --replica 2")]
     Down {
-        /// The service or pool
-        name: String,
-        /// End only this replica; another takes its place
-        #[arg(long, value_name = "ID", aliases = ["replica-id", "worker"])]
-        replica: Option<u32>,
-        /// Cancel a pool's unfinished jobs
+        #[command(flatten)]
+        target: Target,
+        /// Cancel its unfinished jobs
         #[arg(long, conflicts_with = "replica")]
         cancel: bool,
     },
 }
 
+#[derive(clap::Args)]
+pub struct Target {
+    /// Its name
+    name: String,
+    /// End only this replica or worker; another takes its place
+    #[arg(long, value_name = "ID", aliases = ["replica-id", "worker"])]
+    replica: Option<u32>,
+}
+
 pub async fn serve(session: &Session, command: Serve) -> Outcome {
     match command {
-        Serve::Up { file, name, options } => deploy::up(session, &file, name, options).await,
+        Serve::Up { file, name, listen, options } => deploy::up(session, &file, name, listen, options).await,
         Serve::Update { name, file, mode, options } => deploy::update(session, &file, &name, mode, options).await,
-        Serve::Either(command) => either(session, command, ServiceKind::Service).await,
+        Serve::Status(args) => status::run(session, args, ServiceKind::Service).await,
+        Serve::Logs(args) => logs::run(session, args).await,
+        Serve::Down(target) => down(session, target, false).await,
     }
 }
 
 pub async fn pool(session: &Session, command: Pool) -> Outcome {
     match command {
         Pool::Apply { file, name, options } => deploy::apply(session, &file, name, options).await,
-        Pool::Either(command) => either(session, command, ServiceKind::Pool).await,
+        Pool::Status(args) => status::run(session, args, ServiceKind::Pool).await,
+        Pool::Logs(args) => logs::run(session, args).await,
+        Pool::Down { target, cancel } => down(session, target, cancel).await,
     }
 }
 
-async fn either(session: &Session, command: Either, kind: ServiceKind) -> Outcome {
-    match command {
-        Either::Status(args) => return status::run(session, args, kind).await,
-        Either::Logs(args) => return logs::run(session, args).await,
-        Either::Down { name, replica: Some(replica), .. } => {
-            session.call(async |client| client.end_replica(&name, replica).await).await?;
-            note(format_args!("replica {replica} of {name} ends once it has finished what it is doing"));
-        }
-        Either::Down { name, replica: None, cancel } => {
-            session.call(async |client| client.service(&name).await).await?;
-            match session.call(async |client| client.take_down(&name, cancel).await).await {
-                // The agent was restarted meanwhile, and has finished the work.
-                Err(Error::UnknownService { .. }) => {}
-                taken_down => taken_down?,
-            }
-        }
+async fn down(session: &Session, Target { name, replica }: Target, cancel_jobs: bool) -> Outcome {
+    if let Some(replica) = replica {
+        session.call(async |client| client.end_replica(&name, replica).await).await?;
+        note(format_args!("replica {replica} of {name} ends once it has finished what it is doing"));
+        return Ok(0);
     }
-    Ok(0)
+    session.call(async |client| client.service(&name).await).await?;
+    match session.call(async |client| client.take_down(&name, cancel_jobs).await).await {
+        // The agent was restarted meanwhile, and has finished the work.
+        Ok(()) | Err(Error::UnknownService { .. }) => Ok(0),
+        Err(error) => Err(error.into()),
+    }
 }

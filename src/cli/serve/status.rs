@@ -6,7 +6,6 @@ use crate::cli::table::Table;
 use crate::{ServiceKind, ServiceStatus};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet serve status llm --json")]
 pub struct Args {
     /// The service or pool [default: all]
     name: Option<String>,

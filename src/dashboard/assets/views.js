@@ -127,7 +127,7 @@ function notices({ load, autostop, notices }) {
   const notice = (kind, text) => el(`p.notice.${kind}`, {}, text);
   return [
     load.storage_problem && notice("bad", `The store cannot be written: ${load.storage_problem}`),
-    autostop.last_failure && notice("bad", `The last autostop failed: ${autostop.last_failure}`),
+    autostop.last_error && notice("bad", `The last autostop failed: ${autostop.last_error}`),
     load.paused && notice("warn", "The queue is paused: no job starts until headlet resume."),
     notices.map((text) => notice("warn", text)),
   ];

@@ -89,7 +89,7 @@ pub struct Service {
     strikes: Strikes,
     /// Why a version was given up.
     failure: Option<String>,
-    has_given_up: bool,
+    given_up: bool,
     pub is_closing: bool,
     ready_at: Option<Timestamp>,
     #[serde(skip)]
@@ -118,7 +118,7 @@ impl Service {
             launched: 0,
             strikes: Strikes::default(),
             failure: None,
-            has_given_up: false,
+            given_up: false,
             is_closing: false,
             ready_at: None,
             autoscaler: Autoscaler::default(),
@@ -138,11 +138,11 @@ impl Service {
     pub fn update(&mut self, number: u32, version: Version, mode: UpdateMode) {
         self.retire_those_held_back();
         let earlier = (self.version, std::mem::replace(&mut self.wanted, version));
-        if std::mem::take(&mut self.is_proven) && !self.has_given_up {
+        if std::mem::take(&mut self.is_proven) && !self.given_up {
             self.fallback = Some(earlier);
         }
         (self.version, self.highest_version, self.mode) = (number, self.highest_version.max(number), mode);
-        (self.strikes, self.failure, self.has_given_up, self.in_place) = Default::default();
+        (self.strikes, self.failure, self.given_up, self.in_place) = Default::default();
         self.autoscaler = Autoscaler::default();
     }
 
@@ -197,7 +197,7 @@ impl Service {
 
     /// Whether it keeps the machine awake.
     pub fn is_live(&self) -> bool {
-        !self.has_given_up || !self.replicas.is_empty()
+        !self.given_up || !self.replicas.is_empty()
     }
 
     /// The copies of files that it may still start replicas from.

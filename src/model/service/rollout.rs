@@ -106,9 +106,9 @@ impl Service {
         (self.failure, self.in_place) = (Some(why), false);
         match self.fallback.take() {
             Some(earlier) => ((self.version, self.wanted), self.strikes) = (earlier, Strikes::default()),
-            None => self.has_given_up = true,
+            None => self.given_up = true,
         }
-        self.is_proven |= !self.has_given_up;
+        self.is_proven |= !self.given_up;
     }
 
     pub(super) fn converge(&mut self, world: &impl World, now: Now) {
@@ -126,7 +126,7 @@ impl Service {
         if self.active(false).next().is_none() && ready > 0 {
             (self.is_proven, self.fallback) = (true, self.fallback.take().filter(|_| ready < target));
         }
-        if !self.has_given_up {
+        if !self.given_up {
             self.make_room(world, now);
             self.launch(now);
         }

@@ -49,14 +49,14 @@ impl Service {
     pub(super) fn rescale(&mut self, world: &impl World, now: Now) {
         let (scaling, now) = (self.spec().scaling.clone(), now.uptime);
         self.needed = self.needed.clamp(scaling.min, scaling.max);
-        if scaling.min == scaling.max || self.has_given_up {
+        if scaling.min == scaling.max || self.given_up {
             return self.autoscaler = Autoscaler::default();
         }
         if self.autoscaler.due.is_some_and(|due| now < due) {
             return;
         }
         let window = scaling.upscale_delay.min(scaling.downscale_delay).clamp(WINDOW.0, WINDOW.1);
-        let (demand, target) = (world.demand(), scaling.target.unwrap_or(1.0));
+        let (demand, target) = (world.demand(), scaling.target_per_replica.unwrap_or(1.0));
         let called_for = if self.is_pool() {
             let busy = self.replicas.iter().filter(|worker| worker.job.is_some_and(|job| world.is_busy(job))).count();
             match demand {

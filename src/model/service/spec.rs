@@ -84,7 +84,7 @@ pub struct Scaling {
     pub spare: u32,
     /// For a service, the requests per second that one replica should get. A pool grows while at
     /// least this many jobs wait; by default, one.
-    pub target: Option<f64>,
+    pub target_per_replica: Option<f64>,
     /// How long more must have been needed before they are started.
     #[serde(with = "seconds", rename = "upscale_delay_seconds")]
     pub upscale_delay: Duration,
@@ -137,7 +137,7 @@ impl Default for ServiceSpec {
 impl Default for Scaling {
     fn default() -> Self {
         let (upscale_delay, downscale_delay) = (Duration::from_secs(300), Duration::from_secs(1200));
-        Self { min: 1, max: 1, spare: 0, target: None, upscale_delay, downscale_delay }
+        Self { min: 1, max: 1, spare: 0, target_per_replica: None, upscale_delay, downscale_delay }
     }
 }
 
@@ -186,12 +186,13 @@ impl ServiceSpec {
         let most = scaling.max.saturating_add(scaling.spare);
         at_most("the number of replicas", most as usize, limits::REPLICAS)?;
         require(scaling.min <= scaling.max, || format!("the {kind}'s maximum size is below its minimum"))?;
-        require(scaling.target.is_none_or(|target| target.is_finite() && target > 0.0), || {
+        require(scaling.target_per_replica.is_none_or(|target| target.is_finite() && target > 0.0), || {
             "the target that the size follows must be a number above 0".into()
         })?;
-        require(scaling.min == scaling.max || scaling.target.is_some() || *kind == ServiceKind::Pool, || {
-            "to scale between min_replicas and max_replicas, give target_qps_per_replica".into()
-        })?;
+        require(
+            scaling.min == scaling.max || scaling.target_per_replica.is_some() || *kind == ServiceKind::Pool,
+            || "to scale between min_replicas and max_replicas, give target_qps_per_replica".into(),
+        )?;
         require(self.fixed_port.is_none() || most <= 1, || {
             format!(
                 "{most} replicas cannot all listen on port {} of one machine; make `run` listen on $HEADLET_PORT and \

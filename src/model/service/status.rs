@@ -48,7 +48,7 @@ pub struct ServiceStatus {
     /// Whether it has its target of ready replicas, all of that version, and no others.
     pub settled: bool,
     /// Whether its replicas kept failing, so that no more are started until it is updated.
-    pub has_given_up: bool,
+    pub given_up: bool,
     /// What its user should know: why it failed, or how it is being updated.
     pub reason: Option<String>,
     /// Its replicas, and the last few that failed, oldest first.
@@ -84,7 +84,7 @@ pub struct ReplicaStatus {
     /// The port that it listens on.
     pub port: Option<u16>,
     /// The job that is running on it, if it is a worker.
-    pub used_by: Option<String>,
+    pub used_by: Option<JobRef>,
     /// When it was launched.
     pub launched_at: Timestamp,
     /// When it was first ready.
@@ -96,7 +96,7 @@ impl Service {
         match () {
             () if self.is_closing => ServiceState::Stopping,
             () if self.serving().next().is_some() => ServiceState::Ready,
-            () if self.has_given_up => ServiceState::Failed,
+            () if self.given_up => ServiceState::Failed,
             () if self.target() == 0 => ServiceState::Idle,
             () => ServiceState::Starting,
         }
@@ -116,7 +116,7 @@ impl Service {
                 job: replica.job,
                 pid: job.and_then(|job| job.pid),
                 port: replica.port,
-                used_by: tenant.flatten().map(|job| job.to_string()),
+                used_by: tenant.flatten(),
                 launched_at: replica.launched_at,
                 ready_at: replica.ready_at,
             }
@@ -129,7 +129,7 @@ impl Service {
         let going_on = self
             .failure
             .as_ref()
-            .filter(|_| !self.has_given_up)
+            .filter(|_| !self.given_up)
             .map(|why| format!("{why}; version {} goes on", self.version));
         ServiceStatus {
             name: self.name.clone(),
@@ -140,7 +140,7 @@ impl Service {
             target: target as u32,
             ready: self.serving().count() as u32,
             settled,
-            has_given_up: self.has_given_up,
+            given_up: self.given_up,
             reason: going_on.or(self.failure.clone()).or((self.in_place && !settled).then(|| in_place.into())),
             replicas,
             resources: spec.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default(),

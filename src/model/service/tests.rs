@@ -154,7 +154,7 @@ fn deaths_that_are_far_apart_never_add_up() {
 fn the_size_follows_the_rate_after_each_delay() {
     let mut spec = ServiceSpec::clone(&version(1, true).spec);
     let (upscale_delay, downscale_delay) = (Duration::from_secs(10), Duration::from_secs(40));
-    spec.scaling = Scaling { min: 0, max: 3, spare: 0, target: Some(10.0), upscale_delay, downscale_delay };
+    spec.scaling = Scaling { min: 0, max: 3, spare: 0, target_per_replica: Some(10.0), upscale_delay, downscale_delay };
     let mut trial = Trial::of(Version { spec: spec.into(), snapshot: None }, 8);
     let mut after = |seconds, each_tick| {
         for _ in 0..seconds * 10 {

@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::{all, bytes, each, proto, word_or_default};
 use crate::error::{Error, Result};
 use crate::logs::{LogPart, LogQuery};
+use crate::model::calls::{Listing, Page, Pruned, Submitted};
 use crate::model::gang::Rank;
 use crate::model::ids::JobId;
-use crate::model::info::{Listing, Page, ProcessInfo, Pruned, Submitted};
+use crate::model::info::ProcessInfo;
 use crate::model::job::{Attempt, Counts, Job, Usage};
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
@@ -224,7 +225,7 @@ impl From<Vec<Summary>> for proto::SummaryBatch {
                         submitted_at,
                     }| {
             let (started_at, ended_at) = (started_at.map(Timestamp::as_micros), ended_at.map(Timestamp::as_micros));
-            let (id, state, members) = (id.0, state.as_str().into(), members.map(|counts| (*counts).into()));
+            let (id, state, members) = (id.0, state.as_str().into(), members.map(Into::into));
             let submitted_at = submitted_at.as_micros();
             proto::Summary {
                 id,
@@ -262,7 +263,7 @@ impl TryFrom<proto::SummaryBatch> for Vec<Summary> {
                         submitted_at,
                     }| {
             let (started_at, ended_at) = (started_at.map(Timestamp::from_micros), ended_at.map(Timestamp::from_micros));
-            let (id, state, members) = (JobId(id), state.parse()?, members.map(|counts| Box::new(counts.into())));
+            let (id, state, members) = (JobId(id), state.parse()?, members.map(Into::into));
             let submitted_at = Timestamp::from_micros(submitted_at);
             Ok(Summary { id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at })
         };

@@ -6,7 +6,7 @@ use super::job::same_fields;
 use super::{all, amount, bytes, each, proto, word_or_default};
 use crate::error::{Error, Result};
 use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook};
-use crate::model::info::{Info, LaneStatus, Load, PoolStatus, RayCluster};
+use crate::model::info::{ExecutorStatus, Info, LaneStatus, Load, RayCluster};
 use crate::model::lanes::{LaneSize, LaneUse};
 use crate::model::request::{Request, RequestFailure};
 use crate::model::resources::{Capacity, Gpu};
@@ -29,7 +29,7 @@ impl From<Info> for proto::Info {
             containment,
             capacity,
             load,
-            pool,
+            executor,
             events,
             autostop,
             dashboard_url,
@@ -54,8 +54,8 @@ impl From<Info> for proto::Info {
             free_memory: load.free_memory,
             free_gpus: load.free_gpus.as_f64(),
             storage_problem: load.storage_problem,
-            idle_job_workers: pool.idle_job_workers as u64,
-            lanes: each(pool.lanes),
+            idle_job_workers: executor.idle_job_workers as u64,
+            lanes: each(executor.lanes),
             events: each(events),
             autostop: Some(autostop.into()),
             dashboard_url,
@@ -89,7 +89,7 @@ impl TryFrom<proto::Info> for Info {
             containment: info.containment.parse()?,
             capacity: Capacity { cpus: amount(info.cpus)?, memory: info.memory, gpus: each(info.gpus) },
             load,
-            pool: PoolStatus { idle_job_workers: info.idle_job_workers as usize, lanes: all(info.lanes)? },
+            executor: ExecutorStatus { idle_job_workers: info.idle_job_workers as usize, lanes: all(info.lanes)? },
             events: each(info.events),
             autostop: info.autostop.unwrap_or_default().try_into()?,
             dashboard_url: info.dashboard_url,
@@ -193,13 +193,13 @@ impl TryFrom<proto::Hook> for Hook {
 }
 
 impl From<AutostopStatus> for proto::AutostopStatus {
-    fn from(AutostopStatus { rule, stops_in, kept_awake_by, stopping, last_failure, hooks }: AutostopStatus) -> Self {
+    fn from(AutostopStatus { rule, stops_in, kept_awake_by, stopping, last_error, hooks }: AutostopStatus) -> Self {
         Self {
             rule: rule.map(Into::into),
             stops_in_us: stops_in.map(micros),
             kept_awake_by,
             stopping,
-            last_failure,
+            last_error,
             hooks: each(hooks),
         }
     }
@@ -209,9 +209,9 @@ impl TryFrom<proto::AutostopStatus> for AutostopStatus {
     type Error = Error;
 
     fn try_from(status: proto::AutostopStatus) -> Result<Self> {
-        let proto::AutostopStatus { rule, stops_in_us, kept_awake_by, stopping, last_failure, hooks } = status;
+        let proto::AutostopStatus { rule, stops_in_us, kept_awake_by, stopping, last_error, hooks } = status;
         let (rule, stops_in) = (rule.map(TryInto::try_into).transpose()?, stops_in_us.map(Duration::from_micros));
-        Ok(Self { rule, stops_in, kept_awake_by, stopping, last_failure, hooks: all(hooks)? })
+        Ok(Self { rule, stops_in, kept_awake_by, stopping, last_error, hooks: all(hooks)? })
     }
 }
 
@@ -226,7 +226,7 @@ impl From<Request> for proto::Request {
             failure: request.failure.map(|failure| match failure {
                 RequestFailure::Failed(message) => Failure::Failed(message),
                 RequestFailure::Panicked(message) => Failure::Panicked(message),
-                RequestFailure::Killed(signal) => Failure::KilledBy(signal),
+                RequestFailure::Killed(signal) => Failure::Killed(signal),
                 RequestFailure::Cancelled => Failure::Cancelled(proto::Empty {}),
             }),
             pid: request.pid,
@@ -251,7 +251,7 @@ impl TryFrom<proto::Request> for Request {
             failure: request.failure.map(|failure| match failure {
                 Failure::Failed(message) => RequestFailure::Failed(message),
                 Failure::Panicked(message) => RequestFailure::Panicked(message),
-                Failure::KilledBy(signal) => RequestFailure::Killed(signal),
+                Failure::Killed(signal) => RequestFailure::Killed(signal),
                 Failure::Cancelled(_) => RequestFailure::Cancelled,
             }),
             pid: request.pid,

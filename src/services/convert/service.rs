@@ -51,17 +51,19 @@ impl TryFrom<proto::ServiceSpec> for ServiceSpec {
 }
 
 impl From<Scaling> for proto::Scaling {
-    fn from(Scaling { min, max, spare, target, upscale_delay, downscale_delay }: Scaling) -> Self {
+    fn from(Scaling { min, max, spare, target_per_replica, upscale_delay, downscale_delay }: Scaling) -> Self {
         let (upscale_delay_us, downscale_delay_us) = (Some(micros(upscale_delay)), Some(micros(downscale_delay)));
-        Self { min, max: Some(max), spare, target, upscale_delay_us, downscale_delay_us }
+        Self { min, max: Some(max), spare, target_per_replica, upscale_delay_us, downscale_delay_us }
     }
 }
 
 impl From<proto::Scaling> for Scaling {
-    fn from(proto::Scaling { min, max, spare, target, upscale_delay_us, downscale_delay_us }: proto::Scaling) -> Self {
+    fn from(
+        proto::Scaling { min, max, spare, target_per_replica, upscale_delay_us, downscale_delay_us }: proto::Scaling,
+    ) -> Self {
         let upscale_delay = upscale_delay_us.map_or(Self::default().upscale_delay, Duration::from_micros);
         let downscale_delay = downscale_delay_us.map_or(Self::default().downscale_delay, Duration::from_micros);
-        Self { min, max: max.unwrap_or(min), spare, target, upscale_delay, downscale_delay }
+        Self { min, max: max.unwrap_or(min), spare, target_per_replica, upscale_delay, downscale_delay }
     }
 }
 
@@ -105,7 +107,7 @@ impl From<ServiceStatus> for proto::ServiceStatus {
             target: status.target,
             ready: status.ready,
             settled: status.settled,
-            has_given_up: status.has_given_up,
+            given_up: status.given_up,
             reason: status.reason,
             replicas: each(status.replicas),
             resources: Some(status.resources.into()),
@@ -130,7 +132,7 @@ impl TryFrom<proto::ServiceStatus> for ServiceStatus {
             target: status.target,
             ready: status.ready,
             settled: status.settled,
-            has_given_up: status.has_given_up,
+            given_up: status.given_up,
             reason: status.reason,
             replicas: all(status.replicas)?,
             resources: status.resources.unwrap_or_default().try_into()?,
@@ -152,7 +154,7 @@ impl From<ReplicaStatus> for proto::ReplicaStatus {
             job: replica.job.map(|job| job.0),
             pid: replica.pid,
             port: replica.port.map(Into::into),
-            used_by: replica.used_by,
+            used_by: replica.used_by.map(Into::into),
             launched_at: replica.launched_at.as_micros(),
             ready_at: replica.ready_at.map(Timestamp::as_micros),
         }
@@ -171,7 +173,7 @@ impl TryFrom<proto::ReplicaStatus> for ReplicaStatus {
             job: replica.job.map(JobId),
             pid: replica.pid,
             port: replica.port.map(port).transpose()?,
-            used_by: replica.used_by,
+            used_by: replica.used_by.map(Into::into),
             launched_at: Timestamp::from_micros(replica.launched_at),
             ready_at: replica.ready_at.map(Timestamp::from_micros),
         })

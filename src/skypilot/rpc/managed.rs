@@ -11,8 +11,8 @@ use super::proto::managed::*;
 use super::tail::Out;
 use crate::error::{Error, Result};
 use crate::logs::LogQuery;
+use crate::model::calls::{Filter, Listing};
 use crate::model::ids::JobId;
-use crate::model::info::{Filter, Listing};
 use crate::model::job::{Job, JobKind, JobState};
 use crate::services::{Answer, Streamed};
 use crate::skypilot::Skylet;
@@ -62,7 +62,9 @@ impl Skylet {
     /// The newest first.
     async fn managed_ids(&self, filter: Filter, wanted: impl Fn(&Job) -> bool) -> Result<Vec<JobId>> {
         let mut ids = Vec::new();
-        self.agent.each_job(filter, |job| ids.extend((is_managed(&job) && wanted(&job)).then_some(job.id))).await?;
+        self.agent
+            .each_job(Listing::of(filter), |job| ids.extend((is_managed(&job) && wanted(&job)).then_some(job.id)))
+            .await?;
         ids.reverse();
         Ok(ids)
     }

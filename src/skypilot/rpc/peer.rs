@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use procfs::net::{TcpNetEntry, TcpState};
 use tokio::net::TcpStream;
 
-use crate::actors::unblock;
+use crate::blocking::unblock;
 use crate::home;
 
 /// The kernel's tables can skip an entry when sockets come and go while they are read.

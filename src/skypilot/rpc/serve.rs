@@ -208,7 +208,7 @@ fn replica(service: &ServiceStatus, replica: &ReplicaStatus, jobs_in_lists: bool
         ReplicaState::Draining | ReplicaState::Stopping | ReplicaState::Stopped => "SHUTTING_DOWN",
         ReplicaState::Failed => "FAILED",
     };
-    let job = replica.used_by.as_ref().and_then(|job| job.split('.').next()?.parse().ok()).map(Value::Int);
+    let job = replica.used_by.and_then(|job| job.id.0.try_into().ok()).map(Value::Int);
     let resources = Value::text(format!("1x[{}]", service.resources));
     Value::Dict(vec![
         ("replica_id", number(replica.id)),

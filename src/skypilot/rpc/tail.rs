@@ -11,7 +11,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::proto::jobs::{TailLogsRequest, TailLogsResponse};
 use super::refusal;
-use crate::actors::unblock;
+use crate::blocking::unblock;
 use crate::error::{Doing, Error, Result};
 use crate::logs::{LineEnds, Log, LogPart, LogQuery, find_tail};
 use crate::services::Streamed;

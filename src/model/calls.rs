@@ -1,0 +1,101 @@
+//! What the calls about jobs take and give.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::ids::{JobId, JobRef};
+use super::job::{Job, JobState};
+use super::named_enum;
+
+/// The answer to a submit.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Submitted {
+    /// The job's id.
+    pub id: JobId,
+    /// What the submitter should know, such as where the outputs will be.
+    pub notes: Vec<String>,
+}
+
+/// Which jobs to list. They come in order of id.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Which jobs.
+    pub filter: Filter,
+    /// Lists the members of this job instead of whole jobs.
+    pub members_of: Option<JobId>,
+    /// Continues after this one.
+    pub after: Option<JobRef>,
+    /// The size of the page; 0 for the largest allowed.
+    pub limit: usize,
+}
+
+impl Listing {
+    /// The first page of these jobs.
+    pub fn of(filter: Filter) -> Self {
+        Self { filter, ..Self::default() }
+    }
+
+    /// The first page of an array's elements or a pipeline's tasks.
+    pub fn members(job: JobId) -> Self {
+        Self { members_of: Some(job), ..Self::default() }
+    }
+}
+
+named_enum! {
+    /// A choice among jobs by state.
+    #[derive(Default)]
+    Filter, "a filter" {
+        /// All of them.
+        #[default]
+        All = "all",
+        /// Those that are not final.
+        Unfinished = "unfinished",
+        /// Those that ended in any way but success.
+        Unsuccessful = "unsuccessful",
+    }
+}
+
+impl Filter {
+    pub(crate) fn accepts(self, state: JobState) -> bool {
+        match self {
+            Self::All => true,
+            Self::Unfinished => !state.is_final(),
+            Self::Unsuccessful => state.is_final() && state != JobState::Succeeded,
+        }
+    }
+}
+
+/// One page of jobs.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Page {
+    /// The jobs.
+    pub jobs: Vec<Job>,
+    /// What to pass as [`Listing::after`] for the next page, if there may be one.
+    pub next: Option<JobRef>,
+}
+
+/// Which finished jobs to remove.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prune {
+    /// Only those that ended at least this long ago.
+    pub older_than: Duration,
+    /// Also deletes snapshots that no remaining job uses, with the outputs in them.
+    pub snapshots: bool,
+}
+
+/// What a prune removed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Pruned {
+    /// Jobs, with their logs.
+    pub jobs: u64,
+    /// Snapshots.
+    pub snapshots: u64,
+    /// Snapshots that no job uses any more, and that were kept.
+    pub snapshots_kept: u64,
+}
