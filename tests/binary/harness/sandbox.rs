@@ -337,7 +337,9 @@ impl Sandbox {
 
     #[track_caller]
     pub fn signal(&self, process: Process, signal: Signal) {
-        assert!(process.mentions(&self.root) || !process.is_alive(), "{process:?} is not this test's");
+        // One that is on its way out has no memory left to be known by.
+        let is_ending = || process.stat().is_none_or(|stat| stat.vsize == 0);
+        assert!(process.mentions(&self.root) || is_ending(), "{process:?} is not this test's");
         process.signal(signal);
     }
 
