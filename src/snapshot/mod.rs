@@ -17,9 +17,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use self::copy::Copier;
+#[cfg(feature = "cli")]
 pub use self::git::credentials;
 pub use self::layout::plan;
-#[cfg(feature = "cli")]
 #[cfg(feature = "skypilot")]
 pub use self::pattern::Pattern;
 use self::progress::Progress;
