@@ -39,6 +39,10 @@ pub fn evidence(node: &Node) -> Vec<Option<(u64, std::time::SystemTime)>> {
 }
 
 fn has_rows(path: &Path, table: &str) -> bool {
-    let query = |db: Connection| db.query_row(&format!("SELECT 1 FROM {table} LIMIT 1"), [], |_| Ok(()));
-    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).and_then(query).is_ok()
+    let query = |db: Connection| {
+        // inotify announces a commit before readers can see it, and not again after. This waits for the writer.
+        let _ = db.execute_batch("BEGIN IMMEDIATE; ROLLBACK");
+        db.query_row(&format!("SELECT 1 FROM {table} LIMIT 1"), [], |_| Ok(()))
+    };
+    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE).and_then(query).is_ok()
 }
