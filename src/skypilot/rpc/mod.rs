@@ -1,5 +1,6 @@
 //! skylet's gRPC services, on loopback. Generated types stop here.
 
+mod abrupt;
 mod autostop;
 mod jobs;
 mod managed;
@@ -27,6 +28,7 @@ use futures::StreamExt;
 use tokio_stream::wrappers::TcpListenerStream;
 use tonic::{Response, Status};
 
+use self::abrupt::Abrupt;
 use self::proto::autostop::autostop_service_server::AutostopServiceServer;
 use self::proto::jobs::jobs_service_server::JobsServiceServer;
 use self::proto::managed::managed_jobs_service_server::ManagedJobsServiceServer;
@@ -52,7 +54,7 @@ pub(super) async fn serve(skylet: Skylet, listeners: Vec<std::net::TcpListener>)
             .add_service(AutostopServiceServer::new(skylet.clone()))
             .add_service(ManagedJobsServiceServer::new(skylet.clone()))
             .add_service(ServeServiceServer::new(skylet.clone()))
-            .serve_with_incoming(callers.map(Ok::<_, std::io::Error>))
+            .serve_with_incoming(callers.map(|caller| std::io::Result::Ok(Abrupt(caller))))
             .await
             .doing("serve SkyPilot")
     };

@@ -18,7 +18,7 @@ pub use sandbox::{NOBODY, Sandbox};
 pub use serde_json::{Value, json};
 
 /// How long anything may take. It is far below the grace periods that tests must not sit out.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Unwraps what a test needs from the machine, or skips the test.
 macro_rules! require {

@@ -1,3 +1,5 @@
+use std::io::{ErrorKind, Read, Write};
+
 use super::node::Node;
 use crate::harness::*;
 
@@ -63,6 +65,16 @@ fn a_controller_is_handed_back_and_refused() {
     stand_in.await_end();
     assert_eq!(node.read("calls"), "-m\n-c\n");
     node.headlet(&["skylet", "--detach"]).refused(&["controller", "spot_jobs.db"]);
+}
+
+#[test]
+fn a_connection_that_it_ends_is_reset_so_that_the_port_is_free_for_a_give_back() {
+    let node = Node::taken_over(Sandbox::new());
+    let mut caller = std::net::TcpStream::connect(("127.0.0.1", node.port())).unwrap();
+    let (settings, go_away) = (b"\0\0\0\x04\0\0\0\0\0", b"\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\0");
+    caller.write_all(&[&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], settings, go_away].concat()).unwrap();
+    caller.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(caller.read_to_end(&mut Vec::new()).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
 }
 
 #[test]
