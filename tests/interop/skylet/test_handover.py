@@ -90,7 +90,9 @@ def test_giving_back_waits_until_the_killed_skylets_connections_free_the_port(no
     with socket.create_connection(("127.0.0.1", PORT), DEADLINE) as connection:
         assert connection.recv(1), "skylet has accepted it"
         node.start_headlet()
-        assert "FIN_WAIT2" in {each.status for each in psutil.net_connections("tcp") if each.laddr.port == PORT}
+        # The first state lasts until the kernel's delayed acknowledgement.
+        states = {each.status for each in psutil.net_connections("tcp") if each.laddr.port == PORT}
+        assert states & {"FIN_WAIT1", "FIN_WAIT2"}
         node.cli("skylet", "--give-back")
     until_python_serves(node)
     assert node.grpc.submit(SUCCEEDS, until="SUCCEEDED") == 1
