@@ -5,7 +5,7 @@ use std::time::Duration;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::model::info::Info;
@@ -22,18 +22,13 @@ pub struct Metrics {
     calls: Family<Labels, Histogram, fn() -> Histogram>,
 }
 
-/// The crate's own `exponential_buckets` calls `pow`, for which every command would load libm.
-fn quadrupling(first: f64, count: usize) -> impl Iterator<Item = f64> {
-    std::iter::successors(Some(first), |bound| Some(bound * 4.0)).take(count)
-}
-
 impl Default for Metrics {
     fn default() -> Self {
         Self {
             outcomes: Family::default(),
-            waits: Histogram::new(quadrupling(0.001, 15)),
+            waits: Histogram::new(exponential_buckets(0.001, 4.0, 15)),
             kills: Counter::default(),
-            calls: Family::new_with_constructor(|| Histogram::new(quadrupling(0.0001, 10))),
+            calls: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0001, 4.0, 10))),
         }
     }
 }
