@@ -114,6 +114,13 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_stat_line_that_is_cut_short_is_refused() {
+        for line in ["7 (a) \x0b", "7 (a) \u{a0}", "\u{a0} (a) S 1", "7 (a)", "(a) S 1", ""] {
+            assert!(crate::process::identity::parse_stat(line.as_bytes()).is_none(), "{line:?}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 400, rng_seed: prop::test_runner::RngSeed::Fixed(3), ..Default::default() })]
 

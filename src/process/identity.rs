@@ -21,12 +21,13 @@ pub fn stat(pid: i32) -> Option<Stat> {
 
 /// A process chooses its own name, which is in this line.
 pub fn parse_stat(line: &[u8]) -> Option<Stat> {
-    // procfs slices by these brackets without checking that they are as the kernel writes them.
+    // procfs trims it and slices it by these brackets, without checking that it is as the kernel writes it.
+    let line = line.trim_ascii();
     let (open, close) = (memchr::memchr(b'(', line)?, memchr::memrchr(b')', line)?);
-    let is_whole = line[..open].ends_with(b" ")
-        && !line[..open].trim_ascii().is_empty()
+    let is_whole = [line.first()?, line.last()?].iter().all(|end| end.is_ascii_digit())
+        && line[..open].ends_with(b" ")
         && open < close
-        && line[close..].trim_ascii_end().starts_with(b") ");
+        && line[close..].starts_with(b") ");
     is_whole.then(|| Stat::from_read(line).ok()).flatten()
 }
 
