@@ -34,7 +34,8 @@ fn a_cancelled_job_keeps_its_gpu_until_its_last_process_is_gone() {
 
     let cancel = sandbox.start(&["cancel", &id]);
     main.await_end();
-    assert_eq!([sandbox.state_of(&id), sandbox.state_of(&next)], ["cancelling", "pending"]);
+    sandbox.await_state(&id, "cancelling");
+    assert_eq!(sandbox.state_of(&next), "pending");
 
     sandbox.kill(holder);
     cancel.finish().ok();
@@ -50,7 +51,7 @@ fn a_group_kill_sends_term_to_the_group_only_and_kill_to_the_whole_tree() {
 
     let patient = sandbox.start(&["cancel", &id]);
     inside.await_end();
-    assert_eq!(sandbox.state_of(&id), "cancelling");
+    sandbox.await_state(&id, "cancelling");
     assert!(outside.is_alive());
 
     sandbox.headlet(&["cancel", &id, "--force"]).ok();

@@ -54,7 +54,7 @@ fn cancel_kills_children_that_resist_term(sandbox: &Sandbox) {
     sandbox.await_file("chain.pid");
     let patient = sandbox.start(&["cancel", &id]);
     tree.push(sandbox.process("late"));
-    assert_eq!(sandbox.state_of(&id), "cancelling");
+    sandbox.await_state(&id, "cancelling");
     assert!(sandbox.chain_is_alive("chain"));
 
     sandbox.headlet(&["cancel", &id, "--grace", "50ms"]).ok();
@@ -146,7 +146,7 @@ fn a_process_that_cannot_be_killed_is_named_keeps_its_gpu_and_blocks_nothing_els
     let cancel = sandbox.headlet(&["cancel", &id, "--force"]).exits(1);
 
     assert_contains(&cancel.stderr, &other.pid.to_string());
-    let job = sandbox.status(&id);
+    let job = sandbox.await_job(&id, |job| job["survivors"][0].is_number());
     assert_eq!([&job["state"], &job["survivors"]], [&json!("cancelling"), &json!([other.pid])]);
     assert_eq!(sandbox.headlet(&["run", "--gpus", "0", "--", "echo", "alive"]).ok(), "alive\n");
     assert_eq!(sandbox.state_of(&next), "pending");
