@@ -213,7 +213,7 @@ impl Supervisor {
             }
         }
         let unfinished = self.table.unfinished().len();
-        if std::mem::replace(&mut self.told_unfinished, unfinished) != unfinished {
+        if self.told_unfinished.replace(unfinished) != Some(unfinished) {
             self.peers.activity.do_send(QueueChanged { unfinished });
         }
         if self.table.is_idle() && self.outbox.is_empty() {

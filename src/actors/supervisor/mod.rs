@@ -80,7 +80,8 @@ pub struct Supervisor {
     storage_problem: Option<String>,
     timer: Option<(Duration, SpawnHandle)>,
     gate_is_closed: bool,
-    told_unfinished: usize,
+    /// `None` at first, since autostop begins with the recovered count, and those jobs may end in the first commit.
+    told_unfinished: Option<usize>,
 }
 
 impl Actor for Supervisor {
@@ -119,7 +120,7 @@ impl Supervisor {
             storage_problem: None,
             timer: None,
             gate_is_closed: false,
-            told_unfinished: 0,
+            told_unfinished: None,
         }
     }
 
