@@ -26,8 +26,7 @@ builtin cd -- "$PWD" && eval "set --; $1"
 ) 2>&1' bash "$1" 2>/dev/null; exit $?"#;
 
 /// Copies `$1` to `$2`, merging directories. Ray's driver knows this step by its `$0`.
-const PLACE_MOUNT: &str = r#"if [ -d "$1" ]; then mkdir -p -- "$2" && cp -RPp -- "$1/." "$2"
-else mkdir -p -- "$(dirname -- "$2")" && cp -p -- "$1" "$2"; fi"#;
+const PLACE_MOUNT: &str = include_str!("place_mount.sh");
 
 /// Where the scheduler put an attempt.
 #[derive(Debug, Clone, Copy, Default)]
