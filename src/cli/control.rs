@@ -1,5 +1,6 @@
 //! The one-call commands: `priority`, `pause`, `resume`, `prune` and `shutdown`.
 
+use std::fs::File;
 use std::time::Duration;
 
 use super::cancel;
@@ -10,7 +11,11 @@ use crate::error::{Doing, Error, Result};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
 use crate::process::identity::Process;
-use crate::{Client, Prune};
+use crate::process::interrupt::stop_workers;
+use crate::{Client, Prune, machine};
+
+/// How often to look at an agent that holds the lock without listening, as it starts or stops.
+const AGENT_POLL: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet priority 7 10")]
@@ -55,14 +60,21 @@ pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: Prune
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet shutdown --cancel")]
+#[command(after_help = "Examples:\n  headlet shutdown --cancel\n  headlet shutdown --interrupt")]
 pub struct ShutdownArgs {
     /// First take every service and pool down, and cancel every unfinished job
     #[arg(long)]
     cancel: bool,
+    /// Before the machine goes down: give running jobs TERM and their grace period, and keep the queue
+    #[arg(long, conflicts_with = "cancel")]
+    interrupt: bool,
 }
 
-pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) -> Outcome {
+pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: ShutdownArgs) -> Outcome {
+    if interrupt {
+        interrupt_jobs(session).await?;
+        return Ok(0);
+    }
     let client = match session.running().await {
         Err(absent @ Error::Unavailable { .. }) if session.remote.is_none() => {
             note(absent);
@@ -78,6 +90,39 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel }: ShutdownArgs) 
     let code = if has_jobs { cancel::report(&client.cancel_all(None).await?) } else { 0 };
     stop_agent(session, client).await?;
     Ok(code)
+}
+
+/// The agent goes first, or it would start queued jobs in the place of those that end.
+async fn interrupt_jobs(session: &Session) -> Result<()> {
+    if session.remote.is_some() {
+        return Err(Error::invalid("--interrupt works only on the agent's machine; run it there, without HEADLET_URL"));
+    }
+    let home = session.home.clone();
+    if !home.path().exists() {
+        return Ok(());
+    }
+    home.create()?;
+    // Commands that would start an agent wait for this lock.
+    let turn = home.open_private("start.lock")?;
+    turn.lock().doing("wait for another command to start the agent")?;
+    let _agents_lock = take_agents_place(session).await?;
+    let boot = machine::boot_id()?;
+    crate::blocking::unblock(move || stop_workers(&home, &boot)).await?.doing("list the workers")
+}
+
+/// Stops the agent if there is one, and returns its lock.
+async fn take_agents_place(session: &Session) -> Result<File> {
+    loop {
+        match session.home.lock() {
+            Err(Error::AlreadyRunning { .. }) => {}
+            locked => return locked,
+        }
+        let stopped = async { stop_agent(session, session.running().await?).await };
+        match stopped.await {
+            Ok(()) | Err(Error::Unavailable { .. }) => tokio::time::sleep(AGENT_POLL).await,
+            Err(error) => return Err(error),
+        }
+    }
 }
 
 /// Returns once another agent could take its place.

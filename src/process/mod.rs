@@ -14,6 +14,7 @@ mod guests;
 pub mod handlers;
 pub mod identity;
 pub mod init;
+pub mod interrupt;
 mod program;
 pub mod protocol;
 pub mod record;

@@ -11,6 +11,7 @@ fn info_and_shutdown_start_no_agent() {
     let sandbox = Sandbox::new();
     sandbox.headlet(&["info"]).refused(&["agent"]);
     sandbox.headlet(&["shutdown"]);
+    sandbox.headlet(&["shutdown", "--interrupt"]).ok();
     assert_eq!(sandbox.processes(), []);
 }
 
@@ -69,6 +70,72 @@ fn shutdown_leaves_jobs_running_unless_told() {
     sandbox.headlet(&["shutdown", "--cancel"]).ok();
     main.assert_gone();
     assert_eq!(sandbox.state_of(&id), "cancelled");
+}
+
+/// On TERM it says so, and saves once it is allowed to.
+const SAVER: &str = "trap 'touch told$HEADLET_JOB_ID; fixture await allowed; echo saved; exit' TERM
+    [ $HEADLET_ATTEMPT = 2 ] || { fixture linger job$HEADLET_JOB_ID & wait; }";
+
+#[test]
+fn an_interrupt_lets_jobs_save_and_keeps_the_queue() {
+    let sandbox = Sandbox::new().with("HEADLET_CPUS", "2");
+    let once = sandbox.submit(&["-c", SAVER]);
+    let retried = sandbox.submit(&["--retries", "1", "--retry-delay", "1ms", "-c", SAVER]);
+    let queued = sandbox.submit(&["-c", "echo ran >> queued"]);
+    let jobs = ["job1", "job2"].map(|name| sandbox.process(name));
+
+    let shutdown = sandbox.start(&["shutdown", "--interrupt"]);
+    // Both have TERM while neither has ended.
+    sandbox.await_file("told1");
+    sandbox.await_file("told2");
+    sandbox.headlet(&["agent"]).refused(&["already running"]);
+    assert!(shutdown.process().is_alive());
+    sandbox.release("allowed");
+    shutdown.finish().ok();
+    for job in jobs {
+        job.assert_gone();
+    }
+    eventually("every process of headlet's to be gone", || sandbox.processes().is_empty());
+    assert!(!sandbox.exists("queued"));
+
+    let sandbox = sandbox.with("HEADLET_BOOT_ID", "another-boot");
+    let job = sandbox.wait(&once);
+    assert_eq!(job["state"], "lost");
+    assert_reason(&job, "shutdown");
+    assert_eq!(sandbox.log(&once), "saved\n");
+    assert_eq!(column(&sandbox.wait(&retried)["attempts"], "state"), ["lost", "succeeded"]);
+    assert_ended(&sandbox.wait(&queued), "succeeded", 0);
+    assert_eq!(sandbox.read("queued"), "ran\n");
+}
+
+#[test]
+fn an_interrupt_needs_no_agent_and_kills_after_the_grace_period() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["--grace", "100ms", "-c", "trap '' TERM; fixture linger main"]);
+    let main = sandbox.process("main");
+    sandbox.kill_agent();
+    sandbox.headlet(&["shutdown", "--interrupt"]).ok();
+    main.assert_gone();
+    sandbox.headlet(&["info"]).refused(&["agent"]);
+    assert_ended(&sandbox.wait(&id), "lost", 137);
+}
+
+#[test]
+fn an_interrupt_spares_a_pid_that_was_recorded_in_another_boot() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["--", "fixture", "await", "go"]);
+    sandbox.worker_of(&id);
+    sandbox.shell("HEADLET_BOOT_ID=another-boot headlet shutdown --interrupt").ok();
+    sandbox.release("go");
+    assert_ended(&sandbox.wait(&id), "succeeded", 0);
+}
+
+#[test]
+fn an_interrupt_of_a_remote_agent_is_refused() {
+    let sandbox = Sandbox::new();
+    let interrupt =
+        "HEADLET_URL=http://127.0.0.1:1 HEADLET_TOKEN=0123456789abcdef0123456789abcdef headlet shutdown --interrupt";
+    sandbox.shell(interrupt).refused(&["HEADLET_URL"]);
 }
 
 #[test]
