@@ -4,5 +4,6 @@ mod embedding;
 mod fixture;
 mod jobs;
 mod policy;
+mod protocol;
 mod services;
 mod socket;
