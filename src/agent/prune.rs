@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 
 use super::Agent;
 use crate::actors::ask;
@@ -64,7 +62,7 @@ impl Agent {
         }
         for snapshot in unused {
             let action = format!("delete {snapshot}");
-            unblock(move || remove_tree(snapshot.as_path())).await?.doing(action)?;
+            unblock(move || crate::snapshot::remove(snapshot.as_path())).await?.doing(action)?;
             pruned.snapshots += 1;
         }
         Ok(pruned)
@@ -75,17 +73,4 @@ fn remove_logs(home: &Home, jobs: &[JobId]) {
     for &id in jobs {
         let _ = fs::remove_file(home.job_log(id.into())).or_else(|_| fs::remove_dir_all(home.member_logs(id)));
     }
-}
-
-/// A snapshot keeps its source's modes, so it may hold directories that cannot be written.
-fn remove_tree(root: &Path) -> std::io::Result<()> {
-    let mut directories = vec![root.to_owned()];
-    while let Some(directory) = directories.pop() {
-        fs::set_permissions(&directory, fs::Permissions::from_mode(0o700))?;
-        let entries = fs::read_dir(&directory)?.flatten();
-        directories.extend(
-            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
-        );
-    }
-    fs::remove_dir_all(root)
 }

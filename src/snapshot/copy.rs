@@ -1,14 +1,17 @@
 //! Copies files and trees, keeping modes, times and links.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
+use rustix::fs::{Access, AtFlags, CWD, Timespec, Timestamps, access, utimensat};
 
+use super::git::{self, GitDirectory};
 use super::ignore::Ignore;
+use super::links;
+use super::notes::Notes;
 use super::progress::Progress;
 use crate::error::{Doing, Error, Result};
 
@@ -22,12 +25,37 @@ pub struct Copier<'a> {
     off_limits: Vec<(u64, u64)>,
     /// Their modes and times are set last: writing into them needs the one and changes the other.
     directories: Vec<(PathBuf, Metadata)>,
+    /// How many repositories have been copied from outside a source.
+    repositories: usize,
+    notes: Notes,
+}
+
+/// A directory, with no link in its path, and the place of its copy.
+#[derive(Clone)]
+struct Tree {
+    source: PathBuf,
+    target: PathBuf,
+}
+
+impl Tree {
+    fn copy_of(&self, path: &Path) -> Option<PathBuf> {
+        Some(self.target.components().chain(path.strip_prefix(&self.source).ok()?.components()).collect())
+    }
+}
+
+/// What may point out of a tree, by its path within it. It is copied last, once it is known what the copy holds.
+#[derive(Default)]
+struct Pointers {
+    links: Vec<(PathBuf, Metadata)>,
+    /// Directories whose `.git` only says where the real one is.
+    working_trees: Vec<PathBuf>,
 }
 
 impl<'a> Copier<'a> {
     pub fn new(root: &'a Path, progress: &'a Progress) -> Self {
         let ours = root.ancestors().step_by(2).take(2).filter_map(|path| fs::metadata(path).ok());
-        Self { root, progress, off_limits: ours.map(|found| identity(&found)).collect(), directories: Vec::new() }
+        let off_limits = ours.map(|found| identity(&found)).collect();
+        Self { root, progress, off_limits, directories: Vec::new(), repositories: 0, notes: Notes::default() }
     }
 
     pub fn workdir(&mut self, source: &Path, target: &Path) -> Result<()> {
@@ -36,7 +64,7 @@ impl<'a> Copier<'a> {
             let problem = format!("the workdir {source:?} is not a directory; name the directory that holds it");
             return Err(Error::invalid(problem));
         }
-        self.tree(source, target, found)
+        self.source(source, target, true)
     }
 
     pub fn mount(&mut self, source: &Path, target: &Path) -> Result<()> {
@@ -46,19 +74,22 @@ impl<'a> Copier<'a> {
         }
         self.make_parents(target)?;
         if found.is_dir() {
-            self.tree(source, target, found)
+            self.source(source, target, false)
         } else if fs::symlink_metadata(target).is_ok_and(|there| there.is_dir()) {
             Err(Error::invalid(format_args!(
                 "the file {source:?} would replace a directory; mount it at a file's path"
             )))
         } else {
-            self.leaf(source, target, &found).doing(format_args!("copy {source:?}"))
+            self.file(source, target, &found).doing(format_args!("copy {source:?}"))
         }
     }
 
-    pub fn finish(self) -> Result<()> {
-        let mut innermost_first = self.directories.iter().rev();
-        innermost_first.try_for_each(|(path, like)| stamp(path, like).doing(format_args!("set the mode of {path:?}")))
+    /// Returns what the user should know about the copies.
+    pub fn finish(self) -> Result<Vec<String>> {
+        for (path, like) in self.directories.iter().rev() {
+            stamp(path, like).doing(format_args!("set the mode of {path:?}"))?;
+        }
+        Ok(self.notes.into_lines())
     }
 
     /// A link on the way may lead back to the user's own files, which a submit must not change.
@@ -78,23 +109,50 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    fn tree(&mut self, source: &Path, target: &Path, found: Metadata) -> Result<()> {
-        let mut waiting = vec![(PathBuf::new(), found, Ignore::at_top(source)?)];
+    fn source(&mut self, source: &Path, target: &Path, is_workdir: bool) -> Result<()> {
+        let source = source.canonicalize().doing(format_args!("read {source:?}"))?;
+        let ignore = Ignore::at_top(&source, is_workdir, &mut self.notes)?;
+        self.tree(&Tree { source, target: target.into() }, ignore)
+    }
+
+    fn tree(&mut self, tree: &Tree, ignore: Ignore) -> Result<()> {
+        let Pointers { links, working_trees } = self.contents(tree, ignore)?;
+        for (path, found) in links {
+            self.link(tree, &path, &found).doing(format_args!("copy {:?}", tree.source.join(&path)))?;
+        }
+        let mut copied = vec![tree.clone()];
+        for path in working_trees {
+            self.working_tree(&tree.source.join(&path), &tree.target.join(&path), &mut copied)?;
+        }
+        Ok(())
+    }
+
+    fn contents(&mut self, Tree { source, target }: &Tree, ignore: Ignore) -> Result<Pointers> {
+        let mut pointers = Pointers::default();
+        let mut waiting = vec![(PathBuf::new(), inspect(source, "the directory")?, ignore)];
         while let Some((directory, found, ignore)) = waiting.pop() {
-            let (from, to) = (source.join(&directory), target.components().chain(directory.components()).collect());
+            let [from, to] = [source, target].map(|top| PathBuf::from_iter(top.iter().chain(&directory)));
             self.directory(to, found).doing(format_args!("copy {from:?}"))?;
-            let ignore = ignore.entering(source, &directory)?;
+            let ignore = ignore.entering(&from, &mut self.notes)?;
+            let (mut ignored, mut is_empty) = (Vec::new(), true);
             for entry in fs::read_dir(&from).doing(format_args!("read {from:?}"))? {
                 let entry = entry.doing(format_args!("read {from:?}"))?;
-                let path = directory.join(entry.file_name());
+                let (path, original) = (directory.join(entry.file_name()), entry.path());
                 let copied = entry.metadata().and_then(|found| {
-                    if ignore.excludes(path.as_os_str().as_bytes(), found.is_dir()) {
+                    if ignore.excludes(&original, found.is_dir()) {
+                        ignored.push(path);
                         return Ok(());
                     }
-                    if found.is_file() || found.is_symlink() {
-                        return self.leaf(&entry.path(), &target.join(&path), &found);
-                    }
-                    if found.is_dir() && !self.off_limits.contains(&identity(&found)) {
+                    is_empty = false;
+                    if is_unreadable(&original, &found) {
+                        self.notes.unreadable(original);
+                    } else if path.ends_with(".git") && !found.is_dir() && GitDirectory::of(&from).is_some() {
+                        pointers.working_trees.push(directory.clone());
+                    } else if found.is_symlink() {
+                        pointers.links.push((path, found));
+                    } else if found.is_file() {
+                        self.file(&original, &target.join(&path), &found)?;
+                    } else if found.is_dir() && !self.off_limits.contains(&identity(&found)) {
                         waiting.push((path, found, ignore.clone()));
                     }
                     Ok(())
@@ -105,7 +163,63 @@ impl<'a> Copier<'a> {
                     copied => copied.doing(format_args!("copy {:?}", entry.path()))?,
                 }
             }
+            // A `.skyignore` was written for this copy, so what it leaves out is no surprise.
+            if matches!(ignore, Ignore::Git(_)) && !ignored.is_empty() {
+                let is_whole = is_empty && !directory.as_os_str().is_empty();
+                for path in if is_whole { vec![directory] } else { ignored } {
+                    self.notes.ignored(&path, target.join(&path));
+                }
+            }
         }
+        Ok(pointers)
+    }
+
+    /// A link to something in the copy stays in the copy, and any other leads where it did.
+    fn link(&self, tree: &Tree, path: &Path, found: &Metadata) -> io::Result<()> {
+        let (directory, target) = (path.parent().unwrap_or(path), tree.target.join(path));
+        let mut link = match fs::read_link(tree.source.join(path)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            link => link?,
+        };
+        if !links::stays_inside(&link, directory.iter().count()) {
+            link = links::absolute(&tree.source.join(directory), &link);
+            if let Some(copy) = link.canonicalize().ok().and_then(|real| tree.copy_of(&real))
+                && copy.exists()
+            {
+                link = links::relative(&tree.target.join(directory), &copy);
+            }
+        }
+        replacing(&target, || symlink(&link, &target))?;
+        self.progress.add_file();
+        stamp(&target, found)
+    }
+
+    /// Points the copy of a worktree or submodule at a copy of its repository, so that git there cannot
+    /// change the original's index or branches.
+    fn working_tree(&mut self, source: &Path, target: &Path, copied: &mut Vec<Tree>) -> Result<()> {
+        let Some(GitDirectory { own, common }) = GitDirectory::of(source) else { return Ok(()) };
+        if !copied.iter().any(|tree| own.starts_with(&tree.source)) {
+            let place = self.root.join("git").join(self.repositories.to_string());
+            let repository = Tree { source: common, target: place };
+            self.repositories += 1;
+            self.make_parents(&repository.target)?;
+            self.tree(&repository, Ignore::Repository)?;
+            copied.push(repository);
+        }
+        let Some(copy) = copied.iter().find_map(|tree| tree.copy_of(&own)) else { return Ok(()) };
+        let write = |file: PathBuf, prefix: &str, path: &Path| {
+            let line = [prefix.as_bytes(), path.as_os_str().as_bytes(), b"\n"].concat();
+            let created = replacing(&file, || File::create_new(&file));
+            created.and_then(|mut created| created.write_all(&line)).doing(format_args!("write {file:?}"))
+        };
+        // A mount is moved to its destination, where only a way within it still holds.
+        let is_within = copied.first().is_some_and(|tree| copy.starts_with(&tree.target));
+        write(target.join(".git"), "gitdir: ", &if is_within { links::relative(target, &copy) } else { copy.clone() })?;
+        if copy.join("commondir").exists() {
+            write(copy.join("commondir"), "", Path::new("../.."))?;
+            write(copy.join("gitdir"), "", &target.join(".git"))?;
+        }
+        git::forget_tree(&copy);
         Ok(())
     }
 
@@ -117,17 +231,12 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    fn leaf(&self, source: &Path, target: &Path, found: &Metadata) -> io::Result<()> {
-        if found.is_symlink() {
-            let link = fs::read_link(source)?;
-            replacing(target, || symlink(&link, target))?;
-        } else {
-            // The size is fixed now, or a log that is still being written might never end.
-            let mut from = File::open(source)?.take(found.len());
-            let mut to = replacing(target, || File::options().write(true).create_new(true).mode(0o600).open(target))?;
-            while let bytes @ 1.. = io::copy(&mut from.by_ref().take(PIECE_BYTES), &mut to)? {
-                self.progress.add_bytes(bytes);
-            }
+    fn file(&self, source: &Path, target: &Path, found: &Metadata) -> io::Result<()> {
+        // The size is fixed now, or a log that is still being written might never end.
+        let mut from = File::open(source)?.take(found.len());
+        let mut to = replacing(target, || File::options().write(true).create_new(true).mode(0o600).open(target))?;
+        while let bytes @ 1.. = io::copy(&mut from.by_ref().take(PIECE_BYTES), &mut to)? {
+            self.progress.add_bytes(bytes);
         }
         self.progress.add_file();
         stamp(target, found)
@@ -145,6 +254,12 @@ fn inspect(source: &Path, what: &str) -> Result<Metadata> {
         }
         found => found.doing(format_args!("read {source:?}")),
     }
+}
+
+/// The job could not have read it either, so it is no reason to refuse the job.
+fn is_unreadable(path: &Path, found: &Metadata) -> bool {
+    let needed = if found.is_dir() { Access::READ_OK | Access::EXEC_OK } else { Access::READ_OK };
+    !found.is_symlink() && access(path, needed) == Err(rustix::io::Errno::ACCESS)
 }
 
 fn identity(found: &Metadata) -> (u64, u64) {

@@ -1,8 +1,10 @@
-//! Workdirs that come from a git repository.
+//! Cloning a workdir, and what a copy needs to know of a repository.
 
-use std::env;
-use std::path::Path;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use crate::error::{Doing, Error, Result};
 use crate::model::text::{printable, shorten};
@@ -40,6 +42,48 @@ pub fn credentials(url: &str) -> Option<&str> {
     rest.get(..=rest.split('/').next()?.rfind('@')?)
 }
 
+/// Where git keeps what it knows of a working tree.
+pub struct GitDirectory {
+    /// Has the index and `HEAD`.
+    pub own: PathBuf,
+    /// Has the objects and branches. It differs only for a tree made by `git worktree add`.
+    pub common: PathBuf,
+}
+
+impl GitDirectory {
+    /// `None` unless `tree` is the top of a working tree.
+    pub fn of(tree: &Path) -> Option<Self> {
+        let named_in = |file: &Path, prefix: &str| {
+            let text = file.is_file().then(|| fs::read(file).ok())??;
+            Some(file.with_file_name(OsStr::from_bytes(text.strip_prefix(prefix.as_bytes())?.trim_ascii_end())))
+        };
+        let entry = tree.join(".git");
+        let own = named_in(&entry, "gitdir: ").unwrap_or(entry).canonicalize().ok()?;
+        let common = named_in(&own.join("commondir"), "").unwrap_or_else(|| own.clone()).canonicalize().ok()?;
+        own.join("HEAD").exists().then_some(Self { own, common })
+    }
+}
+
+/// The files and submodules under `directory` that git tracks, or why git cannot say.
+pub fn tracked(directory: &Path) -> Result<Vec<PathBuf>, String> {
+    // A monitor would start a daemon, or a program that the repository names.
+    let listed = git().current_dir(directory).args(["-c", "core.fsmonitor=", "ls-files", "-z"]).output();
+    let output = listed.map_err(|cause| format!("it cannot be run: {cause}"))?;
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or("it failed").into());
+    }
+    let names = output.stdout.split(|&byte| byte == 0).filter(|name| !name.is_empty());
+    Ok(names.map(|name| directory.join(OsStr::from_bytes(name))).collect())
+}
+
+/// Makes a copied git directory serve whichever tree points to it, and not the one that its settings name.
+pub fn forget_tree(copy: &Path) {
+    for file in ["config", "config.worktree"].map(|name| copy.join(name)).iter().filter(|file| file.is_file()) {
+        // It fails if no tree is named, or if there is no git to be misled.
+        let _ = git().current_dir("/").args(["config", "--file"]).arg(file).args(["--unset", "core.worktree"]).output();
+    }
+}
+
 /// Nobody is there to answer a prompt.
 fn git() -> Command {
     let mut command = Command::new("git");
@@ -49,7 +93,7 @@ fn git() -> Command {
         command.env("GIT_SSH_COMMAND", "ssh -o BatchMode=yes");
     }
     // An agent that was started from a git hook inherits that repository's whereabouts.
-    for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
+    for name in ["GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
         command.env_remove(name);
     }
     command

@@ -63,8 +63,13 @@ fn resolve(task: &mut TaskSpec, job_directory: &Path) {
     task.mounts.retain_mut(|Mount { source, destination }| {
         *source = full(source.as_path()).into();
         let lands_in_copy = task.workdir.is_some() && destination.as_path().is_relative();
-        lands_in_copy || full(destination.as_path()) != source.as_path()
+        lands_in_copy || !is_same_place(&full(destination.as_path()), source.as_path())
     });
+}
+
+/// Placing such a mount would undo every edit that was made to its source since the submit.
+fn is_same_place(one: &Path, other: &Path) -> bool {
+    one == other || one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }
 
 /// The mount's place, if that is inside the copy of a workdir.

@@ -1,17 +1,20 @@
 //! Copies a job's files at submit, so that later edits do not change it.
 //!
-//! [`plan`] decides what goes where, without I/O. [`take`] does the copying, and blocks.
+//! [`plan`] decides what goes where, and [`take`] does the copying. Both block.
 
 mod copy;
 mod git;
 mod ignore;
 mod layout;
+mod links;
+mod notes;
 mod pattern;
 mod progress;
 #[cfg(test)]
 mod tests;
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -38,7 +41,9 @@ pub struct Snapshot {
 }
 
 /// Makes the copies and syncs them, printing progress if that is slow. A failure leaves nothing.
-pub fn take(snapshot: Snapshot) -> Result<()> {
+///
+/// Returns notes on what the copies lack.
+pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     let root = snapshot.root.as_path();
     // What is there may be another job's outputs, which must be neither mixed in nor removed.
     if fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
@@ -46,13 +51,13 @@ pub fn take(snapshot: Snapshot) -> Result<()> {
     }
     fs::create_dir_all(root).doing(format_args!("create {root:?}"))?;
     progress::reporting(std::io::stdout(), |progress| fill(&snapshot, root, progress)).inspect_err(|_| {
-        if let Err(error) = fs::remove_dir_all(root) {
+        if let Err(error) = remove(root) {
             tracing::warn!("cannot remove {root:?}: {error}");
         }
     })
 }
 
-fn fill(snapshot: &Snapshot, root: &Path, progress: &Progress) -> Result<()> {
+fn fill(snapshot: &Snapshot, root: &Path, progress: &Progress) -> Result<Vec<String>> {
     // Opened first, since `syncfs` reports only the write errors that came after.
     let handle = File::open(root).doing(format_args!("open {root:?}"))?;
     let mut copier = Copier::new(root, progress);
@@ -65,6 +70,22 @@ fn fill(snapshot: &Snapshot, root: &Path, progress: &Progress) -> Result<()> {
     for (source, copy) in &snapshot.mounts {
         copier.mount(source.as_path(), copy.as_path())?;
     }
-    copier.finish()?;
-    rustix::fs::syncfs(handle).doing(format_args!("sync {root:?}"))
+    let notes = copier.finish()?;
+    rustix::fs::syncfs(handle).doing(format_args!("sync {root:?}"))?;
+    Ok(notes)
+}
+
+/// Deletes a snapshot. It keeps its source's modes, so it may hold directories that cannot be written.
+pub fn remove(root: &Path) -> std::io::Result<()> {
+    let mut directories = Vec::from_iter(fs::symlink_metadata(root)?.is_dir().then(|| root.to_owned()));
+    while let Some(directory) = directories.pop() {
+        // This fails for another user's directory, which may be removable all the same.
+        let _ = fs::set_permissions(&directory, fs::Permissions::from_mode(0o700));
+        for entry in fs::read_dir(&directory)?.flatten() {
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                directories.push(entry.path());
+            }
+        }
+    }
+    fs::remove_dir_all(root)
 }

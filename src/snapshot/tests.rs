@@ -45,9 +45,35 @@ impl Scene {
         Ok(self.root.join("workdir"))
     }
 
+    fn notes(&self, task: TaskSpec) -> String {
+        take(plan(&JobSpec { tasks: vec![task], ..JobSpec::default() }, &self.root).unwrap().1).unwrap().join("\n")
+    }
+
     fn copy(&self) -> PathBuf {
         self.take(task(Some(&self.source), &[])).unwrap()
     }
+}
+
+/// Runs commands that are separated by commas, and returns what the last one printed.
+fn git(directory: &Path, commands: &str) -> String {
+    let mut printed = Vec::new();
+    for arguments in commands.split(", ") {
+        let mut git = Command::new("git");
+        git.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir(directory);
+        git.args(["-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "protocol.file.allow=always"]);
+        let output = git.args(arguments.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        printed = output.stdout;
+    }
+    String::from_utf8(printed).unwrap()
+}
+
+fn lacks_git() -> bool {
+    Command::new("git").arg("--version").output().is_err()
+}
+
+fn visible(top: &Path) -> Vec<String> {
+    listing(top, false).into_iter().filter(|path| !path.starts_with('.') && !path.contains("/.")).collect()
 }
 
 /// Everything under `top`, where `directories` says whether to list those too.
@@ -127,10 +153,9 @@ fn the_state_directory_is_left_out() {
 #[test]
 fn skyignore_replaces_gitignore() {
     let scene = Scene::with(&["a.log", "keep.log", "b", "c", "x/d/e", "x/f", "f"]);
-    scene.write(".gitignore", "*.log\r\n!keep.log\n# c\nd/e\n.git*");
-    scene.write(".git/info/exclude", "b");
+    scene.write(".gitignore", "\u{feff}*.log\r\n!keep.log\r\n# c\nd/e\n.git*\nb");
     scene.write("x/.gitignore", "/f");
-    assert_eq!(listing(&scene.copy(), false), ["c", "f"]);
+    assert_eq!(listing(&scene.copy(), false), ["c", "f", "keep.log", "x/d/e"]);
     fs::remove_dir_all(&scene.root).unwrap();
     scene.write(".skyignore", "x/\n.*");
     assert_eq!(listing(&scene.copy(), false), ["a.log", "b", "c", "f", "keep.log"]);
@@ -145,15 +170,122 @@ fn patterns_mean_what_they_do_to_rsync() {
         Scene::with(&["a/b", "a/a/b", "a/c/b/d", "x/a/b", "b", "c", "1.py", "a/2.pyc", "!b", "*", "b ", "]", "\\b"]);
     let patterns = r"b,/b,b/,a/b,/a/b,a/*,*/b,**/b,/**/b,a/**,a/**/b,a**b,c/***,*.py[cod],?.py,[!a-b],[]],[[:digit:]]*,[a,!b,!,\*,\b,b ,*,/,- b,;b,**/a/,/*/b";
     let (ours, theirs) = (scene.directory.path().join("ours"), scene.directory.path().join("theirs"));
-    for (pattern, file) in patterns.split(',').flat_map(|one| [(one, ".gitignore"), (one, "a/.gitignore")]) {
+    for (pattern, file) in patterns.split(',').flat_map(|one| [(one, ".skyignore"), (one, "a/.skyignore")]) {
+        scene.write(".skyignore", "");
         scene.write(file, pattern);
         Copier::new(&scene.root, &Progress::default()).workdir(&scene.source, &ours).unwrap();
         let mut rsync = Command::new("rsync");
-        rsync.args(["-a", "--filter=dir-merge,- .gitignore"]).arg(scene.source.join("")).arg(&theirs);
+        rsync.args(["-a", "--filter=dir-merge,- .skyignore"]).arg(scene.source.join("")).arg(&theirs);
         assert!(rsync.status().unwrap().success());
         assert_eq!(listing(&ours, true), listing(&theirs, true), "{pattern} in {file}");
         fs::remove_file(scene.source.join(file)).unwrap();
         [&ours, &theirs].into_iter().for_each(|copy| fs::remove_dir_all(copy).unwrap());
+    }
+}
+
+#[test]
+fn gitignore_means_what_it_does_to_git() {
+    if lacks_git() {
+        return;
+    }
+    let scene = Scene::with(&["a/b", "a/a/b", "a/c/b/d", "x/a/b", "b", "c", "1.py", "a/2.pyc", "!b", "{b,c}", "b "]);
+    git(&scene.source, "init");
+    let patterns =
+        r"b;/b;b/;a/b;a/*;*/b;**/b;a/**;a/**/b;*.py[cod];[!a-b];[a;\!b;b ;b\ ;{b,c};{;*|!b;*|!*/|!b;a|!a/b;a/*|!a/b";
+    for (pattern, file) in patterns.split(';').flat_map(|one| [(one, ".gitignore"), (one, "a/.gitignore")]) {
+        scene.write(file, &pattern.replace('|', "\n"));
+        let theirs = git(&scene.source, "ls-files --others --exclude-standard --exclude=.gitignore");
+        let ours = scene.directory.path().join("ours");
+        Copier::new(&scene.root, &Progress::default()).workdir(&scene.source, &ours).unwrap();
+        assert_eq!(visible(&ours), Vec::from_iter(theirs.lines()), "{pattern} in {file}");
+        fs::remove_file(scene.source.join(file)).unwrap();
+        remove(&ours).unwrap();
+    }
+}
+
+#[test]
+fn tracked_files_and_the_repository_are_copied_whatever_is_ignored() {
+    if lacks_git() {
+        return;
+    }
+    let scene = Scene::with(&["data/in/kept", "data/in/big", "local", "__pycache__/a", ".venv/bin/python", "key"]);
+    scene.write(".gitignore", "data\nlogs\nobjects\n.git*\n__pycache__\nkey");
+    scene.write(".venv/.gitignore", "*");
+    git(&scene.source, "init, add -f data/in/kept, commit -m one");
+    scene.write(".git/info/exclude", "local");
+    let notes = scene.notes(task(Some(&scene.source), &[("key", &scene.source.join("key"))]));
+    assert!(notes.contains("git ignores: .gitignore, .venv, local, data/in/big;"), "{notes}");
+    let copy = scene.root.join("workdir");
+    assert_eq!(visible(&copy), ["data/in/kept", "key"]);
+    assert_eq!(git(&copy, "fsck, diff HEAD"), "");
+}
+
+#[test]
+fn the_rules_above_a_folder_hold_unless_it_is_ignored_or_mounted() {
+    if lacks_git() {
+        return;
+    }
+    let scene = Scene::with(&["app/a.log", "app/kept.log", "app/b", "app/c", "scratch/a.log"]);
+    scene.write(".gitignore", "*.log\n/app/b\n/c\nscratch");
+    git(&scene.source, "init, add -f app/kept.log");
+    let [app, scratch] = ["app", "scratch"].map(|name| scene.source.join(name));
+    assert!(scene.notes(task(Some(&app), &[("/x", &app), ("s", &scratch)])).contains("one folder of"));
+    assert_eq!(visible(&scene.root.join("workdir")), ["c", "kept.log", "s/a.log"]);
+    assert_eq!(visible(&scene.root.join("mounts/0")), ["a.log", "b", "c", "kept.log"]);
+    remove(&scene.root).unwrap();
+    assert_eq!(visible(&scene.take(task(Some(&scratch), &[])).unwrap()), ["a.log"]);
+}
+
+#[test]
+fn git_in_the_copy_of_a_worktree_or_submodule_leaves_the_original_alone() {
+    if lacks_git() {
+        return;
+    }
+    let (scene, library) = (Scene::with(&["file"]), Scene::with(&["table.bin"]));
+    git(&library.source, "init, add ., commit -m one");
+    scene.write(".gitignore", "*.bin");
+    git(&scene.source, &format!("init, submodule add {} lib, add ., commit -m one", library.source.display()));
+    git(&scene.source, "worktree add ../side, -C ../side submodule update --init, worktree add inner");
+    let side = scene.directory.path().join("side");
+    for (source, inner, file) in [
+        (&side, "", "file"),
+        (&side, "lib", "table.bin"),
+        (&scene.source, "lib", "table.bin"),
+        (&scene.source, "inner", "file"),
+        (&scene.source.join("lib"), "", "table.bin"),
+    ] {
+        let state = || git(&source.join(inner), "status --porcelain=2 --branch");
+        let before = state();
+        let copy = scene.take(task(Some(source), &[])).unwrap().join(inner);
+        assert_eq!(git(&copy, "status --porcelain=2 --branch"), before);
+        git(&copy, &format!("rm {file}, commit -m two"));
+        assert!(!copy.join(file).exists());
+        assert_eq!(state(), before);
+        remove(&scene.root).unwrap();
+    }
+}
+
+#[test]
+fn links_lead_where_they_did_and_stay_in_the_copy_if_they_can() {
+    let scene = Scene::with(&["app/deep/file", "app/ignored", "datasets/file"]);
+    scene.write("app/.gitignore", "ignored");
+    let top = scene.source.canonicalize().unwrap();
+    let links = [
+        ("data", "../datasets".into(), top.join("datasets")),
+        ("deep/later", "../../outputs".into(), top.join("outputs")),
+        ("deep/inner", "../deep/file".into(), "../deep/file".into()),
+        ("around", "../app/deep".into(), "deep".into()),
+        ("deep/full", top.join("app"), "..".into()),
+        ("left", top.join("app/ignored"), top.join("app/ignored")),
+    ];
+    for (name, original, _) in &links {
+        symlink(original, top.join("app").join(name)).unwrap();
+    }
+    let alias = scene.directory.path().join("alias");
+    symlink("source/app", &alias).unwrap();
+    let copy = scene.take(task(Some(&alias), &[])).unwrap();
+    for (name, _, expected) in links {
+        assert_eq!(fs::read_link(copy.join(name)).unwrap(), expected, "{name}");
     }
 }
 
@@ -197,16 +329,7 @@ fn a_refusal_leaves_nothing() {
 #[test]
 fn git_workdirs_are_cloned_at_their_ref() {
     let scene = Scene::with(&["old"]);
-    let git = |arguments: &str| {
-        let mut git = Command::new("git");
-        git.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir(&scene.source);
-        git.args(["-c", "user.name=t", "-c", "user.email=t@example.com"]).args(arguments.split(' '));
-        assert!(git.output().unwrap().status.success(), "{arguments}");
-    };
-    for arguments in ["init -b main", "add .", "commit -m one", "tag v1", "branch side", "mv old new", "commit -m two"]
-    {
-        git(arguments);
-    }
+    git(&scene.source, "init -b main, add ., commit -m one, tag v1, branch side, mv old new, commit -m two");
     let clone = |reference: Option<&str>| {
         let workdir = Workdir::Git { url: scene.source.display().to_string(), reference: reference.map(Into::into) };
         scene.take(TaskSpec { workdir: Some(workdir), ..TaskSpec::default() })

@@ -47,7 +47,7 @@ impl Routes {
             {
                 return Ok(Submitted { id, notes });
             }
-            (spec, copied) = self.copy_files(spec).await?;
+            (spec, copied) = self.copy_files_noting(spec, &mut notes).await?;
         }
         let snapshot = copied.clone().or(inherited);
         let mut directories: Vec<_> = spec.tasks.iter().filter_map(|task| task.cwd.as_ref()).collect();
@@ -57,7 +57,7 @@ impl Routes {
 
         let submitted = ask(&self.submit, |reply| SubmitJob { spec, snapshot, reply }).await;
         if let (Err(_), Some(root)) = (&submitted, copied) {
-            let _ = unblock(move || std::fs::remove_dir_all(root.as_path())).await;
+            let _ = unblock(move || snapshot::remove(root.as_path())).await;
         }
         let id = submitted?;
         // A pool that was taken down meanwhile did not know of this job, which would wait forever.
@@ -104,8 +104,14 @@ impl Routes {
     }
 
     pub(super) async fn copy_files(&self, spec: JobSpec) -> Result<(JobSpec, Option<OsText>)> {
+        self.copy_files_noting(spec, &mut Vec::new()).await
+    }
+
+    async fn copy_files_noting(&self, spec: JobSpec, notes: &mut Vec<String>) -> Result<(JobSpec, Option<OsText>)> {
         let root = self.home.snapshots().join(random::ordered_name());
-        let Some((copied, snapshot)) = snapshot::plan(&spec, &root) else { return Ok((spec, None)) };
+        let (wanted, place) = (spec.clone(), root.clone());
+        let planned = unblock(move || snapshot::plan(&wanted, &place)).await?;
+        let Some((copied, snapshot)) = planned else { return Ok((spec, None)) };
         let input = serde_json::to_string(&snapshot).doing("describe the files to copy")?;
         let call = Work::Call(Call { handler: OperationName::JobsSnapshot.to_string(), input });
         // The key lets a client find this request, and show its progress.
@@ -113,9 +119,13 @@ impl Routes {
             subject: spec.idempotency_key,
             ..NewRequest::built_in(OperationName::JobsSnapshot, Lane::Long, call)
         };
-        if let Err(error) = request.run(&self.requests).await {
-            let _ = unblock(move || std::fs::remove_dir_all(root)).await;
-            return Err(error);
+        match request.run(&self.requests).await {
+            // A worker of an older version has no notes to give.
+            Ok(reply) => notes.extend(serde_json::from_str::<Vec<String>>(&reply).unwrap_or_default()),
+            Err(error) => {
+                let _ = unblock(move || snapshot::remove(&root)).await;
+                return Err(error);
+            }
         }
         Ok((copied, Some(root.into())))
     }
