@@ -28,6 +28,7 @@ pub mod summary;
 pub mod table;
 pub mod task;
 pub mod text;
+pub mod text_file;
 pub mod ticks;
 pub mod time;
 pub mod units;

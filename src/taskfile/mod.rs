@@ -1,13 +1,13 @@
 //! SkyPilot task YAML, read into a [`JobSpec`].
 
 mod autostop;
-mod encoding;
 mod files;
 mod node;
 mod pipeline;
 mod reader;
 mod resources;
 mod service;
+mod sky_workdir;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -21,11 +21,11 @@ use std::path::{Path, PathBuf};
 use self::node::{Parsed, Problem};
 use self::reader::Reader;
 use crate::error::{Error, Result};
-use crate::model::admission;
 use crate::model::environment::Environment;
 use crate::model::service::ServiceSpec;
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
+use crate::model::{admission, text_file};
 
 const FILE_BYTES: usize = 1024 * 1024;
 
@@ -35,7 +35,8 @@ const FILE_BYTES: usize = 1024 * 1024;
 pub struct TaskFile {
     /// The job that it describes.
     pub spec: JobSpec,
-    /// The service or pool that it describes, if it has such a field. That job is its replica.
+    /// The service or pool that it describes, if it has such a field. That job is its replica,
+    /// except that a pool's workers leave out its `run`.
     pub service: Option<ServiceSpec>,
     /// What its author may not expect, such as fields that were ignored.
     pub notes: Vec<String>,
@@ -68,7 +69,7 @@ impl TaskFile {
         Self::parse(&bytes, &name, options)
     }
 
-    /// Reads a file's contents, in UTF-8 or UTF-16. `file_name` is for messages.
+    /// Reads a file's contents, in UTF-8, or UTF-16 with a byte-order mark. `file_name` is for messages.
     pub fn parse(bytes: impl AsRef<[u8]>, file_name: &str, options: &TaskFileOptions) -> Result<Self> {
         understand(bytes.as_ref(), options)
             .map_err(|Problem { line, text }| Error::invalid(printable(&format!("{file_name}:{line}: {text}"))))
@@ -79,10 +80,13 @@ fn understand(bytes: &[u8], options: &TaskFileOptions) -> Parsed<TaskFile> {
     if bytes.len() > FILE_BYTES {
         return Err(Problem::new(1, "the file is over 1 MiB; move long scripts and data to files of their own"));
     }
-    let documents = yaml::documents(&encoding::decode(bytes)?)?;
-    let mut reader = Reader::new(options);
-    reader.pipeline(&documents)?;
-    let file = reader.finish()?;
+    let file = text_file::read(bytes, |text| interpret(text, options))?;
     admission::validate(&file.spec).map_err(|error| Problem::new(1, error))?;
     Ok(file)
+}
+
+fn interpret(text: &str, options: &TaskFileOptions) -> Parsed<TaskFile> {
+    let mut reader = Reader::new(options);
+    reader.pipeline(&yaml::documents(text)?)?;
+    reader.finish()
 }

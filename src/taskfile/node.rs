@@ -6,22 +6,10 @@ use std::time::Duration;
 
 use crate::model::ParseError;
 use crate::model::text::{nearest, shorten};
+pub use crate::model::text_file::Problem;
 use crate::model::time::parse_duration;
 
 pub type Parsed<T> = Result<T, Problem>;
-
-/// What is wrong, and where.
-#[derive(Debug)]
-pub struct Problem {
-    pub line: usize,
-    pub text: String,
-}
-
-impl Problem {
-    pub fn new(line: usize, text: impl Display) -> Self {
-        Self { line, text: text.to_string() }
-    }
-}
 
 #[derive(Debug, Clone)]
 pub enum Value {

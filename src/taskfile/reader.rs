@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::{Node, Parsed, Problem};
 use super::{TaskFile, TaskFileOptions};
-use crate::model::service::ServiceSpec;
+use crate::model::service::{ServiceKind, ServiceSpec};
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
 
@@ -19,14 +19,16 @@ pub struct Reader<'a> {
     pub ignored: BTreeSet<String>,
     /// For each variable without a value, the flag that would give it one, and its line.
     pub missing: BTreeMap<String, usize>,
+    /// Anything else that the author may not expect.
+    pub notes: Vec<String>,
     /// Fields that the job cannot do without and headlet cannot honour, with their lines.
     refused: BTreeMap<String, usize>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(options: &'a TaskFileOptions) -> Self {
-        let (spec, ignored, missing, refused) = Default::default();
-        Self { options, spec, service: None, has_priority: false, ignored, missing, refused }
+        let (spec, ignored, missing, notes, refused) = Default::default();
+        Self { options, spec, service: None, has_priority: false, ignored, missing, notes, refused }
     }
 
     /// Notes which of these keys the map has.
@@ -57,7 +59,7 @@ impl<'a> Reader<'a> {
             );
             return Err(Problem::new(first, text));
         }
-        let mut notes = Vec::new();
+        let mut notes: Vec<String> = self.notes.iter().map(|note| printable(note).into()).collect();
         if !self.ignored.is_empty() {
             let fields = Vec::from_iter(self.ignored).join(", ");
             notes.push(printable(&format!("ignoring what only matters to a cloud: {fields}")).into());
@@ -71,13 +73,18 @@ impl<'a> Reader<'a> {
             notes.push(text);
         }
         let with_replica = |(line, service)| {
-            let service = ServiceSpec { replica: self.spec.clone(), ..service };
+            let mut service = ServiceSpec { replica: self.spec.clone(), ..service };
+            if service.kind == ServiceKind::Pool && self.spec.tasks.iter().any(|task| task.run.is_some()) {
+                service.replica = service.replica.each_task(|task| task.run = None);
+                notes.push("a pool's workers leave out `run`; to run it, submit this file with --pool NAME".into());
+            }
             // A flag can still bring the number of replicas down to what a fixed port allows.
             ServiceSpec { fixed_port: None, ..service.clone() }
                 .validate()
                 .map_err(|error| Problem::new(line, error))?;
             Ok(service)
         };
-        Ok(TaskFile { service: self.service.map(with_replica).transpose()?, spec: self.spec, notes })
+        let service = self.service.map(with_replica).transpose()?;
+        Ok(TaskFile { service, spec: self.spec, notes })
     }
 }

@@ -5,6 +5,7 @@ use super::reader::Reader;
 use crate::model::limits;
 use crate::model::spec::{Command, TaskSpec};
 use crate::model::text::{OsText, nearest};
+use crate::model::text_file::Lookalike;
 
 const HONOURED: &[&str] = &[
     "name",
@@ -31,15 +32,16 @@ impl Reader<'_> {
         self.refuse_any(document, REFUSED);
         let mut task = TaskSpec {
             name: name(document)?,
-            setup: script(document, "setup")?,
-            run: script(document, "run")?.map(Command::Shell),
-            event_callback: script(document, "event_callback")?,
+            setup: self.script(document, "setup")?,
+            run: self.script(document, "run")?.map(Command::Shell),
+            event_callback: self.script(document, "event_callback")?,
             nodes: document.get("num_nodes").map_or(Ok(1), |nodes| nodes.number(1, limits::NODES as u32))?,
             skypilot: true,
             ..TaskSpec::default()
         };
         self.variables(document, &mut task)?;
         self.files(document, &mut task)?;
+        self.sky_workdir(document, &mut task);
         if let Some(resources) = document.get("resources") {
             self.resources(resources, &mut task)?;
         }
@@ -49,6 +51,19 @@ impl Reader<'_> {
         self.service(document, &task)?;
         self.spec.tasks.push(task);
         Ok(())
+    }
+
+    fn script(&mut self, document: &Node, key: &str) -> Parsed<Option<OsText>> {
+        let Some(node) = document.get(key) else { return Ok(None) };
+        let script =
+            node.text().map_err(|_| node.expected(&format!("a script, on indented lines after `{key}: |`")))?;
+        // It may be meant, as in a here-document, so the script stays as it is.
+        let odd_indent =
+            |line: &str| Lookalike::of(line.trim_ascii_start().chars().next()?).filter(Lookalike::is_blank);
+        if let Some((found, number)) = script.lines().zip(1..).find_map(|(line, at)| Some((odd_indent(line)?, at))) {
+            self.notes.push(format!("line {number} of `{key}` begins with {}", found.advice()));
+        }
+        Ok(Some(script.into()))
     }
 }
 
@@ -65,13 +80,5 @@ pub fn name(document: &Node) -> Parsed<Option<String>> {
     match node.text()? {
         name if name.len() <= limits::NAME_BYTES => Ok(Some(name.into())),
         _ => Err(node.expected(&format!("at most {} bytes", limits::NAME_BYTES))),
-    }
-}
-
-fn script(document: &Node, key: &str) -> Parsed<Option<OsText>> {
-    let Some(node) = document.get(key) else { return Ok(None) };
-    match node.text().map_err(|_| node.expected(&format!("a script, on indented lines after `{key}: |`")))? {
-        script if script.len() <= limits::ARGUMENT_BYTES => Ok(Some(script.into())),
-        _ => Err(node.problem(format_args!("`{key}` is over {} bytes; put it in a file", limits::ARGUMENT_BYTES))),
     }
 }

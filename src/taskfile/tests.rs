@@ -54,11 +54,67 @@ fn encodings_change_nothing() {
     let clean = "name: é\nrun: |\n  echo 😀\n  echo b\n";
     for text in [clean.into(), clean.replace('\n', "\r\n"), format!("\u{feff}{}", clean.replace('\n', "\r\n"))] {
         assert_eq!(file(&text), file(clean));
-        for order in [u16::to_le_bytes, u16::to_be_bytes] {
-            assert_eq!(file(text.encode_utf16().flat_map(order).collect::<Vec<_>>()), file(clean));
-        }
+    }
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let marked: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(order).collect();
+        assert_eq!(file(&marked), file(clean));
+        assert!(error(&marked[2..]).ends_with("save the file as UTF-8"));
     }
     assert!(error(b"name: a\nrun: caf\xe9").starts_with("t.yaml:2: this is not text"));
+}
+
+#[test]
+fn what_came_with_pasting_is_named() {
+    for (yaml, line, words) in [
+        ("resources:\n\u{a0}\u{a0}cpus: 2\nrun: x", 2, "no-break space"),
+        ("name:\u{a0}a\nrun: x", 1, "no-break space"),
+        ("run: |\n  echo '\u{a0}'\n\u{a0} echo b", 3, "no-break space"),
+        ("run: \u{a0}|\n  echo", 1, "no-break space"),
+        ("envs:\n  A: 1\u{a0}# one", 2, "no-break space"),
+        ("file_mounts:\n  \u{3000}/a: b", 2, "typographic space"),
+        ("name: a\nr\u{200b}un: x", 2, "zero-width space (U+200B)"),
+        ("envs:\n  A: “b”", 2, "curly quote"),
+        ("name: a\nrun：x", 2, "full-width colon"),
+        ("```yaml\nrun: x\n```", 1, "Markdown code fence"),
+        ("Here it is:\n\n```\nrun: x\n```", 3, "Markdown code fence"),
+        ("run: |\n  x\n```", 3, "Markdown code fence"),
+        ("run: |\n  ```\n  “a”\u{a0}\nnmae: a", 4, "did you mean `name`?"),
+    ] {
+        let message = error(yaml);
+        assert!(message.starts_with(&format!("t.yaml:{line}: ")) && message.contains(words), "{yaml}: {message}");
+    }
+}
+
+#[test]
+fn scripts_and_quoted_values_keep_every_character() {
+    let yaml = "#\u{a0}\nenvs: {A: '\u{a0}', B: it’s}\nsetup: echo a\u{a0}b\nrun: |\n  ```\n  \u{a0}x";
+    assert_eq!(pairs(&task(yaml).env), ["A=\u{a0}", "B=it’s"]);
+    assert_eq!(task(yaml).setup, Some("echo a\u{a0}b".into()));
+    assert!(task(yaml).run.unwrap().to_string().contains("```\n\u{a0}x"));
+    assert!(file(yaml).notes[0].starts_with("line 2 of `run` begins with a no-break space"));
+}
+
+#[test]
+fn a_script_may_fill_its_file() {
+    let lines = FILE_BYTES / 16 - 1;
+    let yaml = format!("run: |\n{}", "  echo 12345678\n".repeat(lines));
+    let run = interpret(&yaml, &options()).unwrap().spec.tasks.remove(0).run;
+    assert!(run == Some(Command::Shell("echo 12345678\n".repeat(lines).into())));
+}
+
+#[test]
+fn sky_workdir_is_the_tasks_directory() {
+    let destinations = |yaml| Vec::from_iter(task(yaml).mounts.iter().map(|mount| mount.destination.to_string()));
+    let mounts = "workdir: .\nfile_mounts:\n  ~/sky_workdir/a: s\n  $HOME/sky_workdir/b/c: s\n  ${HOME}/sky_workdir: s\n  \
+                  ~/sky_workdir2: s\nrun: |\n  # in ~/sky_workdir\n  ls ~/sky_workdir2";
+    assert_eq!(destinations(mounts), ["a", "b/c", ".", "/home/u/sky_workdir2"]);
+    assert!(file(mounts).notes.is_empty());
+    assert_eq!(task("file_mounts: {~/sky_workdir: code}").workdir, Some(Workdir::Path("/base/code".into())));
+    assert_eq!(destinations("file_mounts: {~/sky_workdir/a: s}\nrun: cat a"), ["a"]);
+    assert_eq!(destinations("file_mounts: {~/sky_workdir/a: s}\nrun: cat ~/sky_workdir/a"), ["/home/u/sky_workdir/a"]);
+
+    let notes = file("envs: {D: $HOME/sky_workdir/d}\nrun: cd ~/sky_workdir").notes;
+    assert!(notes[0].starts_with("`run` (line 2) names ~/sky_workdir") && notes[1].starts_with("`D` (line 1)"));
 }
 
 #[test]

@@ -5,7 +5,9 @@ use std::collections::{HashMap, HashSet};
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
 use super::node::{Node, Parsed, Problem, Value};
+use crate::model::text_file::Lookalike;
 
+const SCRIPTS: &[&str] = &["setup", "run", "event_callback", "hook"];
 const DEPTH: usize = 32;
 /// Roughly the memory that a file's trees may take, with every alias expanded.
 const TREE_BYTES: usize = 32 * 1024 * 1024;
@@ -21,6 +23,15 @@ pub fn documents(text: &str) -> Parsed<Vec<Node>> {
     }
     documents.retain(|document| !document.is_null());
     Ok(documents)
+}
+
+/// What YAML would keep as part of an unquoted key or value, though its author sees a space, a quote or nothing.
+fn misleading(text: &str, key: &str) -> Option<Lookalike> {
+    let first = text.chars().next().and_then(Lookalike::of);
+    if SCRIPTS.contains(&key) {
+        return first;
+    }
+    first.or_else(|| text.chars().filter_map(Lookalike::of).find(Lookalike::is_blank))
 }
 
 struct Builder<'a> {
@@ -59,7 +70,11 @@ impl<'a> Builder<'a> {
         let value = match event {
             Event::Scalar { value, style, tag, .. } => {
                 let is_text = tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
-                match (&*value, matches!(style, ScalarStyle::Plain { .. }) && !is_text) {
+                let is_unquoted = matches!(style, ScalarStyle::Plain { .. });
+                if is_unquoted && let Some(found) = misleading(&value, key) {
+                    return Err(Problem::new(line, format_args!("this line has {}", found.advice())));
+                }
+                match (&*value, is_unquoted && !is_text) {
                     ("" | "~" | "null" | "Null" | "NULL", true) => Value::Null,
                     (text, _) if text.contains('\0') => {
                         return Err(Problem::new(line, "no program can be given a NUL character; remove it"));

@@ -110,3 +110,14 @@ fn the_size_follows_the_queue_and_jobs_run_in_the_pools_workdir() {
     );
     await_pool(&sandbox, "no worker", |pool| pool["state"] == "idle" && list(&pool["replicas"]).is_empty());
 }
+
+#[test]
+fn a_pools_workers_leave_out_its_run() {
+    let sandbox = Sandbox::new();
+    for setup in ["setup: touch prepared\n", ""] {
+        sandbox.write("pool.yaml", format!("pool: {{workers: 1}}\n{setup}run: touch ran"));
+        assert_contains(&sandbox.headlet(&["check", "pool.yaml"]).exits(0).stderr, "--pool NAME");
+        assert_contains(&sandbox.headlet(&["pool", "apply", "pool.yaml", "--name", "p"]).exits(0).stderr, "`run`");
+        assert_eq!(sandbox.headlet(&["run", "--pool", "p", "--", "ls"]).ok(), "pool.yaml\nprepared\n");
+    }
+}
