@@ -6,6 +6,7 @@ mod headers;
 pub mod ports;
 mod probe;
 mod proxy;
+mod redirect;
 mod rotation;
 
 use std::convert::Infallible;

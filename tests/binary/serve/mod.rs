@@ -3,6 +3,7 @@
 mod balancing;
 pub mod http;
 mod lifecycle;
+mod redirects;
 mod updates;
 
 use std::path::PathBuf;

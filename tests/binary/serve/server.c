@@ -21,6 +21,10 @@ static void reply(int fd, int status, const char *body) {
     dprintf(fd, "HTTP/1.1 %d X\r\nConnection: x-private\r\nX-Private: 1\r\nContent-Length: %zu\r\n\r\n%s", status, strlen(body), body);
 }
 
+static void redirect(int fd, int status, const char *location) {
+    dprintf(fd, "HTTP/1.1 %d X\r\nLocation: %s\r\nSet-Cookie: seen=1; Path=/\r\nContent-Length: 0\r\n\r\n", status, location);
+}
+
 /* Passes each piece of a chunked body back as soon as it has come. */
 static void echo_chunks(FILE *in, int fd) {
     char line[64], piece[65536];
@@ -47,6 +51,12 @@ static int answer(FILE *in, int fd) {
         return reply(fd, strcmp(name, "broken") && access(text, F_OK) ? 200 : 500, ""), 1;
     }
     if (!strcmp(path, "/secret")) return reply(fd, strstr(head, "Bearer s3cret") && !strcmp(body, "{\"n\":1}") ? 200 : 401, ""), 1;
+    /* /to/307/secret redirects to /secret with that status, and /away/PORT to another server. */
+    if (!strncmp(path, "/to/", 4)) return redirect(fd, atoi(path + 4), path + 7), 1;
+    if (!strncmp(path, "/away/", 6)) return snprintf(text, sizeof text, "http://127.0.0.1:%s/", path + 6), redirect(fd, 302, text), 1;
+    if (!strcmp(path, "/loop")) return redirect(fd, 302, "loop"), 1;
+    if (!strcmp(path, "/plain-get"))
+        return reply(fd, !strncmp(head, "GET", 3) && !strcasestr(head, "content-") && strstr(head, "seen=1") ? 200 : 400, ""), 1;
     if (!strcmp(path, "/head")) return reply(fd, 200, head), 1;
     if (!strcmp(path, "/upgrade")) {
         dprintf(fd, "HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
