@@ -25,6 +25,7 @@ use crate::balancer::{Backend, Balancer, Rotation, ports};
 use crate::clock;
 use crate::error::{Doing, Result};
 use crate::model::ids::JobId;
+use crate::model::job::JobState;
 use crate::model::service::{Room, Service, ServiceSpec, ServiceState, ServiceStatus, World};
 
 /// After a failure that may pass, such as a full disk or a port that is taken.
@@ -202,6 +203,10 @@ impl World for Surroundings<'_> {
 
     fn demand(&self) -> u64 {
         self.demand
+    }
+
+    fn is_waiting(&self, job: JobId) -> bool {
+        self.view.row(job.into()).is_some_and(|row| row.job.state == JobState::Pending)
     }
 
     fn is_busy(&self, worker: JobId) -> bool {

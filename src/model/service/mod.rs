@@ -49,6 +49,8 @@ pub trait World {
     fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room;
     /// For a service, how many requests have come so far. For a pool, how many jobs wait.
     fn demand(&self) -> u64;
+    /// Whether this job has yet to start, by the same account as `room` goes by.
+    fn is_waiting(&self, job: JobId) -> bool;
     /// Whether a job is running on this worker.
     fn is_busy(&self, worker: JobId) -> bool;
 }

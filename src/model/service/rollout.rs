@@ -132,13 +132,34 @@ impl Service {
         }
     }
 
-    /// Retires up to `count` replicas: first those that would be missed least, then the newest.
-    fn retire(&mut self, wanted: bool, count: usize, world: &impl World, may_go: impl Fn(&Replica) -> bool) {
-        let mut leaving: Vec<_> = self.active(wanted).filter(|replica| may_go(replica)).collect();
+    /// The active replicas in the order in which they go: first those that would be missed least, then the newest.
+    fn leaving_order(&self, wanted: bool, world: &impl World) -> Vec<&Replica> {
+        let mut replicas: Vec<_> = self.active(wanted).collect();
         let is_busy = |replica: &Replica| replica.job.is_some_and(|job| world.is_busy(job));
-        leaving.sort_by_key(|one| (one.state == ReplicaState::Ready, is_busy(one), Reverse(one.id)));
-        let leaving: Vec<u32> = leaving.iter().take(count).map(|replica| replica.id).collect();
+        replicas.sort_by_key(|one| (one.state == ReplicaState::Ready, is_busy(one), Reverse(one.id)));
+        replicas
+    }
+
+    /// Retires up to `count` replicas.
+    fn retire(&mut self, wanted: bool, count: usize, world: &impl World, may_go: impl Fn(&Replica) -> bool) {
+        if count == 0 {
+            return;
+        }
+        let leaving = self.leaving_order(wanted, world).into_iter().filter(|replica| may_go(replica));
+        let leaving: Vec<u32> = leaving.take(count).map(|replica| replica.id).collect();
         self.replicas.iter_mut().filter(|replica| leaving.contains(&replica.id)).for_each(Replica::retire);
+    }
+
+    /// The jobs of the old replicas that may make way for a new one. The last that serves is not among them, unless
+    /// either version has a single replica: that one may need the whole machine.
+    fn dispensable(&self, world: &impl World) -> Vec<JobId> {
+        let mut old = self.leaving_order(false, world);
+        let had_several = old.len() > 1 || self.in_place;
+        let will_have_several = self.spec().scaling.min + self.spec().scaling.spare > 1;
+        if had_several && will_have_several && self.ready(true).next().is_none() {
+            old.pop_if(|last| last.state == ReplicaState::Ready);
+        }
+        old.iter().filter_map(|replica| replica.job).collect()
     }
 
     fn port_is_taken(&self) -> bool {
@@ -147,19 +168,21 @@ impl Service {
 
     /// Gives up one old replica if the next new one could not start otherwise.
     fn make_room(&mut self, world: &impl World, now: Now) {
-        let old: Vec<JobId> = self.active(false).filter_map(|replica| replica.job).collect();
         let is_under_way = self.replicas.iter().any(|one| match one.state {
+            // It takes an old replica's room at once, and the news of that may come after that of the old one's end.
+            ReplicaState::Pending => one.job.is_some_and(|job| !world.is_waiting(job)),
             ReplicaState::SettingUp | ReplicaState::Starting => true,
             state => !state.is_active(),
         });
-        if old.is_empty() || is_under_way || now.uptime < self.strikes.retry_at {
+        if self.active(false).next().is_none() || is_under_way || now.uptime < self.strikes.retry_at {
             return;
         }
         let waits = self.active(true).any(|replica| replica.state == ReplicaState::Pending && replica.job.is_some());
         let needs_the_port = self.active(true).next().is_none() && self.port_is_taken();
         // Other jobs take the room of a replica that fails. Making more each time would end every old one.
         let has_had_its_room = self.in_place && self.strikes.rounds > 0 && self.ready(true).next().is_none();
-        if needs_the_port || (waits && !has_had_its_room && world.room(self.spec(), &old) == Room::InPlace) {
+        let would_fit = || world.room(self.spec(), &self.dispensable(world)) == Room::InPlace;
+        if needs_the_port || (waits && !has_had_its_room && would_fit()) {
             self.in_place = true;
             self.retire(false, 1, world, |_| true);
         } else if waits {

@@ -16,8 +16,16 @@ struct Machine {
 }
 
 impl World for Machine {
-    fn room(&self, _: &ServiceSpec, _: &[JobId]) -> Room {
-        if self.running.len() < self.slots { Room::Now } else { Room::InPlace }
+    fn room(&self, _: &ServiceSpec, instead_of: &[JobId]) -> Room {
+        match (self.running.len() + 1).saturating_sub(self.slots) {
+            0 => Room::Now,
+            lacking if lacking <= instead_of.len() => Room::InPlace,
+            _ => Room::Later,
+        }
+    }
+
+    fn is_waiting(&self, job: JobId) -> bool {
+        !self.running.contains(&job)
     }
 
     fn demand(&self) -> u64 {
@@ -79,8 +87,16 @@ impl Trial {
             }
         }
         for replica in self.service.replicas.clone() {
-            if replica.state == ReplicaState::Pending && self.machine.running.len() < self.machine.slots {
-                self.report(replica.id, JobState::Running);
+            // The news of a start comes a tick late, and so after that of the end which made room for it.
+            let job = JobId(replica.id.into());
+            match replica.state {
+                ReplicaState::Pending if self.machine.running.contains(&job) => {
+                    self.report(replica.id, JobState::Running)
+                }
+                ReplicaState::Pending if self.machine.running.len() < self.machine.slots => {
+                    self.machine.running.push(job)
+                }
+                _ => {}
             }
         }
         self.steps = self.service.advance(&self.machine, self.now);
@@ -194,4 +210,42 @@ fn a_blue_green_version_that_is_overtaken_never_serves() {
     trial.service.update(3, version(2, true), UpdateMode::BlueGreen);
     assert!(trial.run(10).settled);
     assert!(!trial.history.concat().contains(&2), "{:?}", trial.history);
+}
+
+#[test]
+fn the_last_replica_that_serves_waits_for_other_jobs_rather_than_make_way() {
+    let mut trial = Trial::of(version(2, true), 2);
+    trial.service.update(2, version(2, true), UpdateMode::Rolling);
+    while !trial.service.in_place {
+        trial.tick();
+    }
+    // Another service's replica is first to the room that was made.
+    trial.machine.slots = 1;
+    assert!(!trial.run(30).settled);
+    trial.machine.slots = 2;
+    assert!(trial.run(30).settled);
+    assert_eq!(trial.fewest_serving(), 1);
+}
+
+#[test]
+fn an_update_has_no_gap_with_spare_replicas_or_when_more_are_called_for_than_fit() {
+    let scaled = |max, spare| {
+        let mut spec = ServiceSpec::clone(&version(1, true).spec);
+        let upscale_delay = Duration::ZERO;
+        spec.scaling = Scaling { max, spare, target_per_replica: Some(1.0), upscale_delay, ..spec.scaling };
+        Version { spec: spec.into(), snapshot: None }
+    };
+    for (max, spare) in [(1, 1), (5, 0), (5, 1)] {
+        for &mode in UpdateMode::ALL {
+            let mut trial = Trial::of(scaled(max, spare), 2);
+            for tick in 0..300 {
+                if tick == 100 {
+                    trial.service.update(2, scaled(max, spare), mode);
+                }
+                trial.machine.requests += 9;
+                trial.tick();
+            }
+            assert_eq!((trial.fewest_serving(), trial.history.last()), (1, Some(&vec![2, 2])), "{max} {spare} {mode}");
+        }
+    }
 }

@@ -65,6 +65,32 @@ fn with_no_room_replicas_are_replaced_in_place_and_it_says_so() {
 }
 
 #[test]
+fn of_two_replicas_that_fill_the_machine_one_always_serves() {
+    let sandbox = Sandbox::new().with("HEADLET_CPUS", "2");
+    let address = up(&sandbox, "a", "replicas: 2");
+    for (name, mode) in [("b", "rolling"), ("c", "blue-green")] {
+        let file = write_service(&sandbox, name, "replicas: 2");
+        let update = || drop(sandbox.headlet(&["serve", "update", "s", &file, "--mode", mode]).ok());
+        for answers in under_load(&address, update) {
+            assert_eq!(versions(&answers).pop(), Some(name));
+        }
+    }
+}
+
+#[test]
+fn a_pool_that_fills_the_machine_keeps_a_worker_while_a_new_one_is_set_up() {
+    let sandbox = Sandbox::new().with("HEADLET_CPUS", "2");
+    sandbox.write("old.yaml", "pool: {workers: 2}\nsetup: 'true'\n");
+    sandbox.write("new.yaml", "pool: {workers: 2}\nsetup: touch begun; until [ -e go ]; do sleep 0.01; done\n");
+    sandbox.headlet(&["pool", "apply", "old.yaml", "--name", "p"]).ok();
+    let update = sandbox.start(&["pool", "apply", "new.yaml", "--name", "p"]);
+    sandbox.await_file("begun");
+    assert_eq!(sandbox.headlet(&["run", "--pool", "p", "-c", "echo $HEADLET_REPLICA_ID"]).ok(), "1\n");
+    sandbox.release("go");
+    update.finish().ok();
+}
+
+#[test]
 fn one_replica_may_have_a_fixed_port() {
     let sandbox = Sandbox::new();
     // Below the ports that headlet hands out, and those of outgoing connections.
