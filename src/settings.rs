@@ -1,14 +1,17 @@
 //! The agent's settings: one optional TOML file, then the environment, then flags.
 
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use toml::Value;
 
 use crate::error::{Doing, Error, Result};
 use crate::home::env_path;
 use crate::model::ParseError;
 use crate::model::lanes::Profile;
-use crate::model::resources::{Gpu, parse_gpus};
+use crate::model::resources::{Gpu, parse_gpu_setting};
 use crate::model::text::nearest;
 use crate::model::time::parse_duration;
 use crate::model::units::{Amount, parse_size};
@@ -27,10 +30,15 @@ macro_rules! settings {
         impl Settings {
             const KEYS: &[&str] = &[$(stringify!($name)),+];
 
+            /// Whether any text would do, so that a value of another type would pass unnoticed.
+            fn takes_text(key: &str) -> bool {
+                $((key == stringify!($name) && matches!(stringify!($type), "String" | "PathBuf")))||+
+            }
+
             /// Sets one by its key, from text as the file or the environment would give it.
             pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
                 match key {
-                    $(stringify!($name) => self.$name = Some($parse(text)?),)+
+                    $(stringify!($name) => self.$name = $parse(text)?.into(),)+
                     _ => return Err(unknown_key(key)),
                 }
                 Ok(())
@@ -43,9 +51,9 @@ settings! {
     /// CPUs to hand out.
     cpus: Amount = str::parse::<Amount>,
     /// Memory to hand out, in bytes.
-    memory: u64 = parse_size,
+    memory: u64 = machine_memory,
     /// GPUs to hand out.
-    gpus: Vec<Gpu> = parse_gpus,
+    gpus: Vec<Gpu> = parse_gpu_setting,
     /// Whether to use cgroups where they are writable. On by default.
     cgroups: bool = switch,
     /// Where remote clients can reach the API.
@@ -53,11 +61,11 @@ settings! {
     /// Where the dashboard and the metrics are served.
     http: SocketAddr = socket_address,
     /// The file with the API's token. By default `token` in the state directory; it is made if need be.
-    token_file: PathBuf = verbatim,
+    token_file: PathBuf = path,
     /// The PEM certificate chain for both ports. They need it unless they are on loopback.
-    tls_cert: PathBuf = verbatim,
+    tls_cert: PathBuf = path,
     /// Its PEM key.
-    tls_key: PathBuf = verbatim,
+    tls_key: PathBuf = path,
     /// How many clients may be connected. 4,096 by default.
     max_connections: usize = at_least_one,
     /// How many logs may be read at once. 4,096 by default.
@@ -67,11 +75,11 @@ settings! {
     /// The Ray cluster for gang jobs: `HOST:PORT`, or `auto`.
     ray: String = ray_address,
     /// The Python that has Ray. `python3` by default.
-    ray_python: PathBuf = verbatim,
+    ray_python: PathBuf = path,
     /// Bash that stops the machine, for autostop.
     stop_command: String = verbatim,
     /// A program that is the admin policy.
-    policy: PathBuf = verbatim,
+    policy: PathBuf = path,
     /// How long the policy may take. 10 s by default.
     policy_timeout: Duration = period,
     /// Bash that is given each heartbeat, as JSON in `HEADLET_HEARTBEAT`.
@@ -95,7 +103,7 @@ settings! {
     /// A handler's process is replaced after this many requests. 10,000 by default.
     recycle_after: usize = count,
     /// A handler's process is replaced once it has used this much memory. 256 MiB by default.
-    recycle_memory: u64 = parse_size,
+    recycle_memory: u64 = process_memory,
 }
 
 impl Settings {
@@ -112,28 +120,57 @@ impl Settings {
         }
         for key in Self::KEYS {
             let variable = format!("HEADLET_{}", key.to_uppercase());
-            if let Some(text) = std::env::var(&variable).ok().filter(|text| !text.is_empty()) {
-                settings.set(key, &text).map_err(|error| Error::invalid(format_args!("{variable}: {error}")))?;
+            let named = |error: &dyn Display| Error::invalid(format_args!("{variable}: {error}"));
+            if let Some(value) = std::env::var_os(&variable).filter(|value| !value.is_empty()) {
+                let text = value.to_str().ok_or_else(|| named(&"it is not UTF-8 text"))?;
+                settings.set(key, text).map_err(|error| named(&error))?;
             }
         }
         Ok(settings)
     }
 
-    fn read_toml(&mut self, text: &str) -> Result<()> {
-        let table: toml::Table = text.trim_start_matches('\u{feff}').parse().map_err(|error: toml::de::Error| {
-            let line = error
-                .span()
-                .and_then(|span| text.get(..span.start))
-                .map_or(1, |before| before.matches('\n').count() + 1);
-            Error::invalid(format_args!("line {line}: {}", error.message().trim()))
-        })?;
-        table.iter().try_for_each(|(key, value)| match Self::KEYS.contains(&key.as_str()) {
-            true => as_text(value)
-                .and_then(|text| self.set(key, &text))
-                .map_err(|error| Error::invalid(format_args!("{key}: {error}"))),
-            false => Err(unknown_key(key)),
-        })
+    /// A setting that names a file by way of the current directory.
+    #[cfg(feature = "cli")]
+    pub(crate) fn relative_path(&self) -> Option<(&'static str, &Path)> {
+        let files = [("token_file", &self.token_file), ("tls_cert", &self.tls_cert), ("tls_key", &self.tls_key)];
+        let files = files.into_iter().filter(|_| self.listen.is_some() || self.http.is_some());
+        // A program's bare name is looked up in PATH.
+        let programs = [("policy", &self.policy), ("ray_python", &self.ray_python)];
+        let programs =
+            programs.into_iter().filter(|(_, path)| path.as_ref().is_some_and(|path| path.iter().count() > 1));
+        files.chain(programs).find_map(|(key, path)| Some((key, path.as_deref().filter(|path| path.is_relative())?)))
     }
+
+    fn read_toml(&mut self, text: &str) -> Result<()> {
+        let text = text.trim_start_matches('\u{feff}');
+        let table: toml::Table = text.parse().map_err(|error| syntax_error(text, &error))?;
+        for (key, value) in &table {
+            if !Self::KEYS.contains(&key.as_str()) {
+                return Err(unknown_key(key));
+            }
+            // An empty path or command is none, as an empty variable is.
+            if Self::takes_text(key) && value.as_str() == Some("") {
+                continue;
+            }
+            let set = as_text(key, value).and_then(|text| self.set(key, &text));
+            set.map_err(|error| Error::invalid(format_args!("{key}: {error}")))?;
+        }
+        Ok(())
+    }
+}
+
+fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let earlier_lines = before.matches('\n').count();
+    let line = text.lines().nth(earlier_lines).unwrap_or_default();
+    let problem = if line.trim_start().starts_with("```") {
+        "this is a Markdown fence (```); remove it"
+    } else if line.contains(['\u{a0}', '\u{202f}']) {
+        "it has a no-break space; replace that with a plain one"
+    } else {
+        error.message().trim()
+    };
+    Error::invalid(format_args!("line {}: {problem}", earlier_lines + 1))
 }
 
 fn default_file() -> Option<PathBuf> {
@@ -163,14 +200,29 @@ fn ray_address(text: &str) -> Result<String, ParseError> {
     (has_port || text == "auto").then(|| text.into()).ok_or_else(wrong)
 }
 
-fn as_text(value: &toml::Value) -> Result<String> {
+/// The value as a variable would spell it, unless that would change its meaning.
+fn as_text(key: &str, value: &Value) -> Result<String> {
+    let refuse = |problem: &str| Err(Error::invalid(problem));
     match value {
-        toml::Value::String(text) => Ok(text.clone()),
-        toml::Value::Integer(number) => Ok(number.to_string()),
-        toml::Value::Float(number) => Ok(number.to_string()),
-        toml::Value::Boolean(switch) => Ok(switch.to_string()),
-        toml::Value::Array(items) => Ok(items.iter().map(as_text).collect::<Result<Vec<_>>>()?.join(",")),
-        other => Err(Error::invalid(format_args!("a {} is not a value for it", other.type_str()))),
+        Value::String(text) => Ok(text.clone()),
+        _ if Settings::takes_text(key) => {
+            refuse(&format!("it takes one piece of text in quotes, and no {}; leave it out for none", value.type_str()))
+        }
+        Value::Integer(_) | Value::Float(_) if key == "gpus" => refuse(
+            r#"a bare number could be a count or an id; write "0-3" for four GPUs, [4] for the one of that id, "all" or "none""#,
+        ),
+        Value::Array(items) if key == "gpus" => Ok(items.iter().map(plain_text).collect::<Result<Vec<_>>>()?.join(",")),
+        other => plain_text(other),
+    }
+}
+
+fn plain_text(value: &Value) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Float(number) => Ok(number.to_string()),
+        Value::Boolean(switch) => Ok(switch.to_string()),
+        other => Err(Error::invalid(format_args!("it takes no {} here; write a single value", other.type_str()))),
     }
 }
 
@@ -181,8 +233,35 @@ fn unknown_key(key: &str) -> Error {
     }
 }
 
-fn verbatim<T: for<'a> From<&'a str>>(text: &str) -> Result<T, ParseError> {
+fn verbatim(text: &str) -> Result<String, ParseError> {
     Ok(text.into())
+}
+
+/// No shell has been over a settings file, so `~` is expanded here.
+fn path(text: &str) -> Result<PathBuf, ParseError> {
+    if !text.starts_with('~') {
+        return Ok(text.into());
+    }
+    let in_home = Path::new(text).strip_prefix("~").ok().zip(std::env::home_dir());
+    in_home
+        .map(|(rest, home)| home.join(rest))
+        .ok_or_else(|| ParseError::new(text, "a full path, or one that begins with ~/"))
+}
+
+fn machine_memory(text: &str) -> Result<u64, ParseError> {
+    size(text, 4096.0)
+}
+
+fn process_memory(text: &str) -> Result<u64, ParseError> {
+    size(text, 64.0)
+}
+
+/// A bare number is GiB. From `unlikely` up, it was meant as megabytes or bytes.
+fn size(text: &str, unlikely: f64) -> Result<u64, ParseError> {
+    if text.trim().parse().is_ok_and(|bare: f64| bare >= unlikely) {
+        return Err(ParseError::new(text, "a likely size, as a bare number is GB; add its unit, as in 512MB or 16GB"));
+    }
+    parse_size(text)
 }
 
 fn count(text: &str) -> Result<usize, ParseError> {
@@ -219,6 +298,59 @@ mod tests {
             read("cpus = '2.5'\ngpus = '0,1'\ncgroups = 'off'")
         );
         assert_eq!(read("gpus = [0, 1]").unwrap().gpus.unwrap().len(), 2);
+    }
+
+    fn gpus(value: &str) -> Result<Option<String>> {
+        let shown = |gpu: &Gpu| gpu.model.iter().fold(gpu.id.clone(), |id, model| format!("{id}={model}"));
+        Ok(read(&format!("gpus = {value}"))?.gpus.map(|gpus| gpus.iter().map(shown).collect::<Vec<_>>().join(" ")))
+    }
+
+    #[test]
+    fn gpus_are_ids_ranges_all_or_none() {
+        for (value, meant) in [
+            ("[4]", "4"),
+            ("'4'", "4"),
+            ("'0-3'", "0 1 2 3"),
+            ("['0-1=A100', 5]", "0=A100 1=A100 5"),
+            ("'GPU-8f2c-b200, MIG-GPU-8f2c/1/0'", "GPU-8f2c-b200 MIG-GPU-8f2c/1/0"),
+        ] {
+            assert_eq!(gpus(value), Ok(Some(meant.into())), "{value}");
+        }
+        for value in ["false", "'None'", "'off'", "'-1'", "''", "[]"] {
+            assert_eq!(gpus(value), Ok(Some(String::new())), "{value}");
+        }
+        for value in ["true", "'all'", "'ALL'", "'auto'", "['all']"] {
+            assert_eq!(gpus(value), Ok(None), "{value}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_id_is_never_taken_for_one() {
+        let values = "4|0|2.0|[0.5]|'2.0'|'0 1'|'0;1'|'0..3'|'3-0'|'0-4000000000'|'0-2,1'|'[0,1]'|'0,all'|'0,-1'|'A100:4'\
+                      |'A100'|'A100-80GB'|'A100=4'|'4xA100'|'cuda:0'|'0=A100 1=T4'|'*'|'$CUDA_VISIBLE_DEVICES'";
+        for value in values.split('|') {
+            assert!(gpus(value).is_err_and(|error| error.to_string().contains("0-3")), "{value}");
+        }
+    }
+
+    #[test]
+    fn other_values_are_not_misread() {
+        for (text, advice) in [
+            ("stop_command = false", "text in quotes"),
+            ("stop_command = ['sudo', 'poweroff']", "text in quotes"),
+            ("policy = true", "text in quotes"),
+            ("token_file = 1234", "text in quotes"),
+            ("tls_key = '~other/key'", "full path"),
+            ("cpus = [3]", "single value"),
+            ("memory = 64000", "add its unit"),
+            ("memory = 68719476736", "add its unit"),
+            ("recycle_memory = 256", "add its unit"),
+            ("cpus\u{a0}= 2", "line 1: it has a no-break space"),
+            ("\n```toml\ncpus = 2\n```", "line 2: this is a Markdown fence"),
+        ] {
+            assert!(read(text).is_err_and(|error| error.to_string().contains(advice)), "{text}: {:?}", read(text));
+        }
+        assert_eq!(read("memory = 64\nstop_command = ''"), read("memory = '64GB'"));
     }
 
     #[test]

@@ -2,7 +2,8 @@
 
 use super::daemon::{self, Daemon, Flags};
 use super::output::Outcome;
-use crate::error::{Doing, Result};
+use crate::Settings;
+use crate::error::{Doing, Error, Result};
 use crate::home::Home;
 use crate::process::sys::SingleThreaded;
 
@@ -19,9 +20,9 @@ pub struct Args {
 pub fn run(Args { flags, background }: Args) -> Outcome {
     let (home, alone) = (Home::from_env()?, SingleThreaded::check().doing("start the agent")?);
     match background {
-        true => daemon::in_background(alone, |ready| serve(&home, &Flags::remembered(&home), ready)),
+        true => daemon::in_background(alone, |ready| serve(&home, background_settings(&home)?, ready)),
         false => daemon::in_foreground(alone, || {
-            serve(&home, &flags, &|| {
+            serve(&home, flags.settings()?, &|| {
                 flags.remember(&home);
                 daemon::notify_ready();
             })
@@ -29,10 +30,42 @@ pub fn run(Args { flags, background }: Args) -> Outcome {
     }
 }
 
-fn serve(home: &Home, flags: &Flags, on_ready: &dyn Fn()) -> Result<()> {
-    let settings = flags.settings()?;
+fn background_settings(home: &Home) -> Result<Settings> {
+    let settings = Flags::remembered(home).settings().map_err(|error| match error.to_string() {
+        // The user has typed no such flag this time.
+        flag if flag.starts_with("--") => Error::invalid(format_args!(
+            "{flag}; an earlier `headlet agent` left that flag in {}/agent.flags, so delete that file",
+            home.path().display()
+        )),
+        _ => error,
+    })?;
+    match settings.relative_path() {
+        Some((key, path)) => Err(Error::invalid(format_args!(
+            "{key}: {path:?} is relative, and an agent in the background has no current directory; give its full path"
+        ))),
+        None => Ok(settings),
+    }
+}
+
+/// A lone number is an id, though it may have been meant as a count.
+fn remark_on_gpus(settings: &Settings) -> Option<String> {
+    let [gpu] = settings.gpus.as_deref()? else { return None };
+    let index: u32 = gpu.id.parse().ok().filter(|_| gpu.model.is_none())?;
+    let otherwise = match index {
+        0 => "for no GPU, write none".into(),
+        1 => "the first GPU is 0".into(),
+        count => format!("for {count} GPUs, write 0-{}", count - 1),
+    };
+    Some(format!("gpus {index} means the one GPU whose id is {index}, and is not a count; {otherwise}"))
+}
+
+fn serve(home: &Home, settings: Settings, on_ready: &dyn Fn()) -> Result<()> {
+    let remark = remark_on_gpus(&settings);
     super::block_on(async {
         let mut daemon = Daemon::start(home, settings)?;
+        if let Some(remark) = remark {
+            tracing::info!("{remark}");
+        }
         on_ready();
         daemon.signalled().await;
         daemon.agent.shutdown().await

@@ -30,7 +30,7 @@ pub struct Flags {
     /// Memory to hand out, such as 64GB [default: detected]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
-    /// GPUs to hand out: 0,1,2,3 or 0=A100,1=T4 or none [default: detected]
+    /// GPUs to hand out, by id and not by count: 0,1 or 0-3 or 0=A100,1=T4 or all or none [default: all]
     #[arg(long, value_name = "ID,ID")]
     gpus: Option<String>,
     /// Let remote clients in here. They need the token in the state directory's `token`

@@ -8,6 +8,7 @@ pub mod environment;
 pub mod explain;
 pub mod fit;
 pub mod gang;
+pub mod gpu_names;
 pub mod ids;
 pub mod info;
 pub mod job;

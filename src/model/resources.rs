@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::gpu_names::{Card, is_sold_as};
 use super::text::counted;
 use super::units::{Amount, GIB, format_size, parse_size};
 use super::{ParseError, serde_as_text};
@@ -94,13 +95,10 @@ impl GpuRequest {
     }
 
     pub(crate) fn accepts(&self, gpu: &Gpu) -> bool {
-        let model_fits = |wanted: &str| gpu.model.as_deref().is_some_and(|model| names_model(wanted, model));
-        // Drivers report a little less than the size on the box.
-        let memory_fits = |wanted: GpuMemory| {
-            gpu.memory.is_some_and(|has| {
-                has >= wanted.bytes / 10 * 9 && (wanted.or_more || has <= wanted.bytes + wanted.bytes / 20)
-            })
-        };
+        let model_fits =
+            |wanted: &str| gpu.model.as_deref().is_some_and(|model| Card::named(model).answers_to(wanted, gpu.memory));
+        let memory_fits =
+            |wanted: GpuMemory| gpu.memory.is_some_and(|has| is_sold_as(has, wanted.bytes, wanted.or_more));
         self.model.as_deref().is_none_or(model_fits) && self.memory.is_none_or(memory_fits)
     }
 
@@ -114,16 +112,6 @@ impl GpuRequest {
     pub(crate) fn described(&self) -> String {
         counted(self.count, &[self.kind(), vec!["GPU".into()]].concat().join(" "))
     }
-}
-
-/// Whether `A100-80GB` names `NVIDIA A100-SXM4-80GB`. Whole words must match: `L4` is no `L40S`.
-fn names_model(wanted: &str, model: &str) -> bool {
-    let words = |text: &str| -> Vec<String> {
-        let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-        words.map(str::to_ascii_lowercase).collect()
-    };
-    let has = words(model);
-    words(wanted).iter().all(|word| has.contains(word) || has.windows(2).any(|pair| pair.concat() == *word))
 }
 
 impl From<u32> for GpuRequest {
@@ -191,21 +179,60 @@ impl Gpu {
     }
 }
 
-/// Reads GPUs declared by hand: `0,1,2,3`, `0=A100,1=T4`, or `none`.
+/// Words for "whatever is found".
+const ALL_GPUS: [&str; 5] = ["all", "auto", "true", "yes", "on"];
+/// The last is how CUDA says it.
+const NO_GPUS: [&str; 6] = ["", "none", "false", "no", "off", "-1"];
+/// No machine has more, and a range comes from outside.
+const LONGEST_RANGE: u32 = 1024;
+
+fn is_among(words: &[&str], text: &str) -> bool {
+    words.iter().any(|word| word.eq_ignore_ascii_case(text.trim()))
+}
+
+/// Reads the `gpus` setting. `None` leaves them to be detected.
+pub(crate) fn parse_gpu_setting(text: &str) -> Result<Option<Vec<Gpu>>, ParseError> {
+    if is_among(&ALL_GPUS, text) { Ok(None) } else { parse_gpus(text).map(Some) }
+}
+
+/// Reads GPUs declared by hand: `0,1,2,3`, `0-3`, `0=A100,1=T4`, or `none`.
 pub fn parse_gpus(text: &str) -> Result<Vec<Gpu>, ParseError> {
+    let invalid =
+        || ParseError::new(text, "all, none, or a list of distinct GPU ids such as 0,1 or 0-3 or 0-3=A100,4=T4");
     let mut gpus: Vec<Gpu> = Vec::new();
-    if matches!(text.trim(), "" | "none") {
+    if is_among(&NO_GPUS, text) {
         return Ok(gpus);
     }
     for entry in text.split(',') {
-        let (id, model) = entry.split_once('=').map_or((entry, None), |(id, model)| (id, Some(model)));
-        let id = id.trim();
-        if id.is_empty() || id.contains(char::is_whitespace) || gpus.iter().any(|gpu| gpu.id == id) {
-            return Err(ParseError::new(text, "a list of distinct GPU ids such as 0,1,2,3 or 0=A100,1=T4"));
+        let (ids, model) = entry.split_once('=').unwrap_or((entry, ""));
+        let model = Some(model.trim()).filter(|model| !model.is_empty());
+        if model.is_some_and(|model| model.contains('=')) {
+            return Err(invalid());
         }
-        gpus.push(Gpu { id: id.into(), model: model.map(|model| model.trim().into()), memory: None });
+        for id in gpu_ids(ids.trim()).ok_or_else(invalid)? {
+            if gpus.iter().any(|gpu| gpu.id == id) {
+                return Err(invalid());
+            }
+            gpus.push(Gpu { id, model: model.map(Into::into), memory: None });
+        }
     }
-    Ok(gpus)
+    match &gpus[..] {
+        [only] if Card::named(&only.id).is_plain_model() => Err(invalid()),
+        _ => Ok(gpus),
+    }
+}
+
+/// An index, a range of them, or a name such as a UUID. `4xA100`, `A100:4` and `2.0` are none of these.
+fn gpu_ids(text: &str) -> Option<Vec<String>> {
+    if text.starts_with(|first: char| first.is_ascii_digit()) {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let (first, last): (u32, u32) = (first.parse().ok()?, last.parse().ok()?);
+        let is_sound = last.checked_sub(first)? < LONGEST_RANGE;
+        return is_sound.then(|| (first..=last).map(|index| index.to_string()).collect());
+    }
+    let is_name = text.starts_with(|first: char| first.is_alphabetic() || first == '/')
+        && text.chars().all(|c| c.is_alphanumeric() || "-_./".contains(c));
+    (is_name && !is_among(&ALL_GPUS, text) && !is_among(&NO_GPUS, text)).then(|| vec![text.into()])
 }
 
 /// What the agent may hand out.
@@ -235,7 +262,12 @@ impl fmt::Display for Capacity {
         let mut models: Vec<&str> = self.gpus.iter().filter_map(|gpu| gpu.model.as_deref()).collect();
         models.sort_unstable();
         models.dedup();
-        if models.is_empty() { Ok(()) } else { write!(f, " ({})", models.join(", ")) }
+        match &self.gpus[..] {
+            _ if !models.is_empty() => write!(f, " ({})", models.join(", ")),
+            // Whoever declared it may have meant a count.
+            [only] if only.id.parse().is_ok_and(|index: u32| index > 1) => write!(f, " (whose id is {})", only.id),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -45,3 +45,17 @@ fn an_inherited_list_of_devices_limits_the_agent() {
     assert_eq!(given(&sandbox, "A100"), "GPU-2a\n");
     sandbox.headlet(&["submit", "--gpus", "2", "--", "true"]).refused(&["1 GPU"]);
 }
+
+#[test]
+fn skypilots_names_find_the_drivers_cards() {
+    let sandbox = with_driver();
+    assert_eq!(["A100-80GB-SXM", "T4-16GB"].map(|request| given(&sandbox, request)), ["1\n", "0\n"]);
+    sandbox.headlet(&["submit", "--gpus", "A100-80GB-PCIe", "--", "true"]).refused(&["A100-SXM4-80GB"]);
+}
+
+#[test]
+fn all_means_those_that_are_found_whatever_the_file_says() {
+    let sandbox = with_driver().with("HEADLET_GPUS", "all");
+    sandbox.write("../state/config.toml", "gpus = false\n");
+    assert_eq!(given(&sandbox, "2"), "0,1\n");
+}

@@ -44,3 +44,39 @@ fn a_background_agent_repeats_the_flags_of_the_last_foreground_one() {
     sandbox.ensure_agent();
     assert_eq!(sandbox.info()["capacity"], before["capacity"]);
 }
+
+#[test]
+fn a_count_of_gpus_in_the_file_is_refused_and_a_range_is_understood() {
+    let sandbox = Sandbox::new().without("HEADLET_GPUS");
+    sandbox.write("../state/config.toml", "gpus = 4\n");
+    sandbox.headlet(&["queue"]).refused(&["config.toml", "gpus", "0-3", "[4]"]);
+    sandbox.write("../state/config.toml", "gpus = '0-3'\n");
+    assert_eq!(sandbox.headlet(&["run", "--gpus", "4", "-c", "echo $CUDA_VISIBLE_DEVICES"]).ok(), "0,1,2,3\n");
+}
+
+#[test]
+fn a_lone_number_in_the_flag_is_an_id_and_the_agent_says_so() {
+    let sandbox = Sandbox::new();
+    let agent = sandbox.start(&["agent", "--gpus", "4"]);
+    eventually("the remark", || agent.stderr().contains("the one GPU whose id is 4"));
+    sandbox.keep(agent);
+    assert_eq!(sandbox.headlet(&["run", "--gpus", "1", "-c", "echo $CUDA_VISIBLE_DEVICES"]).ok(), "4\n");
+    sandbox.headlet(&["submit", "--gpus", "4", "--", "true"]).refused(&["1 GPU (whose id is 4)"]);
+}
+
+#[test]
+fn a_remembered_flag_that_is_refused_is_traced_to_its_file() {
+    let sandbox = Sandbox::new();
+    sandbox.write("../state/agent.flags", r#"{"gpus":"A100:4"}"#);
+    sandbox.headlet(&["queue"]).refused(&["A100:4", "agent.flags"]);
+}
+
+#[test]
+fn a_path_may_begin_at_home_but_not_at_a_directory_that_the_agent_lacks() {
+    let sandbox = Sandbox::new();
+    sandbox.write("../state/config.toml", "listen = 0\ntoken_file = 'missing/token'\n");
+    sandbox.headlet(&["queue"]).refused(&["token_file", "full path"]);
+    sandbox.write("../state/config.toml", "listen = 0\ntoken_file = '~/token'\n");
+    sandbox.ensure_agent();
+    assert!(sandbox.home().join("token").exists());
+}

@@ -4,43 +4,21 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::gpu_names::Card;
 use crate::model::resources::{Gpu, GpuRequest};
 use crate::model::units::GIB;
 
 /// No node has more, and a count comes from outside.
 const MOST_GPUS: u64 = 1024;
 
-/// GiB, for the models whose names do not always say. Where there are two sizes, the smaller.
-const MEMORY: [(&str, u64); 15] = [
-    ("k80", 12),
-    ("p4", 8),
-    ("p100", 16),
-    ("t4", 16),
-    ("v100", 16),
-    ("a10", 24),
-    ("a10g", 24),
-    ("a40", 48),
-    ("a100", 40),
-    ("l4", 24),
-    ("l40", 48),
-    ("l40s", 48),
-    ("h100", 80),
-    ("h200", 141),
-    ("b200", 180),
-];
-
 /// Each one's `id` is the model as it was given, for those who must ask for it by that name.
 pub fn gpus_of(model: Option<&str>, count: u64) -> Vec<Gpu> {
     let lower = model.unwrap_or_default().to_ascii_lowercase();
-    let words = || lower.split(|c: char| !c.is_ascii_alphanumeric());
-    let named = words().find_map(|word| word.strip_suffix("gb").or(word.strip_suffix('g'))?.parse::<u64>().ok());
-    let usual = MEMORY.iter().find(|(name, _)| words().any(|word| word == *name)).map(|(_, size)| *size);
-    // So that H100-80GB finds a node whose label says only H100.
-    let size = named
-        .or(usual)
+    let gibibytes = Card::named(&lower).gibibytes();
+    let size = gibibytes
         .filter(|size| !lower.contains(&format!("{size}gb")))
         .map_or(String::new(), |size| format!(" {size}GB"));
-    let (id, memory) = (model.unwrap_or_default().into(), named.or(usual).map(|size| size.saturating_mul(GIB)));
+    let (id, memory) = (model.unwrap_or_default().into(), gibibytes.map(|size| size.saturating_mul(GIB)));
     vec![Gpu { id, model: model.map(|model| format!("{model}{size}")), memory }; count.min(MOST_GPUS) as usize]
 }
 

@@ -1,0 +1,190 @@
+//! Whether a name that a job asks for, as SkyPilot spells it, is that of a card as its driver or a label spells it.
+
+use super::units::GIB;
+
+/// GiB, for the models whose names do not always say. Where there are two sizes, the smaller.
+const MEMORY: [(&str, u64); 15] = [
+    ("k80", 12),
+    ("p4", 8),
+    ("p100", 16),
+    ("t4", 16),
+    ("v100", 16),
+    ("a10", 24),
+    ("a10g", 24),
+    ("a40", 48),
+    ("a100", 40),
+    ("l4", 24),
+    ("l40", 48),
+    ("l40s", 48),
+    ("h100", 80),
+    ("h200", 141),
+    ("b200", 180),
+];
+const H100_NVL_MEMORY: u64 = 94;
+
+/// A card's name, in lower-case words.
+pub struct Card(Vec<String>);
+
+impl Card {
+    pub fn named(name: &str) -> Self {
+        Self(words(name).collect())
+    }
+
+    /// Whether `A100-80GB-SXM` names `NVIDIA A100-SXM4-80GB`. Whole words must match: `L4` is no `L40S`.
+    pub fn answers_to(&self, wanted: &str, memory: Option<u64>) -> bool {
+        let unsaid = self.unsaid_words();
+        let has_size = |size: u64| {
+            let memory = memory.or_else(|| Some(self.gibibytes()?.saturating_mul(GIB)));
+            memory.is_some_and(|memory| is_sold_as(memory, size.saturating_mul(GIB), false))
+        };
+        words(wanted).all(|word| {
+            // Some catalogs write the variant without a dash, as in RTXPRO6000WS.
+            let mut stems = unsaid.iter().filter_map(|variant| word.strip_suffix(variant));
+            self.spells(&word)
+                || stems.any(|stem| stem.is_empty() || self.spells(stem))
+                || size_in(&word).is_some_and(has_size)
+        })
+    }
+
+    /// The memory that its name gives, or else what is usual for the model.
+    pub fn gibibytes(&self) -> Option<u64> {
+        if let Some(named) = self.0.iter().find_map(|word| size_in(word)) {
+            return Some(named);
+        }
+        if self.has("h100") && self.has("nvl") {
+            return Some(H100_NVL_MEMORY);
+        }
+        MEMORY.iter().find(|(model, _)| self.has(model)).map(|(_, size)| *size)
+    }
+
+    /// Whether the name is a well-known model's and no more, such as `T4` or `A100-80GB`.
+    pub fn is_plain_model(&self) -> bool {
+        let is_model = |word: &str| word.starts_with("rtx") || MEMORY.iter().any(|(model, _)| *model == word);
+        self.0
+            .split_first()
+            .is_some_and(|(first, rest)| is_model(first) && rest.iter().all(|word| size_in(word).is_some()))
+    }
+
+    fn has(&self, word: &str) -> bool {
+        self.0.iter().any(|own| own == word)
+    }
+
+    /// Whether this is one word of the name, or several in a row without their spaces.
+    fn spells(&self, word: &str) -> bool {
+        for start in 0..self.0.len() {
+            let mut rest = word;
+            for own in &self.0[start..] {
+                match rest.strip_prefix(own.as_str()) {
+                    Some("") => return true,
+                    Some(shorter) => rest = shorter,
+                    None => break,
+                }
+            }
+        }
+        false
+    }
+
+    /// What catalogs call this variant, and its driver does not.
+    fn unsaid_words(&self) -> Vec<&'static str> {
+        let mut unsaid = Vec::new();
+        // From Hopper on, the driver marks the other forms and leaves SXM unmarked. A bare "H100" could be any.
+        let is_unmarked = !self.has("pcie") && !self.has("nvl") && (self.has("nvidia") || self.has("hbm3"));
+        if is_unmarked && ["h100", "h200", "h800"].iter().any(|model| self.has(model)) {
+            unsaid.extend(["sxm", "sxm5"]);
+        } else if self.has("b200") || self.has("b300") {
+            unsaid.extend(["sxm", "sxm6"]);
+        } else if self.0.iter().any(|word| word.starts_with("sxm")) {
+            unsaid.push("sxm");
+        }
+        // Google's H100-MEGA is this card in a machine with a faster network.
+        if self.has("h100") && self.has("hbm3") {
+            unsaid.push("mega");
+        }
+        if self.has("workstation") && !self.spells("maxq") {
+            unsaid.extend(["wk", "ws"]);
+        }
+        if self.has("server") || self.has("super") {
+            unsaid.push("s");
+        }
+        if self.has("tesla") || self.has("quadro") {
+            unsaid.push("nvidia");
+        }
+        unsaid
+    }
+}
+
+/// Drivers report a little less than the size on the box.
+pub fn is_sold_as(has: u64, size: u64, or_more: bool) -> bool {
+    has >= size / 10 * 9 && (or_more || has <= size.saturating_add(size / 20))
+}
+
+fn words(name: &str) -> impl Iterator<Item = String> {
+    name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_ascii_lowercase)
+}
+
+/// The GiB in `80gb` or `80g`.
+fn size_in(word: &str) -> Option<u64> {
+    word.strip_suffix("gb").or(word.strip_suffix('g'))?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::units::MIB;
+
+    /// Each card as its driver names it, with every name among these that it answers to.
+    const CARDS: &[(&str, &str)] = &[
+        ("NVIDIA H100 80GB HBM3", "H100 H100-80GB H100-SXM H100-SXM5 H100-80GB-SXM H100-MEGA H100-MEGA-80GB"),
+        ("NVIDIA H100 PCIe", "H100 H100-80GB H100-PCIe"),
+        ("NVIDIA H100 NVL", "H100 H100-NVL"),
+        ("NVIDIA H200", "H200 H200-141GB H200-SXM"),
+        ("NVIDIA H200 NVL", "H200 H200-141GB NVIDIA-H200-NVL"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA B200", "B200 B200-SXM"),
+        ("NVIDIA GB200", "GB200"),
+        ("NVIDIA A100-SXM4-80GB", "A100 A100-80GB a100-80g A100-SXM A100-80GB-SXM"),
+        ("NVIDIA A100-SXM4-40GB", "A100 A100-40GB A100-SXM"),
+        ("NVIDIA A100 80GB PCIe", "A100 A100-80GB a100-80g"),
+        ("NVIDIA RTX A1000", "A1000"),
+        ("NVIDIA A10", "A10"),
+        ("NVIDIA A10G", "A10G"),
+        ("NVIDIA L4", "L4"),
+        ("NVIDIA L40", "L40"),
+        ("NVIDIA L40S", "L40S"),
+        ("Tesla T4", "T4 NVIDIA-T4"),
+        ("NVIDIA T4G", "T4g"),
+        ("Tesla V100-SXM2-32GB", "V100 V100-32GB V100-SXM2 V100-32GB-SXM2"),
+        ("Tesla V100-PCIE-16GB", "V100 V100-16GB-PCIe"),
+        ("NVIDIA RTX A6000", "A6000 RTXA6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX6000 RTX6000-Ada RTX6000Ada"),
+        ("Quadro RTX 6000", "RTX6000"),
+        ("NVIDIA RTX 4000 SFF Ada Generation", "RTX4000-Ada-SFF"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTXPRO6000 RTXPRO6000S"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTXPRO6000 RTXPRO6000-WK RTXPRO6000WS"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTXPRO6000 RTXPRO6000-MaxQ"),
+        ("NVIDIA GeForce RTX 3090", "RTX3090"),
+        ("NVIDIA GeForce RTX 3090 Ti", "RTX3090 RTX3090Ti"),
+        ("NVIDIA GeForce RTX 4080 SUPER", "RTX4080SUPER RTX4080S"),
+    ];
+
+    #[test]
+    fn each_card_answers_to_its_own_names_and_to_no_others() {
+        for (card, own) in CARDS {
+            for name in CARDS.iter().flat_map(|(_, names)| names.split(' ')) {
+                let is_own = own.split(' ').any(|own| own == name);
+                assert_eq!(Card::named(card).answers_to(name, None), is_own, "{name} and {card}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_memory_that_the_driver_reports_beats_what_is_usual() {
+        let answers = |name| Card::named("NVIDIA H100").answers_to(name, Some(95830 * MIB));
+        assert_eq!(["H100-94GB", "H100-80GB"].map(answers), [true, false]);
+    }
+
+    #[test]
+    fn a_label_that_does_not_give_the_form_is_not_taken_for_sxm() {
+        assert!(!Card::named("h100").answers_to("H100-SXM", None));
+    }
+}
