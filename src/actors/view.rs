@@ -8,7 +8,7 @@ use dashmap::DashMap;
 use crate::metrics::Metrics;
 use crate::model::explain::{Pressure, with_reason};
 use crate::model::ids::{JobRef, WorkerName};
-use crate::model::job::{Job, JobState};
+use crate::model::job::Job;
 use crate::model::plan::Row;
 
 #[derive(Debug, Default)]
@@ -60,8 +60,9 @@ impl View {
     }
 
     fn explained(&self, job: Job) -> Job {
-        match (job.state == JobState::Pending).then(|| self.row(job.id.into())).flatten() {
-            Some(whole) => self.with_pressure(|pressure| with_reason(job, &whole, pressure)),
+        let find = |member| self.row(member).map(|row| row.job.clone());
+        match job.is_waiting().then(|| self.row(job.id.into())).flatten() {
+            Some(whole) => self.with_pressure(|pressure| with_reason(job, &whole, pressure, find)),
             None => job,
         }
     }

@@ -112,7 +112,13 @@ pub async fn list<T>(
 
 fn add_row(table: &mut Table<7>, job: &Summary, now: Timestamp) {
     let reason = job.reason.as_ref().filter(|reason| *reason != job.state.as_str()).cloned();
-    let remark = job.members.as_ref().filter(|_| job.state != JobState::Pending).map(progress).or(reason);
+    let remark = match (job.members.as_ref().filter(|_| job.state != JobState::Pending), reason) {
+        (Some(counts), Some(reason)) if job.state == JobState::Running => {
+            Some(format!("{}; {reason}", progress(counts)))
+        }
+        (Some(counts), _) => Some(progress(counts)),
+        (None, reason) => reason,
+    };
     let remarked = remark.map(|remark| format!("{}  [{remark}]", shorten(&job.command, 40)));
     table.row([
         &job.reference(),

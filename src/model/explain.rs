@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use super::gang::WITHOUT_RAY;
 use super::ids::{JobId, JobRef};
@@ -23,6 +24,8 @@ pub struct Pressure {
     pub pool_queues: BTreeMap<String, u64>,
     /// What is running on each pool's worker.
     pub tenants: BTreeMap<JobId, JobRef>,
+    /// The arrays and pipelines that have begun and have nothing running, each with the member that is next.
+    pub stalled: Arc<BTreeMap<JobId, u32>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -81,12 +84,38 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
     }
 }
 
-/// Fills in the reason of a pending job, unless it has one already, as during a backoff.
-pub fn with_reason(mut job: Job, whole: &Row, pressure: &Pressure) -> Job {
-    if job.state == JobState::Pending && job.reason.is_none() {
-        job.reason = Some(explain(&job, whole, pressure).to_string());
+/// Fills in the reason of a job that waits, unless it has one already, as during a backoff. `find` gives a member
+/// that has a row.
+pub fn with_reason(mut job: Job, whole: &Row, pressure: &Pressure, find: impl Fn(JobRef) -> Option<Job>) -> Job {
+    if job.reason.is_none() && job.is_waiting() {
+        job.reason = match job.members {
+            Some(_) => explain_members(whole, pressure, find),
+            None => Some(explain(&job, whole, pressure).to_string()),
+        };
     }
     job
+}
+
+/// An array or a pipeline waits for what its next member does.
+fn explain_members(whole: &Row, pressure: &Pressure, find: impl Fn(JobRef) -> Option<Job>) -> Option<String> {
+    let (plan, has_begun) = (whole.plan.as_ref()?, whole.job.state != JobState::Pending);
+    let index = pressure.stalled.get(&whole.job.id).copied().or(plan.first_from(0).filter(|_| !has_begun))?;
+    let reference = whole.job.id.member(index);
+    let next = find(reference).or_else(|| whole.untouched_member(index))?;
+    let why = next.reason.clone().unwrap_or_else(|| explain(&next, whole, pressure).to_string());
+    Some(match plan.layout.is_pipeline() {
+        true if has_begun => format!("task {reference}: {why}"),
+        false if next.reason.is_some() => format!("element {reference}: {why}"),
+        _ => why,
+    })
+}
+
+impl Job {
+    /// Whether it is pending, or all that is left of it is.
+    pub(crate) fn is_waiting(&self) -> bool {
+        let all_wait = self.members.is_some_and(|counts| counts.running == 0 && counts.pending > 0);
+        self.state == JobState::Pending || (self.state == JobState::Running && all_wait)
+    }
 }
 
 impl fmt::Display for Wait {

@@ -72,3 +72,50 @@ fn a_hundred_thousand_elements_share_one_environment() {
     let megabytes: u64 = sandbox.shell("du -sm $HEADLET_HOME | cut -f1").ok().trim().parse().unwrap();
     assert!(megabytes < 20, "the state takes {megabytes} MB");
 }
+
+/// Waits until JSON gives this reason for the whole job, and then looks for it wherever else the job is shown.
+#[track_caller]
+fn await_reason(sandbox: &Sandbox, id: &str, reason: &str) {
+    sandbox.await_job(id, |job| {
+        job["state"] == "running" && job["reason"].as_str().is_some_and(|why| why.contains(reason))
+    });
+    for command in [&["status", id][..], &["queue"], &["queue", "--json"]] {
+        assert_contains(&sandbox.headlet(command).ok(), reason);
+    }
+}
+
+#[test]
+fn an_array_says_why_the_rest_of_it_waits() {
+    let sandbox = Sandbox::new().with("HEADLET_GPUS", "0,1");
+    let blocker = sandbox.submit(&["--gpus", "1", "--", "sleep", "600"]);
+    sandbox.submit(&["--gpus", "2", "--", "true"]);
+    let id =
+        sandbox.submit(&["--array", "0-99999", "--gpus", "1", "-c", "[ $HEADLET_ARRAY_INDEX -lt 8 ] || sleep 600"]);
+    sandbox.await_job(&id, |job| job["members"]["succeeded"] == 8);
+    await_reason(&sandbox, &id, "room is being kept for job 2");
+    sandbox.headlet(&["cancel", &blocker]).ok();
+    assert!(sandbox.await_job(&id, |job| job["members"]["running"] == 2)["reason"].is_null());
+}
+
+#[test]
+fn an_array_says_which_element_waits_for_a_retry() {
+    let sandbox = Sandbox::new();
+    let script = "[ $HEADLET_ARRAY_INDEX != 1 ]";
+    let id = sandbox.submit(&["--array", "0-2", "--retries", "1", "--retry-delay", "10m", "-c", script]);
+    sandbox.await_job(&id, |job| job["members"]["succeeded"] == 2);
+    await_reason(&sandbox, &id, "element 1.1: attempt 1: exited with code 1; trying again");
+    sandbox.kill_agent();
+    await_reason(&sandbox, &id, "element 1.1: attempt 1: exited with code 1; trying again");
+}
+
+#[test]
+fn a_pipeline_says_what_its_next_task_waits_for() {
+    for execution in ["serial", "parallel"] {
+        let sandbox = Sandbox::new().with("HEADLET_GPUS", "0");
+        sandbox.submit(&["--gpus", "1", "--", "sleep", "600"]);
+        let tasks = "name: a\nrun: 'true'\n---\nname: b\nresources: {accelerators: 1}\nrun: 'true'\n";
+        sandbox.write("two.yaml", format!("name: two\nexecution: {execution}\n---\n{tasks}"));
+        let id = sandbox.submit(&["two.yaml"]);
+        await_reason(&sandbox, &id, "task 2.1: waiting for 1 GPU");
+    }
+}

@@ -185,6 +185,18 @@ impl LiveJob {
         }
     }
 
+    /// If it has begun and all members that are left wait, the one whose reason is the job's.
+    /// `placing` is the gang that waits for its nodes.
+    pub fn stalled_at(&self, placing: Option<JobRef>) -> Option<u32> {
+        let job = &self.whole.job;
+        let has_begun = job.state != JobState::Pending || self.cursor != self.plan.first_from(0);
+        if self.is_single() || !job.is_waiting() || !has_begun {
+            return None;
+        }
+        let placing = placing.filter(|placing| placing.id == job.id).and_then(|placing| placing.member);
+        placing.or_else(|| self.candidate()).or_else(|| self.members.keys().next().copied()).or(self.cursor)
+    }
+
     /// Gives the job its final state, if nothing of it is left to run.
     pub fn conclude(&mut self, at: Timestamp) -> bool {
         if !self.members.is_empty() || (self.cursor.is_some() && !self.is_closed()) {

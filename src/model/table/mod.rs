@@ -11,6 +11,7 @@ mod pools;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::live::{LiveJob, Member};
@@ -60,6 +61,8 @@ pub struct Table {
     has_ray: bool,
     /// The gang that is waiting for its nodes. The others wait here, in order, and cost nothing.
     placing: Option<JobRef>,
+    /// See [`Pressure::stalled`]. It is copied only when it changes.
+    stalled: Arc<BTreeMap<JobId, u32>>,
     /// Who waits for whom.
     dependents: BTreeMap<JobRef, Vec<JobId>>,
     /// Jobs and members that have ended, and whose dependents do not know yet.
@@ -80,6 +83,7 @@ impl Table {
             pools: Pools::default(),
             has_ray: false,
             placing: None,
+            stalled: Arc::default(),
             grants: HashMap::new(),
             dependents: BTreeMap::new(),
             ended: Vec::new(),
@@ -139,6 +143,7 @@ impl Table {
     /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
     pub fn withdraw(&mut self, id: JobId) {
         self.requeue(id, None);
+        self.set_stalled(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
         self.endless_jobs -= usize::from(live.plan.is_endless);
         self.pools.tenants.retain(|_, tenant| tenant.id != id);
@@ -275,6 +280,7 @@ impl Table {
             has_ray: self.has_ray,
             pool_queues: self.pool_queues(),
             tenants: self.pools.tenants.clone(),
+            stalled: Arc::clone(&self.stalled),
         }
     }
 
@@ -319,6 +325,16 @@ impl Table {
         }
     }
 
+    fn set_stalled(&mut self, id: JobId, next: Option<u32>) {
+        if self.stalled.get(&id).copied() != next {
+            let stalled = Arc::make_mut(&mut self.stalled);
+            match next {
+                Some(index) => stalled.insert(id, index),
+                None => stalled.remove(&id),
+            };
+        }
+    }
+
     fn hold(&mut self, job: JobRef, grant: Grant, is_endless: bool) {
         self.ledger.hold(&grant);
         if is_endless {
@@ -347,7 +363,9 @@ impl Table {
                     || self.ledger.capacity().could_hold(&live.plan.task(*index).resources))
         };
         let place = live.candidate().filter(fits).map(|index| (live.rank(), index));
+        let next = live.stalled_at(self.placing);
         self.requeue(id, place);
+        self.set_stalled(id, next);
         if over && let Some(mut live) = self.jobs.remove(&id) {
             self.endless_jobs -= usize::from(live.plan.is_endless);
             live.whole.blocked_by.clear();

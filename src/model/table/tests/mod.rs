@@ -189,6 +189,12 @@ impl World {
         grants().for_each(|grant| ledger.hold(grant));
         assert_eq!((&self.table.ledger, self.table.running()), (&ledger, self.flights.len()));
 
+        for id in self.table.unfinished() {
+            let runs = self.flights.keys().any(|flight| flight.id == id);
+            assert!(runs || self.job(id).reason.is_some(), "{id} waits, and does not say why");
+        }
+        assert!(self.table.stalled.keys().all(|&id| self.table.is_unfinished(id.into())));
+
         if self.flights.is_empty() && !self.table.paused {
             // An idle machine is right only if each job waits for a timer, or for another job.
             for id in self.table.unfinished() {
@@ -203,8 +209,9 @@ impl World {
     fn job(&self, target: impl Into<JobRef>) -> Job {
         let target = target.into();
         let whole = &self.seen[&target.id.into()];
-        let own = self.seen.get(&target).map(|row| row.job.clone());
-        with_reason(own.or_else(|| whole.untouched_member(target.member?)).unwrap(), whole, &self.table.pressure())
+        let find = |target| self.seen.get(&target).map(|row| row.job.clone());
+        let job = find(target).or_else(|| whole.untouched_member(target.member?)).unwrap();
+        with_reason(job, whole, &self.table.pressure(), find)
     }
 
     fn state(&self, target: impl Into<JobRef>) -> JobState {
