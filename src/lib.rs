@@ -99,6 +99,7 @@ pub use crate::model::text::OsText;
 pub use crate::model::ticks::EventStatus;
 pub use crate::model::time::Timestamp;
 pub use crate::model::units::Amount;
+pub use crate::model::warning::Warning;
 pub use crate::process::handlers::Handlers;
 pub use crate::settings::Settings;
 pub use crate::taskfile::{TaskFile, TaskFileOptions};

@@ -12,7 +12,9 @@ use crate::home::env_path;
 use crate::model::ParseError;
 use crate::model::lanes::Profile;
 use crate::model::resources::{Gpu, parse_gpu_setting};
+use crate::model::spec::KillMode;
 use crate::model::text::nearest;
+use crate::model::text_file::{self, Problem};
 use crate::model::time::parse_duration;
 use crate::model::units::{Amount, parse_size};
 
@@ -56,6 +58,8 @@ settings! {
     gpus: Vec<Gpu> = parse_gpu_setting,
     /// Whether to use cgroups where they are writable. On by default.
     cgroups: bool = switch,
+    /// Who gets TERM, for jobs that do not say. The whole tree by default.
+    kill_mode: KillMode = str::parse::<KillMode>,
     /// Where remote clients can reach the API.
     listen: SocketAddr = socket_address,
     /// Where the dashboard and the metrics are served.
@@ -115,8 +119,9 @@ impl Settings {
         let mut settings = Self::default();
         let named = file.map(PathBuf::from).or_else(|| env_path("HEADLET_CONFIG"));
         if let Some(path) = named.or_else(|| default_file().filter(|path| path.exists())) {
-            let text = std::fs::read_to_string(&path).doing(format_args!("read the settings in {}", path.display()))?;
-            settings.read_toml(&text).map_err(|error| Error::invalid(format_args!("{}: {error}", path.display())))?;
+            let bytes = std::fs::read(&path).doing(format_args!("read the settings in {}", path.display()))?;
+            let read = text_file::read(&bytes, Self::from_toml);
+            settings = read.map_err(|error| Error::invalid(format_args!("{}: {error}", path.display())))?;
         }
         for key in Self::KEYS {
             let variable = format!("HEADLET_{}", key.to_uppercase());
@@ -141,8 +146,8 @@ impl Settings {
         files.chain(programs).find_map(|(key, path)| Some((key, path.as_deref().filter(|path| path.is_relative())?)))
     }
 
-    fn read_toml(&mut self, text: &str) -> Result<()> {
-        let text = text.trim_start_matches('\u{feff}');
+    fn from_toml(text: &str) -> Result<Self> {
+        let mut settings = Self::default();
         let table: toml::Table = text.parse().map_err(|error| syntax_error(text, &error))?;
         for (key, value) in &table {
             if !Self::KEYS.contains(&key.as_str()) {
@@ -152,25 +157,16 @@ impl Settings {
             if Self::takes_text(key) && value.as_str() == Some("") {
                 continue;
             }
-            let set = as_text(key, value).and_then(|text| self.set(key, &text));
+            let set = as_text(key, value).and_then(|text| settings.set(key, &text));
             set.map_err(|error| Error::invalid(format_args!("{key}: {error}")))?;
         }
-        Ok(())
+        Ok(settings)
     }
 }
 
 fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-    let earlier_lines = before.matches('\n').count();
-    let line = text.lines().nth(earlier_lines).unwrap_or_default();
-    let problem = if line.trim_start().starts_with("```") {
-        "this is a Markdown fence (```); remove it"
-    } else if line.contains(['\u{a0}', '\u{202f}']) {
-        "it has a no-break space; replace that with a plain one"
-    } else {
-        error.message().trim()
-    };
-    Error::invalid(format_args!("line {}: {problem}", earlier_lines + 1))
+    Problem::new(1 + before.matches('\n').count(), error.message().trim()).into()
 }
 
 fn default_file() -> Option<PathBuf> {
@@ -287,8 +283,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Settings> {
-        let mut settings = Settings::default();
-        settings.read_toml(text).map(|()| settings)
+        text_file::read(text.as_bytes(), Settings::from_toml)
     }
 
     #[test]
@@ -345,8 +340,8 @@ mod tests {
             ("memory = 64000", "add its unit"),
             ("memory = 68719476736", "add its unit"),
             ("recycle_memory = 256", "add its unit"),
-            ("cpus\u{a0}= 2", "line 1: it has a no-break space"),
-            ("\n```toml\ncpus = 2\n```", "line 2: this is a Markdown fence"),
+            ("cpus\u{a0}= 2", "line 1: this line has a no-break space"),
+            ("\n```toml\ncpus = 2\n```", "line 2: this line is a Markdown code fence"),
         ] {
             assert!(read(text).is_err_and(|error| error.to_string().contains(advice)), "{text}: {:?}", read(text));
         }

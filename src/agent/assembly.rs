@@ -31,6 +31,7 @@ use crate::model::operation::OperationName;
 use crate::model::resources::Capacity;
 use crate::model::service::Service;
 use crate::model::units::MIB;
+use crate::process::inheritance;
 use crate::process::protocol::{Recycling, SpawnerSetup};
 use crate::settings::Settings;
 use crate::store::{Database, Recovered, Setting};
@@ -173,6 +174,8 @@ impl Materials {
             view: Arc::clone(&view),
             home: home.clone(),
             capacity,
+            ceiling: inheritance::ceiling(),
+            kill_mode: settings.kill_mode.unwrap_or_default(),
             ray,
             survey: Default::default(),
             handlers,

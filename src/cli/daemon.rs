@@ -6,6 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -14,8 +15,8 @@ use tracing_subscriber::prelude::*;
 use super::output::{self, Outcome, note};
 use crate::error::{Doing, Error, Result};
 use crate::home::{Home, env_path};
-use crate::process::init;
 use crate::process::sys::{self, SingleThreaded};
+use crate::process::{inheritance, init};
 use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
@@ -122,8 +123,17 @@ impl Daemon {
     }
 }
 
+/// Returns this process's umask, and leaves one under which headlet can use its own files.
+pub fn take_umask() -> u32 {
+    // The only way to read the mask is to set it.
+    let mask = umask(Mode::empty());
+    umask(mask & !Mode::S_IRWXU);
+    mask.bits()
+}
+
 /// As a container's first process, it runs in a child, so that orphans are reaped.
 pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) -> Outcome {
+    take_umask();
     if std::process::id() == 1 {
         let agent = || serve().map_err(note).map_or(1, |()| 0);
         return Ok(init::stand_in(alone, &[Signal::SIGTERM, Signal::SIGINT], agent).doing("act as init")?);
@@ -152,6 +162,7 @@ pub fn in_background(alone: SingleThreaded, serve: impl FnOnce(&dyn Fn()) -> Res
     };
     alone.close_all_but(None);
     let detached = alone.fork_detached(|| {
+        inheritance::shed();
         let detached = sys::unblock_signals().and_then(|()| std::env::set_current_dir("/")).doing("detach");
         detached.and_then(|()| serve(&|| report(Ok(())))).map_err(|error| report(Err(error))).map_or(1, |()| 0)
     });

@@ -5,8 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::sys::stat::{Mode, umask};
-
+use super::hints;
 use super::names::{JobName, resolve_all};
 use super::output::note;
 use super::session::Session;
@@ -14,8 +13,8 @@ use crate::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{
-    Amount, ArraySpec, Environment, GpuRequest, JobSpec, KillMode, Layout, Leftovers, ServiceKind, ServiceSpec,
-    TaskFile, TaskFileOptions, Workdir, random,
+    Amount, ArraySpec, Environment, GpuRequest, JobSpec, KillMode, Layout, Leftovers, ParseError, ServiceKind,
+    ServiceSpec, TaskFile, TaskFileOptions, Warning, Workdir, random,
 };
 
 #[derive(clap::Args)]
@@ -54,6 +53,9 @@ pub struct JobArgs {
     /// Run scripts under `set -euo pipefail`
     #[arg(long)]
     strict: bool,
+    /// Keep only the newest part of the log, such as 100MB
+    #[arg(long, value_name = "SIZE", value_parser = log_limit)]
+    log_limit: Option<u64>,
     /// Submitting again with the same key makes no second job
     #[arg(long)]
     key: Option<String>,
@@ -82,9 +84,12 @@ pub struct JobArgs {
     /// The time between TERM and KILL [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
     grace: Option<Duration>,
-    /// Who gets TERM: the whole tree, or the process group [default: tree]
-    #[arg(long, value_name = "tree|group", help_heading = "Ending")]
+    /// Who gets TERM: the whole tree, the process group, or your program alone [default: tree, or as in the settings]
+    #[arg(long, value_name = "tree|group|main", help_heading = "Ending")]
     kill_mode: Option<KillMode>,
+    /// Signal your program this long before its time limit, such as USR1@60s
+    #[arg(long, value_name = "SIGNAL@D", help_heading = "Ending")]
+    warn: Option<Warning>,
     /// What to do with processes that outlive the main one [default: kill]
     #[arg(long, value_name = "kill|wait", help_heading = "Ending")]
     leftovers: Option<Leftovers>,
@@ -94,9 +99,9 @@ pub struct JobArgs {
     /// The wait before the first retry; it doubles each time [default: 1s]
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
     retry_delay: Option<Duration>,
-    /// Retry only these exit codes
-    #[arg(long, value_name = "CODE", value_delimiter = ',', help_heading = "Ending")]
-    retry_on: Vec<u8>,
+    /// Retry only after these exit codes, or after the time limit
+    #[arg(long, value_name = "CODE|timeout", value_delimiter = ',', help_heading = "Ending")]
+    retry_on: Vec<RetryOn>,
 }
 
 #[derive(clap::Args)]
@@ -129,11 +134,29 @@ pub fn wrong_command(file: &Path, kind: ServiceKind) -> Error {
     Error::invalid(format_args!("{file} is a {kind}; start it with `headlet {command} {file}`"))
 }
 
-pub fn callers_umask() -> u32 {
-    // The only way to read the mask is to set it.
-    let mask = umask(Mode::from_bits_truncate(0o077));
-    umask(mask);
-    mask.bits()
+/// A size that must have its unit, since nobody means a bare number as GiB here.
+pub fn log_limit(text: &str) -> Result<u64, ParseError> {
+    match text.trim().ends_with(|last: char| last.is_ascii_alphabetic()) {
+        true => parse_size(text),
+        false => Err(ParseError::new(text, "a size with its unit, such as 100MB")),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RetryOn {
+    Code(u8),
+    Timeout,
+}
+
+impl std::str::FromStr for RetryOn {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match text {
+            "timeout" | "timed_out" => Ok(Self::Timeout),
+            _ => text.parse().map(Self::Code).map_err(|_| ParseError::new(text, "an exit code up to 255, or timeout")),
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -186,6 +209,9 @@ impl JobArgs {
             spec = spec.array(array);
         }
         spec = self.reservation.apply(spec);
+        if let Some(mode) = self.kill_mode {
+            spec = spec.kill_mode(mode);
+        }
         for task in &mut spec.tasks {
             // Without it, a pool's job runs in the pool's workdir.
             task.cwd = (self.pool.is_some() && self.cwd.is_some()).then(|| (&cwd).into());
@@ -195,11 +221,17 @@ impl JobArgs {
             task.strict = self.strict;
             task.timeout = self.timeout;
             task.grace = self.grace.unwrap_or(task.grace);
-            task.kill_mode = self.kill_mode.unwrap_or_default();
+            task.warn = self.warn;
+            task.log_limit = self.log_limit;
             task.leftovers = self.leftovers.unwrap_or_default();
             task.retry.retries = self.retries.unwrap_or(task.retry.retries);
             task.retry.delay = self.retry_delay.unwrap_or(task.retry.delay);
-            task.retry.only_on = self.retry_on.iter().copied().map(i32::from).collect();
+            for &reason in &self.retry_on {
+                match reason {
+                    RetryOn::Code(code) => task.retry.only_on.push(code.into()),
+                    RetryOn::Timeout => task.retry.only_on_timeout = true,
+                }
+            }
             if !self.retry_on.is_empty() && task.retry.retries == 0 {
                 return Err(Error::invalid("--retry-on needs --retries to say how many times"));
             }
@@ -207,7 +239,7 @@ impl JobArgs {
         Ok(JobSpec {
             name: self.name.or(spec.name),
             cwd: Some(cwd.into()),
-            umask: Some(callers_umask()),
+            umask: Some(session.umask),
             pool: self.pool,
             priority: self.priority.unwrap_or(spec.priority),
             after: resolve_all(session, &self.after).await?,
@@ -223,20 +255,20 @@ impl JobArgs {
             let spec = self.script.take().map_or_else(|| JobSpec::argv(&self.argv), JobSpec::shell);
             return Ok(spec.each_task(|task| (task.env, task.secrets) = (options.env.clone(), options.secrets.clone())));
         };
+        let meant = |otherwise: Error| hints::meant_a_program().map_or(otherwise, Error::invalid);
         if self.files.len() > 1 {
-            return Err(Error::invalid("a job has one task file; to run a program with arguments, put `--` before it"));
-        }
-        if !file.exists() && !file.extension().is_some_and(|extension| extension == "yaml" || extension == "yml") {
-            let file = file.display();
-            return Err(Error::invalid(format_args!(
-                "there is no task file {file}; to run a program, put `--` before it"
+            return Err(meant(Error::invalid(
+                "a job has one task file; to run a program with arguments, put `--` before it",
             )));
         }
-        let TaskFile { spec, service, notes } = TaskFile::read(file, options)?;
-        if let Some(ServiceSpec { kind, .. }) = service {
-            return Err(wrong_command(file, kind));
+        let TaskFile { spec, service, notes } = TaskFile::read(file, options).map_err(meant)?;
+        match service {
+            // A pool's file may also hold the job to run on it.
+            Some(ServiceSpec { kind: ServiceKind::Pool, .. })
+                if self.pool.is_some() && spec.tasks.iter().any(|task| task.run.is_some()) => {}
+            Some(ServiceSpec { kind, .. }) => return Err(wrong_command(file, kind)),
+            None => notes.iter().for_each(note),
         }
-        notes.iter().for_each(note);
         Ok(spec)
     }
 }

@@ -1,15 +1,18 @@
 //! `headlet logs`.
 
 use std::collections::VecDeque;
+use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
 use super::names::JobName;
-use super::output::{self, Failure, Outcome};
+use super::output::{self, Failure, Outcome, note};
 use super::session::Session;
+use super::terminal_log;
 use crate::logs::{Changes, Reader};
 use crate::model::gang::RankFilter;
+use crate::model::units::format_size;
 use crate::{Error, Job, JobRef, LogPart, LogQuery};
 
 /// A log that has come through the agent for this long, or this much, is read from its file
@@ -39,7 +42,7 @@ pub struct Args {
 pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Args) -> Outcome {
     let id = id.resolve(session).await?;
     let query = LogQuery { offset: 0, tail, attempt, follow };
-    let Some(rank) = rank else { return copy(session, id, query, output::write).await.map(|_| 0) };
+    let Some(rank) = rank else { return print(session, id, query).await.map(|_| 0) };
     let nodes = session.call(async |client| client.job(id).await).await?.nodes;
     if nodes == 1 || rank >= nodes {
         let ranks = if nodes > 1 { format!("ranks 0 to {}", nodes - 1) } else { "one node, and so no ranks".into() };
@@ -49,8 +52,8 @@ pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Ar
     if let Some(lines) = tail {
         // The rank's last lines can lie anywhere among the others'.
         let (mut last, mut read) = (VecDeque::<Vec<u8>>::new(), 0);
-        let keep = |bytes: &[u8]| {
-            read += bytes.len() as u64;
+        let keep = async |offset: u64, bytes: &[u8]| {
+            read = offset + bytes.len() as u64;
             for piece in filter.apply(bytes).split_inclusive(|&byte| byte == b'\n') {
                 match last.back_mut().filter(|line| !line.ends_with(b"\n")) {
                     Some(line) => line.extend_from_slice(piece),
@@ -60,7 +63,7 @@ pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Ar
             }
             Ok(())
         };
-        copy(session, id, LogQuery { attempt, ..LogQuery::default() }, keep).await?;
+        copy_parts(session, id, LogQuery { attempt, ..LogQuery::default() }, keep).await?;
         output::write(&last.make_contiguous().concat())?;
         let rest = LogQuery { offset: read, ..LogQuery::following() };
         return if follow {
@@ -79,14 +82,40 @@ enum Relayed {
     Refused(Failure),
 }
 
-/// Hands the log to `out`, going on from the same byte if the agent is restarted. Returns how the
-/// job ended, if it was followed.
+/// Writes the log to stdout. Returns how the job ended, if it was followed.
+pub async fn print(session: &Session, job: JobRef, query: LogQuery) -> Result<Option<Job>, Failure> {
+    match std::io::stdout().is_terminal() {
+        true => terminal_log::show(session, job, query).await,
+        false => copy(session, job, query, output::write).await,
+    }
+}
+
+/// As [`copy_parts`], for a reader that has no use for offsets.
 pub async fn copy(
     session: &Session,
     job: JobRef,
-    mut query: LogQuery,
+    query: LogQuery,
     mut out: impl FnMut(&[u8]) -> Result<(), Failure>,
 ) -> Result<Option<Job>, Failure> {
+    copy_parts(session, job, query, async |_, bytes| out(bytes)).await
+}
+
+/// Hands each part of the log to `out` with its offset, going on from the same byte if the agent is
+/// restarted. Returns how the job ended, if it was followed.
+pub async fn copy_parts(
+    session: &Session,
+    job: JobRef,
+    mut query: LogQuery,
+    mut out: impl AsyncFnMut(u64, &[u8]) -> Result<(), Failure>,
+) -> Result<Option<Job>, Failure> {
+    let mut expected = (query.tail.is_none() && query.attempt.is_none()).then_some(query.offset);
+    let mut out = async |offset: u64, bytes: &[u8]| {
+        if let Some(expected) = expected.filter(|&expected| expected < offset) {
+            note(format_args!("the log limit of job {job} has dropped {} here", format_size(offset - expected)));
+        }
+        expected = Some(offset + bytes.len() as u64);
+        out(offset, bytes).await
+    };
     let (began, path, changes) = (Instant::now(), session.home.job_log(job), Changes::default());
     // An array or a pipeline has no one file, and the user's inotify instances may have run out.
     let can_watch = std::cell::LazyCell::new(|| {
@@ -100,7 +129,7 @@ pub async fn copy(
                 LogPart::Ended(job) => return Ok(Relayed::ToTheEnd(Some(job))),
             };
             (query.offset, query.tail) = (offset + data.len() as u64, None);
-            if let Err(failure) = out(&data) {
+            if let Err(failure) = out(offset, &data).await {
                 return Ok(Relayed::Refused(failure));
             }
             if query.follow && (data.len() >= LARGE_ENOUGH || began.elapsed() >= LONG_ENOUGH) && *can_watch {
@@ -119,8 +148,8 @@ pub async fn copy(
     let (file, ended) = (path.clone(), session.wait(async |client| client.wait(job).await));
     let reading = async move { Ok(Some(reader.follow_file(file, ended).await?)) };
     let writing = async {
-        while let Some(Ok(LogPart::Bytes { data, .. })) = parts.recv().await {
-            out(&data)?;
+        while let Some(Ok(LogPart::Bytes { offset, data })) = parts.recv().await {
+            out(offset, &data).await?;
         }
         Ok(())
     };

@@ -11,6 +11,7 @@ mod control;
 mod daemon;
 mod doctor;
 mod fit;
+mod hints;
 mod info;
 mod job_args;
 mod logs;
@@ -28,6 +29,7 @@ mod skylet;
 mod status;
 mod submit;
 mod table;
+mod terminal_log;
 mod wait;
 
 use std::process::ExitCode;
@@ -115,7 +117,8 @@ enum Command {
 
 /// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
-    match dispatch(Cli::parse().command) {
+    let cli = Cli::try_parse().unwrap_or_else(|error| hints::with_likely_meaning(error).exit());
+    match dispatch(cli.command) {
         Ok(code) => code.into(),
         Err(Failure::ReaderLeft) => ExitCode::SUCCESS,
         Err(Failure::Error(error)) => {

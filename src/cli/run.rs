@@ -5,18 +5,17 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::Signal;
 
 use super::job_args::JobArgs;
+use super::logs;
 use super::output::{self, Failure, Outcome, note, note_failure};
 use super::session::Session;
-use super::{logs, submit};
-use crate::error::Doing;
+use super::submit::{self, INTERRUPTED, Submission};
 use crate::{JobId, JobRef, JobState, Layout, LogQuery};
 
 /// What a shell gives a program that SIGPIPE ended. The job itself goes on.
 const READER_LEFT: u8 = 141;
-const INTERRUPTED: u8 = 130;
 /// A job that waits longer than this is asked why.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
@@ -24,23 +23,26 @@ pub async fn run(session: &Session, args: JobArgs) -> Outcome {
     let spec = args.into_spec(session).await?;
     let side_by_side: Vec<_> =
         spec.tasks.iter().filter(|_| spec.layout == Layout::Parallel).map(|task| task.name.clone()).collect();
-    // A Ctrl-C during the submit is kept for the job, which would otherwise run with no one told.
-    let interrupts = signal(SignalKind::interrupt()).doing("handle Ctrl-C")?;
-    let id = submit::submit(session, spec).await?;
+    let mut interrupts = submit::interrupts()?;
+    let (id, is_interrupted) = match submit::submit(session, spec, &mut interrupts).await? {
+        Submission::Queued(id) => (id, false),
+        Submission::QueuedDespiteInterrupt(id) => (id, true),
+        Submission::Interrupted => return Ok(INTERRUPTED),
+    };
     let ended = async {
         try_join_all(
             (0..).zip(&side_by_side).map(|(index, name)| follow_labelled(session, id.member(index), name.as_deref())),
         )
         .await?;
         match side_by_side.is_empty() {
-            true => logs::copy(session, id.into(), LogQuery::following(), output::write).await,
+            true => logs::print(session, id.into(), LogQuery::following()).await,
             false => Ok(Some(session.wait(async |client| client.wait(id).await).await?)),
         }
     };
     let ended = tokio::select! {
         biased;
         ended = ended => ended,
-        never = cancel_on_interrupt(session, id, interrupts) => match never {},
+        never = cancel_on_interrupt(session, id, interrupts, is_interrupted) => match never {},
         never = explain_wait(session, id) => match never {},
     };
     match ended {
@@ -77,15 +79,24 @@ async fn follow_labelled(session: &Session, task: JobRef, name: Option<&str>) ->
     Ok(())
 }
 
-async fn cancel_on_interrupt(session: &Session, id: JobId, mut interrupts: Signal) -> Infallible {
+async fn cancel_on_interrupt(
+    session: &Session,
+    id: JobId,
+    mut interrupts: Signal,
+    mut is_interrupted: bool,
+) -> Infallible {
     let (mut cancels, mut grace) = (FuturesUnordered::new(), None);
     loop {
-        tokio::select! {
-            _ = interrupts.recv() => {
-                note(if grace.is_none() { format!("cancelling job {id}; Ctrl-C again kills it at once") } else { format!("killing job {id}") });
-                cancels.push(session.call(async move |client| client.cancel_many([id], grace).await));
-                grace = Some(Duration::ZERO);
+        if std::mem::take(&mut is_interrupted) {
+            match grace {
+                None => note(format_args!("cancelling job {id}; Ctrl-C again kills it at once")),
+                Some(_) => note(format_args!("killing job {id}")),
             }
+            cancels.push(session.call(async move |client| client.cancel_many([id], grace).await));
+            grace = Some(Duration::ZERO);
+        }
+        tokio::select! {
+            _ = interrupts.recv() => is_interrupted = true,
             Some(cancelled) = cancels.next() => match cancelled {
                 Ok(jobs) if jobs.iter().all(|job| job.state.is_final()) => {}
                 // The job will not end soon, and Ctrl-C must still get the terminal back.

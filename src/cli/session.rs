@@ -24,12 +24,19 @@ pub struct Session {
     pub home: Home,
     /// The agent, if it is not this machine's.
     pub remote: Option<Remote>,
+    /// The mask that the command was started with, for its jobs.
+    pub umask: u32,
     client: RefCell<Option<Client>>,
 }
 
 impl Session {
     pub fn new() -> Result<Self> {
-        Ok(Self { home: Home::from_env()?, remote: Remote::from_env()?, client: RefCell::new(None) })
+        Ok(Self {
+            home: Home::from_env()?,
+            remote: Remote::from_env()?,
+            umask: daemon::take_umask(),
+            client: RefCell::new(None),
+        })
     }
 
     /// The agent that is running now.
@@ -158,7 +165,9 @@ impl Session {
                 Err(error) => return Err(error),
                 Ok(()) => {
                     let client = self.running().await?;
-                    client.info().await.iter().flat_map(|info| &info.notices).for_each(note);
+                    if let Ok(info) = client.info().await {
+                        note_how_it_started(&info);
+                    }
                     return Ok(client);
                 }
             }
@@ -174,5 +183,19 @@ impl Session {
         }
         command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
         daemon::await_background(command, &log)
+    }
+}
+
+fn note_how_it_started(info: &Info) {
+    for notice in &info.notices {
+        note(notice);
+    }
+    // It stays, since it may be all that keeps a user to the GPUs that are theirs.
+    let ids: Vec<&str> = info.capacity.gpus.iter().map(|gpu| gpu.id.as_str()).collect();
+    if std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|visible| !ids.is_empty() && visible == ids.join(",")) {
+        note(format_args!(
+            "the new agent hands out only the GPUs in CUDA_VISIBLE_DEVICES ({}); the `gpus` setting chooses others",
+            ids.join(",")
+        ));
     }
 }

@@ -47,6 +47,11 @@ impl Connection {
     pub fn showing(self, bearer: HeaderValue) -> Self {
         Self { bearer: Some(bearer), ..self }
     }
+
+    /// Whether the agent may be another machine's.
+    pub fn is_remote(&self) -> bool {
+        self.bearer.is_some()
+    }
 }
 
 impl tonic::codegen::Service<Request<Body>> for Connection {

@@ -27,6 +27,7 @@ use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::time::micros;
+use crate::process::inheritance;
 use crate::services::convert::{all, each};
 use crate::services::proto::jobs_client::JobsClient;
 use crate::services::proto::node_client::NodeClient;
@@ -78,9 +79,20 @@ impl Client {
         NodeClient::with_origin(self.0.clone(), connection::origin())
     }
 
-    /// Queues a job.
+    /// Adds all that the job would inherit as a child of this process.
+    fn with_callers_process(&self, mut spec: JobSpec) -> Result<JobSpec> {
+        let mut caller = inheritance::current();
+        if self.0.is_remote() {
+            caller.cores.clear();
+        }
+        spec.caller = Some(caller);
+        spec.umask = spec.umask.or_else(inheritance::current_umask);
+        with_callers_context(spec)
+    }
+
+    /// Queues a job. It gets this process's limits, niceness and cores.
     pub async fn submit(&self, spec: JobSpec) -> Result<Submitted> {
-        let spec = with_callers_context(spec)?;
+        let spec = self.with_callers_process(spec)?;
         // An oversized job gets its own message here, instead of gRPC's.
         crate::model::admission::validate(&spec)?;
         Ok(self.jobs().submit(proto::JobSpec::from(spec)).await?.into_inner().into())

@@ -4,7 +4,7 @@ use futures::{Stream, TryFutureExt};
 
 use super::connection::{self, Connection};
 use super::{Client, LARGEST_ANSWER, done, items};
-use crate::agent::{settled, with_callers_context};
+use crate::agent::settled;
 use crate::error::Result;
 use crate::model::service::{ServiceSpec, ServiceStatus, UpdateMode};
 use crate::services::convert::all;
@@ -18,12 +18,12 @@ impl Client {
 
     /// Starts a service or a pool.
     pub async fn serve(&self, name: &str, spec: ServiceSpec) -> Result<ServiceStatus> {
-        self.serving().up(deployment(name, spec, None)?).await?.into_inner().try_into()
+        self.serving().up(self.deployment(name, spec, None)?).await?.into_inner().try_into()
     }
 
     /// Begins to move a service or a pool to a new version.
     pub async fn update_service(&self, name: &str, spec: ServiceSpec, mode: UpdateMode) -> Result<ServiceStatus> {
-        self.serving().update(deployment(name, spec, Some(mode))?).await?.into_inner().try_into()
+        self.serving().update(self.deployment(name, spec, Some(mode))?).await?.into_inner().try_into()
     }
 
     /// Every service and pool, by name.
@@ -56,9 +56,9 @@ impl Client {
     pub async fn take_down(&self, name: &str, cancel_jobs: bool) -> Result<()> {
         done(self.serving().down(proto::DownRequest { name: name.into(), cancel_jobs }).await)
     }
-}
 
-fn deployment(name: &str, spec: ServiceSpec, mode: Option<UpdateMode>) -> Result<proto::Deployment> {
-    let spec = ServiceSpec { replica: with_callers_context(spec.replica)?, ..spec };
-    Ok(proto::Deployment { name: name.into(), spec: Some(spec.into()), mode: mode.map(|mode| mode.to_string()) })
+    fn deployment(&self, name: &str, spec: ServiceSpec, mode: Option<UpdateMode>) -> Result<proto::Deployment> {
+        let spec = ServiceSpec { replica: self.with_callers_process(spec.replica)?, ..spec };
+        Ok(proto::Deployment { name: name.into(), spec: Some(spec.into()), mode: mode.map(|mode| mode.to_string()) })
+    }
 }

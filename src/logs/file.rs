@@ -9,10 +9,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustix::io::{ReadWriteFlags, preadv2};
 
+use super::trim;
 use crate::error::Error;
 
-const PIECE: u64 = 256 * 1024;
-const HEAD: u64 = 64;
+/// The most that is read at once.
+pub const PIECE: u64 = 256 * 1024;
+pub const HEAD: u64 = 64;
 
 /// A log that may not exist yet, and reads as empty until it does.
 pub struct LogFile {
@@ -41,8 +43,13 @@ impl LogFile {
         self.file.as_ref().map_or(Ok(0), |file| Ok(file.metadata()?.len()))
     }
 
-    /// Whether all that it holds is new since the last call, as after `echo >/dev/stdout`. It may
-    /// have grown past its old size again, and then only its first bytes tell.
+    /// See [`trim::kept_from`].
+    pub fn kept_from(&self) -> u64 {
+        self.file.as_deref().map_or(0, trim::kept_from)
+    }
+
+    /// Whether all that it holds is new since the last call, as when SkyPilot's driver opens its log.
+    /// It may have grown past its old size again, and then only its first bytes tell.
     pub async fn was_truncated(&mut self) -> io::Result<bool> {
         let size = self.size()?;
         let head = if size == 0 { Bytes::new() } else { self.read(0, size.min(HEAD)).await? };
@@ -86,6 +93,7 @@ pub fn find_tail(path: &Path, start: u64, end: u64, mut lines: u64, ends: LineEn
     }
     // A final newline ends the last line, and begins no other.
     let (file, mut block, mut position) = (File::open(path)?, vec![0; 64 * 1024], end - 1);
+    let start = start.max(trim::kept_from(&file));
     while position > start {
         let length = (position - start).min(block.len() as u64 - 1) as usize;
         position -= length as u64;

@@ -2,6 +2,7 @@
 
 mod changes;
 mod file;
+pub mod trim;
 
 use std::path::PathBuf;
 use std::pin::{Pin, pin};
@@ -12,7 +13,7 @@ use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 
 pub use self::changes::Changes;
-pub use self::file::{LineEnds, LogFile, find_tail};
+pub use self::file::{LineEnds, LogFile, PIECE, find_tail};
 use crate::error::{Error, Result};
 use crate::model::job::Job;
 
@@ -44,7 +45,7 @@ pub enum LogPart {
     /// Bytes as they were written, which may split a line or a character.
     #[non_exhaustive]
     Bytes {
-        /// Where they begin in the log.
+        /// Where they begin in the log. It skips what a log limit has dropped.
         offset: u64,
         /// The bytes.
         data: Bytes,
@@ -146,6 +147,11 @@ impl Reader {
             // The piece is read only once there is room for it, so a stalled reader holds just one.
             let room = self.out.reserve().await.map_err(|_| Error::stopped())?;
             let data = file.read(self.position - self.base, size).await.map_err(|error| file.unreadable(&error))?;
+            let kept_from = self.base + file.kept_from().min(size);
+            if self.position < kept_from {
+                self.position = kept_from;
+                continue;
+            }
             let offset = self.position;
             self.position += data.len() as u64;
             if data.is_empty() {

@@ -1,13 +1,15 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
 use super::environment::Environment;
+use super::ids::JobRef;
 use super::ledger::Ledger;
 use super::limits;
 use super::resources::{Capacity, GpuRequest, Resources};
 use super::service::ServiceSpec;
-use super::spec::{Command, JobSpec, Layout, TaskSpec};
+use super::spec::{Command, JobSpec, KillMode, Layout, TaskSpec};
 use super::text::{OsText, counted};
-use super::units::Amount;
+use super::time::brief;
+use super::units::{Amount, format_size};
 use crate::error::Error;
 
 /// Checks what can be checked without a machine.
@@ -43,32 +45,45 @@ fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
         (task.mounts.len() + 3) * env_bytes,
         limits::TASK_BYTES,
     )?;
-    let run = match &task.run {
+    let (argv, script) = match &task.run {
         Some(Command::Argv(argv)) => {
             require(!argv.is_empty(), || "the command is empty; give a program to run".into())?;
-            argv.as_slice()
+            (argv.as_slice(), None)
         }
-        Some(Command::Shell(script)) => std::slice::from_ref(script),
-        None => &[],
+        Some(Command::Shell(script)) => (&[][..], Some(script)),
+        None => (&[][..], None),
     };
-    at_most("the command's size", run.iter().map(|part| part.as_bytes().len() + 1).sum(), limits::COMMAND_BYTES)?;
-    for text in run.iter().chain(&task.setup).chain(&task.cleanup).chain(&task.event_callback) {
-        require(!text.as_bytes().contains(&0), || "a command holds a NUL byte, which no program can be given".into())?;
-        require(text.as_bytes().len() <= limits::ARGUMENT_BYTES, || {
-            format!("a script or argument is over {} bytes; put it in a file and run that", limits::ARGUMENT_BYTES)
-        })?;
-    }
+    require(argv.iter().all(|argument| argument.as_bytes().len() <= limits::ARGUMENT_BYTES), || {
+        format!("an argument is over {} bytes, which Linux does not take; pass it in a file", limits::ARGUMENT_BYTES)
+    })?;
+    let texts = || argv.iter().chain(script).chain(&task.setup).chain(&task.cleanup).chain(&task.event_callback);
+    at_most("the size of the commands", texts().map(|text| text.as_bytes().len() + 1).sum(), limits::COMMAND_BYTES)?;
+    require(texts().all(|text| !text.as_bytes().contains(&0)), || {
+        "a command holds a NUL byte, which no program can be given".into()
+    })?;
     task.cwd.iter().try_for_each(path)?;
     [&task.env, &task.secrets].into_iter().try_for_each(environment)?;
     at_most("the number of nodes", task.nodes as usize, limits::NODES)?;
     require(task.nodes > 0, || "a job needs at least one node".into())?;
-    let is_usual = (task.kill_mode, task.leftovers, task.auxiliary) == Default::default();
+    let is_usual = (task.kill_mode, task.warn, task.leftovers, task.auxiliary) == Default::default();
     require(task.nodes == 1 || is_usual, || {
-        "a gang's whole tree ends with it, so it takes no kill mode or leftovers, and cannot be auxiliary".into()
+        "a gang's whole tree ends with it, so it takes no kill mode, warning or leftovers, and cannot be auxiliary"
+            .into()
     })?;
     at_most("the number of retries", task.retry.retries as usize, limits::RETRIES as usize)?;
     require(task.timeout.is_none_or(|timeout| !timeout.is_zero()), || {
         "a time limit of 0 would end the job at once; leave it out for no limit".into()
+    })?;
+    if let Some(warning) = task.warn {
+        require(task.timeout.is_some_and(|timeout| timeout > warning.before()), || {
+            format!(
+                "the warning {warning} needs a time limit of more than {}; give one with --timeout",
+                brief(warning.before())
+            )
+        })?;
+    }
+    require(task.log_limit.is_none_or(|limit| limit >= limits::LEAST_LOG_LIMIT), || {
+        format!("a log limit must be at least {}; leave it out for none", format_size(limits::LEAST_LOG_LIMIT))
     })?;
     let mut durations = [task.timeout, task.auxiliary, Some(task.grace), Some(task.retry.delay)].into_iter().flatten();
     require(durations.all(|duration| duration <= limits::LONGEST_DURATION), || "a duration is over ten years".into())
@@ -166,6 +181,13 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
     Ok(())
 }
 
+/// Gives the agent's kill mode to each task that chose none. A gang's whole tree ends with it.
+pub fn apply_kill_mode(spec: &mut JobSpec, setting: KillMode) {
+    for task in spec.tasks.iter_mut().filter(|task| task.nodes == 1) {
+        task.kill_mode = task.chosen_kill_mode().unwrap_or(setting);
+    }
+}
+
 /// Keeps secrets out of the parts of a job that are stored for good.
 pub fn separate_secrets(spec: &mut JobSpec) {
     for task in spec.tasks.iter_mut().filter(|task| !task.secrets.is_empty()) {
@@ -178,6 +200,12 @@ pub fn separate_secrets(spec: &mut JobSpec) {
 /// What the submitter may not expect.
 pub fn notes(spec: &JobSpec, capacity: &Capacity) -> Vec<String> {
     let mut notes = Vec::new();
+    if let Some(name) = spec.name.as_deref().filter(|name| name.parse::<JobRef>().is_ok()) {
+        notes.push(format!(
+            "the name {name} reads as a job id, so `headlet cancel {name}` would not mean this job; \
+             use this job's id, or a name with a letter in it"
+        ));
+    }
     if !capacity.gpus.is_empty()
         && spec.pool.is_none()
         && spec.tasks.iter().all(|task| task.resources.gpus.is_none() && task.nodes == 1)

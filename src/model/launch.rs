@@ -7,23 +7,18 @@ use super::gang::RayLink;
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
 use super::resources::GpuRequest;
+use super::shell;
 use super::spec::{Command, JobSpec, Layout, Mount, TaskSpec};
 use super::task::{Phase, Programs, Step, Task, Work};
 use super::text::OsText;
 
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 
-/// Runs `$1` after `~/.bashrc`, which only an interactive bash reads to its end.
-///
-/// An interactive bash ignores TERM and chatters about job control, so it is silenced and the
-/// script runs in a subshell, which does neither. A TERM that came while `.bashrc` was being read
-/// ended only the outer shell, so the subshell checks for that before it starts.
-/// It then restores what `.bashrc` may not change: the directory, and each `HEADLET_KEPT_` variable.
-const WITH_BASHRC: &str = r#"bash -i -c '(
-kill -0 $PPID 2>/dev/null || exit 143
-for kept in ${!HEADLET_KEPT_@}; do export "${kept#HEADLET_KEPT_}=${!kept}"; unset $kept; done; unset kept
-builtin cd -- "$PWD" && eval "set --; $1"
-) 2>&1' bash "$1" 2>/dev/null; exit $?"#;
+const PORT: &str = "HEADLET_PORT";
+/// torchrun takes its `--master-port` from here.
+const TORCHRUN_PORT: &str = "PET_MASTER_PORT";
+/// Each names a folder that often ends with the caller's shell or login.
+const TEMPORARY_FOLDERS: [&str; 5] = ["TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR"];
 
 /// Copies `$1` to `$2`, merging directories. Ray's driver knows this step by its `$0`.
 const PLACE_MOUNT: &str = include_str!("place_mount.sh");
@@ -63,13 +58,24 @@ pub fn attempt(
         vec!["sh".into(), "-c".into(), PLACE_MOUNT.into(), "file_mounts".into(), source.clone(), destination.clone()]
     };
     let mut steps: Vec<Step> = task.mounts.iter().map(place).map(setting_up).collect();
-    steps.extend(task.setup.as_ref().map(|script| setting_up(shell(task, script))));
+    steps.extend(task.setup.as_ref().map(|script| setting_up(bash(task, script))));
     steps.extend(task.run.as_ref().map(|command| match command {
         Command::Argv(argv) => running(argv.clone()),
-        Command::Shell(script) => running(shell(task, script)),
+        Command::Shell(script) => running(bash(task, script)),
     }));
-    let cleanups = task.cleanup.iter().map(|script| running(bash(script.clone()))).collect();
-    let mut programs = Programs { cwd: directory(spec, task), umask: spec.umask, steps, cleanups, report: None };
+    let cleanups = task.cleanup.iter().map(|script| running(shell::plain(script))).collect();
+    let needs_port = |name: &&str| gpu_count > 0 && task.nodes == 1 && run_env.get(name).is_none();
+    let is_callers = |name: &&str| run_env.get(name).is_some() && task.env.get(name).is_none();
+    let mut programs = Programs {
+        cwd: directory(spec, task),
+        umask: spec.umask,
+        steps,
+        cleanups,
+        report: None,
+        caller: spec.caller.clone(),
+        port_variables: [PORT, TORCHRUN_PORT].into_iter().filter(needs_port).map(Into::into).collect(),
+        folder_variables: TEMPORARY_FOLDERS.into_iter().filter(is_callers).map(Into::into).collect(),
+    };
     match ray {
         _ if task.nodes > 1 => ray?.spread(task, &mut programs, kept_from_bashrc(task, &run_env), snapshot, &log),
         Some(ray) if gpu_count > 0 && spec.pool.is_none() => ray.claim(task, &mut programs, &log),
@@ -85,6 +91,8 @@ pub fn attempt(
         leftovers: task.leftovers,
         log_target: spec.steering.log.clone(),
         guest_mark: spec.steering.guest_mark.clone(),
+        warn: task.warn,
+        log_limit: task.log_limit,
     })
 }
 
@@ -110,12 +118,14 @@ pub fn callback(spec: &JobSpec, id: AttemptId, status: &str) -> Option<Work> {
         ("EVENT_TYPE", "Spot".into()),
     ];
     let env = environment(spec, task, id, 0).overlaid(&event.into_iter().collect());
-    Some(script(task.event_callback.clone()?, directory(spec, task), env))
+    let step = Step { phase: Phase::Run, argv: shell::plain(task.event_callback.as_ref()?), env };
+    let programs = Programs::of_one(step, directory(spec, task));
+    Some(Work::Programs(Programs { umask: spec.umask, caller: spec.caller.clone(), ..programs }))
 }
 
 /// Gives a step other GPUs than the scheduler chose, unless it is one that sees none.
 pub fn reassign_gpus(step: &mut Step, gpus: &[String]) {
-    for name in [VISIBLE_GPUS.into(), format!("HEADLET_KEPT_{VISIBLE_GPUS}")] {
+    for name in [VISIBLE_GPUS.into(), format!("{}{VISIBLE_GPUS}", shell::KEPT_PREFIX)] {
         if step.phase == Phase::Run && step.env.get(&name).is_some() {
             step.env.set(name, gpus.join(","));
         }
@@ -124,31 +134,27 @@ pub fn reassign_gpus(step: &mut Step, gpus: &[String]) {
 
 /// One bash script, as work for a request.
 pub fn script(script: OsText, cwd: OsText, env: Environment) -> Work {
-    Work::Programs(Programs::of_one(Step { phase: Phase::Run, argv: bash(script), env }, cwd))
+    Work::Programs(Programs::of_one(Step { phase: Phase::Run, argv: shell::plain(&script), env }, cwd))
 }
 
-/// Adds a copy of each variable that the task or headlet set, for [`WITH_BASHRC`] to restore.
+/// `~/.bashrc` may change no variable that the task or headlet set.
 fn kept_from_bashrc(task: &TaskSpec, env: &Environment) -> Environment {
     if !task.skypilot {
         return env.clone();
     }
     let names =
         task.env.iter().chain(task.secrets.iter()).map(|(name, _)| name).chain(["PWD", VISIBLE_GPUS].map(OsStr::new));
-    env.overlaid(&names.filter_map(|name| Some((format!("HEADLET_KEPT_{}", name.display()), env.get(name)?))).collect())
+    shell::guarded_from_bashrc(env, names)
 }
 
 fn directory(spec: &JobSpec, task: &TaskSpec) -> OsText {
     task.cwd.clone().or_else(|| spec.cwd.clone()).unwrap_or_else(|| "/".into())
 }
 
-fn bash(script: OsText) -> Vec<OsText> {
-    vec!["bash".into(), "-c".into(), script]
-}
-
-fn shell(task: &TaskSpec, script: &OsText) -> Vec<OsText> {
+fn bash(task: &TaskSpec, script: &OsText) -> Vec<OsText> {
     let preamble: &[u8] = if task.strict { b"set -euo pipefail; " } else { b"" };
     let script = OsText::from_bytes([preamble, script.as_bytes()].concat());
-    if task.skypilot { [bash(WITH_BASHRC.into()), vec!["bash".into(), script]].concat() } else { bash(script) }
+    if task.skypilot { shell::after_bashrc(&script) } else { shell::plain(&script) }
 }
 
 fn environment(spec: &JobSpec, task: &TaskSpec, id: AttemptId, gpu_count: usize) -> Environment {
@@ -163,16 +169,27 @@ fn environment(spec: &JobSpec, task: &TaskSpec, id: AttemptId, gpu_count: usize)
     }
     let directory = Environment::from_iter([("PWD", directory(spec, task).as_os_str())]);
     let top = directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect());
-    // A job submitted from inside another must not inherit that one's place.
-    let stale =
-        |name: &OsStr| [VISIBLE_GPUS, "HEADLET_ARRAY_INDEX", "HEADLET_TASK_INDEX"].iter().any(|ours| name == *ours);
-    spec.base_env.clone().unwrap_or_default().without(stale).overlaid(&top)
+    inherited(&spec.base_env.clone().unwrap_or_default()).overlaid(&top)
+}
+
+/// The part of the caller's environment that a job starts from.
+fn inherited(caller: &Environment) -> Environment {
+    // A job submitted from inside another must not inherit that one's place, nor its ports.
+    let mut stale = vec![VISIBLE_GPUS, "HEADLET_ARRAY_INDEX", "HEADLET_TASK_INDEX"];
+    if caller.get("HEADLET_JOB_ID").is_some() {
+        stale.extend([PORT, TORCHRUN_PORT]);
+    }
+    let mut kept = caller.without(|name| stale.iter().any(|stale| name == *stale));
+    // Python holds back what it writes to a pipe, and loses it when it is ended.
+    if kept.get("PYTHONUNBUFFERED").is_none() {
+        kept.set("PYTHONUNBUFFERED", "1");
+    }
+    kept
 }
 
 fn skypilot_variables(spec: &JobSpec, job: JobRef, nodes: u32, gpu_count: usize) -> Vec<(&'static str, String)> {
     let task_id = |index: usize| format!("headlet_{}-{index}", job.id);
     vec![
-        ("PYTHONUNBUFFERED", "1".into()),
         ("SKYPILOT_NODE_RANK", "0".into()),
         ("SKYPILOT_NODE_IPS", "127.0.0.1".into()),
         ("SKYPILOT_NUM_NODES", nodes.to_string()),

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-/// Linux takes at most 128 KiB in one argument or variable; a script's preamble needs some of it.
+/// Linux takes at most 128 KiB in one argument or variable. A longer script is passed in pieces.
 pub const ARGUMENT_BYTES: usize = 127 * 1024;
-pub const COMMAND_BYTES: usize = 1024 * 1024;
+/// A program's arguments, or a script. A task file of 1 MiB in UTF-16 can hold this much as UTF-8.
+pub const COMMAND_BYTES: usize = 1536 * 1024;
 pub const ENVIRONMENT_BYTES: usize = 1024 * 1024;
 /// Leaves room in a worker's largest message for the commands.
 pub const TASK_BYTES: usize = 12 * 1024 * 1024;
@@ -29,3 +30,4 @@ pub const SERVICES: usize = 256;
 pub const REPLICAS: usize = 1000;
 pub const HOOKS: usize = 32;
 pub const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
+pub const LEAST_LOG_LIMIT: u64 = 1024;

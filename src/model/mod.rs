@@ -3,6 +3,7 @@
 pub mod admission;
 pub mod array;
 pub mod autostop;
+pub mod caller;
 pub mod calls;
 pub mod environment;
 pub mod explain;
@@ -23,6 +24,7 @@ pub mod request;
 pub mod rerun;
 pub mod resources;
 pub mod service;
+pub mod shell;
 pub mod spec;
 pub mod steering;
 pub mod summary;
@@ -34,19 +36,20 @@ pub mod ticks;
 pub mod time;
 pub mod units;
 pub mod verdict;
+pub mod warning;
 
 /// Text that does not spell the value asked for. The message says how to write one.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not {expected}")]
 pub struct ParseError {
     text: String,
-    expected: &'static str,
+    expected: std::borrow::Cow<'static, str>,
 }
 
 impl ParseError {
-    pub(crate) fn new(text: &str, expected: &'static str) -> Self {
+    pub(crate) fn new(text: &str, expected: impl Into<std::borrow::Cow<'static, str>>) -> Self {
         let text = text.chars().take(80).collect();
-        Self { text, expected }
+        Self { text, expected: expected.into() }
     }
 }
 

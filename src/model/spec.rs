@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::array::ArraySpec;
 use super::autostop::{AutostopChange, Hook};
+use super::caller::ProcessSettings;
 use super::environment::Environment;
 use super::ids::JobRef;
 use super::resources::{GpuRequest, Resources};
@@ -16,6 +17,7 @@ use super::steering::Steering;
 use super::text::{OsText, shell_word};
 use super::time::{optional_seconds, seconds};
 use super::units::Amount;
+use super::warning::Warning;
 use super::{limits, named_enum};
 
 /// How long processes have between TERM and KILL, unless told otherwise.
@@ -38,8 +40,11 @@ pub struct JobSpec {
     pub cwd: Option<OsText>,
     /// The environment to start from; by default, the caller's.
     pub base_env: Option<Environment>,
-    /// The file creation mask; by default, the agent's.
+    /// The file creation mask; by default, the caller's.
     pub umask: Option<u32>,
+    /// The caller's limits, niceness and cores, if the caller is another process than the agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) caller: Option<ProcessSettings>,
     /// Higher starts sooner.
     pub priority: i32,
     /// Jobs that must succeed first.
@@ -117,8 +122,14 @@ pub struct TaskSpec {
     /// The time between TERM and KILL.
     #[serde(with = "seconds", rename = "grace_seconds")]
     pub grace: Duration,
-    /// Who gets TERM.
+    /// Who gets TERM. The agent's setting replaces `Tree`, unless [`JobSpec::kill_mode`] chose it.
     pub kill_mode: KillMode,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_chosen_kill_mode: bool,
+    /// A signal to send before the time limit.
+    pub warn: Option<Warning>,
+    /// The most bytes of its log to keep. Older ones are dropped.
+    pub log_limit: Option<u64>,
     /// What happens to processes that outlive the main one.
     pub leftovers: Leftovers,
     /// When to run it again.
@@ -149,10 +160,20 @@ impl Default for TaskSpec {
             timeout: None,
             grace: DEFAULT_GRACE,
             kill_mode: KillMode::default(),
+            has_chosen_kill_mode: false,
+            warn: None,
+            log_limit: None,
             leftovers: Leftovers::default(),
             retry: RetryPolicy::default(),
             auxiliary: None,
         }
+    }
+}
+
+impl TaskSpec {
+    /// The kill mode, unless it is left to the agent's setting.
+    pub(crate) fn chosen_kill_mode(&self) -> Option<KillMode> {
+        Some(self.kill_mode).filter(|&mode| self.has_chosen_kill_mode || mode != KillMode::default())
     }
 }
 
@@ -226,6 +247,8 @@ named_enum! {
         Tree = "tree",
         /// The job's process group only, for launchers that pass signals on themselves.
         Group = "group",
+        /// The user's program alone: neither its children, nor the shells and filters around it.
+        Main = "main",
     }
 }
 
@@ -253,13 +276,21 @@ pub struct RetryPolicy {
     pub delay: Duration,
     /// If not empty, only these exit codes are retried. A lost attempt always is.
     pub only_on: Vec<i32>,
+    /// Like a code in `only_on`, for an attempt that reached its time limit.
+    pub only_on_timeout: bool,
     /// Exit codes that are retried without using up `retries`.
     pub always_on: Vec<i32>,
 }
 
 impl Default for RetryPolicy {
     fn default() -> Self {
-        Self { retries: 0, delay: Duration::from_secs(1), only_on: Vec::new(), always_on: Vec::new() }
+        Self {
+            retries: 0,
+            delay: Duration::from_secs(1),
+            only_on: Vec::new(),
+            only_on_timeout: false,
+            always_on: Vec::new(),
+        }
     }
 }
 
@@ -370,6 +401,14 @@ impl JobSpec {
     /// Sets the time between TERM and KILL.
     pub fn grace(self, grace: Duration) -> Self {
         self.each_task(|task| task.grace = grace)
+    }
+
+    /// Says who gets TERM, whatever the agent's setting is.
+    pub fn kill_mode(self, mode: KillMode) -> Self {
+        self.each_task(|task| {
+            task.kill_mode = mode;
+            task.has_chosen_kill_mode = true;
+        })
     }
 
     /// Allows this many more attempts.

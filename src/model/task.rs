@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::caller::ProcessSettings;
 use super::environment::Environment;
 use super::gang::Rank;
 use super::ids::TaskId;
@@ -12,6 +13,7 @@ use super::job::Usage;
 use super::spec::{KillMode, Leftovers};
 use super::text::OsText;
 use super::time::Timestamp;
+use super::warning::Warning;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -29,13 +31,29 @@ pub struct Task {
     /// See [`Steering::guest_mark`](super::steering::Steering::guest_mark).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_mark: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warn: Option<Warning>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log_limit: Option<u64>,
 }
 
 impl Task {
     /// A task with no log and no time limit, whose whole tree ends with its main process.
     pub fn new(id: TaskId, work: Work, grace: Duration) -> Self {
         let (kill_mode, leftovers) = Default::default();
-        Self { id, work, log: None, timeout: None, grace, kill_mode, leftovers, log_target: None, guest_mark: None }
+        Self {
+            id,
+            work,
+            log: None,
+            timeout: None,
+            grace,
+            kill_mode,
+            leftovers,
+            log_target: None,
+            guest_mark: None,
+            warn: None,
+            log_limit: None,
+        }
     }
 
     /// A job is recorded on disk and outlives the agent; a request does neither.
@@ -60,11 +78,28 @@ pub struct Programs {
     pub cleanups: Vec<Step>,
     /// Where a step may leave a [`Report`]. It is read when a step ends, or sends the worker USR1.
     pub report: Option<OsText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<ProcessSettings>,
+    /// Variables that get a port which is the task's own while it runs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub port_variables: Vec<String>,
+    /// Variables that name a temporary folder of the caller's, which may be gone by now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub folder_variables: Vec<String>,
 }
 
 impl Programs {
     pub fn of_one(step: Step, cwd: OsText) -> Self {
-        Self { cwd, umask: None, steps: vec![step], cleanups: Vec::new(), report: None }
+        Self {
+            cwd,
+            umask: None,
+            steps: vec![step],
+            cleanups: Vec::new(),
+            report: None,
+            caller: None,
+            port_variables: Vec::new(),
+            folder_variables: Vec::new(),
+        }
     }
 }
 
@@ -153,6 +188,11 @@ pub struct Outcome {
     pub has_guests: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub report: Option<Box<Report>>,
+    /// Bytes that it wrote and the disk had no room for.
+    #[serde(default)]
+    pub dropped_output: u64,
+    #[serde(default)]
+    pub was_warned: bool,
 }
 
 impl Outcome {
@@ -168,6 +208,8 @@ impl Outcome {
             needed_kill: false,
             has_guests: false,
             report: None,
+            dropped_output: 0,
+            was_warned: false,
         }
     }
 }

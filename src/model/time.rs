@@ -88,7 +88,10 @@ pub struct Now {
 
 /// Reads `500ms`, `90s`, `2h` or `1h30m`.
 pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
-    let invalid = || ParseError::new(text, "a duration such as 500ms, 90s, 2h or 1h30m");
+    let invalid = || match likely_meant(text.trim()) {
+        Some(meant) => ParseError::new(text, format!("a duration with units; write {meant}")),
+        None => ParseError::new(text, "a duration such as 500ms, 90s, 2h or 1h30m"),
+    };
     // `M` would be read as months, which nobody means here.
     if text.contains('M') {
         return Err(invalid());
@@ -98,6 +101,23 @@ pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
         return Err(ParseError::new(text, "a duration of ten years or less"));
     }
     Ok(duration)
+}
+
+/// The spellings of what a bare number, or a time in Slurm's style (`1:00:00`, `2-12:00:00`), may mean.
+fn likely_meant(text: &str) -> Option<String> {
+    let numbers: Vec<u32> = text.split(['-', ':']).map(str::parse).collect::<Result<_, _>>().ok()?;
+    let readings: &[&str] = match (text.contains('-'), numbers.len()) {
+        (true, 2..=4) => &["dhms"],
+        (false, 1) => &["s", "m", "h"],
+        (false, 2) => &["hm", "ms"],
+        (false, 3) => &["hms"],
+        _ => return None,
+    };
+    let spell = |units: &&str| -> String {
+        let parts = numbers.iter().zip(units.chars()).filter(|(number, _)| **number > 0);
+        parts.map(|(number, unit)| format!("{number}{unit}")).collect()
+    };
+    numbers.iter().any(|&number| number > 0).then(|| readings.iter().map(spell).collect::<Vec<_>>().join(" or "))
 }
 
 /// Writes a duration in its two largest units: `1h30m`, `42s`, `1.5s`, `250ms`.
@@ -154,6 +174,14 @@ mod tests {
         }
         for text in ["", "5", "5M", "-1s", "soon", "99999999999d"] {
             assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_duration_without_units_is_answered_with_what_it_may_mean() {
+        let meant = [("1:00:00", "1h"), ("2-12:00:05", "2d12h5s"), ("1:30", "1h30m or 1m30s"), ("5", "5s or 5m or 5h")];
+        for (text, spelling) in meant {
+            assert!(parse_duration(text).unwrap_err().to_string().ends_with(&format!("write {spelling}")), "{text}");
         }
     }
 

@@ -7,6 +7,7 @@ use super::limits;
 use super::spec::RetryPolicy;
 use super::task::{End, Outcome, Phase, Stop};
 use super::time::brief;
+use super::units::format_size;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Verdict {
@@ -22,12 +23,14 @@ pub fn judge(outcome: &Outcome) -> Verdict {
         End::Signaled { signal, .. } => (Some(128 + signal), Some(signal)),
         _ => (None, None),
     };
+    let dropped = (outcome.dropped_output > 0)
+        .then(|| format!("{} of its output was dropped for want of disk space", format_size(outcome.dropped_output)));
     let (state, reason) = match (outcome.stop, &outcome.end) {
         (Some(Stop::Cancelled), _) if outcome.needed_kill => (JobState::Cancelled, "cancelled; it took KILL".into()),
         (Some(Stop::Cancelled), _) => (JobState::Cancelled, "cancelled".into()),
         (Some(Stop::TimedOut(limit)), _) => (JobState::TimedOut, format!("reached its time limit of {}", brief(limit))),
         (Some(Stop::WorkerStopped), _) => (JobState::Lost, "its worker was told to stop, as at a shutdown".into()),
-        (None, End::Exited(0)) => return Verdict { state: JobState::Succeeded, exit_code, signal, reason: None },
+        (None, End::Exited(0)) => return Verdict { state: JobState::Succeeded, exit_code, signal, reason: dropped },
         (None, end @ (End::Rebooted | End::Unknown { .. })) => (JobState::Lost, describe(end)),
         (None, end @ (End::Exited(_) | End::Signaled { .. })) if outcome.phase == Phase::Setup => {
             (JobState::FailedSetup, format!("setup {}", describe(end)))
@@ -36,9 +39,10 @@ pub fn judge(outcome: &Outcome) -> Verdict {
     };
     let report = outcome.report.as_deref();
     let failure = report.and_then(|report| report.failure.clone()).filter(|_| outcome.stop.is_none());
-    let warning =
-        report.and_then(|report| report.warning.as_ref()).map_or(String::new(), |warning| format!("; {warning}"));
-    Verdict { state, exit_code, signal, reason: Some(failure.unwrap_or(reason) + &warning) }
+    let warning = report.and_then(|report| report.warning.clone());
+    let warned = (outcome.was_warned && outcome.stop.is_none()).then(|| "it had been warned of its time limit".into());
+    let parts: Vec<String> = [failure.or(Some(reason)), warning, warned, dropped].into_iter().flatten().collect();
+    Verdict { state, exit_code, signal, reason: Some(parts.join("; ")) }
 }
 
 pub fn describe(end: &End) -> String {
@@ -66,8 +70,11 @@ pub fn retry_after(policy: &RetryPolicy, attempts: &[Attempt]) -> Option<Duratio
     let last = attempts.last().filter(|last| last.state.is_failure())?;
     let is_free = |attempt: &Attempt| attempt.exit_code.is_some_and(|code| policy.always_on.contains(&code));
     // The filter is about how the job failed; a lost attempt says nothing of that.
-    let passes_filter = last.state == JobState::Lost
-        || last.exit_code.is_none_or(|code| policy.only_on.is_empty() || policy.only_on.contains(&code));
+    let has_filter = !policy.only_on.is_empty() || policy.only_on_timeout;
+    let passes_filter = !has_filter
+        || last.state == JobState::Lost
+        || (last.state == JobState::TimedOut && policy.only_on_timeout)
+        || last.exit_code.is_none_or(|code| policy.only_on.contains(&code));
     let used = attempts.iter().filter(|attempt| !is_free(attempt)).count();
     let earned = is_free(last) || (passes_filter && used <= policy.retries as usize);
     (earned && attempts.len() <= limits::RETRIES as usize).then(|| policy.backoff(attempts.len()))

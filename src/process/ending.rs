@@ -7,13 +7,18 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::cgroup;
-use super::identity::Group;
+use super::identity::{Group, Process};
 use super::tree::{self, Descendant, Tree};
+use super::user_program::{self, Found};
 use crate::model::spec::KillMode;
 use crate::model::task::Survivor;
 
 /// CONT lets a stopped process act on its TERM.
 const ASK: &[Signal] = &[Signal::SIGTERM, Signal::SIGCONT];
+/// How often to look whether the user's program has ended, which is seldom the worker's own child.
+const PROGRAM_POLL: Duration = Duration::from_millis(50);
+/// A rank's end must be seen before its launcher sees it, and torchrun looks every 100 ms.
+const RANK_POLL: Duration = Duration::from_millis(1);
 const FIRST_REPEAT: Duration = Duration::from_millis(250);
 const LONGEST_REPEAT: Duration = Duration::from_secs(30);
 /// How long KILL may take before the survivors are named. Freeing a large GPU job takes seconds.
@@ -31,6 +36,10 @@ impl JobGroup {
     fn signallable(self) -> Option<Group> {
         self.group.filter(|_| self.leader_alive)
     }
+
+    fn is_led_by(self, pid: i32) -> bool {
+        self.leader_alive && self.group == Group::led_by(pid)
+    }
 }
 
 #[derive(Debug)]
@@ -42,13 +51,29 @@ pub struct Ending {
     killing_since: Option<Instant>,
     /// Who has had the current signal. A second TERM makes many programs skip their clean-up.
     told: HashSet<i32>,
+    /// With [`KillMode::Main`]: who has been asked to end and still lives, and what passes its output on.
+    asked: Found,
+    /// With [`KillMode::Main`]: when to look at them again.
+    look_at: Option<Instant>,
 }
 
 impl Ending {
     pub fn begin(tree: &Tree, job: JobGroup, mode: KillMode, grace: Duration) -> Self {
         let me = std::process::id() as i32;
-        let mut ending = Self { me, mode, due: Instant::now() + grace, killing_since: None, told: HashSet::new() };
-        if !grace.is_zero() {
+        let mut ending = Self {
+            me,
+            mode,
+            due: Instant::now() + grace,
+            killing_since: None,
+            told: HashSet::new(),
+            asked: Found::default(),
+            look_at: None,
+        };
+        if !grace.is_zero() && mode == KillMode::Main {
+            let children = tree.children(me);
+            let main = children.iter().copied().find(|child| job.is_led_by(child.pid));
+            ending.ask_programs(tree, main.map_or(children, |main| vec![main]));
+        } else if !grace.is_zero() {
             // Listing comes first, so that what a TERM handler starts is left to do its work.
             let everyone = tree.descendants(me);
             ending.told.extend(everyone.iter().map(|process| process.pid));
@@ -70,13 +95,56 @@ impl Ending {
         }
     }
 
+    /// Asks the user's program at or below each of these children, and nobody else.
+    fn ask_programs(&mut self, tree: &Tree, children: Vec<Descendant>) {
+        for child in children {
+            let Found { programs, filters, launchers } = user_program::find(tree, child, Signal::SIGTERM);
+            for program in programs.into_iter().filter(|program| self.told.insert(program.id.pid)) {
+                for &signal in ASK {
+                    program.signal(signal);
+                }
+                self.asked.programs.push(program);
+            }
+            self.asked.filters.extend(filters);
+            self.asked.launchers.extend(launchers);
+        }
+        self.look_at = Some(Instant::now() + if self.asked.launchers.is_empty() { PROGRAM_POLL } else { RANK_POLL });
+    }
+
+    /// Once the program has ended, asks what it left behind, and whatever its script runs next.
+    fn ask_next_programs(&mut self, tree: &Tree, job: JobGroup) {
+        let before = self.asked.programs.len();
+        self.asked.programs.retain(Process::is_alive);
+        self.asked.filters.retain(Process::is_alive);
+        if self.asked.programs.is_empty() {
+            for launcher in self.asked.launchers.drain(..).filter(|launcher| self.told.insert(launcher.id.pid)) {
+                for &signal in ASK {
+                    launcher.signal(signal);
+                }
+            }
+        } else if self.asked.programs.len() < before {
+            // It would send a second TERM to the ranks that are still saving, and end their data loaders.
+            for launcher in &self.asked.launchers {
+                launcher.signal(Signal::SIGSTOP);
+            }
+        }
+        let Found { programs, filters, .. } = &self.asked;
+        let may_be_asked = |child: &Descendant| {
+            let waits_for_filter = job.is_led_by(child.pid) && !filters.is_empty();
+            programs.is_empty() && !waits_for_filter && !filters.iter().any(|filter| filter.id.pid == child.pid)
+        };
+        let children = tree.children(self.me).into_iter().filter(may_be_asked).collect();
+        self.ask_programs(tree, children);
+    }
+
     /// Cancellation only escalates: a longer grace changes nothing.
     pub fn hurry(&mut self, grace: Duration) {
         self.due = self.due.min(Instant::now() + grace);
     }
 
+    /// When [`press`](Self::press) must be called even if no child ends.
     pub fn due(&self) -> Instant {
-        self.due
+        self.look_at.map_or(self.due, |look_at| look_at.min(self.due))
     }
 
     pub fn needed_kill(&self) -> bool {
@@ -91,9 +159,14 @@ impl Ending {
     pub fn press(&mut self, tree: &Tree, job: JobGroup, cgroup: Option<&Path>) -> Option<Vec<Survivor>> {
         let now = Instant::now();
         if now < self.due {
-            self.greet_orphans(tree, job);
+            match self.look_at {
+                Some(look_at) if now < look_at && job.leader_alive => {}
+                Some(_) => self.ask_next_programs(tree, job),
+                None => self.greet_orphans(tree, job),
+            }
             return None;
         }
+        self.look_at = None;
         let spent = now - *self.killing_since.get_or_insert(now);
         self.due = now + spent.clamp(FIRST_REPEAT, LONGEST_REPEAT);
         self.told.clear();

@@ -13,8 +13,11 @@ mod ending;
 mod guests;
 pub mod handlers;
 pub mod identity;
+pub mod inheritance;
 pub mod init;
 pub mod interrupt;
+mod output;
+mod port;
 mod program;
 pub mod protocol;
 pub mod record;
@@ -25,6 +28,7 @@ pub mod sweep;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod tree;
+mod user_program;
 pub mod watch;
 mod worker;
 

@@ -9,26 +9,30 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 
 use super::MARKER;
-use super::sys::{self, SingleThreaded};
+use super::inheritance::ChildSettings;
+use super::sys::{self, Exec, SingleThreaded};
 use crate::model::task::{End, Step};
 use crate::model::text::shorten;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Starts the step in `cwd`, with `marker` in its environment, and returns its pid.
-pub fn start(
-    alone: SingleThreaded,
-    step: &Step,
-    cwd: &Path,
-    marker: &CStr,
-    output: Option<BorrowedFd<'_>>,
-) -> Result<i32, End> {
-    std::env::set_current_dir(cwd)
-        .map_err(|error| cannot(&format!("enter the directory {}", cwd.display()), &error, 1))?;
-    let started = start_here(alone, step, marker, output);
-    // An idle worker must not keep a filesystem busy.
-    let _ = std::env::set_current_dir("/");
-    started.map_err(|error| {
+/// What every step of one task is started with.
+pub struct Start<'a> {
+    pub alone: SingleThreaded,
+    pub cwd: &'a Path,
+    /// An entry to add to the environment.
+    pub marker: &'a CStr,
+    pub output: Option<BorrowedFd<'a>>,
+    pub settings: &'a ChildSettings,
+}
+
+/// Returns the step's pid.
+pub fn start(step: &Step, with: &Start<'_>) -> Result<i32, End> {
+    spawn(step, with).map_err(|error| {
+        // The child gives only a number, which may be about either the directory or the program.
+        if let Err(closed) = access(&with.cwd.join("."), AccessFlags::X_OK) {
+            return cannot(&format!("enter the directory {}", with.cwd.display()), &closed.into(), 1);
+        }
         let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
         cannot(&format!("run {:?}", step.argv.first().cloned().unwrap_or_default()), &error, code)
     })
@@ -45,29 +49,43 @@ pub fn cannot(action: &str, error: &io::Error, code: i32) -> End {
     }
 }
 
-fn start_here(alone: SingleThreaded, step: &Step, marker: &CStr, output: Option<BorrowedFd<'_>>) -> io::Result<i32> {
+fn spawn(step: &Step, with: &Start<'_>) -> io::Result<i32> {
     let argv = step.argv.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<Vec<_>, _>>()?;
     let argv: Vec<&CStr> = argv.iter().map(CString::as_c_str).collect();
     let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let is_marker = |entry: &[u8]| entry.strip_prefix(MARKER.as_bytes()).is_some_and(|rest| rest.starts_with(b"="));
     let inherited = step.env.entries().filter(|entry| !is_marker(entry));
-    let env: Vec<&CStr> = inherited.flat_map(CStr::from_bytes_until_nul).chain([marker]).collect();
-    let program = find(OsStr::from_bytes(name.to_bytes()), step.env.get("PATH").unwrap_or(DEFAULT_PATH.as_ref()))?;
+    let env: Vec<&CStr> = inherited.flat_map(CStr::from_bytes_until_nul).chain([with.marker]).collect();
+    let search_path = step.env.get("PATH").unwrap_or(DEFAULT_PATH.as_ref());
+    let program = find(OsStr::from_bytes(name.to_bytes()), search_path, with.cwd)?;
     let program = CString::new(program.as_os_str().as_bytes())?;
-    match sys::spawn(alone, &program, &argv, &env, output) {
+    let cwd = CString::new(with.cwd.as_os_str().as_bytes())?;
+    let exec =
+        Exec { program: &program, argv: &argv, env: &env, cwd: &cwd, output: with.output, settings: with.settings };
+    match sys::spawn(with.alone, &exec) {
         // A script without a `#!` line.
-        Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => {
-            sys::spawn(alone, c"/bin/sh", &[&[c"sh", &program], arguments].concat(), &env, output)
-        }
+        Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => sys::spawn(
+            with.alone,
+            &Exec { program: c"/bin/sh", argv: &[&[c"sh", &program], arguments].concat(), ..exec },
+        ),
         started => started,
     }
 }
 
-fn find(name: &OsStr, search_path: &OsStr) -> io::Result<PathBuf> {
+fn find(name: &OsStr, search_path: &OsStr, cwd: &Path) -> io::Result<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Ok(name.into());
     }
-    let mut candidates = std::env::split_paths(search_path).map(|directory| directory.join(name));
-    let found = candidates.find(|path| access(path, AccessFlags::X_OK).is_ok() && !path.is_dir());
-    found.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "not found in the job's PATH"))
+    let is_program = |path: &PathBuf| {
+        let path = cwd.join(path);
+        access(&path, AccessFlags::X_OK).is_ok() && !path.is_dir()
+    };
+    std::env::split_paths(search_path).map(|directory| directory.join(name)).find(is_program).ok_or_else(|| {
+        let hint = match name.as_bytes() {
+            _ if cwd.join(name).is_file() => "; for the file of that name, put ./ or its interpreter before it",
+            name if name.contains(&b' ') => "; for a whole command line in one argument, use -c",
+            _ => "",
+        };
+        io::Error::new(io::ErrorKind::NotFound, format!("not found in the job's PATH{hint}"))
+    })
 }

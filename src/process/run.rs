@@ -2,23 +2,27 @@
 
 use std::collections::VecDeque;
 use std::ffi::CString;
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 
 use super::ending::{Ending, JobGroup};
 use super::guests::Guests;
 use super::identity::Group;
-use super::program;
+use super::inheritance::ChildSettings;
+use super::output::Output;
+use super::port::Port;
+use super::program::{self, Start};
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
-use super::tree::Tree;
+use super::tree::{Descendant, Tree};
+use super::user_program;
 use crate::clock;
+use crate::model::caller::ProcessSettings;
+use crate::model::environment::Environment;
 use crate::model::launch;
 use crate::model::spec::{KillMode, Leftovers};
 use crate::model::task::{End, Outcome, Phase, Progress, Reply, Report, Step, Stop, Task, Work};
@@ -32,7 +36,9 @@ pub struct Surroundings {
     pub alone: SingleThreaded,
     pub marker: CString,
     pub cgroup: Option<PathBuf>,
-    pub umask: nix::sys::stat::Mode,
+    /// For a task that has no caller's.
+    pub umask: Mode,
+    pub settings: ProcessSettings,
     pub oom: OomCounter,
 }
 
@@ -61,7 +67,8 @@ pub struct Run {
     cleanups: VecDeque<Step>,
     /// The clean-up that is running.
     cleaning: Option<Step>,
-    log: Option<File>,
+    output: Output,
+    port: Option<Port>,
     job: JobGroup,
     /// Each step leads one.
     sessions: Vec<i32>,
@@ -77,22 +84,6 @@ pub struct Run {
     pub news: Vec<FromWorker>,
 }
 
-pub fn open_log(path: &Path) -> io::Result<File> {
-    let open = || File::options().append(true).create(true).mode(0o600).open(path);
-    open().or_else(|error| match (error.kind(), path.parent()) {
-        (io::ErrorKind::NotFound, Some(folder)) => crate::home::create_private(folder).and_then(|()| open()),
-        _ => Err(error),
-    })
-}
-
-/// Makes `link` lead to `target`, which is created if need be.
-fn open_linked_log(link: &Path, target: &Path) -> io::Result<File> {
-    let log = open_log(target)?;
-    link.parent().map(crate::home::create_private).transpose()?;
-    let _ = std::fs::remove_file(link);
-    std::os::unix::fs::symlink(target, link).map(|()| log)
-}
-
 impl Run {
     pub fn new(task: Task) -> Self {
         Self {
@@ -103,7 +94,8 @@ impl Run {
             steps: VecDeque::new(),
             cleanups: VecDeque::new(),
             cleaning: None,
-            log: None,
+            output: Output::Inherited,
+            port: None,
             job: JobGroup { group: None, leader_alive: false },
             main: None,
             end: None,
@@ -115,21 +107,57 @@ impl Run {
 
     /// Starts the task's first program.
     pub fn start_programs(&mut self, around: &Surroundings) {
-        let Work::Programs(programs) = &mut self.task.work else { return };
-        (self.steps, self.cleanups) =
-            (std::mem::take(&mut programs.steps).into(), std::mem::take(&mut programs.cleanups).into());
-        let log = self.task.log.as_ref().map(|path| match &self.task.log_target {
-            Some(target) => open_linked_log(path.as_path(), target.as_path()),
-            None => open_log(path.as_path()),
-        });
-        match log.transpose() {
-            Ok(log) => self.log = log,
+        match self.open_output().and_then(|()| self.prepare_steps()) {
+            Ok(()) => self.next_step(around),
+            Err(end) => self.fail(end),
+        }
+    }
+
+    fn open_output(&mut self) -> Result<(), End> {
+        let Some(path) = &self.task.log else { return Ok(()) };
+        let opened = match &self.task.log_target {
+            Some(target) => Output::linked(path.as_path(), target.as_path()),
+            None => Output::piped(path.as_path(), self.task.log_limit),
+        };
+        match opened {
+            Ok(output) => self.output = output,
             // A hook or a stop command must still run when the disk is full.
             Err(_) if !self.task.is_durable() => {}
-            Err(error) => return self.fail(program::cannot("create the job's log", &error, 1)),
+            Err(error) => return Err(program::cannot("create the job's log", &error, 1)),
         }
-        self.outcome.log_offset = self.log.as_mut().and_then(|log| log.seek(SeekFrom::End(0)).ok());
-        self.next_step(around);
+        self.outcome.log_offset = self.output.log_size();
+        Ok(())
+    }
+
+    /// Takes the steps, and gives them what can be settled only now that they start.
+    fn prepare_steps(&mut self) -> Result<(), End> {
+        let Work::Programs(programs) = &mut self.task.work else { return Ok(()) };
+        let mut ports = Environment::default();
+        if !programs.port_variables.is_empty() {
+            let port = Port::reserve().map_err(|error| program::cannot("find a free port", &error, 1))?;
+            ports = programs.port_variables.iter().map(|name| (name, port.number.to_string())).collect();
+            self.port = Some(port);
+        }
+        for step in programs.steps.iter_mut().chain(&mut programs.cleanups) {
+            step.env = step.env.overlaid(&ports);
+            for name in &programs.folder_variables {
+                restore_folder(&mut step.env, name);
+            }
+        }
+        self.steps = std::mem::take(&mut programs.steps).into();
+        self.cleanups = std::mem::take(&mut programs.cleanups).into();
+        Ok(())
+    }
+
+    /// Readable when [`pass_output_on`](Self::pass_output_on) has something to do.
+    pub fn output(&self) -> Option<BorrowedFd<'_>> {
+        self.output.waiting()
+    }
+
+    pub fn pass_output_on(&mut self) {
+        if let Some(relay) = self.output.relay() {
+            relay.pass_on();
+        }
     }
 
     /// Takes a process that is already running the task as its main one.
@@ -206,9 +234,15 @@ impl Run {
 
     fn spawn(&mut self, step: &Step, around: &Surroundings) -> Result<(), End> {
         let Work::Programs(programs) = &self.task.work else { return Ok(()) };
-        nix::sys::stat::umask(programs.umask.map_or(around.umask, nix::sys::stat::Mode::from_bits_truncate));
-        let output = self.log.as_ref().map(AsFd::as_fd);
-        program::start(around.alone, step, programs.cwd.as_path(), &around.marker, output).map(|pid| self.follow(pid))
+        let umask = programs.umask.map_or(around.umask, Mode::from_bits_truncate);
+        let with = Start {
+            alone: around.alone,
+            cwd: programs.cwd.as_path(),
+            marker: &around.marker,
+            output: self.output.for_task(),
+            settings: &ChildSettings::new(umask, programs.caller.as_ref(), &around.settings),
+        };
+        program::start(step, &with).map(|pid| self.follow(pid))
     }
 
     /// Cuts the task short. `grace` replaces its own.
@@ -232,7 +266,25 @@ impl Run {
 
     /// When `advance` must be called even if no child ends.
     pub fn due(&self) -> Option<Instant> {
-        self.ending.as_ref().map(Ending::due).or(self.deadline)
+        self.ending.as_ref().map(Ending::due).or(self.warning_due()).or(self.deadline)
+    }
+
+    fn warning_due(&self) -> Option<Instant> {
+        let deadline = self.deadline.filter(|_| self.ending.is_none() && self.cleaning.is_none())?;
+        deadline.checked_sub(self.task.warn?.before)
+    }
+
+    /// A setup gets no warning: it has nothing to save, and would only die of the signal.
+    fn warn(&mut self) {
+        let Some(warning) = self.task.warn.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
+        let tree = self.tree();
+        let is_main = |child: &Descendant| self.main.is_none_or(|main| main == child.pid);
+        for child in tree.children(std::process::id() as i32).into_iter().filter(is_main) {
+            for program in user_program::find(&tree, child, warning.signal).programs {
+                program.signal(warning.signal);
+            }
+        }
+        self.outcome.was_warned = true;
     }
 
     /// Reaps what has ended and acts on the rest. Returns the outcome once the tree is empty.
@@ -244,12 +296,16 @@ impl Run {
             let limit =
                 if cleanup.phase == Phase::Release { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
             (self.cleaning, self.deadline) = (Some(cleanup.clone()), Some(Instant::now() + limit));
+            self.pass_output_on();
             let _ = self.spawn(&cleanup, around);
         }
         let waits =
             self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && self.cleaning.is_none();
         if self.ending.is_none() && self.main.is_none() && !waits {
             self.ending = Some(Ending::begin(&self.tree(), self.job, KillMode::Tree, self.task.grace));
+        }
+        if self.warning_due().is_some_and(|due| due <= Instant::now()) {
+            self.warn();
         }
         if self.ending.is_none() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
@@ -323,7 +379,18 @@ impl Run {
 
     fn conclude(&mut self) -> Outcome {
         let _ = self.report_file().map(std::fs::remove_file);
+        self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
+        // The next job may start as soon as the agent hears of this.
+        self.port = None;
         let end = self.end.take().unwrap_or_else(|| End::Unknown { problem: "its exit status was lost".into() });
         Outcome { end, ended_at: clock::wall(), ..self.outcome.clone() }
+    }
+}
+
+/// Makes the folder that this variable names again, if it is gone. Failing that, programs use their default.
+fn restore_folder(env: &mut Environment, name: &str) {
+    let is_gone = |folder: &&Path| folder.is_absolute() && !folder.exists();
+    if env.get(name).map(Path::new).filter(is_gone).is_some_and(|folder| crate::home::create_private(folder).is_err()) {
+        *env = env.without(|other| other == name);
     }
 }

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use super::ending::{Ending, JobGroup};
@@ -31,10 +32,11 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn start(alone: SingleThreaded, handlers: &Handlers, recycling: Recycling) -> io::Result<Self> {
+    pub fn start(alone: SingleThreaded, handlers: &Handlers, recycling: Recycling, umask: Mode) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let pid = alone.fork(|| {
             alone.close_all_but(Some(theirs.as_fd()));
+            nix::sys::stat::umask(umask);
             i32::from(serve(&theirs, handlers, recycling).is_err())
         })?;
         Ok(Self { pid, socket })
@@ -62,7 +64,7 @@ fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::
         sys::unblock_signals()?;
         let (call, log): (Call, Option<OsText>) = protocol::receive(socket)?;
         // A request must still run when the disk is full, if only without a log.
-        if let Some(Ok(log)) = log.map(|path| super::run::open_log(path.as_path())) {
+        if let Some(Ok(log)) = log.map(|path| super::output::open_log(path.as_path(), true)) {
             nix::unistd::dup2_stdout(&log)?;
             nix::unistd::dup2_stderr(&log)?;
         }

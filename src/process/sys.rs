@@ -12,6 +12,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::ForkResult;
 
+use super::inheritance::ChildSettings;
 use crate::model::job::Usage;
 
 /// Proof that this process has one thread, so that a fork of it may do anything.
@@ -87,10 +88,10 @@ pub fn exit_now(code: i32) -> ! {
 pub struct Signals(SignalFd);
 
 impl Signals {
-    /// Takes these signals. SIGPIPE is blocked too, so a closed socket is only an error.
+    /// Takes these signals. PIPE and XFSZ are blocked too, so a closed socket or too large a file is only an error.
     pub fn take(signals: &[Signal]) -> io::Result<Self> {
         let taken: SigSet = signals.iter().copied().collect();
-        (taken | Signal::SIGPIPE).thread_set_mask()?;
+        (taken | Signal::SIGPIPE | Signal::SIGXFSZ).thread_set_mask()?;
         Ok(Self(SignalFd::with_flags(&taken, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?))
     }
 
@@ -156,68 +157,73 @@ pub fn reap() -> Reaped {
     Reaped::Child { pid, status, usage }
 }
 
+/// A program to start.
+pub struct Exec<'a> {
+    pub program: &'a CStr,
+    pub argv: &'a [&'a CStr],
+    pub env: &'a [&'a CStr],
+    pub cwd: &'a CStr,
+    pub output: Option<BorrowedFd<'a>>,
+    pub settings: &'a ChildSettings,
+}
+
 /// What the child of [`spawn`] needs, prepared so that it allocates nothing.
-struct Exec {
-    program: *const c_char,
-    argv: *const *const c_char,
-    env: *const *const c_char,
-    output: Option<RawFd>,
-    unblocked: SigSet,
+struct Child<'a> {
+    exec: &'a Exec<'a>,
+    argv: Vec<*const c_char>,
+    env: Vec<*const c_char>,
     errno: c_int,
 }
 
-/// Starts a program in a session of its own, with no signal blocked.
+/// Starts a program in a session of its own, with no signal blocked. This process stays as it is.
 ///
 /// This is `posix_spawn` less the 128 system calls with which it resets signal handlers. They are
 /// not needed, since a worker has no handler: see [`SingleThreaded::reset_signals`].
-pub fn spawn(
-    _: SingleThreaded,
-    program: &CStr,
-    argv: &[&CStr],
-    env: &[&CStr],
-    output: Option<BorrowedFd<'_>>,
-) -> io::Result<i32> {
-    extern "C" fn child(exec: *mut libc::c_void) -> c_int {
-        // SAFETY: `exec` points to the `Exec` below, which the suspended parent cannot touch.
+pub fn spawn(_: SingleThreaded, exec: &Exec<'_>) -> io::Result<i32> {
+    extern "C" fn start(child: *mut libc::c_void) -> c_int {
+        // SAFETY: `child` points to the `Child` below, which the suspended parent cannot touch.
         // Its pointers are to NUL-terminated strings and null-terminated arrays that outlive
         // the call, and only async-signal-safe functions are called.
         unsafe {
-            let exec = &mut *exec.cast::<Exec>();
-            let redirected = exec.output.is_none_or(|fd| libc::dup2(fd, 1) >= 0 && libc::dup2(fd, 2) >= 0);
-            if redirected && libc::setsid() >= 0 {
-                libc::sigprocmask(libc::SIG_SETMASK, exec.unblocked.as_ref(), std::ptr::null_mut());
-                libc::execve(exec.program, exec.argv, exec.env);
+            let child = &mut *child.cast::<Child<'_>>();
+            let output = child.exec.output.map(|fd| fd.as_raw_fd());
+            let redirected = output.is_none_or(|fd| libc::dup2(fd, 1) >= 0 && libc::dup2(fd, 2) >= 0);
+            if redirected && libc::setsid() >= 0 && libc::chdir(child.exec.cwd.as_ptr()) >= 0 {
+                child.exec.settings.apply();
+                libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), std::ptr::null_mut());
+                libc::execve(child.exec.program.as_ptr(), child.argv.as_ptr(), child.env.as_ptr());
             }
-            exec.errno = Errno::last_raw();
+            child.errno = Errno::last_raw();
             libc::_exit(127)
         }
     }
     let pointers =
         |strings: &[&CStr]| strings.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
-    let (argv, env) = (pointers(argv), pointers(env));
-    let output = output.map(|fd| fd.as_raw_fd());
-    let mut exec = Exec {
-        program: program.as_ptr(),
-        argv: argv.as_ptr(),
-        env: env.as_ptr(),
-        output,
-        unblocked: SigSet::empty(),
-        errno: 0,
-    };
+    let mut child = Child { exec, argv: pointers(exec.argv), env: pointers(exec.env), errno: 0 };
     // Lazy symbol binding may save the whole register file on it.
     let mut stack = Box::<[u128; 2048]>::new_uninit();
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: the child gets the top of an aligned stack of its own, and `CLONE_VFORK` suspends
     // this process's only thread until the child has called `execve` or exited.
-    let pid = unsafe { libc::clone(child, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut exec).cast()) };
+    let pid = unsafe { libc::clone(start, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut child).cast()) };
     if pid < 0 {
         return Err(io::Error::last_os_error());
     }
-    if exec.errno != 0 {
+    if child.errno != 0 {
         let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid), None);
-        return Err(io::Error::from_raw_os_error(exec.errno));
+        return Err(io::Error::from_raw_os_error(child.errno));
     }
     Ok(pid)
+}
+
+/// Undoes `chrt` and `ionice` for this thread, where it may.
+pub fn reset_scheduling() {
+    const IOPRIO_WHO_PROCESS: c_int = 1;
+    // SAFETY: all zeros is a valid `sched_param`, which outlives the call. The other arguments are plain numbers.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_OTHER, MaybeUninit::zeroed().as_ptr());
+        libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, 0);
+    }
 }
 
 /// Points stdin, stdout and stderr at `/dev/null`, so that no caller waits on this process's pipes.

@@ -16,7 +16,7 @@ use super::record::{Record, RecordFile};
 use super::run::{OomCounter, Run, Surroundings};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
-use super::{MARKER, cgroup, identity, program};
+use super::{MARKER, cgroup, identity, inheritance, program};
 use crate::home::{self, Home};
 use crate::model::ids::{WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
@@ -105,7 +105,14 @@ impl<'a> Worker<'a> {
         let marker = CString::new(format!("{MARKER}={name}"))?;
         Ok(Self {
             id,
-            around: Surroundings { alone, marker, cgroup, umask, oom: OomCounter::default() },
+            around: Surroundings {
+                alone,
+                marker,
+                cgroup,
+                umask,
+                settings: inheritance::current(),
+                oom: OomCounter::default(),
+            },
             signals,
             files: files.transpose()?,
             agent: None,
@@ -130,8 +137,12 @@ impl<'a> Worker<'a> {
                 self.runner.as_ref().map(Runner::fd),
                 Some(self.signals.fd()),
                 listener,
+                self.run.as_ref().and_then(Run::output),
             ];
-            let [ordered, answered, signalled, called] = sys::readable(sources, timeout);
+            let [ordered, answered, signalled, called, printed] = sys::readable(sources, timeout);
+            if printed && let Some(run) = &mut self.run {
+                run.pass_output_on();
+            }
             if answered {
                 self.take_answer();
             }
@@ -252,8 +263,8 @@ impl<'a> Worker<'a> {
             return Ok(runner.pid);
         }
         self.end_runner();
-        umask(self.around.umask);
-        let runner = self.runner.insert(Runner::start(self.around.alone, self.handlers, self.recycling)?);
+        let runner =
+            self.runner.insert(Runner::start(self.around.alone, self.handlers, self.recycling, self.around.umask)?);
         runner.call(call, task.log.as_ref()).map(|()| runner.pid)
     }
 

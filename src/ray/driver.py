@@ -191,11 +191,15 @@ class Driver:
         self.report: Json = {"phase": "Place"}
         self.state: Json = {}
         self.actors: dict[int, Any] = {}
-        # Ray's own chatter is kept out of the job's log.
-        log = os.open(text(plan["log"]), os.O_WRONLY | os.O_APPEND) if plan.get("log") else os.dup(1)
-        self.log = os.fdopen(log, "wb", buffering=0)
+        # Ray's own chatter is kept out of the job's log. `settle` may run after the job's worker, and its pipe, are gone.
+        log = os.open(text(plan["log"]), os.O_WRONLY | os.O_APPEND) if sys.argv[1] == "settle" else os.dup(1)
+        self.log = os.fdopen(log, "wb")
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+    def say(self, data: bytes) -> None:
+        self.log.write(data)
+        self.log.flush()
 
     def connect(self) -> None:
         address = self.plan["address"]
@@ -240,7 +244,7 @@ class Driver:
 
     def conclude(self, failure: Failure | None) -> None:
         if "report" not in self.plan:
-            self.log.write(str(failure or "").encode())
+            self.say(str(failure or "").encode())
         else:
             ranks = self.state.get("ranks", [])
             if ranks:
@@ -270,14 +274,14 @@ class Driver:
         self.connect()
         nodes = [{"name": node["NodeManagerAddress"], "resources": node["Resources"]} for node in self.nodes]
         has_operator = "RAY_CLUSTER_NAME" in os.environ
-        self.log.write(json.dumps({"nodes": nodes, "pools": list(node_types()), "has_operator": has_operator}).encode())
+        self.say(json.dumps({"nodes": nodes, "pools": list(node_types()), "has_operator": has_operator}).encode())
 
     def claim(self) -> None:
         """Takes a local job's GPUs from Ray, if Ray counts any here."""
         try:
             self.connect()
         except ConnectionError as error:
-            self.log.write(f"headlet: {error}; taking this machine's GPUs to be unused by Ray\n".encode())
+            self.say(f"headlet: {error}; taking this machine's GPUs to be unused by Ray\n".encode())
             return
         wanted, counted = self.plan["gpus"], self.head["Resources"].get("GPU", 0)
         if 0 < counted < wanted:
@@ -370,7 +374,7 @@ class Driver:
         rest = lines.pop() if is_open and not news["gone"] else b""
         if lines and not lines[-1].endswith(b"\n"):
             lines[-1] += b"\n"
-        self.log.write(b"".join(b"[rank %d] %s" % (rank["rank"], line) for line in lines))
+        self.say(b"".join(b"[rank %d] %s" % (rank["rank"], line) for line in lines))
         if data:
             rank.update(offset=rank["offset"] + len(news["data"]), rest=rest.decode("latin-1"))
             self.write("state", self.state)

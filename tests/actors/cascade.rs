@@ -27,6 +27,8 @@ fn facade(rig: &Rig, cancel: Recipient<CancelJob>) -> Addr<Facade> {
         requests: nobody(),
         autostop: nobody(),
         services: nobody(),
+        ceiling: Default::default(),
+        kill_mode: Default::default(),
         ray: None,
         survey: Default::default(),
         history: nobody(),

@@ -89,6 +89,7 @@ fn an_agent_that_is_out_of_processes_still_answers_and_cancels_and_recovers() {
     starved.into_iter().for_each(|process| limit(&sandbox, process, "nproc=1"));
     let queued = sandbox.submit(&["-c", "echo ran >> runs"]);
     sandbox.await_job(&queued, |job| job["reason"].as_str().is_some_and(|reason| reason.contains("trying again")));
+    sandbox.await_log(&running, "up\n");
     assert_eq!(sandbox.headlet(&["logs", &running, "--tail", "1"]).ok(), "up\n");
     sandbox.headlet(&["cancel", &running]).ok();
     job.assert_gone();

@@ -10,8 +10,7 @@ fn oversized_jobs_are_refused() {
     sandbox.write("aliases.yaml", format!("_a0: &a0 [x]\n{bomb}run: x\n"));
     sandbox.write("deep.yaml", format!("run: {}", "[".repeat(100_000)));
     sandbox.write("large.yaml", format!("run: x\n#{}", " ".repeat(2 << 20)));
-    sandbox.write("script.yaml", format!("run: {}", "x".repeat(200_000)));
-    for file in ["aliases.yaml", "deep.yaml", "large.yaml", "script.yaml"] {
+    for file in ["aliases.yaml", "deep.yaml", "large.yaml"] {
         sandbox.headlet(&["submit", file]).refused(&[file]);
     }
     sandbox.headlet(&["submit", "--name", &"n".repeat(300), "--", "true"]).refused(&["limit is 256"]);

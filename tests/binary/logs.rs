@@ -29,7 +29,11 @@ fn each_frame_of_a_progress_bar_reaches_the_follower() {
 #[test]
 fn a_follower_misses_nothing_of_a_log_that_was_truncated_and_has_grown_again() {
     let sandbox = Sandbox::new();
-    let run = sandbox.start(&["run", "-c", "echo short; fixture await go; echo a longer message > /dev/stderr"]);
+    let run = sandbox.start(&[
+        "run",
+        "-c",
+        "echo short; fixture await go; echo a longer message >$HEADLET_HOME/logs/0/1.log",
+    ]);
     run.await_output("short\n");
     sandbox.release("go");
     assert_eq!(run.finish().ok(), "short\na longer message\n");
@@ -73,8 +77,8 @@ fn tail_counts_lines_from_the_end() {
 #[test]
 fn following_can_start_from_the_tail() {
     let sandbox = Sandbox::new();
-    let id = sandbox.submit(&["-c", "seq 3; touch wrote; fixture await go; echo 4"]);
-    sandbox.await_file("wrote");
+    let id = sandbox.submit(&["-c", "seq 3; fixture await go; echo 4"]);
+    sandbox.await_log(&id, "1\n2\n3\n");
     let follower = sandbox.start(&["logs", &id, "--follow", "--tail", "1"]);
     follower.await_output("3\n");
     sandbox.release("go");

@@ -120,4 +120,6 @@ fn a_pools_workers_leave_out_its_run() {
         assert_contains(&sandbox.headlet(&["pool", "apply", "pool.yaml", "--name", "p"]).exits(0).stderr, "`run`");
         assert_eq!(sandbox.headlet(&["run", "--pool", "p", "--", "ls"]).ok(), "pool.yaml\nprepared\n");
     }
+    sandbox.headlet(&["run", "--pool", "p", "pool.yaml"]).ok();
+    assert!(sandbox.exists("ran"));
 }

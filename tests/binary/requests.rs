@@ -37,7 +37,7 @@ fn a_request_can_be_listed_read_and_cancelled() {
     let callback = start_lingering_callback(&sandbox, "echo working");
     let id = await_request(&sandbox, "jobs.callback", "running");
     assert_contains(&sandbox.headlet(&["requests"]).ok(), &id);
-    assert_eq!(sandbox.headlet(&["requests", "logs", &id]).ok(), "working\n");
+    eventually("its log", || sandbox.headlet(&["requests", "logs", &id]).ok() == "working\n");
     sandbox.headlet(&["requests", "cancel", &id]).ok();
     callback.assert_gone();
     assert_eq!(await_request(&sandbox, "jobs.callback", "cancelled"), id);

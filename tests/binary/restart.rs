@@ -163,7 +163,7 @@ fn a_job_with_retries_runs_again_after_a_reboot() {
     sandbox.process("main");
     sandbox.reboot();
     assert_eq!(column(&sandbox.wait(&id)["attempts"], "state"), ["lost", "succeeded"]);
-    assert_eq!(sandbox.log(&id), "1\n2\n");
+    sandbox.await_log(&id, "1\n2\n");
 }
 
 #[test]

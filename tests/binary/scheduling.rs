@@ -131,7 +131,7 @@ fn detected_capacity_respects_affinity() {
     let mut sandbox = Sandbox::new().without("HEADLET_CPUS");
     let allowed = procfs::process::Process::myself().unwrap().status().unwrap().cpus_allowed_list.unwrap();
     sandbox.wrap(["taskset", "--cpu-list", &allowed[0].0.to_string()]);
-    sandbox.ensure_agent();
+    sandbox.start_agent(&[]);
     assert!(sandbox.info()["capacity"]["cpus"].as_f64() <= Some(1.0));
 }
 

@@ -63,14 +63,9 @@ fn thousands_of_jobs_leak_no_descriptors() {
 
 #[test]
 fn a_full_disk_refuses_submits_and_is_recovered_from_without_a_restart() {
-    require!(namespaces(&["--mount"]));
-    let mut sandbox = Sandbox::new();
-    let mount =
-        "mkdir $HEADLET_HOME && mount -t tmpfs -o size=4m,mode=700 tmpfs $HEADLET_HOME && exec fixture linger disk";
-    let holder = sandbox.keep(sandbox.spawn(sandbox.command("unshare").args(["--mount", "sh", "-c", mount])));
-    sandbox.process("disk");
-    sandbox.wrap(["nsenter", "--target", &holder.pid.to_string(), "--mount", "--wd"]);
-    let id = sandbox.submit(&["-c", "fixture await go; yes | head -c 8M; fixture linger main"]);
+    let sandbox = require!(Sandbox::new().with_small_disk("4m"));
+    let fill = "fixture await go; yes | head -c 8M >$HEADLET_HOME/filler; fixture linger main";
+    let id = sandbox.submit(&["--cleanup", "rm $HEADLET_HOME/filler", "-c", fill]);
     let agent = sandbox.agent();
     sandbox.release("go");
     let main = sandbox.process("main");

@@ -130,7 +130,7 @@ fn a_finished_tasks_log_is_complete_while_the_next_task_runs() {
     let id = sandbox.submit(&["--grace", "1h", "task.yaml"]);
     let main = sandbox.process("main");
     assert_eq!(sandbox.headlet(&["logs", "1.0", "--follow"]).ok(), "one\n");
-    assert_eq!(sandbox.log(&id), "one\ntwo\n");
+    sandbox.await_log(&id, "one\ntwo\n");
 
     sandbox.kill_agent();
     sandbox.headlet(&["cancel", &id]).ok();

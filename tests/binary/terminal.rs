@@ -26,6 +26,40 @@ fn tables_fit_the_window_and_have_colour_only_where_it_is_wanted() {
 }
 
 #[test]
+fn attempts_are_told_apart_on_a_terminal_only() {
+    let sandbox = Sandbox::new();
+    require!(sandbox.shell("command -v script").status.success().then_some(()).ok_or("script"));
+    let job = r#"--retries 2 --retry-delay 0 -c 'printf "try $HEADLET_ATTEMPT"; [ $HEADLET_ATTEMPT = 3 ]'"#;
+    let shown = |command: &str| on_terminal(&sandbox, command).finish().ok().replace('\r', "");
+    let later = |id: &str| {
+        let retry =
+            |n: u32| format!("\n--- job {id}, attempt {n} (attempt {}: exited with code 1) ---\ntry {n}", n - 1);
+        format!("try 1{}{}", retry(2), retry(3))
+    };
+    let live = shown(&format!("headlet run {job}"));
+    assert!(live.ends_with(&later("1")), "{live}");
+    assert_eq!(shown("headlet logs 1"), format!("--- job 1, attempt 1 ---\n{}", later("1")));
+    assert_eq!(shown("headlet logs 1 --attempt 2"), "try 2");
+    assert_eq!(sandbox.log("1"), "try 1try 2try 3");
+    let array = shown(&format!("headlet run --array 4,5 {job}"));
+    assert!(array.contains(&later("2.4")) && array.ends_with(&later("2.5")), "{array}");
+    assert_eq!(shown("headlet run -- echo once"), "once\n");
+}
+
+#[test]
+fn a_tail_on_a_terminal_shows_a_progress_bars_last_frame() {
+    let sandbox = Sandbox::new();
+    require!(sandbox.shell("command -v script").status.success().then_some(()).ok_or("script"));
+    let frames =
+        sandbox.headlet(&["run", "-c", r"echo begun; seq -f 'step %g' 200000 | tr '\n' '\r'; printf '\ndone\n'"]).ok();
+    for follow in ["", "--follow"] {
+        let shown = on_terminal(&sandbox, &format!("headlet logs 1 --tail 5 {follow}")).finish().ok();
+        assert_eq!(shown.replace('\r', ""), "begun\nstep 200000\ndone\n");
+    }
+    assert!(sandbox.headlet(&["logs", "1", "--tail", "5"]).ok() == frames);
+}
+
+#[test]
 fn a_wait_shows_an_arrays_progress_and_a_watch_each_change() {
     let sandbox = Sandbox::new();
     require!(sandbox.shell("command -v script").status.success().then_some(()).ok_or("script"));
@@ -54,7 +88,8 @@ fn a_name_works_wherever_an_id_does_unless_it_is_ambiguous() {
         "echo $HEADLET_ARRAY_INDEX; fixture linger $HEADLET_ARRAY_INDEX; :",
     ]);
     let child = sandbox.process("2");
-    assert_eq!((sandbox.status("train")["id"].to_string(), sandbox.log("train.2")), (id, "2\n".into()));
+    assert_eq!(sandbox.status("train")["id"].to_string(), id);
+    sandbox.await_log("train.2", "2\n");
     assert_contains(&sandbox.headlet(&["status", "train.2"]).ok(), &format!("  {} fixture linger 2", child.pid));
     sandbox.headlet(&["priority", "train", "3"]).ok();
     let second = sandbox.submit(&["--name", "train", "--after", "train", "--", "true"]);

@@ -37,6 +37,7 @@ impl Routes {
         }
         let mut notes = self.place_gangs(&mut spec).await?;
         notes.extend(admission::notes(&spec, &self.capacity));
+        notes.extend(spec.caller.iter().flat_map(|caller| caller.shortfalls(&self.ceiling)));
 
         let mut copied = None;
         let has_files = spec.tasks.iter().any(|task| task.workdir.is_some() || !task.mounts.is_empty());
@@ -47,7 +48,7 @@ impl Routes {
             {
                 return Ok(Submitted { id, notes });
             }
-            (spec, copied) = self.copy_files_noting(spec, &mut notes).await?;
+            (spec, copied) = self.copy_files(spec, &mut notes).await?;
         }
         let snapshot = copied.clone().or(inherited);
         let mut directories: Vec<_> = spec.tasks.iter().filter_map(|task| task.cwd.as_ref()).collect();
@@ -80,8 +81,12 @@ impl Routes {
 
     pub(super) async fn vet(&self, mut spec: JobSpec) -> Result<JobSpec> {
         admission::separate_secrets(&mut spec);
-        let steering = std::mem::take(&mut spec.steering);
-        let spec = JobSpec { steering, ..self.review_job(spec).await? };
+        if spec.steering.is_unused() {
+            admission::apply_kill_mode(&mut spec, self.kill_mode);
+        }
+        // These are no part of what a user asks for, so they are not the policy's to change.
+        let (steering, caller) = (std::mem::take(&mut spec.steering), spec.caller.take());
+        let spec = JobSpec { steering, caller, ..self.review_job(spec).await? };
         admission::validate(&spec).map(|()| spec)
     }
 
@@ -103,11 +108,7 @@ impl Routes {
         Ok(spec)
     }
 
-    pub(super) async fn copy_files(&self, spec: JobSpec) -> Result<(JobSpec, Option<OsText>)> {
-        self.copy_files_noting(spec, &mut Vec::new()).await
-    }
-
-    async fn copy_files_noting(&self, spec: JobSpec, notes: &mut Vec<String>) -> Result<(JobSpec, Option<OsText>)> {
+    pub(super) async fn copy_files(&self, spec: JobSpec, notes: &mut Vec<String>) -> Result<(JobSpec, Option<OsText>)> {
         let root = self.home.snapshots().join(random::ordered_name());
         let (wanted, place) = (spec.clone(), root.clone());
         let planned = unblock(move || snapshot::plan(&wanted, &place)).await?;

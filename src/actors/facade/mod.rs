@@ -29,6 +29,7 @@ use super::{Reply, ask, watched};
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::caller::Ceiling;
 use crate::model::calls::Submitted;
 use crate::model::fit::Cluster;
 use crate::model::gang::RayLink;
@@ -40,7 +41,7 @@ use crate::model::plan::Cancel;
 use crate::model::rerun::Rerun;
 use crate::model::resources::Capacity;
 use crate::model::service::{ServiceSpec, ServiceStatus};
-use crate::model::spec::JobSpec;
+use crate::model::spec::{JobSpec, KillMode};
 use crate::model::task::{Call, Work};
 
 /// actix's mailbox capacity bounds nothing that is sent with `do_send`, so this does.
@@ -115,6 +116,9 @@ pub struct Routes {
     pub view: Arc<View>,
     pub home: Home,
     pub capacity: Capacity,
+    pub ceiling: Ceiling,
+    /// For jobs that choose none.
+    pub kill_mode: KillMode,
     pub ray: Option<RayLink>,
     /// What the Ray cluster last said that it has, and when.
     pub survey: RefCell<Option<(Instant, Cluster)>>,

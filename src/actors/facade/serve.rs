@@ -21,11 +21,11 @@ impl Routes {
         (spec.replica.autostop, spec.replica.hooks) = (None, Vec::new());
         let checked = Box::new(spec.clone());
         ask(&self.services, |reply| ServiceOrder::Check { name: name.clone(), spec: checked, intent, reply }).await?;
-        let (replica, snapshot) = self.copy_files(spec.replica).await?;
+        let (replica, snapshot) = self.copy_files(spec.replica, &mut Vec::new()).await?;
         let version = Version { spec: ServiceSpec { replica, ..spec }.into(), snapshot: snapshot.clone() };
         let deployed = ask(&self.services, |reply| ServiceOrder::Deploy { name, version, intent, reply }).await;
         if let (Err(Error::Invalid { .. } | Error::UnknownService { .. }), Some(root)) = (&deployed, snapshot) {
-            let _ = unblock(move || std::fs::remove_dir_all(root.as_path())).await;
+            let _ = unblock(move || crate::snapshot::remove(root.as_path())).await;
         }
         deployed
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 
-use crate::cli::job_args::{Reservation, Variables, callers_umask, wrong_command};
+use crate::cli::job_args::{Reservation, Variables, log_limit, wrong_command};
 use crate::cli::output::{self, Outcome, note};
 use crate::cli::session::Session;
 use crate::error::{Error, Result};
@@ -28,6 +28,9 @@ pub struct Options {
     /// The time between TERM and KILL for a replica [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     grace: Option<Duration>,
+    /// Keep only the newest part of each replica's log [default: 100MB]
+    #[arg(long, value_name = "SIZE", value_parser = log_limit)]
+    log_limit: Option<u64>,
     /// Return at once, without waiting for the replicas
     #[arg(long, alias = "detach")]
     no_wait: bool,
@@ -56,7 +59,7 @@ impl Options {
         spec.replica =
             self.reservation.apply(spec.replica).cwd(options.base_dir).idempotency_key(random::ordered_name());
         spec.replica = self.grace.into_iter().fold(spec.replica, crate::JobSpec::grace);
-        spec.replica.umask = Some(callers_umask());
+        spec.replica = spec.replica.each_task(|task| task.log_limit = self.log_limit);
         Ok(spec)
     }
 }
@@ -90,10 +93,11 @@ pub async fn apply(session: &Session, file: &Path, name: Option<String>, options
 async fn deploy(
     session: &Session,
     name: &str,
-    spec: ServiceSpec,
+    mut spec: ServiceSpec,
     mode: Option<UpdateMode>,
     options: &Options,
 ) -> Outcome {
+    spec.replica.umask = Some(session.umask);
     let begin = async |client: crate::Client| match mode {
         Some(mode) => client.update_service(name, spec.clone(), mode).await,
         None => client.serve(name, spec.clone()).await,

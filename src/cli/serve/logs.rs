@@ -7,7 +7,7 @@ use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
-use crate::cli::logs::copy;
+use crate::cli::logs::{copy, print};
 use crate::cli::output::{self, Failure, Outcome};
 use crate::cli::session::Session;
 use crate::{Error, JobId, LogQuery, ServiceStatus};
@@ -42,7 +42,7 @@ pub async fn run(session: &Session, Args { name, replica, follow, tail }: Args) 
             ))
         };
         let (_, job) = known.find(|(id, _)| *id == wanted).ok_or_else(unknown)?;
-        return copy(session, job.into(), query, output::write).await.map(|_| 0);
+        return print(session, job.into(), query).await.map(|_| 0);
     }
     if !follow {
         for (id, job) in known {

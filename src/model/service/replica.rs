@@ -11,6 +11,10 @@ use crate::model::job::{Job, JobState, SERVICE_LABEL};
 use crate::model::named_enum;
 use crate::model::spec::{Command, JobSpec, RetryPolicy};
 use crate::model::time::{Now, Timestamp, brief};
+use crate::model::units::MIB;
+
+/// A replica never ends, so neither would its log's growth.
+const DEFAULT_LOG_LIMIT: u64 = 100 * MIB;
 
 /// A replica that is not ready is asked sooner the shorter it has been so, between these.
 const EAGER_PROBES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
@@ -237,6 +241,7 @@ impl Service {
         job.steering.is_endless = true;
         Some(job.each_task(|task| {
             task.retry = RetryPolicy::default();
+            task.log_limit.get_or_insert(DEFAULT_LOG_LIMIT);
             task.run.get_or_insert_with(|| Command::Argv(vec!["sleep".into(), i32::MAX.to_string().into()]));
         }))
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{all, amount, bytes, each, proto, word_or_default};
 use crate::error::{Error, Result};
+use crate::model::caller::{Limit, ProcessSettings};
 use crate::model::environment::Environment;
 use crate::model::resources::Resources;
 use crate::model::spec::{Command, DEFAULT_GRACE, JobSpec, Layout, Mount, RetryPolicy, TaskSpec, Workdir};
@@ -34,6 +35,7 @@ impl From<JobSpec> for proto::JobSpec {
             autostop: spec.autostop.map(Into::into),
             hooks: each(spec.hooks),
             pool: spec.pool,
+            caller: spec.caller.map(Into::into),
         }
     }
 }
@@ -62,6 +64,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             autostop: spec.autostop.map(TryInto::try_into).transpose()?,
             hooks: all(spec.hooks)?,
             pool: spec.pool,
+            caller: spec.caller.map(TryInto::try_into).transpose()?,
             steering: Default::default(),
         })
     }
@@ -69,6 +72,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
 
 impl From<TaskSpec> for proto::TaskSpec {
     fn from(task: TaskSpec) -> Self {
+        let kill_mode = task.chosen_kill_mode().map(|mode| mode.to_string());
         let (shell, argv) = match task.run {
             Some(Command::Shell(script)) => (Some(bytes(script)), Vec::new()),
             Some(Command::Argv(argv)) => (None, argv.into_iter().map(bytes).collect()),
@@ -99,11 +103,14 @@ impl From<TaskSpec> for proto::TaskSpec {
             resources: std::iter::once(task.resources).chain(task.fallbacks).map(Into::into).collect(),
             timeout_us: task.timeout.map(micros),
             grace_us: Some(micros(task.grace)),
-            kill_mode: Some(task.kill_mode.to_string()),
+            kill_mode,
+            warn: task.warn.map(|warning| warning.to_string()),
+            log_limit: task.log_limit,
             leftovers: Some(task.leftovers.to_string()),
             retries: task.retry.retries,
             retry_delay_us: Some(micros(task.retry.delay)),
             retry_only_on: task.retry.only_on,
+            retry_only_on_timeout: task.retry.only_on_timeout,
             retry_always_on: task.retry.always_on,
             nodes: Some(task.nodes),
             auxiliary_us: task.auxiliary.map(micros),
@@ -152,17 +159,38 @@ impl TryFrom<proto::TaskSpec> for TaskSpec {
             fallbacks: choices.collect(),
             timeout: task.timeout_us.map(Duration::from_micros),
             grace: task.grace_us.map_or(DEFAULT_GRACE, Duration::from_micros),
+            has_chosen_kill_mode: task.kill_mode.is_some(),
             kill_mode: word_or_default(task.kill_mode)?,
+            warn: task.warn.map(|warning| warning.parse()).transpose()?,
+            log_limit: task.log_limit,
             leftovers: word_or_default(task.leftovers)?,
             retry: RetryPolicy {
                 retries: task.retries,
                 delay,
                 only_on: task.retry_only_on,
+                only_on_timeout: task.retry_only_on_timeout,
                 always_on: task.retry_always_on,
             },
             nodes: task.nodes.unwrap_or(1),
             auxiliary: task.auxiliary_us.map(Duration::from_micros),
         })
+    }
+}
+
+impl From<ProcessSettings> for proto::ProcessSettings {
+    fn from(ProcessSettings { niceness, limits, cores }: ProcessSettings) -> Self {
+        let limits =
+            limits.into_iter().map(|(name, Limit { soft, hard })| (name.to_string(), proto::Limit { soft, hard }));
+        Self { niceness, limits: limits.collect(), cores }
+    }
+}
+
+impl TryFrom<proto::ProcessSettings> for ProcessSettings {
+    type Error = Error;
+
+    fn try_from(proto::ProcessSettings { niceness, limits, cores }: proto::ProcessSettings) -> Result<Self> {
+        let limit = |(name, proto::Limit { soft, hard }): (String, _)| Ok((name.parse()?, Limit { soft, hard }));
+        Ok(Self { niceness, limits: limits.into_iter().map(limit).collect::<Result<_>>()?, cores })
     }
 }
 

@@ -2,12 +2,15 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <grp.h>
+#include <netinet/in.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -48,6 +51,30 @@ static void chain(const char *name) {
     }
 }
 
+/* Like a trainer, it needs one more batch from its loader before it can save. The loader, a child in
+ * its group, dies of any signal. It prints the signal, and appends a line to NAME.saved. */
+static void train(const char *name) {
+    int ends[2], signal_number;
+    char batch = 'x', path[4096];
+    check(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "socketpair");
+    if (fork() == 0) {
+        close(ends[0]);
+        _exit(read(ends[1], &batch, 1) != 1 || write(ends[1], &batch, 1) != 1);
+    }
+    close(ends[1]);
+    sigset_t handled;
+    sigemptyset(&handled), sigaddset(&handled, SIGTERM), sigaddset(&handled, SIGUSR1);
+    sigprocmask(SIG_BLOCK, &handled, NULL);
+    announce(name);
+    alarm(LIFETIME);
+    sigwait(&handled, &signal_number);
+    check(write(ends[0], &batch, 1) == 1 && read(ends[0], &batch, 1) == 1, "the loader");
+    wait(NULL);
+    dprintf(1, "saving on %d\n", signal_number);
+    snprintf(path, sizeof path, "%s.saved", name);
+    dprintf(open(path, O_WRONLY | O_CREAT | O_APPEND, 0644), "saved\n");
+}
+
 int main(int argc, char **argv) {
     if (argc < 2) return 2;
     const char *mode = argv[1], *argument = argc > 2 ? argv[2] : "";
@@ -57,6 +84,8 @@ int main(int argc, char **argv) {
     } else if (!strcmp(mode, "await")) { /* FILE: stays until it exists */
         for (time_t end = time(NULL) + LIFETIME; access(argument, F_OK) != 0; usleep(10000))
             if (time(NULL) > end) return 98;
+    } else if (!strcmp(mode, "train")) { /* NAME */
+        train(argument);
     } else if (!strcmp(mode, "chain")) { /* NAME */
         chain(argument);
     } else if (!strcmp(mode, "touch-memory")) { /* MEBIBYTES */
@@ -76,6 +105,11 @@ int main(int argc, char **argv) {
         strncpy(address.sun_path, argument, sizeof address.sun_path - 1);
         check(connect(fd, (void *)&address, sizeof address) == 0, "connect");
         printf("%zd\n", read(fd, &address, sizeof address));
+    } else if (!strcmp(mode, "occupy") && argc > 3) { /* PORT PROGRAM... */
+        struct sockaddr_in address = {AF_INET, htons(atoi(argument))};
+        int fd = socket(AF_INET, SOCK_STREAM, 0);
+        check(bind(fd, (void *)&address, sizeof address) == 0 && listen(fd, 1) == 0, "listen");
+        check(execvp(argv[3], argv + 3) == 0, argv[3]);
     } else if (!strcmp(mode, "join") && argc > 3) { /* CGROUP_PROCS PROGRAM... */
         write_pid(argument);
         check(execvp(argv[3], argv + 3) == 0, argv[3]);

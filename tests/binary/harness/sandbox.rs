@@ -97,6 +97,18 @@ impl Sandbox {
         self
     }
 
+    /// Puts the state directory on a disk of this size, in a mount namespace of its own.
+    pub fn with_small_disk(mut self, size: &str) -> Result<Self, String> {
+        super::namespaces(&["--mount"])?;
+        let mount = format!(
+            "mkdir $HEADLET_HOME && mount -t tmpfs -o size={size},mode=700 tmpfs $HEADLET_HOME && exec fixture linger disk"
+        );
+        let holder = self.keep(self.spawn(self.command("unshare").args(["--mount", "sh", "-c", &mount])));
+        self.process("disk");
+        self.wrap(["nsenter", "--target", &holder.pid.to_string(), "--mount", "--wd"]);
+        Ok(self)
+    }
+
     /// Runs all later commands through this one.
     pub fn wrap(&mut self, words: impl IntoIterator<Item = impl Into<OsString>>) {
         self.wrapper.extend(words.into_iter().map(Into::into));
@@ -255,6 +267,13 @@ impl Sandbox {
     #[track_caller]
     pub fn log(&self, id: &str) -> String {
         self.headlet(&["logs", id]).ok()
+    }
+
+    /// Waits until the log is exactly this. A running job's output takes a moment to get there.
+    #[track_caller]
+    pub fn await_log(&self, id: &str, expected: &str) {
+        poll(|| (self.log(id).len() >= expected.len()).then_some(()));
+        assert_eq!(self.log(id), expected);
     }
 
     #[track_caller]

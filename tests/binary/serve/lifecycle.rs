@@ -7,7 +7,7 @@ use super::*;
 fn down_leaves_no_process_and_no_open_port() {
     let sandbox = Sandbox::new();
     let address = up(&sandbox, "a", "replicas: 2");
-    assert_eq!(sandbox.headlet(&["serve", "logs", "s"]).ok(), "[1] a is up\n[2] a is up\n");
+    eventually("both logs", || sandbox.headlet(&["serve", "logs", "s"]).ok() == "[1] a is up\n[2] a is up\n");
     let follower = sandbox.start(&["serve", "logs", "s", "--follow", "--tail", "0"]);
     eventually("the follower", || follower.process().open_files() > 3);
     let processes =

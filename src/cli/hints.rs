@@ -1,0 +1,73 @@
+//! Help for a command line that leaves out the `--` before its program.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::CommandFactory;
+use clap::error::ErrorKind;
+use nix::unistd::{AccessFlags, access};
+
+use super::Cli;
+use crate::model::text::shell_word;
+
+/// clap takes a program's own flags for headlet's, and its advice for those would mislead.
+pub fn with_likely_meaning(error: clap::Error) -> clap::Error {
+    match error.use_stderr().then(meant_a_program).flatten() {
+        Some(hint) => clap::Error::raw(ErrorKind::UnknownArgument, hint + "\n"),
+        None => error,
+    }
+}
+
+/// For a `run` or a `submit` that was refused: the command to give, if its file looks like a program.
+pub fn meant_a_program() -> Option<String> {
+    let words: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let (ours, program) = words.split_at(first_operand(&words)?);
+    let name = Path::new(program.first()?);
+    let way_to_run = match name.extension().and_then(|extension| extension.to_str()) {
+        Some("yaml" | "yml") => return None,
+        _ if program.len() == 1 && !name.exists() && name.to_string_lossy().contains(' ') => "-c ",
+        _ if is_on_path(name) => "-- ",
+        Some("py") => "-- python ",
+        Some("sh" | "bash") => "-- bash ",
+        _ if is_executable(name) && name.components().count() == 1 => "-- ./",
+        _ if is_executable(name) || !name.exists() => "-- ",
+        _ => return None,
+    };
+    let join = |words: &[OsString]| {
+        let words = words.iter().filter(|word| *word != "--").map(|word| shell_word(word.display()));
+        words.collect::<Vec<_>>().join(" ")
+    };
+    Some(format!(
+        "{} is not a task file; to run a program, put `--` before it: headlet {} {way_to_run}{}",
+        shell_word(name.display()),
+        join(ours),
+        join(program)
+    ))
+}
+
+/// Where the first word is that is neither one of headlet's flags nor a flag's value.
+fn first_operand(words: &[OsString]) -> Option<usize> {
+    let mut cli = Cli::command();
+    cli.build();
+    let command = cli.find_subcommand(words.first().filter(|name| *name == "run" || *name == "submit")?)?;
+    let mut position = 1;
+    loop {
+        let word = words.get(position)?.to_string_lossy();
+        if !word.starts_with('-') {
+            return Some(position);
+        }
+        // `-c` and `--` are not among these, and with either of them the mistake is another.
+        let name = word.strip_prefix("--")?.split('=').next();
+        let flag = command.get_arguments().find(|flag| flag.get_long().is_some_and(|long| Some(long) == name))?;
+        position += if flag.get_action().takes_values() && !word.contains('=') { 2 } else { 1 };
+    }
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+fn is_on_path(name: &Path) -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    name.components().count() == 1 && std::env::split_paths(&folders).any(|folder| is_executable(&folder.join(name)))
+}

@@ -1,0 +1,165 @@
+//! A log as a person reads it: with its attempts told apart, and a tail without old frames.
+
+use std::time::Duration;
+
+use super::logs::copy_parts;
+use super::output::{self, Failure};
+use super::queue;
+use super::session::Session;
+use crate::logs::PIECE;
+use crate::model::text::printable;
+use crate::{Job, JobKind, JobRef, Listing, LogQuery};
+
+/// How long output waits to learn which attempt it is from, should the agent be slow.
+const ATTEMPT_PATIENCE: Duration = Duration::from_millis(500);
+const ATTEMPT_POLL: Duration = Duration::from_millis(2);
+/// A longer line is shown as it comes.
+const LONGEST_FRAME: usize = 64 * 1024;
+
+/// Returns how the job ended, if it was followed.
+pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Option<Job>, Failure> {
+    let job = session.call(async |client| client.job(id).await).await?;
+    let mut screen = Screen { is_mid_line: false, frames: query.tail.map(|_| LastFrames::default()) };
+    if job.kind == JobKind::Single || query.tail.is_some() || query.attempt.is_some() {
+        return show_one(session, job, query, &mut screen).await;
+    }
+    // Each member has attempts of its own.
+    let mut listing = Listing::members(id.id);
+    loop {
+        let (members, has_more) = queue::list(session, listing.clone(), 100, |member| member).await?;
+        listing.after = members.last().map(Job::reference);
+        for member in members {
+            if member.started_at.is_some() || (query.follow && !member.state.is_final()) {
+                show_one(session, member, query, &mut screen).await?;
+            }
+        }
+        match (has_more, query.follow) {
+            (true, _) => {}
+            (false, true) => return Ok(Some(session.wait(async |client| client.wait(id).await).await?)),
+            (false, false) => return Ok(None),
+        }
+    }
+}
+
+async fn show_one(
+    session: &Session,
+    mut job: Job,
+    query: LogQuery,
+    screen: &mut Screen,
+) -> Result<Option<Job>, Failure> {
+    let id = job.reference();
+    let has_headings = job.kind == JobKind::Single && query.attempt.is_none();
+    let mut attempts_shown = None;
+    let show_part = async |offset: u64, bytes: &[u8]| {
+        if has_headings && !job.state.is_final() {
+            let _ = tokio::time::timeout(ATTEMPT_PATIENCE, refresh(session, &mut job)).await;
+        }
+        let starts = job.attempts.iter().map(|attempt| attempt.log_offset).filter(|_| has_headings);
+        // A tail begins in the middle of an attempt, and says nothing of those before it.
+        let first = *attempts_shown.get_or_insert_with(|| match query.tail {
+            Some(_) => {
+                starts.clone().filter(|start| start.is_none_or(|start| start <= offset)).count().saturating_sub(1)
+            }
+            None => 0,
+        });
+        let mut shown = 0;
+        for (position, start) in starts.enumerate().skip(first) {
+            let Some(start) = start.map(|start| start.saturating_sub(offset) as usize) else { continue };
+            if start >= bytes.len() {
+                break;
+            }
+            screen.write(&bytes[shown..start.max(shown)])?;
+            shown = start.max(shown);
+            if job.attempts.len() > 1 {
+                screen.heading(&heading(&job, position))?;
+            }
+            attempts_shown = Some(position + 1);
+        }
+        screen.write(&bytes[shown..])?;
+        // After a full piece, more is on its way.
+        if query.follow && (bytes.len() as u64) < PIECE { screen.flush() } else { Ok(()) }
+    };
+    let ended = copy_parts(session, id, query, show_part).await?;
+    screen.flush().map(|()| ended)
+}
+
+/// Returns once it is known where the latest attempt begins, which the agent hears a moment after its
+/// first output. While there is no agent, no attempt begins.
+async fn refresh(session: &Session, job: &mut Job) -> Option<()> {
+    loop {
+        *job = session.connected()?.job(job.reference()).await.ok()?;
+        if job.attempts.last().is_none_or(|last| last.log_offset.is_some() || last.state.is_final()) {
+            return Some(());
+        }
+        tokio::time::sleep(ATTEMPT_POLL).await;
+    }
+}
+
+fn heading(job: &Job, position: usize) -> String {
+    let before = position.checked_sub(1).and_then(|before| job.attempts.get(before)?.reason.as_deref());
+    let cause = before.map_or(String::new(), |reason| format!(" (attempt {position}: {})", printable(reason)));
+    format!("--- job {}, attempt {}{cause} ---", job.reference(), position + 1)
+}
+
+struct Screen {
+    is_mid_line: bool,
+    frames: Option<LastFrames>,
+}
+
+impl Screen {
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        if let Some(&last) = bytes.last() {
+            self.is_mid_line = last != b'\n';
+        }
+        match &mut self.frames {
+            Some(frames) => output::write(&frames.push(bytes)),
+            None => output::write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), Failure> {
+        self.frames.as_mut().map_or(Ok(()), |frames| output::write(&std::mem::take(&mut frames.line)))
+    }
+
+    fn heading(&mut self, text: &str) -> Result<(), Failure> {
+        let end_of_line = if self.is_mid_line { "\n" } else { "" };
+        self.write(format!("{end_of_line}{text}\n").as_bytes())
+    }
+}
+
+/// Of a line that is redrawn with carriage returns, keeps what was drawn last.
+#[derive(Default)]
+struct LastFrames {
+    line: Vec<u8>,
+}
+
+impl LastFrames {
+    /// Returns what no later byte can draw over.
+    fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut settled = Vec::new();
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.line.extend_from_slice(piece);
+            let drawn = self.line.iter().rposition(|byte| !b"\r\n".contains(byte)).unwrap_or(0);
+            self.line.drain(..memchr::memrchr(b'\r', &self.line[..drawn]).unwrap_or(0));
+            if piece.ends_with(b"\n") || self.line.len() > LONGEST_FRAME {
+                settled.append(&mut self.line);
+            }
+        }
+        settled
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_line_keeps_its_last_frame_wherever_the_log_is_cut() {
+        let log = b"plain\r\n\r1%\r2%\r3%\n10%\r20%\r\n\ra\rb\r";
+        for size in 1..log.len() {
+            let mut frames = LastFrames::default();
+            let settled: Vec<u8> = log.chunks(size).flat_map(|piece| frames.push(piece)).collect();
+            assert_eq!([settled, frames.line].concat(), b"plain\r\n\r3%\n\r20%\r\n\rb\r");
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A task's output, on its way from a pipe to its log.
+//!
+//! The task never has the log open, so it cannot truncate it, and a full disk is the worker's
+//! concern alone.
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use crate::logs::trim;
+use crate::model::units::{MIB, format_size};
+
+/// A pipe that is found full grows to this, so that a fast writer wakes the worker less often. A
+/// user's pipes share one allowance, so quiet ones stay small.
+const LARGE_PIPE: u64 = 1 << 20;
+const SMALL_PIPE: u64 = 64 << 10;
+/// A log up to this size may use most of the room that is kept from larger ones.
+const SMALL_LOG: u64 = 64 << 10;
+
+/// `append` is for a log that several processes write. It rules out `splice`.
+pub fn open_log(path: &Path, append: bool) -> io::Result<File> {
+    let open = || File::options().read(true).write(true).append(append).create(true).mode(0o600).open(path);
+    open().or_else(|error| match (error.kind(), path.parent()) {
+        (io::ErrorKind::NotFound, Some(folder)) => crate::home::create_private(folder).and_then(|()| open()),
+        _ => Err(error),
+    })
+}
+
+/// Where a task's processes write.
+pub enum Output {
+    /// The worker's own stdout and stderr.
+    Inherited,
+    /// A log that other programs own and write too.
+    Direct(File),
+    Piped(Relay),
+}
+
+impl Output {
+    /// Makes `link` lead to `target`, which is created if need be.
+    pub fn linked(link: &Path, target: &Path) -> io::Result<Self> {
+        let log = open_log(target, true)?;
+        link.parent().map(crate::home::create_private).transpose()?;
+        let _ = std::fs::remove_file(link);
+        std::os::unix::fs::symlink(target, link).map(|()| Self::Direct(log))
+    }
+
+    pub fn piped(path: &Path, limit: Option<u64>) -> io::Result<Self> {
+        let log = open_log(path, false)?;
+        let (reader, writer) = io::pipe()?;
+        let kept_from = if limit.is_some() { trim::kept_from(&log) } else { 0 };
+        Ok(Self::Piped(Relay { reader, writer, log, limit, kept_from, gap: 0, dropped: 0 }))
+    }
+
+    pub fn for_task(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Inherited => None,
+            Self::Direct(log) => Some(log.as_fd()),
+            Self::Piped(relay) => Some(relay.writer.as_fd()),
+        }
+    }
+
+    pub fn log_size(&self) -> Option<u64> {
+        match self {
+            Self::Inherited => None,
+            Self::Direct(log) | Self::Piped(Relay { log, .. }) => (&*log).seek(SeekFrom::End(0)).ok(),
+        }
+    }
+
+    pub fn relay(&mut self) -> Option<&mut Relay> {
+        if let Self::Piped(relay) = self { Some(relay) } else { None }
+    }
+
+    /// Readable when there is something for [`Relay::pass_on`].
+    pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
+        if let Self::Piped(relay) = self { Some(relay.reader.as_fd()) } else { None }
+    }
+}
+
+pub struct Relay {
+    reader: PipeReader,
+    /// Kept for later steps. An empty tree ends a task, and the pipe's closing never does.
+    writer: PipeWriter,
+    log: File,
+    limit: Option<u64>,
+    /// The limit has dropped all that came before this byte.
+    kept_from: u64,
+    /// Bytes dropped for want of room since the last one that was written.
+    gap: u64,
+    dropped: u64,
+}
+
+impl Relay {
+    /// Moves what is in the pipe now. It never waits for more.
+    pub fn pass_on(&mut self) {
+        let waiting = self.waiting();
+        if waiting == 0 {
+            return;
+        }
+        if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
+            let _ = rustix::pipe::fcntl_setpipe_size(&self.reader, LARGE_PIPE as usize);
+        }
+        let size = self.log.seek(SeekFrom::End(0)).unwrap_or(0);
+        if !self.has_room(size - self.kept_from.min(size), waiting) {
+            return self.drop_output(waiting);
+        }
+        self.close_gap();
+        if io::copy(&mut (&self.reader).take(waiting), &mut self.log).is_err() {
+            return self.drop_output(self.waiting());
+        }
+        if let Some(limit) = self.limit
+            && size + waiting > self.kept_from.saturating_add(limit)
+        {
+            // An eighth goes at once, so that this is rare.
+            let cut = size + waiting - (limit - limit / 8);
+            self.kept_from = trim::drop_before(&self.log, cut).unwrap_or(self.kept_from);
+        }
+    }
+
+    /// Takes the last of the output. Returns how many bytes the disk had no room for.
+    pub fn finish(&mut self) -> u64 {
+        self.pass_on();
+        self.close_gap();
+        self.dropped
+    }
+
+    fn waiting(&self) -> u64 {
+        rustix::io::ioctl_fionread(&self.reader).unwrap_or(0)
+    }
+
+    fn has_room(&self, log_size: u64, bytes: u64) -> bool {
+        let Ok(disk) = rustix::fs::fstatvfs(&self.log) else { return true };
+        let total = disk.f_blocks.saturating_mul(disk.f_frsize);
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        // Some file systems have no size.
+        total == 0 || free >= bytes + room_to_keep(total, log_size + bytes, self.gap > 0)
+    }
+
+    fn drop_output(&mut self, bytes: u64) {
+        if self.gap == 0 {
+            let _ = self.log.write_all(b"\nheadlet: the disk is nearly full, so output is dropped from here\n");
+        }
+        let dropped = io::copy(&mut (&self.reader).take(bytes), &mut io::sink()).unwrap_or(0);
+        self.gap += dropped;
+        self.dropped += dropped;
+    }
+
+    fn close_gap(&mut self) {
+        if self.gap > 0 {
+            let mark = format!("headlet: {} of output was dropped here\n", format_size(self.gap));
+            let _ = self.log.write_all(mark.as_bytes());
+            self.gap = 0;
+        }
+    }
+}
+
+/// How much of a disk a log must leave to the store, to other jobs' logs and to checkpoints.
+fn room_to_keep(disk_size: u64, log_size: u64, is_dropping: bool) -> u64 {
+    let for_large = (disk_size / 4).min(64 * MIB);
+    let room = if log_size <= SMALL_LOG { for_large / 4 } else { for_large };
+    // A gap ends only once there is room to spare, or the log would fill with marks.
+    if is_dropping { room + room / 4 } else { room }
+}
