@@ -43,6 +43,7 @@ pages! {
     autostop: "docs/autostop.md",
     clusters: "docs/clusters.md",
     operations: "docs/operations.md",
+    pytorch: "docs/pytorch.md",
     queue: "docs/queue.md",
     reliability: "docs/reliability.md",
     services: "docs/services.md",
