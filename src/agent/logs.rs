@@ -78,6 +78,11 @@ impl Agent {
         }
         if let Some(attempt) = query.attempt {
             let (range, path) = (attempt_range(&job, attempt, query.follow)?, self.0.home.job_log(target));
+            let mut file = LogFile::at(path.clone());
+            if range.0 < range.1 && file.size().is_ok() && range.1 <= file.kept_from() {
+                let problem = format!("no longer has the output of attempt {attempt}, which its log limit has dropped");
+                return Err(Error::WrongState { job: target, problem });
+            }
             reader.position = reader.position.max(range.0);
             seek_tail(&mut reader, vec![path.clone()], query.tail, Some(range)).await?;
             return reader.send_file(path, Some(range.1)).await;

@@ -23,7 +23,7 @@ pub async fn run(session: &Session, args: JobArgs) -> Outcome {
     let spec = args.into_spec(session).await?;
     let side_by_side: Vec<_> =
         spec.tasks.iter().filter(|_| spec.layout == Layout::Parallel).map(|task| task.name.clone()).collect();
-    let mut interrupts = submit::interrupts()?;
+    let mut interrupts = submit::interrupts(session).await?;
     let (id, is_interrupted) = match submit::submit(session, spec, &mut interrupts).await? {
         Submission::Queued(id) => (id, false),
         Submission::QueuedDespiteInterrupt(id) => (id, true),

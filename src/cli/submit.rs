@@ -21,7 +21,7 @@ const QUIET_COPY: Duration = Duration::from_millis(700);
 
 pub async fn run(session: &Session, args: JobArgs) -> Outcome {
     let spec = args.into_spec(session).await?;
-    match submit(session, spec, &mut interrupts()?).await? {
+    match submit(session, spec, &mut interrupts(session).await?).await? {
         Submission::Queued(id) => output::line(id),
         Submission::QueuedDespiteInterrupt(id) => {
             note(format_args!("job {id} was queued all the same; `headlet cancel {id}` ends it"));
@@ -31,7 +31,9 @@ pub async fn run(session: &Session, args: JobArgs) -> Outcome {
     }
 }
 
-pub fn interrupts() -> Result<Signal> {
+pub async fn interrupts(session: &Session) -> Result<Signal> {
+    // Starting an agent may block, and until there is one Ctrl-C can simply end the command.
+    session.call(async |_| Ok(())).await?;
     signal(SignalKind::interrupt()).doing("handle Ctrl-C")
 }
 

@@ -139,8 +139,14 @@ impl LastFrames {
         let mut settled = Vec::new();
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
             self.line.extend_from_slice(piece);
-            let drawn = self.line.iter().rposition(|byte| !b"\r\n".contains(byte)).unwrap_or(0);
-            self.line.drain(..memchr::memrchr(b'\r', &self.line[..drawn]).unwrap_or(0));
+            let mut frame_end = self.line.len();
+            while let Some(start) = memchr::memrchr(b'\r', &self.line[..frame_end]) {
+                if draws_text(&self.line[start..frame_end]) {
+                    self.line.drain(..start);
+                    break;
+                }
+                frame_end = start;
+            }
             if piece.ends_with(b"\n") || self.line.len() > LONGEST_FRAME {
                 settled.append(&mut self.line);
             }
@@ -149,17 +155,25 @@ impl LastFrames {
     }
 }
 
+/// A frame may hold only escape codes, such as one that resets the colour.
+fn draws_text(frame: &[u8]) -> bool {
+    frame.split(|&byte| byte == 0x1b).enumerate().any(|(position, piece)| {
+        let code_end = if position == 0 { Some(0) } else { piece.iter().position(u8::is_ascii_alphabetic) };
+        code_end.is_some_and(|end| piece[end + 1..].iter().any(|byte| !byte.is_ascii_control()))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn each_line_keeps_its_last_frame_wherever_the_log_is_cut() {
-        let log = b"plain\r\n\r1%\r2%\r3%\n10%\r20%\r\n\ra\rb\r";
+        let log = b"plain\r\n\r1%\r2%\r3%\n10%\r20%\r\nkept\r\x1b[0m\n\ra\rb\r";
         for size in 1..log.len() {
             let mut frames = LastFrames::default();
             let settled: Vec<u8> = log.chunks(size).flat_map(|piece| frames.push(piece)).collect();
-            assert_eq!([settled, frames.line].concat(), b"plain\r\n\r3%\n\r20%\r\n\rb\r");
+            assert_eq!([settled, frames.line].concat(), b"plain\r\n\r3%\n\r20%\r\nkept\r\x1b[0m\n\rb\r");
         }
     }
 }

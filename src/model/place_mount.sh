@@ -16,7 +16,7 @@ merge() {
     done
 }
 
-if [ ! -d "$1" ] && [ -e "$to" ] && [ ! -f "$to" ] && [ ! -L "$to" ]; then
+if [ ! -d "$1" ] && [ -e "$to" ] && [ ! -f "$to" ]; then
     printf 'file_mounts: a file cannot replace %s; mount it at the path of a file\n' "$2" >&2
     exit 1
 fi

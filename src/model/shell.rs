@@ -30,6 +30,7 @@ exec() { ((BASH_SUBSHELL == 0)) || builtin exec "$@"; }
 exit() { ((BASH_SUBSHELL == 0)) || builtin exit "$@"; }
 [ ! -f ~/.bashrc ] || . ~/.bashrc
 unset -f exec exit
+trap - EXIT
 set +euC +o pipefail
 if [ "$CONDA_EXE" ] || type conda >/dev/null; then
   headlet_conda=${CONDA_EXE%/*/*}

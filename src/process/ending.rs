@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::cgroup;
-use super::identity::{Group, Process};
+use super::identity::{self, Group, Process};
 use super::tree::{self, Descendant, Tree};
 use super::user_program::{self, Found};
 use crate::model::spec::KillMode;
@@ -18,7 +18,7 @@ const ASK: &[Signal] = &[Signal::SIGTERM, Signal::SIGCONT];
 /// How often to look whether the user's program has ended, which is seldom the worker's own child.
 const PROGRAM_POLL: Duration = Duration::from_millis(50);
 /// A rank's end must be seen before its launcher sees it, and torchrun looks every 100 ms.
-const RANK_POLL: Duration = Duration::from_millis(1);
+const RANK_POLL: Duration = Duration::from_millis(2);
 const FIRST_REPEAT: Duration = Duration::from_millis(250);
 const LONGEST_REPEAT: Duration = Duration::from_secs(30);
 /// How long KILL may take before the survivors are named. Freeing a large GPU job takes seconds.
@@ -72,7 +72,7 @@ impl Ending {
         if !grace.is_zero() && mode == KillMode::Main {
             let children = tree.children(me);
             let main = children.iter().copied().find(|child| job.is_led_by(child.pid));
-            ending.ask_programs(tree, main.map_or(children, |main| vec![main]));
+            ending.ask_programs(tree, job, main.map_or(children, |main| vec![main]));
         } else if !grace.is_zero() {
             // Listing comes first, so that what a TERM handler starts is left to do its work.
             let everyone = tree.descendants(me);
@@ -96,9 +96,14 @@ impl Ending {
     }
 
     /// Asks the user's program at or below each of these children, and nobody else.
-    fn ask_programs(&mut self, tree: &Tree, children: Vec<Descendant>) {
+    fn ask_programs(&mut self, tree: &Tree, job: JobGroup, children: Vec<Descendant>) {
+        let is_first_round = self.told.is_empty();
         for child in children {
-            let Found { programs, filters, launchers } = user_program::find(tree, child, Signal::SIGTERM);
+            let Found { mut programs, filters, unprepared, launchers } =
+                user_program::find(tree, child, Signal::SIGTERM);
+            if !is_first_round && job.is_led_by(child.pid) {
+                programs.retain(|program| !unprepared.contains(&program.id.pid));
+            }
             for program in programs.into_iter().filter(|program| self.told.insert(program.id.pid)) {
                 for &signal in ASK {
                     program.signal(signal);
@@ -111,10 +116,9 @@ impl Ending {
         self.look_at = Some(Instant::now() + if self.asked.launchers.is_empty() { PROGRAM_POLL } else { RANK_POLL });
     }
 
-    /// Once the program has ended, asks what it left behind, and whatever its script runs next.
+    /// Once the program has ended, asks what it left behind, and a next one in its script that handles TERM.
     fn ask_next_programs(&mut self, tree: &Tree, job: JobGroup) {
-        let before = self.asked.programs.len();
-        self.asked.programs.retain(Process::is_alive);
+        let ended: Vec<Process> = self.asked.programs.extract_if(.., |program| !program.is_alive()).collect();
         self.asked.filters.retain(Process::is_alive);
         if self.asked.programs.is_empty() {
             for launcher in self.asked.launchers.drain(..).filter(|launcher| self.told.insert(launcher.id.pid)) {
@@ -122,7 +126,7 @@ impl Ending {
                     launcher.signal(signal);
                 }
             }
-        } else if self.asked.programs.len() < before {
+        } else if ended.iter().any(has_failed) {
             // It would send a second TERM to the ranks that are still saving, and end their data loaders.
             for launcher in &self.asked.launchers {
                 launcher.signal(Signal::SIGSTOP);
@@ -134,7 +138,7 @@ impl Ending {
             programs.is_empty() && !waits_for_filter && !filters.iter().any(|filter| filter.id.pid == child.pid)
         };
         let children = tree.children(self.me).into_iter().filter(may_be_asked).collect();
-        self.ask_programs(tree, children);
+        self.ask_programs(tree, job, children);
     }
 
     /// Cancellation only escalates: a longer grace changes nothing.
@@ -204,4 +208,9 @@ impl Ending {
             }
         }
     }
+}
+
+/// It is known only until the process's parent has reaped it.
+fn has_failed(ended: &Process) -> bool {
+    identity::stat(ended.id.pid).is_none_or(|stat| stat.exit_code != Some(0))
 }

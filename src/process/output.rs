@@ -57,7 +57,11 @@ impl Output {
         match self {
             Self::Inherited => None,
             Self::Direct(log) => Some(log.as_fd()),
-            Self::Piped(relay) => Some(relay.writer.as_fd()),
+            Self::Piped(relay) => {
+                // An earlier step may have set it, and then this one's writes would fail on a full pipe.
+                let _ = rustix::io::ioctl_fionbio(&relay.writer, false);
+                Some(relay.writer.as_fd())
+            }
         }
     }
 

@@ -83,6 +83,7 @@ fn find(name: &OsStr, search_path: &OsStr, cwd: &Path) -> io::Result<PathBuf> {
     std::env::split_paths(search_path).map(|directory| directory.join(name)).find(is_program).ok_or_else(|| {
         let hint = match name.as_bytes() {
             _ if cwd.join(name).is_file() => "; for the file of that name, put ./ or its interpreter before it",
+            name if name.contains(&b'=') => "; to set a variable, use --env NAME=value, or -c",
             name if name.contains(&b' ') => "; for a whole command line in one argument, use -c",
             _ => "",
         };

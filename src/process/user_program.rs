@@ -47,6 +47,8 @@ pub struct Found {
     pub programs: Vec<Process>,
     /// What their output passes through, such as `tee`. Each ends by itself once they have.
     pub filters: Vec<Process>,
+    /// Programs in the foreground that would only die of the signal, as a copy of a checkpoint would.
+    pub unprepared: Vec<i32>,
     /// What started them as its ranks, and ends the rest once one of them fails.
     pub launchers: Vec<Process>,
 }
@@ -69,6 +71,9 @@ pub fn find(tree: &Tree, root: Descendant, signal: Signal) -> Found {
     let (programs, filters) = choose(&candidates);
     let mut found = Found::default();
     for (process, candidate) in held.into_iter().zip(candidates) {
+        if candidate.kind == Kind::Program && !candidate.is_in_background && !candidate.traps_signal {
+            found.unprepared.push(candidate.pid);
+        }
         if programs.contains(&process.id.pid) {
             found.programs.push(process);
         } else if filters.contains(&process.id.pid) {
@@ -115,7 +120,11 @@ fn describe(pid: i32, signal: Signal) -> Option<Candidate> {
 /// The pids of the programs, and of their filters. `all` has parents before their children.
 fn choose(all: &[Candidate]) -> (Vec<i32>, Vec<i32>) {
     let of_kind = |kind: Kind| all.iter().filter(move |candidate| candidate.kind == kind);
-    let filters = downstream(all, of_kind(Kind::Program).collect());
+    let mut filters = downstream(all, of_kind(Kind::Program).collect());
+    // In `feeder | trainer`, only the trainer handles the signal.
+    if !of_kind(Kind::Program).any(|program| program.traps_signal && !filters.contains(&program.pid)) {
+        filters.retain(|&pid| !of_kind(Kind::Program).any(|program| program.pid == pid && program.traps_signal));
+    }
     let programs = || of_kind(Kind::Program).filter(|program| !filters.contains(&program.pid));
     let shells = || of_kind(Kind::Shell).filter(|shell| !shell.ignores_signal && !filters.contains(&shell.pid));
     let in_order_of_preference: [Vec<&Candidate>; 5] = [

@@ -181,13 +181,13 @@ impl<'a> Copier<'a> {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             link => link?,
         };
-        if !links::stays_inside(&link, directory.iter().count()) {
-            link = links::absolute(&tree.source.join(directory), &link);
-            if let Some(copy) = link.canonicalize().ok().and_then(|real| tree.copy_of(&real))
-                && copy.exists()
-            {
-                link = links::relative(&tree.target.join(directory), &copy);
-            }
+        let original = links::absolute(&tree.source.join(directory), &link);
+        let copy = original.canonicalize().ok().and_then(|real| tree.copy_of(&real));
+        let was_left_out = copy.as_ref().is_some_and(|copy| !copy.exists());
+        if was_left_out {
+            link = original;
+        } else if !links::stays_inside(&link, directory.iter().count()) {
+            link = copy.map_or(original, |copy| links::relative(&tree.target.join(directory), &copy));
         }
         replacing(&target, || symlink(&link, &target))?;
         self.progress.add_file();

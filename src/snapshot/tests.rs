@@ -299,6 +299,14 @@ fn a_named_file_is_copied_even_if_ignored() {
 }
 
 #[test]
+fn a_link_to_what_was_left_out_leads_to_the_original() {
+    let scene = Scene::with(&["cache/data"]);
+    scene.write(".gitignore", "cache");
+    symlink("cache/data", scene.source.join("link")).unwrap();
+    assert_eq!(fs::read_to_string(scene.copy().join("link")).unwrap(), "cache/data");
+}
+
+#[test]
 fn mounts_never_write_through_links() {
     let scene = Scene::with(&["real/file", "new"]);
     symlink(scene.source.join("real"), scene.source.join("directory")).unwrap();

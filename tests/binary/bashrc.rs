@@ -16,6 +16,7 @@ fn the_script_runs_and_gets_the_rest_of_a_bashrc_that_hands_over_or_leaves() {
         "exec sh",
         "[ -z \"$TMUX\" ] && exec no-such-multiplexer",
         "sh; exit",
+        "trap 'exit 0' EXIT",
         "exec >/dev/null 2>&1",
         "read -p 'a question? ' answer",
         "set -euC -o pipefail",

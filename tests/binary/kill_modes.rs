@@ -10,11 +10,12 @@ fn submit_in_main_mode(sandbox: &Sandbox, job: &[&str]) -> String {
 fn a_trainer_saves_however_it_was_started(sandbox: &Sandbox) {
     sandbox.write("task.yaml", "setup: fixture linger daemon &\nrun: |\n  cd .\n  fixture train t 2>&1 | tee t.log\n");
     sandbox.write_program("train.sh", "trap 'echo tidied' EXIT; fixture train t; echo over");
-    let ways: [&[&str]; 11] = [
+    let ways: [&[&str]; 12] = [
         &["--", "fixture", "train", "t"],
         &["-c", "fixture train t; echo over"],
         &["-c", "fixture train t | tee t.log | sort"],
         &["-c", "yes | fixture train t | while read line; do echo $line; done"],
+        &["-c", "seq 100000000 | fixture train t"],
         &["-c", "exec > >(tee t.log); fixture train t; echo over"],
         &["-c", "trap 'echo tidied' EXIT; fixture train t & wait"],
         &["-c", "fixture linger helper & fixture train t; echo over"],
@@ -37,13 +38,16 @@ fn a_trainer_saves_however_it_was_started(sandbox: &Sandbox) {
 in_every_setting!(a_trainer_saves_however_it_was_started);
 
 #[test]
-fn trainers_side_by_side_all_save_and_the_scripts_next_program_is_asked_in_turn() {
+fn trainers_side_by_side_all_save_and_the_next_program_is_asked_only_if_it_handles_term() {
     let sandbox = Sandbox::new();
-    let script = "(fixture train a & fixture train b & wait); fixture linger next; touch went-on";
+    let script = "(fixture train a & fixture train b & wait); fixture await go && touch copied; fixture train next";
     let id = submit_in_main_mode(&sandbox, &["-c", script]);
     let _ = (sandbox.process("a"), sandbox.process("b"));
-    sandbox.headlet(&["cancel", &id]).ok();
-    assert!(sandbox.exists("a.saved") && sandbox.exists("b.saved") && sandbox.exists("went-on"));
+    let cancel = sandbox.start(&["cancel", &id]);
+    eventually("the copy", || sandbox.processes().iter().any(|it| it.command_line().starts_with("fixture await")));
+    sandbox.release("go");
+    cancel.finish().ok();
+    assert!(["a.saved", "b.saved", "copied"].iter().all(|name| sandbox.exists(name)));
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn a_log_limit_keeps_the_newest_whole_lines_and_frees_the_rest() {
     for option in [["--tail", "999999"], ["--attempt", "2"]] {
         assert_eq!(sandbox.headlet(&[&["logs", "1"], &option[..]].concat()).ok(), logs.text());
     }
-    assert_eq!(sandbox.headlet(&["logs", "1", "--attempt", "1"]).ok(), "");
+    sandbox.headlet(&["logs", "1", "--attempt", "1"]).refused(&["log limit"]);
     assert!(sandbox.state().join("logs/0/1.log").metadata().unwrap().blocks() * 512 < 1 << 20);
 }
 

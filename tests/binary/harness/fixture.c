@@ -62,6 +62,8 @@ static void train(const char *name) {
         _exit(read(ends[1], &batch, 1) != 1 || write(ends[1], &batch, 1) != 1);
     }
     close(ends[1]);
+    /* As /proc shows it, this is a program that handles them. */
+    signal(SIGTERM, exit), signal(SIGUSR1, exit);
     sigset_t handled;
     sigemptyset(&handled), sigaddset(&handled, SIGTERM), sigaddset(&handled, SIGUSR1);
     sigprocmask(SIG_BLOCK, &handled, NULL);
