@@ -53,7 +53,7 @@ settings! {
     /// CPUs to hand out.
     cpus: Amount = str::parse::<Amount>,
     /// Memory to hand out, in bytes.
-    memory: u64 = machine_memory,
+    memory: u64 = parse_size,
     /// GPUs to hand out.
     gpus: Vec<Gpu> = parse_gpu_setting,
     /// Whether to use cgroups where they are writable. On by default.
@@ -107,7 +107,7 @@ settings! {
     /// A handler's process is replaced after this many requests. 10,000 by default.
     recycle_after: usize = count,
     /// A handler's process is replaced once it has used this much memory. 256 MiB by default.
-    recycle_memory: u64 = process_memory,
+    recycle_memory: u64 = parse_size,
 }
 
 impl Settings {
@@ -244,22 +244,6 @@ fn path(text: &str) -> Result<PathBuf, ParseError> {
         .ok_or_else(|| ParseError::new(text, "a full path, or one that begins with ~/"))
 }
 
-fn machine_memory(text: &str) -> Result<u64, ParseError> {
-    size(text, 4096.0)
-}
-
-fn process_memory(text: &str) -> Result<u64, ParseError> {
-    size(text, 64.0)
-}
-
-/// A bare number is GiB. From `unlikely` up, it was meant as megabytes or bytes.
-fn size(text: &str, unlikely: f64) -> Result<u64, ParseError> {
-    if text.trim().parse().is_ok_and(|bare: f64| bare >= unlikely) {
-        return Err(ParseError::new(text, "a likely size, as a bare number is GB; add its unit, as in 512MB or 16GB"));
-    }
-    parse_size(text)
-}
-
 fn count(text: &str) -> Result<usize, ParseError> {
     text.parse().map_err(|_| ParseError::new(text, "a whole number"))
 }
@@ -337,9 +321,6 @@ mod tests {
             ("token_file = 1234", "text in quotes"),
             ("tls_key = '~other/key'", "full path"),
             ("cpus = [3]", "single value"),
-            ("memory = 64000", "add its unit"),
-            ("memory = 68719476736", "add its unit"),
-            ("recycle_memory = 256", "add its unit"),
             ("cpus\u{a0}= 2", "line 1: this line has a no-break space"),
             ("\n```toml\ncpus = 2\n```", "line 2: this line is a Markdown code fence"),
         ] {

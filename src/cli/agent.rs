@@ -5,6 +5,8 @@ use super::output::Outcome;
 use crate::Settings;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
+use crate::machine;
+use crate::model::units::format_size;
 use crate::process::sys::SingleThreaded;
 
 #[derive(clap::Args)]
@@ -59,11 +61,20 @@ fn remark_on_gpus(settings: &Settings) -> Option<String> {
     Some(format!("gpus {index} means the one GPU whose id is {index}, and is not a count; {otherwise}"))
 }
 
+/// A bare size is GB, though it may have been meant as MB or bytes.
+fn remark_on_memory(settings: &Settings) -> Option<String> {
+    let memory = settings.memory.filter(|memory| memory / 100 > machine::memory().0)?;
+    Some(format!(
+        "memory is {}, far more than the machine has; a bare number is GB, so add its unit",
+        format_size(memory)
+    ))
+}
+
 fn serve(home: &Home, settings: Settings, on_ready: &dyn Fn()) -> Result<()> {
-    let remark = remark_on_gpus(&settings);
+    let remarks = [remark_on_gpus(&settings), remark_on_memory(&settings)];
     super::block_on(async {
         let mut daemon = Daemon::start(home, settings)?;
-        if let Some(remark) = remark {
+        for remark in remarks.into_iter().flatten() {
             tracing::info!("{remark}");
         }
         on_ready();

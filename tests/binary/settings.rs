@@ -80,3 +80,10 @@ fn a_path_may_begin_at_home_but_not_at_a_directory_that_the_agent_lacks() {
     sandbox.ensure_agent();
     assert!(sandbox.home().join("token").exists());
 }
+
+#[test]
+fn a_bare_size_that_was_meant_as_megabytes_is_remarked_on() {
+    let sandbox = Sandbox::new().with("HEADLET_MEMORY", "64000000");
+    sandbox.ensure_agent();
+    assert_contains(&sandbox.agent_log(), "a bare number is GB");
+}
