@@ -191,7 +191,7 @@ class Driver:
         self.report: Json = {"phase": "Place"}
         self.state: Json = {}
         self.actors: dict[int, Any] = {}
-        # Ray's own chatter is kept out of the job's log. `settle` may run after the job's worker, and its pipe, are gone.
+        # Ray's own chatter is kept out of the log. `settle` may run after the job's worker and its pipe are gone.
         log = os.open(text(plan["log"]), os.O_WRONLY | os.O_APPEND) if sys.argv[1] == "settle" else os.dup(1)
         self.log = os.fdopen(log, "wb")
         for descriptor in (1, 2):
