@@ -52,7 +52,7 @@ impl NewRequest {
 
     /// Runs it to its end, and gives its value as JSON.
     pub async fn run(self, requests: &Recipient<RequestOrder>) -> Result<String> {
-        let (_, ended) = ask(requests, |reply| RequestOrder::Start { request: self, reply }).await?;
+        let (_, ended) = ask(requests, |reply| RequestOrder::Start { request: self.into(), reply }).await?;
         ended.await.map_err(|_| Error::stopped())??.into_value()
     }
 }
@@ -63,7 +63,7 @@ pub type Ending = oneshot::Receiver<Result<Standing>>;
 #[rtype(result = "()")]
 pub enum RequestOrder {
     Start {
-        request: NewRequest,
+        request: Box<NewRequest>,
         reply: Reply<(RequestId, Ending)>,
     },
     /// Answered once the request is over.
@@ -227,7 +227,7 @@ impl Handler<RequestOrder> for Requests {
 
     fn handle(&mut self, order: RequestOrder, ctx: &mut Context<Self>) {
         match order {
-            RequestOrder::Start { request, reply } => _ = reply.send(self.start(request, ctx)),
+            RequestOrder::Start { request, reply } => _ = reply.send(self.start(*request, ctx)),
             RequestOrder::Cancel { id, reply } => {
                 self.live.get_mut(&id).into_iter().for_each(|live| live.cancel(None));
                 self.wait(id, reply);

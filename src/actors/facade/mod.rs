@@ -263,7 +263,7 @@ impl Routes {
             )));
         }
         let work = Work::Call(Call { handler: name.clone(), input });
-        let request = NewRequest { name, subject: None, lane, work, timeout: None };
+        let request = Box::new(NewRequest { name, subject: None, lane, work, timeout: None });
         ask(&self.requests, |reply| RequestOrder::Start { request, reply }).await
     }
 }
