@@ -13,7 +13,9 @@ use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 
 pub use self::changes::Changes;
-pub use self::file::{LineEnds, LogFile, PIECE, find_tail};
+#[cfg(feature = "cli")]
+pub use self::file::PIECE;
+pub use self::file::{LineEnds, LogFile, find_tail};
 use crate::error::{Error, Result};
 use crate::model::job::Job;
 
