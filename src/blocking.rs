@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::oneshot;
 
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 
 /// Starts blocking work on a thread of its own. The future only observes it.
 ///

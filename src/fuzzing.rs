@@ -4,7 +4,7 @@
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
-use crate::model::fit::{machine_type, parse_quantity, parse_shape};
+use crate::fit::model::{machine_type, parse_quantity, parse_shape};
 use crate::model::time::parse_duration;
 use crate::model::units::{format_size, parse_size};
 use crate::model::{admission, resources};

@@ -37,49 +37,39 @@ compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds an
 
 mod actors;
 mod agent;
-mod balancer;
+mod autostop;
 mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod client;
-mod clock;
-mod crash;
-#[cfg(feature = "dashboard")]
-mod dashboard;
-mod error;
-#[cfg(feature = "cli")]
 mod fit;
 #[doc(hidden)]
 pub mod fuzzing;
-mod home;
-mod logs;
-mod machine;
-mod metrics;
 mod model;
-mod net;
 mod process;
 mod random;
 mod ray;
+mod runtime;
+mod serve;
 mod services;
-mod settings;
 #[cfg(feature = "skypilot")]
 mod skypilot;
 mod snapshot;
 mod store;
 mod taskfile;
-mod ticket;
+mod wire;
 
 pub use crate::actors::facade::policy::Policy;
-pub use crate::agent::{Agent, AgentBuilder, Event, init, init_with};
+pub use crate::agent::Agent;
+pub use crate::agent::ticket::Ticket;
 pub use crate::client::{Client, Remote};
-pub use crate::error::{Error, Result};
-pub use crate::logs::{Log, LogPart, LogQuery};
 pub use crate::model::ParseError;
 pub use crate::model::array::ArraySpec;
 pub use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook, HookEvent, WaitFor};
 pub use crate::model::calls::{Filter, Listing, Page, Prune, Pruned, Submitted};
 pub use crate::model::environment::Environment;
+pub use crate::model::error::{Error, Result};
 pub use crate::model::gang::Rank;
 pub use crate::model::ids::{JobId, JobRef, RequestId};
 pub use crate::model::info::{Containment, ExecutorStatus, Info, LaneStatus, Load, ProcessInfo, RayCluster};
@@ -89,10 +79,6 @@ pub use crate::model::operation::{Operation, OperationName};
 pub use crate::model::request::{Request, RequestFailure, RequestState};
 pub use crate::model::rerun::Rerun;
 pub use crate::model::resources::{Capacity, Gpu, GpuRequest, Resources};
-pub use crate::model::service::{
-    Balancing, Probe, ReplicaState, ReplicaStatus, Scaling, ServiceKind, ServiceSpec, ServiceState, ServiceStatus,
-    UpdateMode,
-};
 pub use crate::model::spec::{Command, JobSpec, KillMode, Layout, Leftovers, Mount, RetryPolicy, TaskSpec, Workdir};
 pub use crate::model::summary::Summary;
 pub use crate::model::text::OsText;
@@ -101,9 +87,14 @@ pub use crate::model::time::Timestamp;
 pub use crate::model::units::Amount;
 pub use crate::model::warning::Warning;
 pub use crate::process::handlers::Handlers;
-pub use crate::settings::Settings;
+pub use crate::runtime::settings::Settings;
+pub use crate::runtime::{AgentBuilder, Event, init, init_with};
+pub use crate::serve::model::{
+    Balancing, Probe, ReplicaState, ReplicaStatus, Scaling, ServiceKind, ServiceSpec, ServiceState, ServiceStatus,
+    UpdateMode,
+};
+pub use crate::store::logs::{Log, LogPart, LogQuery};
 pub use crate::taskfile::{TaskFile, TaskFileOptions};
-pub use crate::ticket::Ticket;
 
 /// Waits for a future on this thread, for programs that have no async runtime.
 pub fn block_on<F: Future>(future: F) -> F::Output {
@@ -121,11 +112,11 @@ pub mod internal {
         pub use crate::model::*;
     }
     pub use crate::client::connection::{Connection, origin};
-    pub use crate::crash::POINTS as CRASH_POINTS;
-    pub use crate::home::Home;
     pub use crate::process::protocol;
-    pub use crate::services::proto;
     #[cfg(feature = "skypilot")]
     pub use crate::skypilot::rpc::proto as skypilot;
+    pub use crate::store::crash::POINTS as CRASH_POINTS;
+    pub use crate::store::home::Home;
     pub use crate::store::{Batch, Database, Recovered};
+    pub use crate::wire::proto;
 }

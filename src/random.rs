@@ -9,5 +9,5 @@ pub fn bits() -> u64 {
 
 /// A name that sorts by time, so that new ones sit side by side in an index.
 pub fn ordered_name() -> String {
-    format!("{:013x}{:08x}", crate::clock::wall().as_micros(), bits() as u32)
+    format!("{:013x}{:08x}", crate::process::clock::wall().as_micros(), bits() as u32)
 }

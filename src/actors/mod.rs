@@ -3,13 +3,12 @@
 //! actix drops a message whose `send` future is dropped. So whatever changes something goes by
 //! `do_send`, with its [`Reply`] inside: a caller that hangs up cancels nothing.
 
-pub mod autostop;
 pub mod callbacks;
 pub mod facade;
+pub mod metrics;
 pub mod pool;
 pub mod reaper;
 pub mod requests;
-pub mod services;
 pub mod store;
 pub mod supervisor;
 pub mod ticker;
@@ -20,7 +19,7 @@ use actix::dev::ToEnvelope;
 use actix::{Actor, Addr, Handler, Message, Recipient};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 
 pub type Reply<T> = oneshot::Sender<Result<T>>;
 

@@ -12,15 +12,16 @@ use tracing::{debug, debug_span};
 
 use super::reaper::{Fact, Order, Origin, Reapers, Report};
 use super::{Reply, ask};
-use crate::error::{Error, Result};
-use crate::home::Home;
+use crate::model::error::{Error, Result};
 use crate::model::ids::{RequestId, TaskId};
 use crate::model::lanes::{Lane, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::plan::Cancel;
 use crate::model::request::{Request, RequestFailure, RequestState, Standing, result_of};
 use crate::model::task::{End, Outcome, Task, Work};
-use crate::{clock, random};
+use crate::process::clock;
+use crate::random;
+use crate::store::home::Home;
 
 const GRACE: Duration = Duration::from_secs(5);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);

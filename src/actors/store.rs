@@ -9,16 +9,16 @@ use std::sync::{Arc, Mutex, mpsc};
 use actix::{Actor, Addr, Handler, Message, SyncArbiter, SyncContext};
 
 use super::Reply;
-use super::autostop::Saved;
-use crate::error::Result;
+use crate::autostop::Saved;
 use crate::model::calls::Filter;
+use crate::model::error::Result;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
-use crate::model::service::Service;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
+use crate::serve::model::Service;
 use crate::store::{Batch, Database, Duplicates, Setting};
 
 pub struct Store {

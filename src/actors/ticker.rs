@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::Inspect;
-use crate::clock;
 use crate::model::ticks::{EventStatus, next_due};
+use crate::process::clock;
 use crate::process::handlers::panic_message;
 
 /// One run of an event. It may block.

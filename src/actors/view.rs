@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use dashmap::DashMap;
 
-use crate::metrics::Metrics;
+use super::metrics::Metrics;
 use crate::model::explain::{Pressure, with_reason};
 use crate::model::ids::{JobRef, WorkerName};
 use crate::model::job::Job;
@@ -39,23 +39,23 @@ impl View {
             .any(|row| row.run.as_ref().and_then(|run| run.worker.as_ref()).is_some_and(|id| id.name == name))
     }
 
-    pub(super) fn with_pressure<T>(&self, read: impl FnOnce(&Pressure) -> T) -> T {
+    pub fn with_pressure<T>(&self, read: impl FnOnce(&Pressure) -> T) -> T {
         read(&self.pressure.read().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub(super) fn row(&self, job: JobRef) -> Option<Arc<Row>> {
+    pub fn row(&self, job: JobRef) -> Option<Arc<Row>> {
         self.rows.get(&job).map(|row| Arc::clone(&row))
     }
 
-    pub(super) fn insert(&self, row: Arc<Row>) {
+    pub fn insert(&self, row: Arc<Row>) {
         self.rows.insert(row.job.reference(), row);
     }
 
-    pub(super) fn remove(&self, job: JobRef) {
+    pub fn remove(&self, job: JobRef) {
         self.rows.remove(&job);
     }
 
-    pub(super) fn set_pressure(&self, pressure: Pressure) {
+    pub fn set_pressure(&self, pressure: Pressure) {
         *self.pressure.write().unwrap_or_else(PoisonError::into_inner) = pressure;
     }
 

@@ -4,14 +4,14 @@ use actix::Recipient;
 
 use super::Agent;
 use crate::actors::ask;
-use crate::actors::autostop::AutostopOrder;
 use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Adjust;
-use crate::error::Result;
-use crate::logs::Changes;
+use crate::autostop::AutostopOrder;
 use crate::model::calls::Listing;
+use crate::model::error::Result;
 use crate::model::ids::JobId;
 use crate::model::job::Job;
+use crate::store::logs::Changes;
 
 impl Agent {
     /// Runs a controller on the edge thread until the agent stops. If it ends first, by error or by

@@ -2,11 +2,11 @@
 
 use super::Agent;
 use crate::actors::ask;
+use crate::actors::metrics::Metrics;
 use crate::actors::store::{FindNamed, ReadLatest, ReadTimeline};
 use crate::blocking::unblock;
-use crate::error::{Error, Result};
-use crate::metrics::Metrics;
 use crate::model::calls::Filter;
+use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::info::ProcessInfo;
 use crate::model::job::Job;

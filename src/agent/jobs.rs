@@ -11,8 +11,8 @@ use crate::actors::ask;
 use crate::actors::facade::Command;
 use crate::actors::store::{ReadJob, ReadJobs, ReadMembers, ReadSummaries};
 use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
-use crate::error::{Doing, Error, Result};
 use crate::model::calls::{Listing, Page, Submitted};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::limits;
@@ -24,7 +24,7 @@ use crate::model::summary::Summary;
 pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
     let cwd = spec.cwd.as_ref().map_or_else(std::env::current_dir, |cwd| std::path::absolute(cwd.as_path()));
     spec.cwd = Some(cwd.doing("find the current directory")?.into());
-    spec.base_env.get_or_insert_with(crate::machine::environment);
+    spec.base_env.get_or_insert_with(crate::process::machine::environment);
     Ok(spec)
 }
 

@@ -13,12 +13,12 @@ use crate::actors::ask;
 use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Until;
 use crate::blocking::unblock;
-use crate::error::{Doing, Error, Result};
-use crate::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, Reader, find_tail};
 use crate::model::calls::Listing;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobRef, RequestId};
 use crate::model::job::{Job, JobKind};
 use crate::model::text::counted;
+use crate::store::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, Reader, find_tail};
 
 impl Agent {
     /// A job's log: the bytes that it wrote to stdout and stderr, unchanged.

@@ -1,17 +1,13 @@
 //! The handle that a program embeds, and that the gRPC services call.
 
-mod assembly;
-mod builder;
 mod controllers;
-mod events;
-mod init;
 mod inspect;
 mod jobs;
 mod logs;
 mod prune;
 mod requests;
-mod runtime;
 mod services;
+pub(crate) mod ticket;
 
 use std::sync::Arc;
 
@@ -19,27 +15,24 @@ use actix::Addr;
 use tokio::sync::{Semaphore, broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
-pub use self::builder::AgentBuilder;
-pub use self::events::Event;
-pub use self::init::{init, init_with};
 pub(crate) use self::jobs::with_callers_context;
 pub(crate) use self::services::settled;
-use crate::actors::autostop::{Autostop, AutostopOrder};
 use crate::actors::facade::{Command, Facade};
 use crate::actors::pool::ExecutorPool;
 use crate::actors::requests::Requests;
-use crate::actors::services::ServiceController;
 use crate::actors::store::Store;
 use crate::actors::supervisor::Supervisor;
 use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
 use crate::actors::{Inspect, ask};
-use crate::error::{Error, Result};
-use crate::home::Home;
-use crate::logs::Changes;
+use crate::autostop::{Autostop, AutostopOrder};
 use crate::model::autostop::{AutostopChange, Hook};
+use crate::model::error::{Error, Result};
 use crate::model::info::Info;
 use crate::model::plan::Row;
+use crate::serve::controller::ServiceController;
+use crate::store::home::Home;
+use crate::store::logs::Changes;
 
 /// A running agent. Clones are cheap, and all of them talk to the same one.
 ///
@@ -47,45 +40,40 @@ use crate::model::plan::Row;
 /// polled, a call that changes something goes on to its end even if its future is dropped. The
 /// agent runs until [`shutdown`](Self::shutdown), or until the process ends.
 #[derive(Clone)]
-pub struct Agent(Arc<Parts>);
+pub struct Agent(pub(crate) Arc<Parts>);
 
-struct Parts {
-    facade: Addr<Facade>,
-    supervisor: Addr<Supervisor>,
-    store: Addr<Store>,
-    pool: Addr<ExecutorPool>,
-    requests: Addr<Requests>,
-    ticker: Addr<Ticker>,
-    autostop: Addr<Autostop>,
-    services: Addr<ServiceController>,
-    view: Arc<View>,
-    events: broadcast::WeakSender<Arc<Row>>,
-    home: Home,
-    boot: String,
+pub(crate) struct Parts {
+    pub facade: Addr<Facade>,
+    pub supervisor: Addr<Supervisor>,
+    pub store: Addr<Store>,
+    pub pool: Addr<ExecutorPool>,
+    pub requests: Addr<Requests>,
+    pub ticker: Addr<Ticker>,
+    pub autostop: Addr<Autostop>,
+    pub services: Addr<ServiceController>,
+    pub view: Arc<View>,
+    pub events: broadcast::WeakSender<Arc<Row>>,
+    pub home: Home,
+    pub boot: String,
     /// The parts of `info` that never change.
-    identity: Info,
-    changes: Changes,
-    followers: Arc<Semaphore>,
-    life: Life,
+    pub identity: Info,
+    pub changes: Changes,
+    pub followers: Arc<Semaphore>,
+    pub life: Life,
 }
 
 /// The stages of an agent's end, in order.
 #[derive(Clone)]
-struct Life {
+pub(crate) struct Life {
     /// Where logs are read and the API is served, apart from the actors.
-    edge: tokio::runtime::Handle,
-    shutdown_asked: CancellationToken,
-    actors_stopped: CancellationToken,
+    pub edge: tokio::runtime::Handle,
+    pub shutdown_asked: CancellationToken,
+    pub actors_stopped: CancellationToken,
     /// Set once the state directory is free.
-    ended: watch::Receiver<Option<Result<()>>>,
+    pub ended: watch::Receiver<Option<Result<()>>>,
 }
 
 impl Agent {
-    /// Begins to set one up.
-    pub fn builder() -> AgentBuilder {
-        AgentBuilder::default()
-    }
-
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
         let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.0;

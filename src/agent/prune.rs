@@ -7,13 +7,13 @@ use super::Agent;
 use crate::actors::ask;
 use crate::actors::store::{FindPrunable, FindSnapshots, Forget, ForgetEnvironments};
 use crate::blocking::unblock;
-use crate::clock;
-use crate::error::{Doing, Error, Result};
-use crate::home::Home;
 use crate::model::calls::{Prune, Pruned};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::JobId;
 use crate::model::operation::OperationName;
 use crate::model::text::OsText;
+use crate::process::clock;
+use crate::store::home::Home;
 
 impl Agent {
     /// Removes finished jobs and their logs. Their ids are never used again.

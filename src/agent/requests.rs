@@ -3,13 +3,13 @@
 use serde::Serialize;
 
 use super::Agent;
+use super::ticket::{Ticket, encode_input};
 use crate::actors::ask;
 use crate::actors::facade::Command;
 use crate::actors::requests::RequestOrder;
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 use crate::model::ids::RequestId;
 use crate::model::request::{Request, Standing};
-use crate::ticket::{Ticket, encode_input};
 
 impl Agent {
     /// Calls one of the [`Handlers`](crate::Handlers) in a worker process. It fails at once with

@@ -5,9 +5,9 @@ use futures::Stream;
 use super::{Agent, with_callers_context};
 use crate::actors::ask;
 use crate::actors::facade::Command;
-use crate::actors::services::{Intent, ServiceOrder};
-use crate::error::{Error, Result};
-use crate::model::service::{ServiceSpec, ServiceStatus, UpdateMode};
+use crate::model::error::{Error, Result};
+use crate::serve::controller::{Intent, ServiceOrder};
+use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
 
 impl Agent {
     /// Starts a service or a pool. Once this returns it is on disk, and its endpoint is open.

@@ -3,11 +3,11 @@
 use super::daemon::{self, Daemon, Flags};
 use super::output::Outcome;
 use crate::Settings;
-use crate::error::{Doing, Error, Result};
-use crate::home::Home;
-use crate::machine;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::units::format_size;
+use crate::process::machine;
 use crate::process::sys::SingleThreaded;
+use crate::store::home::Home;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet agent --cpus 16 --gpus 0,1,2,3")]

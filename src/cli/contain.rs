@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use super::output::{Outcome, note};
-use crate::error::Doing;
+use crate::model::error::Doing;
 use crate::model::ids::{RequestId, TaskId};
 use crate::model::task::{End, Phase, Programs, Step, Survivor, Task, Work};
 use crate::model::text::some_of;

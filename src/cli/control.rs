@@ -7,12 +7,13 @@ use super::cancel;
 use super::names::JobName;
 use super::output::{Outcome, note};
 use super::session::Session;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
 use crate::process::identity::Process;
 use crate::process::interrupt::stop_workers;
-use crate::{Client, Prune, machine};
+use crate::process::machine;
+use crate::{Client, Prune};
 
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
 const AGENT_POLL: Duration = Duration::from_millis(20);

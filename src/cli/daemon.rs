@@ -13,10 +13,10 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use super::output::{self, Outcome, note};
-use crate::error::{Doing, Error, Result};
-use crate::home::{Home, env_path};
+use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
+use crate::store::home::{Home, env_path};
 use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.

@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 use super::daemon::Flags;
 use super::output::{self, Fields, Outcome};
 use super::session::Session;
-use crate::model::fit::Cluster;
+use crate::fit::model::Cluster;
 use crate::model::ids::WorkerName;
 use crate::model::text::counted;
 use crate::model::units::{GIB, format_size};
 use crate::process::cgroup;
 use crate::process::identity::Process;
-use crate::{Capacity, Containment, Result, machine, random, ray};
+use crate::store::home::is_on_nfs;
+use crate::{Capacity, Containment, Result, random, ray};
 
 const FILES_WANTED: u64 = 8192;
 const WATCHES_WANTED: u64 = 8192;
@@ -38,12 +39,14 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
         || settings.cgroups != Some(false) && cgroup::writable_parent(WorkerName(random::bits())).is_some(),
         |info| info.containment == Containment::Cgroup,
     );
-    let capacity = info.as_ref().map_or_else(|| machine::capacity(&settings), |info| info.capacity.clone());
+    let capacity = info.as_ref().map_or_else(|| settings.capacity(), |info| info.capacity.clone());
     if let Some(ray) = info.as_ref().and_then(|info| info.ray.clone()) {
         (settings.ray, settings.ray_python) = (Some(ray.address), Some(ray.python.as_path().into()));
     }
-    let cluster =
-        settings.ray.as_ref().map(|address| ray::link(address, &settings, &session.home).and_then(ray::survey));
+    let cluster = settings
+        .ray
+        .as_ref()
+        .map(|address| ray::link(address, settings.ray_python.as_deref(), &session.home).and_then(ray::survey));
     let agent = info.as_ref().map_or("not running; the first command that needs one starts it".into(), |info| {
         format!("version {}, pid {}", info.version, info.pid)
     });
@@ -126,7 +129,7 @@ fn state(home: &Path) -> Finding {
     let free = nix::sys::statvfs::statvfs(nearest)
         .map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
     let advice = match () {
-        () if machine::is_on_nfs(nearest) => Some("it is on NFS; set HEADLET_HOME to a folder on a local disk"),
+        () if is_on_nfs(nearest) => Some("it is on NFS; set HEADLET_HOME to a folder on a local disk"),
         () if free < GIB => Some("logs and snapshots go there; `headlet prune` frees space, and HEADLET_HOME moves it"),
         () => None,
     };

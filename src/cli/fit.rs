@@ -7,12 +7,12 @@ use super::job_args::Reservation;
 use super::output::{self, Outcome};
 use super::session::Session;
 use super::table::Table;
-use crate::error::{Doing, Error, Result};
-use crate::fit::{Autoscaler, Kubernetes};
-use crate::model::fit::{Cluster, Fit, Verdict, parse_shape};
+use crate::fit::kubernetes::{Autoscaler, Kubernetes};
+use crate::fit::model::{Cluster, Fit, Verdict, parse_shape};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::gang::WITHOUT_RAY;
 use crate::model::text::printable;
-use crate::{Info, JobSpec, TaskFile, TaskFileOptions, machine, ray};
+use crate::{Info, JobSpec, TaskFile, TaskFileOptions, ray};
 
 #[derive(clap::Args)]
 #[command(
@@ -100,7 +100,7 @@ fn survey(
     let mut settings = Flags::remembered(&session.home).settings()?;
     let (capacity, agents) = match info {
         Some(info) => (info.capacity, info.ray),
-        None => (machine::capacity(&settings), None),
+        None => (settings.capacity(), None),
     };
     settings.ray_python = agents.as_ref().map(|ray| ray.python.as_path().into()).or(settings.ray_python);
     let address = ray.as_ref().map(|given| {
@@ -109,9 +109,11 @@ fn survey(
     Ok(match address {
         None => (Ok(Cluster::of_one(capacity)), ""),
         Some(None) => (Ok(Cluster::of_one(capacity)), WITHOUT_RAY),
-        Some(Some(address)) => {
-            (ray::survey(ray::link(&address, &settings, &session.home)?).map_err(|why| why.to_string()), "")
-        }
+        Some(Some(address)) => (
+            ray::survey(ray::link(&address, settings.ray_python.as_deref(), &session.home)?)
+                .map_err(|why| why.to_string()),
+            "",
+        ),
     })
 }
 

@@ -9,7 +9,7 @@ use super::hints;
 use super::names::{JobName, resolve_all};
 use super::output::note;
 use super::session::Session;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{

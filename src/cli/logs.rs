@@ -10,9 +10,9 @@ use super::names::JobName;
 use super::output::{self, Failure, Outcome, note};
 use super::session::Session;
 use super::terminal_log;
-use crate::logs::{Changes, Reader};
 use crate::model::gang::RankFilter;
 use crate::model::units::format_size;
+use crate::store::logs::{Changes, Reader};
 use crate::{Error, Job, JobRef, LogPart, LogQuery};
 
 /// A log that has come through the agent for this long, or this much, is read from its file

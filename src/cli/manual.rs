@@ -4,7 +4,7 @@ use clap::CommandFactory;
 
 use super::Cli;
 use super::output::{self, Outcome};
-use crate::error::Doing;
+use crate::model::error::Doing;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet completions bash > ~/.local/share/bash-completion/completions/headlet")]

@@ -38,7 +38,7 @@ use clap::{Parser, Subcommand};
 
 use self::output::{Failure, Outcome, note};
 use self::session::Session;
-use crate::error::Doing;
+use crate::model::error::Doing;
 
 /// Queues jobs on this machine, runs them, and leaves no process behind.
 #[derive(Parser)]

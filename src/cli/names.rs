@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::str::FromStr;
 
 use super::session::Session;
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 use crate::{JobId, JobRef};
 
 /// `7`, `7.3`, `train` or `train.3`. What reads as an id is one.

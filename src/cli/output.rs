@@ -5,11 +5,11 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::clock;
-use crate::error::Error;
+use crate::model::error::Error;
 use crate::model::job::{Counts, Job, JobState};
 use crate::model::text::printable;
 use crate::model::time::{Timestamp, brief};
+use crate::process::clock;
 
 /// The exit code, or why there is none.
 pub type Outcome = Result<u8, Failure>;

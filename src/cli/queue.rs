@@ -10,9 +10,10 @@ use super::names::JobName;
 use super::output::{self, Ago, Outcome, elapsed, note, progress};
 use super::session::Session;
 use super::table::{Table, window};
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 use crate::model::text::shorten;
-use crate::{Client, Filter, Job, JobState, Listing, Summary, Timestamp, clock};
+use crate::process::clock;
+use crate::{Client, Filter, Job, JobState, Listing, Summary, Timestamp};
 
 /// More than this is of no use on a screen, and would make a long queue slow to look at.
 const ROWS_BY_DEFAULT: usize = 50;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::output::Outcome;
-use crate::error::{Doing, Error};
+use crate::model::error::{Doing, Error};
 use crate::model::time::parse_duration;
 use crate::process::watch::{self, Watch};
 

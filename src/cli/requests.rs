@@ -3,7 +3,7 @@
 use super::output::{self, Outcome, elapsed, note};
 use super::session::Session;
 use super::table::Table;
-use crate::error::Error;
+use crate::model::error::Error;
 use crate::{Client, LogPart, LogQuery, Request, RequestId, RequestState};
 
 #[derive(clap::Args)]

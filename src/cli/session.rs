@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use super::daemon;
 use super::output::note;
 use crate::client::{Client, Remote};
-use crate::error::{Doing, Error, Result};
-use crate::home::{Home, env_path};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::info::Info;
 use crate::process::MARKER;
+use crate::store::home::{Home, env_path};
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
 const RESTART_PATIENCE: Duration = Duration::from_secs(10);

@@ -12,14 +12,14 @@ use super::daemon::{self, Daemon, Flags};
 use super::output::{Outcome, note};
 use super::session::Session;
 use super::{block_on, control};
-use crate::error::{Doing, Error, Result};
-use crate::home::env_path;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
 use crate::process::sys::SingleThreaded;
 use crate::skypilot::node::Node;
 use crate::skypilot::takeover::{self, MODULE};
 use crate::skypilot::{self, JOB_VARIABLE, KeeperRecipe, LABEL, Skylet, keeper};
+use crate::store::home::env_path;
 use crate::{AutostopChange, Client, Filter, JobState, Listing};
 
 #[derive(clap::Args)]

@@ -11,7 +11,7 @@ use super::job_args::{JobArgs, environment};
 use super::names::JobName;
 use super::output::{self, Outcome, note};
 use super::session::Session;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::{Client, JobId, JobSpec, LogPart, LogQuery, Request, RequestFailure, RequestId, Rerun, Submitted};
 
 /// What a shell gives a program that Ctrl-C ended.

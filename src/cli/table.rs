@@ -4,8 +4,8 @@ use std::fmt::{Display, Write};
 use std::io;
 
 use super::output::{self, Outcome};
-use crate::home::env_path;
 use crate::model::text::{printable, shorten};
+use crate::store::home::env_path;
 
 const GAP: usize = 2;
 

@@ -6,8 +6,8 @@ use super::logs::copy_parts;
 use super::output::{self, Failure};
 use super::queue;
 use super::session::Session;
-use crate::logs::PIECE;
 use crate::model::text::printable;
+use crate::store::logs::PIECE;
 use crate::{Job, JobKind, JobRef, Listing, LogQuery};
 
 /// How long output waits to learn which attempt it is from, should the agent be slow.

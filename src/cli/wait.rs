@@ -11,7 +11,8 @@ use super::output::{Outcome, note, note_failure, progress};
 use super::queue;
 use super::session::Session;
 use crate::model::time::brief;
-use crate::{Filter, Job, JobRef, JobState, Listing, clock};
+use crate::process::clock;
+use crate::{Filter, Job, JobRef, JobState, Listing};
 
 const FAILURES_NAMED: usize = 20;
 const REDRAW_EVERY: Duration = Duration::from_millis(250);

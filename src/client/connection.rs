@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::body::Body;
 
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 
 #[derive(Clone)]
 pub struct Connection {

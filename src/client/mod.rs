@@ -13,12 +13,11 @@ use tonic::{Response, Status, Streaming};
 
 use self::connection::Connection;
 pub use self::remote::Remote;
+use crate::agent::ticket::{Ticket, encode_input};
 use crate::agent::with_callers_context;
-use crate::error::{Error, Result};
-use crate::home::{self, Home};
-use crate::logs::{Log, LogQuery};
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
+use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::{Info, ProcessInfo};
 use crate::model::job::Job;
@@ -28,12 +27,13 @@ use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::time::micros;
 use crate::process::inheritance;
-use crate::services::convert::{all, each};
-use crate::services::proto::jobs_client::JobsClient;
-use crate::services::proto::node_client::NodeClient;
-use crate::services::proto::requests_client::RequestsClient;
-use crate::services::proto::{self, Empty};
-use crate::ticket::{Ticket, encode_input};
+use crate::store::home::{self, Home};
+use crate::store::logs::{Log, LogQuery};
+use crate::wire::convert::{all, each};
+use crate::wire::proto::jobs_client::JobsClient;
+use crate::wire::proto::node_client::NodeClient;
+use crate::wire::proto::requests_client::RequestsClient;
+use crate::wire::proto::{self, Empty};
 
 /// The agent is trusted, and a page of jobs with long commands is large.
 const LARGEST_ANSWER: usize = 256 << 20;

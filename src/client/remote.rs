@@ -8,9 +8,11 @@ use tokio::net::TcpStream;
 
 use super::Client;
 use super::connection::Connection;
-use crate::error::{Doing, Error, Result};
-use crate::home::env_path;
-use crate::net::{Socket, TOKEN_VARIABLE, tls, tune};
+use crate::model::error::{Doing, Error, Result};
+use crate::process::machine::TOKEN_VARIABLE;
+use crate::process::sockets::tune;
+use crate::store::home::env_path;
+use crate::wire::net::{Socket, tls};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 

@@ -5,11 +5,11 @@ use futures::{Stream, TryFutureExt};
 use super::connection::{self, Connection};
 use super::{Client, LARGEST_ANSWER, done, items};
 use crate::agent::settled;
-use crate::error::Result;
-use crate::model::service::{ServiceSpec, ServiceStatus, UpdateMode};
-use crate::services::convert::all;
-use crate::services::proto;
-use crate::services::proto::services_client::ServicesClient;
+use crate::model::error::Result;
+use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
+use crate::wire::convert::all;
+use crate::wire::proto;
+use crate::wire::proto::services_client::ServicesClient;
 
 impl Client {
     fn serving(&self) -> ServicesClient<Connection> {

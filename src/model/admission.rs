@@ -1,16 +1,16 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
 use super::environment::Environment;
+use super::error::Error;
 use super::ids::JobRef;
 use super::ledger::Ledger;
 use super::limits;
 use super::resources::{Capacity, GpuRequest, Resources};
-use super::service::ServiceSpec;
 use super::spec::{Command, JobSpec, KillMode, Layout, TaskSpec};
 use super::text::{OsText, counted};
 use super::time::brief;
 use super::units::{Amount, format_size};
-use crate::error::Error;
+use crate::serve::model::ServiceSpec;
 
 /// Checks what can be checked without a machine.
 pub fn validate(spec: &JobSpec) -> Result<(), Error> {
@@ -103,11 +103,11 @@ fn path(path: &OsText) -> Result<(), Error> {
     require(path.as_path().is_absolute(), || format!("the directory {path:?} must be an absolute path"))
 }
 
-pub(super) fn at_most(what: &str, found: usize, limit: usize) -> Result<(), Error> {
+pub fn at_most(what: &str, found: usize, limit: usize) -> Result<(), Error> {
     require(found <= limit, || format!("{what} is {found}, and the limit is {limit}"))
 }
 
-pub(super) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
+pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid { problem: problem() }) }
 }
 

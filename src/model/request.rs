@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::error::{Error, Result};
 use super::ids::RequestId;
 use super::lanes::Lane;
 use super::named_enum;
 use super::task::{End, Outcome, Reply, Stop};
 use super::time::{Timestamp, brief};
 use super::verdict::{describe, signal_name};
-use crate::error::{Error, Result};
 
 named_enum! {
     /// Where a request stands.

@@ -2,9 +2,9 @@
 
 use super::array::ArraySpec;
 use super::environment::Environment;
+use super::error::Error;
 use super::ids::JobRef;
 use super::spec::{JobSpec, Layout};
-use crate::error::Error;
 
 /// How to run a finished job again.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::error::Error;
+use super::error::Error;
 
 /// What is wrong, and where.
 #[derive(Debug, PartialEq)]

@@ -13,12 +13,12 @@ use nix::sys::signal::Signal;
 use super::handlers::Handlers;
 use super::identity::{POLL_WITHOUT_PIDFD, Process};
 use super::protocol::{self, FromWorker, Recycling, ToWorker};
-use super::sweep;
 use super::sys::{self, Signals, SingleThreaded};
 use super::worker::{self, Birth};
+use super::{clock, sweep};
 use crate::model::ids::WorkerName;
 use crate::model::task::{End, Outcome, Task};
-use crate::{clock, random};
+use crate::random;
 
 const ENDING: [Signal; 2] = [Signal::SIGTERM, Signal::SIGHUP];
 const PASSED_ON: [Signal; 5] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGWINCH];

@@ -7,8 +7,8 @@ use nix::sys::signal::Signal;
 
 use super::identity::Process;
 use super::record::Record;
-use crate::home::Home;
 use crate::model::ids::WorkerId;
+use crate::store::home::Home;
 
 /// How often to read the record of a worker that stays, since nothing announces a change in it.
 const RECHECK: Duration = Duration::from_secs(1);

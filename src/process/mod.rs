@@ -8,6 +8,7 @@
 //! The dotted line is a socket, not parenthood: the spawner is outside the agent's tree.
 
 pub mod cgroup;
+pub mod clock;
 pub mod contain;
 mod ending;
 mod guests;
@@ -16,6 +17,7 @@ pub mod identity;
 pub mod inheritance;
 pub mod init;
 pub mod interrupt;
+pub mod machine;
 mod output;
 mod port;
 mod program;
@@ -23,6 +25,7 @@ pub mod protocol;
 pub mod record;
 mod run;
 mod runner;
+pub mod sockets;
 pub mod spawner;
 pub mod sweep;
 #[allow(unsafe_code)]

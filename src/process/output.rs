@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use crate::logs::trim;
 use crate::model::units::{MIB, format_size};
+use crate::store::logs::trim;
 
 /// A pipe that is found full grows to this, so that a fast writer wakes the worker less often. A
 /// user's pipes share one allowance, so quiet ones stay small.
@@ -23,7 +23,7 @@ const SMALL_LOG: u64 = 64 << 10;
 pub fn open_log(path: &Path, append: bool) -> io::Result<File> {
     let open = || File::options().read(true).write(true).append(append).create(true).mode(0o600).open(path);
     open().or_else(|error| match (error.kind(), path.parent()) {
-        (io::ErrorKind::NotFound, Some(folder)) => crate::home::create_private(folder).and_then(|()| open()),
+        (io::ErrorKind::NotFound, Some(folder)) => crate::store::home::create_private(folder).and_then(|()| open()),
         _ => Err(error),
     })
 }
@@ -41,7 +41,7 @@ impl Output {
     /// Makes `link` lead to `target`, which is created if need be.
     pub fn linked(link: &Path, target: &Path) -> io::Result<Self> {
         let log = open_log(target, true)?;
-        link.parent().map(crate::home::create_private).transpose()?;
+        link.parent().map(crate::store::home::create_private).transpose()?;
         let _ = std::fs::remove_file(link);
         std::os::unix::fs::symlink(target, link).map(|()| Self::Direct(log))
     }

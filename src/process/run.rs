@@ -19,8 +19,7 @@ use super::program::{self, Start};
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
 use super::tree::{Descendant, Tree};
-use super::user_program;
-use crate::clock;
+use super::{clock, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::launch;
@@ -390,7 +389,12 @@ impl Run {
 /// Makes the folder that this variable names again, if it is gone. Failing that, programs use their default.
 fn restore_folder(env: &mut Environment, name: &str) {
     let is_gone = |folder: &&Path| folder.is_absolute() && !folder.exists();
-    if env.get(name).map(Path::new).filter(is_gone).is_some_and(|folder| crate::home::create_private(folder).is_err()) {
+    if env
+        .get(name)
+        .map(Path::new)
+        .filter(is_gone)
+        .is_some_and(|folder| crate::store::home::create_private(folder).is_err())
+    {
         *env = env.without(|other| other == name);
     }
 }

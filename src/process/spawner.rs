@@ -27,9 +27,9 @@ use super::protocol::{self, FromSpawner, FromWorker, SpawnerSetup};
 use super::sys::{self, Reaped, Signals, SingleThreaded, Status};
 use super::tree::Tree;
 use super::worker::{self, Birth};
-use crate::home::Home;
 use crate::model::ids::WorkerName;
 use crate::random;
+use crate::store::home::Home;
 
 /// The first argument of a program that is to serve as the spawner.
 pub const FLAG: &str = "--headlet-spawner";

@@ -9,9 +9,9 @@ use super::identity::{self, Process};
 use super::record::Record;
 use super::tree::{self, Tree};
 use super::{MARKER, cgroup};
-use crate::home::Home;
 use crate::model::ids::{ProcessId, WorkerId, WorkerName};
 use crate::model::task::Survivor;
+use crate::store::home::Home;
 
 /// How many processes are held by pidfd at once.
 const BATCH: usize = 256;

@@ -17,9 +17,9 @@ use super::run::{OomCounter, Run, Surroundings};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::{MARKER, cgroup, identity, inheritance, program};
-use crate::home::{self, Home};
 use crate::model::ids::{WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
+use crate::store::home::{self, Home};
 
 /// Tells a worker to make its socket again, should someone have deleted it.
 pub const REBIND: Signal = Signal::SIGHUP;

@@ -1,24 +1,24 @@
 //! Ray, which places gang jobs. headlet speaks to it only through the driver beside this file.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 
-use crate::error::{Doing, Error, Result};
-use crate::home::{Home, create_private};
+use crate::fit::model::{Cluster, Growth, Machine, gpus_of};
 use crate::model::environment::Environment;
-use crate::model::fit::{Cluster, Growth, Machine, gpus_of};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::gang::RayLink;
 use crate::model::units::Amount;
-use crate::settings::Settings;
+use crate::store::home::{Home, create_private};
 
 const DRIVER: &str = include_str!("driver.py");
 const MODEL: &str = "accelerator_type:";
 
 /// How this process reaches the cluster at `address`. The driver is written into the state directory
 /// under its checksum, so that a job which outlives an upgrade keeps the one that it began with.
-pub fn link(address: &str, settings: &Settings, home: &Home) -> Result<RayLink> {
+pub fn link(address: &str, python: Option<&Path>, home: &Home) -> Result<RayLink> {
     let folder = home.path().join("drivers");
     let driver = folder.join(format!("gang_{:08x}.py", crc32fast::hash(DRIVER.as_bytes())));
     if !driver.exists() {
@@ -29,7 +29,7 @@ pub fn link(address: &str, settings: &Settings, home: &Home) -> Result<RayLink> 
     let quiet = Environment::from_iter([("RAY_USAGE_STATS_ENABLED", "0")]);
     Ok(RayLink {
         address: address.into(),
-        python: settings.ray_python.clone().unwrap_or_else(|| "python3".into()).into(),
+        python: python.unwrap_or(Path::new("python3")).into(),
         driver: driver.into(),
         // A program that embeds the agent is no use on other nodes.
         program: std::env::current_exe()
@@ -37,7 +37,7 @@ pub fn link(address: &str, settings: &Settings, home: &Home) -> Result<RayLink> 
             .filter(|own| own.ends_with("headlet"))
             .unwrap_or_else(|| "headlet".into())
             .into(),
-        env: quiet.overlaid(&crate::machine::environment()),
+        env: quiet.overlaid(&crate::process::machine::environment()),
     })
 }
 

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use tonic::Request;
 
-use super::convert::each;
-use super::{Answer, Streamed, answer, proto, streamed};
+use super::{answer, streamed};
 use crate::agent::Agent;
 use crate::model::calls::Prune;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::rerun::Rerun;
+use crate::wire::convert::each;
+use crate::wire::{Answer, Streamed, proto};
 
 #[tonic::async_trait]
 impl proto::jobs_server::Jobs for Agent {

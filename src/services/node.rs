@@ -2,9 +2,10 @@
 
 use tonic::Request;
 
-use super::convert::all;
-use super::{Answer, answer, proto};
+use super::answer;
 use crate::agent::Agent;
+use crate::wire::convert::all;
+use crate::wire::{Answer, proto};
 
 #[tonic::async_trait]
 impl proto::node_server::Node for Agent {

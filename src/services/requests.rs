@@ -2,10 +2,11 @@
 
 use tonic::Request;
 
-use super::{Answer, Streamed, answer, proto, streamed};
+use super::{answer, streamed};
 use crate::agent::Agent;
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 use crate::model::ids::RequestId;
+use crate::wire::{Answer, Streamed, proto};
 
 fn id_in(request: &Request<proto::RequestId>) -> Result<RequestId> {
     Ok(request.get_ref().id.parse()?)

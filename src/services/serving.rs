@@ -2,9 +2,10 @@
 
 use tonic::Request;
 
-use super::convert::{each, word_or_default};
-use super::{Answer, Streamed, answer, proto, streamed};
+use super::{answer, streamed};
 use crate::agent::Agent;
+use crate::wire::convert::{each, word_or_default};
+use crate::wire::{Answer, Streamed, proto};
 
 #[tonic::async_trait]
 impl proto::services_server::Services for Agent {

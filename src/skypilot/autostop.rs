@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 use super::files::{AutostopConfig, controller, open_shared};
 use super::node::{Node, boot_time};
 use super::{RETRY_AFTER, Skylet};
-use crate::actors::autostop::{AutostopOrder, Loan, ToLender, teardown};
-use crate::error::{Doing, Error, Result};
+use crate::autostop::{AutostopOrder, Loan, ToLender, teardown};
 use crate::model::autostop::{Hook, HookEvent, WaitFor};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::text::shell_word;
 
 /// `_stop_cluster` is private, but the only code that knows how each cloud is stopped. It runs the

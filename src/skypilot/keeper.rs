@@ -14,7 +14,7 @@ use super::model::job::{SkyJob, Status};
 use super::node::Node;
 use super::processes::{self, Driver};
 use super::takeover;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::process::identity::POLL_WITHOUT_PIDFD;
 use crate::process::sys::{self, Signals};
 

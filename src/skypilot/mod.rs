@@ -32,7 +32,7 @@ use self::files::{ConfigDb, JobsDb};
 use self::node::Node;
 pub use self::processes::JOB_VARIABLE;
 use crate::agent::Agent;
-use crate::error::Result;
+use crate::model::error::Result;
 
 /// After a failure that may pass, such as a full disk.
 const RETRY_AFTER: Duration = Duration::from_secs(1);

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::error::{Doing, Error, Result};
-use crate::home::env_path;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::text::shell_word;
+use crate::store::home::env_path;
 
 /// The skylet version of SkyPilot 0.14.1, whose protocol is the one served.
 pub const PROTOCOL_VERSION: u32 = 42;
@@ -123,7 +123,7 @@ pub fn boot_time() -> Result<u64> {
 
 /// The time as Python's `time.time()` gives it.
 pub fn now() -> f64 {
-    seconds(crate::clock::wall())
+    seconds(crate::process::clock::wall())
 }
 
 pub fn seconds(time: crate::model::time::Timestamp) -> f64 {

@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::files::{JobsDb, controller};
 use super::node::Node;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::process::identity::{self, Process};
 use crate::process::tree;
 

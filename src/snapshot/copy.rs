@@ -13,7 +13,7 @@ use super::ignore::Ignore;
 use super::links;
 use super::notes::Notes;
 use super::progress::Progress;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 
 /// Large files go in pieces, so that progress moves.
 const PIECE_BYTES: u64 = 32 * 1024 * 1024;

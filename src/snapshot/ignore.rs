@@ -11,7 +11,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use super::git::{self, GitDirectory};
 use super::notes::Notes;
 use super::pattern::Pattern;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 
 /// The rules in force in one directory. Every path here is absolute, and has no link above its last name.
 #[derive(Clone)]

@@ -26,7 +26,7 @@ pub use self::layout::plan;
 #[cfg(feature = "skypilot")]
 pub use self::pattern::Pattern;
 use self::progress::Progress;
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::spec::Workdir;
 use crate::model::text::OsText;
 

@@ -1,5 +1,8 @@
 //! The SQLite database. One connection, used by one thread.
 
+pub mod crash;
+pub mod home;
+pub mod logs;
 mod prune;
 mod read;
 mod recent;
@@ -15,12 +18,11 @@ use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::home::Home;
 pub use self::read::Recovered;
 use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates};
-use crate::error::{Doing, Result};
-use crate::home::Home;
-use crate::machine;
+use crate::model::error::{Doing, Result};
 
 /// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
 const RESERVE_BYTES: usize = 256 * 1024;
@@ -71,7 +73,7 @@ impl Database {
         // Closing would otherwise fold the write-ahead log into a file that we may have to refuse.
         let no_checkpoint = rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
         connection.set_db_config(no_checkpoint, true).doing(&action)?;
-        if machine::is_on_nfs(home.path()) {
+        if home::is_on_nfs(home.path()) {
             tracing::warn!(
                 "the state directory is on NFS, so only the agent may open the database; a local disk is safer"
             );

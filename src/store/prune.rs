@@ -6,7 +6,7 @@ use rusqlite::params;
 
 use super::write::save_setting;
 use super::{Database, Setting};
-use crate::error::{Doing, Result};
+use crate::model::error::{Doing, Result};
 use crate::model::ids::JobId;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;

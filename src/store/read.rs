@@ -4,15 +4,15 @@ use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 
 use super::{Database, Setting, decode};
-use crate::error::{Doing, Error, Result};
 use crate::model::calls::Filter;
 use crate::model::environment::Environment;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
-use crate::model::service::Service;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
+use crate::serve::model::Service;
 
 /// What a new agent starts from.
 #[derive(Debug, Default)]

@@ -4,8 +4,8 @@ use rusqlite::params;
 
 use super::Database;
 use super::read::{condition, key};
-use crate::error::Result;
 use crate::model::calls::Filter;
+use crate::model::error::Result;
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rusqlite::Connection;
 
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 
 /// Step `n` takes format `n` to `n + 1`. A released step is never edited.
 ///

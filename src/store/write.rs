@@ -6,17 +6,16 @@ use std::sync::Arc;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::tally::Tally;
-use super::{Database, Setting, encode, unencodable};
-use crate::crash;
-use crate::error::{Doing, Result};
+use super::{Database, Setting, crash, encode, unencodable};
 use crate::model::environment::Environment;
+use crate::model::error::{Doing, Result};
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
 use crate::model::plan::Row;
-use crate::model::service::Service;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
+use crate::serve::model::Service;
 
 /// Everything that one sync makes durable.
 #[derive(Debug, Default)]

@@ -20,12 +20,12 @@ use std::path::{Path, PathBuf};
 
 use self::node::{Parsed, Problem};
 use self::reader::Reader;
-use crate::error::{Error, Result};
 use crate::model::environment::Environment;
-use crate::model::service::ServiceSpec;
+use crate::model::error::{Error, Result};
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
 use crate::model::{admission, text_file};
+use crate::serve::model::ServiceSpec;
 
 const FILE_BYTES: usize = 1024 * 1024;
 

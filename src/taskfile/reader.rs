@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::{Node, Parsed, Problem};
 use super::{TaskFile, TaskFileOptions};
-use crate::model::service::{ServiceKind, ServiceSpec};
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
+use crate::serve::model::{ServiceKind, ServiceSpec};
 
 pub struct Reader<'a> {
     pub options: &'a TaskFileOptions,

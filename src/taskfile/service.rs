@@ -8,8 +8,8 @@ use super::node::{Node, Parsed, Value};
 use super::reader::Reader;
 use super::variables::substitute;
 use crate::model::limits;
-use crate::model::service::{Probe, Scaling, ServiceKind, ServiceSpec};
 use crate::model::spec::TaskSpec;
+use crate::serve::model::{Probe, Scaling, ServiceKind, ServiceSpec};
 
 const SERVICE: &[&str] = &[
     "readiness_probe",

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from playwright.sync_api import Browser, Locator, Page, Route
 
 PATIENCE = 60
-ASSETS = Path(__file__).parents[2] / "src/dashboard/assets"
+ASSETS = Path(__file__).parents[2] / "src/services/dashboard/assets"
 SCRIPTS = ["dom.js", "terminal.js", "timeline.js", "views.js"]
 FOREVER = "sleep 600"
 

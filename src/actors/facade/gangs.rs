@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::Routes;
 use crate::actors::requests::NewRequest;
-use crate::error::{Doing, Error, Result};
-use crate::model::fit::{Cluster, Verdict};
+use crate::fit::model::{Cluster, Verdict};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::gang::{RayLink, WITHOUT_RAY};
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;

@@ -2,14 +2,13 @@
 
 use super::Routes;
 use crate::actors::ask;
-use crate::actors::autostop::AutostopOrder;
 use crate::actors::requests::NewRequest;
-use crate::actors::services::ServiceOrder;
 use crate::actors::store::{FindKey, ReadJob, ReadMembers, ReadSpec};
 use crate::actors::supervisor::{CancelJob, SubmitJob};
+use crate::autostop::AutostopOrder;
 use crate::blocking::unblock;
-use crate::error::{Doing, Error, Result};
 use crate::model::calls::Submitted;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{JobKind, JobState};
 use crate::model::lanes::Lane;
@@ -19,6 +18,7 @@ use crate::model::spec::JobSpec;
 use crate::model::task::{Call, Work};
 use crate::model::text::OsText;
 use crate::model::{admission, limits};
+use crate::serve::controller::ServiceOrder;
 use crate::{random, snapshot};
 
 impl Routes {

@@ -19,19 +19,17 @@ use actix::{Actor, Context, Handler, Message, Recipient};
 use tokio::sync::Semaphore;
 
 use self::policy::Reviewer;
-use super::autostop::AutostopOrder;
 use super::requests::{Ending, NewRequest, RequestOrder};
-use super::services::{Intent, ServiceOrder};
 use super::store::{FindKey, ReadJob, ReadMembers, ReadSpec};
 use super::supervisor::{Adjust, CancelJob, SubmitJob};
 use super::view::View;
 use super::{Reply, ask, watched};
-use crate::error::{Error, Result};
-use crate::home::Home;
+use crate::autostop::AutostopOrder;
+use crate::fit::model::Cluster;
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::caller::Ceiling;
 use crate::model::calls::Submitted;
-use crate::model::fit::Cluster;
+use crate::model::error::{Error, Result};
 use crate::model::gang::RayLink;
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::lanes::Lane;
@@ -40,9 +38,11 @@ use crate::model::operation::{Operation, OperationName};
 use crate::model::plan::Cancel;
 use crate::model::rerun::Rerun;
 use crate::model::resources::Capacity;
-use crate::model::service::{ServiceSpec, ServiceStatus};
 use crate::model::spec::{JobSpec, KillMode};
 use crate::model::task::{Call, Work};
+use crate::serve::controller::{Intent, ServiceOrder};
+use crate::serve::model::{ServiceSpec, ServiceStatus};
+use crate::store::home::Home;
 
 /// actix's mailbox capacity bounds nothing that is sent with `do_send`, so this does.
 const IN_FLIGHT: u32 = 10_000;

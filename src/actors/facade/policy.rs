@@ -9,7 +9,7 @@ use std::time::Duration;
 use actix::Recipient;
 
 use crate::actors::requests::{NewRequest, RequestOrder};
-use crate::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::lanes::Lane;
 use crate::model::operation::{Operation, OperationName};
 use crate::model::request::RequestFailure;

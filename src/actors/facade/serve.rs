@@ -2,13 +2,13 @@
 
 use super::Routes;
 use crate::actors::ask;
-use crate::actors::services::{Intent, ServiceOrder};
 use crate::blocking::unblock;
-use crate::error::{Error, Result};
 use crate::model::admission;
+use crate::model::error::{Error, Result};
 use crate::model::operation::Operation;
-use crate::model::service::{ServiceSpec, ServiceStatus, Version, check_name};
 use crate::model::spec::JobSpec;
+use crate::serve::controller::{Intent, ServiceOrder};
+use crate::serve::model::{ServiceSpec, ServiceStatus, Version, check_name};
 
 impl Routes {
     pub(super) async fn deploy(&self, name: String, mut spec: ServiceSpec, intent: Intent) -> Result<ServiceStatus> {

@@ -97,7 +97,7 @@ async fn pump(mut frames: Frames<UnixStream>, mut commands: mpsc::UnboundedRecei
                 Some(LinkCommand::Send(message)) => if let Ok(frame) = protocol::frame(&message) {
                     let _ = frames.get_mut().write_all(&frame).await;
                     if matches!(message, ToWorker::Run(_)) {
-                        crate::crash::point("after-launch");
+                        crate::store::crash::point("after-launch");
                     }
                 },
             },

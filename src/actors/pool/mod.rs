@@ -179,7 +179,7 @@ impl Handler<PoolOrder> for ExecutorPool {
             }
             PoolOrder::Return(worker) => {
                 self.end_loan(worker.id.name, Some(worker), ctx);
-                crate::crash::point("after-release");
+                crate::store::crash::point("after-release");
             }
             PoolOrder::WriteOff(name) => self.end_loan(name, None, ctx),
             PoolOrder::Autopsy { worker, reply } => match self.loans.get_mut(&worker) {

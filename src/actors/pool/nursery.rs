@@ -14,7 +14,7 @@ use super::WorkerDied;
 use super::link::{Frames, Worker, frames, next};
 use crate::actors::watched;
 use crate::blocking::unblock;
-use crate::error::{Doing, Result};
+use crate::model::error::{Doing, Result};
 use crate::model::ids::WorkerName;
 use crate::model::lanes::Lane;
 use crate::process::protocol::{self, FromSpawner, SpawnerSetup};

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use crate::actors::pool::Worker;
 use crate::blocking::unblock;
-use crate::clock;
-use crate::home::{self, Home};
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::task::{End, Outcome};
-use crate::process::REBIND;
 use crate::process::identity::{self, Process};
 use crate::process::record::Record;
+use crate::process::{REBIND, clock};
+use crate::store::home::{self, Home};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 

@@ -15,14 +15,14 @@ use self::inquest::Finding;
 use super::pool::{PoolOrder, Worker, WorkerEvent};
 use super::{ask, watched};
 use crate::blocking::unblock;
-use crate::home::Home;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;
 use crate::model::plan::Cancel;
 use crate::model::task::{self, End, Outcome, Progress, Survivor, Task};
 use crate::process::protocol::{FromWorker, ToWorker};
-use crate::process::{identity, sweep};
-use crate::{clock, crash};
+use crate::process::{clock, identity, sweep};
+use crate::store::crash;
+use crate::store::home::Home;
 
 /// How long to wait for the spawner's word on a dead worker; the spawner may be dead too.
 const AUTOPSY_PATIENCE: Duration = Duration::from_secs(2);

@@ -9,7 +9,7 @@ use crate::actors::ask;
 use crate::actors::requests::NewRequest;
 use crate::actors::store::ReadSpec;
 use crate::blocking::unblock;
-use crate::error::Error;
+use crate::model::error::Error;
 use crate::model::ids::AttemptId;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;

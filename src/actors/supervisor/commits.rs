@@ -14,8 +14,7 @@ use crate::actors::callbacks::RunCallback;
 use crate::actors::reaper::Order;
 use crate::actors::store::{Commit, Committed};
 use crate::actors::{Reply, ask};
-use crate::clock;
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 use crate::model::gang::WITHOUT_RAY;
 use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::job::JobKind;
@@ -24,6 +23,7 @@ use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::task::{End, Outcome, Task};
 use crate::model::text::OsText;
+use crate::process::clock;
 use crate::store::Batch;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);

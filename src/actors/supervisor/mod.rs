@@ -26,9 +26,7 @@ use super::requests::RequestOrder;
 use super::store::{Commit, ReadJob, ReadSpec};
 use super::view::View;
 use super::{Inspect, Reply, ask};
-use crate::clock;
-use crate::error::{Error, Result};
-use crate::home::Home;
+use crate::model::error::{Error, Result};
 use crate::model::gang::RayLink;
 use crate::model::ids::{AttemptId, JobId, JobRef, TaskId};
 use crate::model::info::Load;
@@ -40,7 +38,9 @@ use crate::model::spec::JobSpec;
 use crate::model::table::{Effect, Table};
 use crate::model::task::Outcome;
 use crate::model::time::Timestamp;
+use crate::process::clock;
 use crate::store::Recovered;
+use crate::store::home::Home;
 
 const MAY_HAVE_RUN: &str =
     "the database lost its last changes, so this job may have run; cancel it, or `headlet resume`";

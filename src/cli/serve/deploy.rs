@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use crate::cli::job_args::{Reservation, Variables, log_limit, wrong_command};
 use crate::cli::output::{self, Outcome, note};
 use crate::cli::session::Session;
-use crate::error::{Error, Result};
+use crate::model::error::{Error, Result};
 use crate::model::time::parse_duration;
 use crate::{LogQuery, ReplicaState, ServiceKind, ServiceSpec, ServiceStatus, TaskFile, UpdateMode, random};
 

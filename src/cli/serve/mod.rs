@@ -24,7 +24,7 @@ pub enum Serve {
         #[arg(short, long)]
         name: Option<String>,
         /// Where the load balancer listens: a port of loopback, or an address such as 0.0.0.0:8000
-        #[arg(long, value_name = "ADDR", alias = "port", value_parser = crate::settings::socket_address)]
+        #[arg(long, value_name = "ADDR", alias = "port", value_parser = crate::runtime::settings::socket_address)]
         listen: Option<SocketAddr>,
         #[command(flatten)]
         options: deploy::Options,

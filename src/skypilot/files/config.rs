@@ -7,8 +7,8 @@ use rusqlite::{Connection, OptionalExtension, ToSql};
 use serde::{Deserialize, Serialize};
 
 use super::SharedDb;
-use crate::error::{Doing, Result};
 use crate::model::autostop::{AutostopRule, Hook, HookEvent, WaitFor};
+use crate::model::error::{Doing, Result};
 use crate::model::limits;
 use crate::skypilot::node::{Node, boot_time, now};
 use crate::skypilot::pickle::{Object, Value};

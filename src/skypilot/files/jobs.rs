@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rusqlite::{Connection, Params, params};
 
 use super::{SharedDb, open_shared};
-use crate::error::{Doing, Result};
+use crate::model::error::{Doing, Result};
 use crate::skypilot::model::job::{PARKED, Queued, SkyJob, Status, log_dir};
 use crate::skypilot::node::{Node, now};
 

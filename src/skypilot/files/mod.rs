@@ -13,7 +13,7 @@ use rusqlite::{Connection, Transaction, TransactionBehavior};
 
 pub use self::config::{AutostopConfig, ConfigDb};
 pub use self::jobs::{JobLock, JobsDb, NewJob};
-use crate::error::{Doing, Result};
+use crate::model::error::{Doing, Result};
 
 /// As long as Python waits for us.
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);

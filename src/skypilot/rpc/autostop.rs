@@ -7,12 +7,12 @@ use tonic::Request;
 use super::answer;
 use super::proto::autostop::autostop_service_server::AutostopService;
 use super::proto::autostop::{self as wire, AutostopWaitFor, Event};
-use crate::error::{Error, Result};
 use crate::model::autostop::{Hook, HookEvent, WaitFor};
-use crate::services::Answer;
+use crate::model::error::{Error, Result};
 use crate::skypilot::Skylet;
 use crate::skypilot::files::AutostopConfig;
 use crate::skypilot::node::boot_time;
+use crate::wire::Answer;
 
 #[tonic::async_trait]
 impl AutostopService for Skylet {

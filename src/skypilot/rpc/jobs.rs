@@ -11,11 +11,11 @@ use tonic::{Request, Status as Refusal};
 use super::proto::jobs::jobs_service_server::JobsService;
 use super::proto::jobs::*;
 use super::{answer, tail};
-use crate::error::{Doing, Error, Result};
-use crate::services::{Answer, Streamed};
+use crate::model::error::{Doing, Error, Result};
 use crate::skypilot::Skylet;
 use crate::skypilot::files::NewJob;
 use crate::skypilot::model::job::{SkyJob, Status, driver_command};
+use crate::wire::{Answer, Streamed};
 
 /// On UNIMPLEMENTED a client does the same over SSH, in Python's own databases.
 const FOR_PYTHON: &str = "managed jobs are registered by SkyPilot's Python";

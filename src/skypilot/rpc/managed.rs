@@ -9,18 +9,18 @@ use super::proto::managed::cancel_jobs_request::CancellationCriteria as Criteria
 use super::proto::managed::managed_jobs_service_server::ManagedJobsService;
 use super::proto::managed::*;
 use super::tail::Out;
-use crate::error::{Error, Result};
-use crate::logs::LogQuery;
 use crate::model::calls::{Filter, Listing};
+use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobKind, JobState};
-use crate::services::{Answer, Streamed};
 use crate::skypilot::Skylet;
 use crate::skypilot::bridge::sky_id;
 use crate::skypilot::model::job::{NOT_FOUND, Status};
 use crate::skypilot::model::managed::{INFRA, Managed, Query, Table, WORKSPACE, status};
 use crate::skypilot::model::transcript::Transcript;
 use crate::skypilot::node::{PROTOCOL_VERSION, now, seconds};
+use crate::store::logs::LogQuery;
+use crate::wire::{Answer, Streamed};
 
 #[tonic::async_trait]
 impl ManagedJobsService for Skylet {

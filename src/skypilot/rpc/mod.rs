@@ -34,9 +34,9 @@ use self::proto::jobs::jobs_service_server::JobsServiceServer;
 use self::proto::managed::managed_jobs_service_server::ManagedJobsServiceServer;
 use self::proto::serve::serve_service_server::ServeServiceServer;
 use super::Skylet;
-use crate::error::{Doing, Error, Result};
-use crate::net::accepted;
-use crate::services::Answer;
+use crate::model::error::{Doing, Error, Result};
+use crate::process::sockets::accepted;
+use crate::wire::Answer;
 
 /// How many callers are being looked up at once.
 const CHECKED_AT_ONCE: usize = 8;

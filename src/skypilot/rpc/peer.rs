@@ -6,7 +6,7 @@ use procfs::net::{TcpNetEntry, TcpState};
 use tokio::net::TcpStream;
 
 use crate::blocking::unblock;
-use crate::home;
+use crate::store::home;
 
 /// The kernel's tables can skip an entry when sockets come and go while they are read.
 const LOOKS: usize = 3;

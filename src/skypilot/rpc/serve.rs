@@ -9,16 +9,16 @@ use tonic::Request;
 use super::answer;
 use super::proto::serve::serve_service_server::ServeService;
 use super::proto::serve::{self as wire, ServiceNames};
-use crate::actors::services::Intent;
-use crate::error::{Error, Result};
-use crate::model::service::{ReplicaState, ReplicaStatus, ServiceKind, ServiceState, ServiceStatus};
+use crate::model::error::{Error, Result};
 use crate::model::time::Timestamp;
-use crate::services::Answer;
+use crate::serve::controller::Intent;
+use crate::serve::model::{ReplicaState, ReplicaStatus, ServiceKind, ServiceState, ServiceStatus};
 use crate::skypilot::Skylet;
 use crate::skypilot::model::managed::INFRA;
 use crate::skypilot::pickle::Value;
 use crate::snapshot::Pattern;
 use crate::taskfile::{TaskFile, TaskFileOptions};
+use crate::wire::Answer;
 
 const STATES: &str = "sky.serve.serve_state";
 /// Clients wait a little longer than this.

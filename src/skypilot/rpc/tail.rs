@@ -12,12 +12,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::proto::jobs::{TailLogsRequest, TailLogsResponse};
 use super::refusal;
 use crate::blocking::unblock;
-use crate::error::{Doing, Error, Result};
-use crate::logs::{LineEnds, Log, LogPart, LogQuery, find_tail};
-use crate::services::Streamed;
+use crate::model::error::{Doing, Error, Result};
 use crate::skypilot::Skylet;
 use crate::skypilot::model::job::{NOT_FOUND, SkyJob, Status};
 use crate::skypilot::model::transcript::{START_MARK, Transcript};
+use crate::store::logs::{LineEnds, Log, LogPart, LogQuery, find_tail};
+use crate::wire::Streamed;
 
 const TRIES_FOR_THE_LOG: u32 = 5;
 const PAUSE_FOR_THE_LOG: Duration = Duration::from_secs(1);

@@ -1,0 +1,331 @@
+//! Autostop: owns the rule, the idle clock and the stop itself.
+//!
+//! It receives `QueueChanged` from the supervisor and `AutostopOrder`s from the facade and the
+//! ticker. When the time is up it closes the supervisor's gate, then runs the hooks and the stop
+//! command as requests. Its state is stored, so the next agent goes on counting.
+
+use std::time::Duration;
+
+use actix::{Actor, ActorFuture, ActorFutureExt, AsyncContext, Context, Handler, Recipient, SpawnHandle, WrapFuture};
+use serde::{Deserialize, Serialize};
+
+use super::messages::*;
+use super::teardown;
+use crate::actors::requests::RequestOrder;
+use crate::actors::store::SaveAutostop;
+use crate::actors::supervisor::{Gate, QueueChanged};
+use crate::actors::{Inspect, ask, watched};
+use crate::blocking::unblock;
+use crate::model::autostop::{
+    Activity, AutostopChange, AutostopRule, AutostopStatus, Countdown, Hook, HookEvent, WaitFor, stop_retry_delay,
+};
+use crate::model::error::{Error, Result};
+use crate::model::limits;
+use crate::model::operation::OperationName;
+use crate::process::clock;
+
+/// If the machine is still up this long after a stop that reported success, it is open again.
+const STOP_TAKES_AT_MOST: Duration = Duration::from_secs(600);
+/// The command that started the agent may be a submit or `autostop --off`, and must be heard first.
+const PAUSE_AFTER_START: Duration = Duration::from_secs(1);
+const LOOK_FOR_RESUME_EVERY: Duration = Duration::from_secs(2);
+
+/// What outlives the agent.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Saved {
+    rule: Option<AutostopRule>,
+    last_stop_command: Option<String>,
+    hooks: Vec<Hook>,
+    /// The boot that the rest is about.
+    boot: String,
+    countdown: Countdown,
+    hooks_ran: bool,
+}
+
+pub struct Peers {
+    pub store: Recipient<SaveAutostop>,
+    pub gate: Recipient<Gate>,
+    pub requests: Recipient<RequestOrder>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Phase {
+    Counting,
+    Stopping,
+    /// The stop command succeeded, at this uptime and after this much sleep.
+    Stopped(Duration, Duration),
+}
+
+pub struct Autostop {
+    peers: Peers,
+    saved: Saved,
+    loan: Option<Loan>,
+    default_stop_command: Option<String>,
+    activity: Activity,
+    phase: Phase,
+    /// The timer, or the step of the stop, that is under way.
+    pending: Option<SpawnHandle>,
+    /// When that timer is due.
+    expected: Option<Duration>,
+    failures: u32,
+    not_before: Duration,
+    last_error: Option<String>,
+}
+
+impl Actor for Autostop {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.look(ctx);
+    }
+}
+
+impl Autostop {
+    pub fn new(
+        peers: Peers,
+        mut saved: Saved,
+        boot: String,
+        default_stop_command: Option<String>,
+        activity: Activity,
+    ) -> Self {
+        if saved.boot != boot {
+            saved = Saved { boot, countdown: Countdown::default(), hooks_ran: false, ..saved };
+        }
+        let pause = saved.rule.as_ref().map_or(Duration::ZERO, |rule| rule.idle.min(PAUSE_AFTER_START));
+        Self {
+            peers,
+            saved,
+            loan: None,
+            default_stop_command,
+            activity,
+            phase: Phase::Counting,
+            pending: None,
+            expected: None,
+            failures: 0,
+            not_before: clock::uptime() + pause,
+            last_error: None,
+        }
+    }
+
+    fn rule(&self) -> Option<&AutostopRule> {
+        self.loan.as_ref().map(|loan| &loan.rule).or(self.saved.rule.as_ref())
+    }
+
+    fn save(&self) -> impl Future<Output = Result<()>> + use<> {
+        let saved = self.saved.clone();
+        ask(&self.peers.store, move |reply| SaveAutostop { saved, reply })
+    }
+
+    /// Makes this the one thing that is under way.
+    fn next(&mut self, step: impl ActorFuture<Self, Output = ()> + 'static, ctx: &mut Context<Self>) {
+        self.pending.replace(ctx.spawn(step)).into_iter().for_each(|earlier| _ = ctx.cancel_future(earlier));
+    }
+
+    fn look_after(&mut self, pause: Duration, ctx: &mut Context<Self>) {
+        self.expected = Some(clock::uptime() + pause);
+        self.next(tokio::time::sleep(pause).into_actor(self).map(|(), autostop, ctx| autostop.look(ctx)), ctx);
+    }
+
+    /// Counts SSH sessions if they matter, then decides.
+    fn look(&mut self, ctx: &mut Context<Self>) {
+        let matter = self.rule().is_some_and(|rule| rule.wait_for == WaitFor::JobsAndSsh) && !self.activity.has_jobs();
+        let sessions = async move { if matter { unblock(super::ssh::sessions).await.unwrap_or(0) } else { 0 } };
+        let decide = |sessions, autostop: &mut Self, ctx: &mut Context<Self>| {
+            autostop.activity.ssh_sessions = sessions;
+            autostop.decide(ctx);
+        };
+        self.next(sessions.into_actor(self).map(decide), ctx);
+    }
+
+    /// Brings the idle clock up to date, and returns the time left if it is running.
+    fn observe(&mut self) -> Option<Duration> {
+        let (rule, before, now) = (self.rule()?.clone(), self.saved.countdown, clock::now());
+        let left = self.saved.countdown.observe(&rule, self.activity, self.expected, now);
+        if self.saved.countdown != before {
+            self.saved.hooks_ran &= left.is_some();
+            drop(self.save());
+        }
+        left.map(|left| left.max(self.not_before.saturating_sub(now.uptime)))
+    }
+
+    fn decide(&mut self, ctx: &mut Context<Self>) {
+        if let Phase::Stopped(at, slept) = self.phase {
+            let now = clock::now();
+            if now.uptime < at + STOP_TAKES_AT_MOST && now.slept < slept + Duration::from_secs(1) {
+                return self.look_after(LOOK_FOR_RESUME_EVERY, ctx);
+            }
+            self.start_afresh();
+        }
+        let left = self.observe();
+        let Some(rule) = self.rule().cloned() else { return };
+        self.expected = None;
+        match left.into_iter().chain(rule.ssh_interval().filter(|_| !self.activity.has_jobs())).min() {
+            Some(Duration::ZERO) => self.begin_stop(rule, ctx),
+            Some(pause) => self.look_after(pause, ctx),
+            None => {}
+        }
+    }
+
+    fn start_afresh(&mut self) {
+        self.peers.gate.do_send(Gate::Open);
+        (self.saved.countdown, self.saved.hooks_ran) = (Countdown::default(), false);
+        (self.phase, self.failures, self.not_before, self.last_error) = (Phase::Counting, 0, Duration::ZERO, None);
+    }
+
+    fn begin_stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
+        self.phase = Phase::Stopping;
+        let only_if_idle = rule.wait_for != WaitFor::Nothing;
+        let closed = ask(&self.peers.gate, move |reply| Gate::Close { only_if_idle, reply });
+        let proceed = move |closed: Result<bool>, autostop: &mut Self, ctx: &mut Context<Self>| match closed {
+            Ok(true) => autostop.stop(rule, ctx),
+            // A job got in first.
+            _ => {
+                autostop.start_afresh();
+                autostop.look_after(Duration::from_millis(100), ctx);
+            }
+        };
+        self.next(closed.into_actor(self).map(proceed), ctx);
+    }
+
+    /// Stores that the hooks have run before it runs them, so that no restart runs them again.
+    fn hooks_once(&mut self, event: HookEvent) -> impl Future<Output = ()> + use<> {
+        let hooks =
+            if std::mem::replace(&mut self.saved.hooks_ran, true) { Vec::new() } else { self.saved.hooks.clone() };
+        let (saved, requests) = (self.save(), self.peers.requests.clone());
+        async move {
+            let _ = saved.await;
+            teardown::run_hooks(&requests, hooks, event).await;
+        }
+    }
+
+    fn stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
+        tracing::info!(operation = %OperationName::AutostopStop, event = %rule.event(), "the machine is idle");
+        let (hooks, requests, event) = (self.hooks_once(rule.event()), self.peers.requests.clone(), rule.event());
+        let lender = self.loan.as_ref().map(|loan| loan.lender.clone());
+        let stopping = async move {
+            hooks.await;
+            match lender {
+                Some(lender) => ask(&lender, ToLender::Stop).await,
+                None => teardown::run_stop_command(&requests, rule.stop_command.unwrap_or_default(), event).await,
+            }
+        };
+        let conclude = |result: Result<()>, autostop: &mut Self, ctx: &mut Context<Self>| {
+            let now = clock::now();
+            autostop.last_error = result.as_ref().err().map(ToString::to_string);
+            if let Err(error) = result {
+                tracing::error!(%error, "the stop failed, and will be tried again; `headlet requests` has its log");
+                autostop.peers.gate.do_send(Gate::Open);
+                autostop.failures += 1;
+                (autostop.phase, autostop.not_before) =
+                    (Phase::Counting, now.uptime + stop_retry_delay(autostop.failures));
+            } else {
+                autostop.phase = Phase::Stopped(now.uptime, now.slept);
+            }
+            autostop.look(ctx);
+        };
+        self.next(stopping.into_actor(self).map(conclude), ctx);
+    }
+
+    /// The rule that a change puts in force.
+    fn resolve(&self, change: AutostopChange) -> Result<Option<AutostopRule>> {
+        let AutostopChange::Set(rule) = change else { return Ok(None) };
+        let known = || self.saved.last_stop_command.clone().or_else(|| self.default_stop_command.clone());
+        match rule.stop_command.clone().or_else(known).filter(|command| !command.trim().is_empty()) {
+            _ if rule.idle > limits::LONGEST_DURATION => Err(Error::invalid("the idle time is over ten years")),
+            Some(command) => Ok(Some(AutostopRule { stop_command: Some(command), ..rule })),
+            None => Err(Error::invalid(
+                "autostop needs a stop command, and none is assumed: give --stop-command, or stop_command in the \
+                 settings, such as 'sudo shutdown -h now' or 'aws ec2 stop-instances --instance-ids ID'",
+            )),
+        }
+    }
+
+    fn change(
+        &mut self,
+        change: Option<AutostopChange>,
+        hooks: Option<Vec<Hook>>,
+        ctx: &mut Context<Self>,
+    ) -> Result<()> {
+        if hooks.as_ref().is_some_and(|hooks| hooks.len() > limits::HOOKS) {
+            return Err(Error::invalid(format_args!("there may be at most {} hooks", limits::HOOKS)));
+        }
+        if let Some(change) = change {
+            let given = if let AutostopChange::Set(rule) = &change { rule.stop_command.clone() } else { None };
+            self.saved.rule = self.resolve(change)?;
+            self.saved.last_stop_command = given.or(self.saved.last_stop_command.take());
+            self.loan.take().into_iter().for_each(|loan| _ = loan.lender.send(ToLender::Overruled));
+            self.restart(ctx);
+        }
+        hooks.into_iter().for_each(|hooks| self.saved.hooks = hooks);
+        Ok(())
+    }
+
+    fn restart(&mut self, ctx: &mut Context<Self>) {
+        self.start_afresh();
+        self.observe();
+        self.look(ctx);
+    }
+
+    fn note(&mut self, activity: Activity, ctx: &mut Context<Self>) {
+        let had_jobs = std::mem::replace(&mut self.activity, activity).has_jobs();
+        if had_jobs != activity.has_jobs() && self.phase == Phase::Counting && self.rule().is_some() {
+            self.observe();
+            self.look(ctx);
+        }
+    }
+}
+
+impl Handler<AutostopOrder> for Autostop {
+    type Result = ();
+
+    fn handle(&mut self, order: AutostopOrder, ctx: &mut Context<Self>) {
+        match order {
+            AutostopOrder::Check { change, reply } => _ = reply.send(self.resolve(change).map(drop)),
+            AutostopOrder::Change { change, hooks, reply } => {
+                let saved = self.change(change, hooks, ctx).map(|()| self.save());
+                watched::spawn("autostop change", async move { _ = reply.send(async { saved?.await }.await) });
+            }
+            AutostopOrder::Preempted { reply } => {
+                let hooks = self.hooks_once(HookEvent::Preemption);
+                watched::spawn("preemption hooks", async move {
+                    hooks.await;
+                    let _ = reply.send(Ok(()));
+                });
+            }
+            AutostopOrder::Reconsider if self.phase == Phase::Counting => self.look(ctx),
+            AutostopOrder::Reconsider => {}
+            AutostopOrder::Borrow(None) if self.loan.is_none() => {}
+            AutostopOrder::Borrow(loan) => {
+                self.loan = loan;
+                self.restart(ctx);
+            }
+            AutostopOrder::Services(services) => self.note(Activity { services, ..self.activity }, ctx),
+            AutostopOrder::OtherJobs(other_jobs) => self.note(Activity { other_jobs, ..self.activity }, ctx),
+        }
+    }
+}
+
+impl Handler<QueueChanged> for Autostop {
+    type Result = ();
+
+    fn handle(&mut self, QueueChanged { unfinished }: QueueChanged, ctx: &mut Context<Self>) {
+        self.note(Activity { jobs: unfinished, ..self.activity }, ctx);
+    }
+}
+
+impl Handler<Inspect<AutostopStatus>> for Autostop {
+    type Result = ();
+
+    fn handle(&mut self, Inspect(reply): Inspect<AutostopStatus>, _: &mut Context<Self>) {
+        let stopping = self.phase != Phase::Counting;
+        let _ = reply.send(Ok(AutostopStatus {
+            stops_in: if stopping { None } else { self.observe() },
+            kept_awake_by: self.rule().and_then(|rule| self.activity.keeping_awake(rule.wait_for)),
+            rule: self.rule().cloned(),
+            stopping,
+            last_error: self.last_error.clone(),
+            hooks: self.saved.hooks.clone(),
+        }));
+    }
+}

@@ -1,0 +1,177 @@
+//! Serving the API: on the agent's Unix socket, and on a TCP port if it has one.
+
+use std::convert::Infallible;
+use std::future::ready;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::Status;
+use tonic::codegen::Service;
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+
+use super::port::Port;
+use crate::agent::Agent;
+use crate::model::error::{Doing, Error, Result};
+use crate::model::limits::MESSAGE_BYTES;
+use crate::process::sockets::accepted;
+use crate::store::home;
+use crate::store::logs::Changes;
+use crate::wire::net::{Pass, Socket};
+use crate::wire::proto::jobs_server::JobsServer;
+use crate::wire::proto::node_server::NodeServer;
+use crate::wire::proto::requests_server::RequestsServer;
+use crate::wire::proto::services_server::ServicesServer;
+
+const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+const NAMES: [&str; 5] = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet.v1.Node", "headlet.v1.Services"];
+/// How long open connections have to finish once the agent has stopped.
+const FAREWELL: Duration = Duration::from_millis(200);
+/// How long a connection beyond the limit is kept, to be told so.
+const TIME_TO_HEAR_A_REFUSAL: Duration = Duration::from_secs(2);
+const CALLS_ON_A_CONNECTION: u32 = 10_000;
+
+pub struct Doors {
+    pub socket: UnixListener,
+    pub socket_path: PathBuf,
+    pub port: Option<Port>,
+    pub most_connections: usize,
+}
+
+#[derive(Clone)]
+struct Server {
+    agent: Agent,
+    routes: Routes,
+    room: Arc<Semaphore>,
+    most_connections: usize,
+}
+
+/// Serves until the agent has stopped.
+pub async fn serve(agent: Agent, Doors { socket, socket_path, port, most_connections }: Doors) -> Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let report = async |status| {
+        for name in NAMES {
+            health.set_service_status(name, status).await;
+        }
+    };
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+        builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let routes = Routes::new(JobsServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(RequestsServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(NodeServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(ServicesServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(health_service)
+        .add_service(reflection().build_v1().doing("describe the API")?)
+        .add_service(reflection().build_v1alpha().doing("describe the API")?);
+    let server =
+        Server { agent, routes: routes.prepare(), room: Semaphore::new(most_connections).into(), most_connections };
+    report(ServingStatus::Serving).await;
+    let remote = server.clone();
+    let on_port = futures::future::OptionFuture::from(
+        port.map(|port| port.serve(move |socket, pass| remote.clone().converse(socket, Some(pass)))),
+    );
+    tokio::select! {
+        failed = server.on_socket(socket, socket_path) => failed?,
+        Some(failed) = on_port => failed?,
+        () = server.agent.actors_stopped() => {}
+    }
+    report(ServingStatus::NotServing).await;
+    let _ = tokio::time::timeout(FAREWELL, server.room.acquire_many(most_connections as u32)).await;
+    Ok(())
+}
+
+impl Server {
+    /// A cleaner of temporary files may delete the socket, and is answered with a new one.
+    async fn on_socket(&self, mut listener: UnixListener, path: PathBuf) -> Result<()> {
+        let may_connect =
+            |caller: &UnixStream| ready(caller.peer_cred().is_ok_and(|peer| home::may_connect(peer.uid())));
+        loop {
+            let callers =
+                accepted(UnixListenerStream::new(tokio::net::UnixListener::from_std(listener).doing("listen")?));
+            let talk = |caller| {
+                tokio::spawn(self.clone().converse(Box::new(caller), None));
+                ready(())
+            };
+            let replaced = async {
+                deleted(self.agent.changes(), &path).await;
+                match home::listen(&path) {
+                    Ok(listener) if !self.agent.is_stopping() => listener,
+                    _ => std::future::pending().await,
+                }
+            };
+            listener = tokio::select! {
+                () = callers.filter(may_connect).for_each(talk) => return Ok(()),
+                listener = replaced => listener,
+            };
+            tracing::warn!("the agent's socket was deleted, and has been made again");
+        }
+    }
+
+    async fn converse(self, socket: Socket, pass: Option<Arc<Pass>>) {
+        let place = Arc::clone(&self.room).try_acquire_owned().ok();
+        let (has_place, server) = (place.is_some(), self.clone());
+        let call = move |request: http::Request<Incoming>| {
+            let refusal = match &pass {
+                Some(pass) if !pass.note(pass.token.is_in(request.headers())) => Some(Error::Unauthenticated),
+                _ if has_place => None,
+                _ => Some(Error::Overloaded {
+                    problem: format!(
+                        "the agent has {} connections; close some, or raise max_connections",
+                        server.most_connections
+                    ),
+                }),
+            };
+            server.clone().answer(request, refusal)
+        };
+        let mut http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+        http.max_frame_size(1 << 20).max_concurrent_streams(CALLS_ON_A_CONNECTION).auto_date_header(false);
+        let mut connection = pin!(http.serve_connection(TokioIo::new(socket), hyper::service::service_fn(call)));
+        tokio::select! {
+            _ = &mut connection => return,
+            () = async { tokio::time::sleep(TIME_TO_HEAR_A_REFUSAL).await }, if !has_place => return,
+            () = self.agent.actors_stopped() => connection.as_mut().graceful_shutdown(),
+        }
+        let _ = connection.await;
+    }
+
+    async fn answer(
+        mut self,
+        request: http::Request<Incoming>,
+        refusal: Option<Error>,
+    ) -> Result<http::Response<tonic::body::Body>, Infallible> {
+        if let Some(refusal) = refusal {
+            return Ok(Status::from(refusal).into_http());
+        }
+        let (began, uri) = (Instant::now(), request.uri().clone());
+        let response = self.routes.call(request).await?;
+        // A method that does not exist is the caller's text, and must not become a label.
+        if response.headers().get("grpc-status").is_none_or(|code| code != "12") {
+            self.agent.metrics().called(uri.path(), began.elapsed());
+        }
+        Ok(response)
+    }
+}
+
+/// Never returns if the file cannot be watched: an idle agent does not look around.
+async fn deleted(changes: &Changes, path: &std::path::Path) {
+    let (mut subscription, identity) = (changes.subscribe(path), || path.metadata().map(|file| file.ino()).ok());
+    let first = identity();
+    while first.is_some() && identity() == first {
+        match subscription.is_watching() {
+            true => subscription.changed().await,
+            false => std::future::pending().await,
+        }
+    }
+}

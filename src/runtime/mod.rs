@@ -1,0 +1,14 @@
+//! Putting an agent together, and its threads and listeners. Only this module knows every part.
+
+mod api;
+mod assembly;
+mod builder;
+mod events;
+mod init;
+mod port;
+pub mod settings;
+mod threads;
+
+pub use self::builder::AgentBuilder;
+pub use self::events::Event;
+pub use self::init::{init, init_with};

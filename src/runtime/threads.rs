@@ -1,0 +1,146 @@
+//! An agent's threads, from its start to its end: one for the actors, one for the store, and one
+//! for the API and the logs, so that a flood of either cannot delay a cancel.
+
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use actix::System;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::AgentBuilder;
+use super::api::{self, Doors};
+use super::assembly::Materials;
+use super::port::Port;
+use super::settings::Settings;
+use crate::actors::facade::Command;
+use crate::actors::requests::RequestOrder;
+use crate::actors::supervisor::Adjust;
+use crate::actors::{ask, watched};
+use crate::agent::{Agent, Life};
+use crate::model::error::{Doing, Error, Result};
+use crate::model::limits;
+use crate::store::home::{self, Home};
+use crate::wire::net::Token;
+
+/// These two bound a shutdown.
+const REQUESTS_END_WITHIN: Duration = Duration::from_secs(3);
+const LAST_COMMIT_WITHIN: Duration = Duration::from_secs(1);
+
+pub fn start(builder: AgentBuilder) -> Result<Agent> {
+    let (started, result) = mpsc::channel();
+    let live = move || {
+        let (ended, watching) = watch::channel(None);
+        let result = live(builder, watching, &started);
+        if let Err(error) = &result {
+            let _ = started.send(Err(error.clone()));
+        }
+        ended.send_replace(Some(result));
+    };
+    std::thread::Builder::new().name("headlet-actors".into()).spawn(live).doing("start a thread")?;
+    result.recv().unwrap_or_else(|_| Err(Error::stopped()))
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder
+        .enable_all()
+        .thread_name("headlet-blocking")
+        .thread_keep_alive(Duration::from_secs(1))
+        .build()
+        .doing("start a runtime")
+}
+
+/// The API's port and the dashboard's. Each has a token of its own, since the dashboard's is in a URL.
+fn open_ports(settings: &Settings, home: &Home) -> Result<(Option<Port>, Option<Port>)> {
+    if settings.http.is_some() && cfg!(not(feature = "dashboard")) {
+        return Err(Error::invalid(
+            "this headlet was built without its dashboard; build it with the `dashboard` feature",
+        ));
+    }
+    let open = |address, protocol, token: PathBuf| Port::open(address, protocol, Token::kept_in(&token)?, settings);
+    let token = settings.token_file.clone().unwrap_or_else(|| home.path().join("token"));
+    let api = settings.listen.map(|address| open(address, b"h2", token)).transpose()?;
+    Ok((api, settings.http.map(|address| open(address, b"http/1.1", home.path().join("dashboard.token"))).transpose()?))
+}
+
+fn live(
+    builder: AgentBuilder,
+    ended: watch::Receiver<Option<Result<()>>>,
+    started: &mpsc::Sender<Result<Agent>>,
+) -> Result<()> {
+    let home = builder.home.as_deref().map_or_else(Home::from_env, |path| Ok(Home::at(path)))?;
+    home.create()?;
+    let _lock = home.lock()?;
+    let (port, dashboard) = open_ports(&builder.settings, &home)?;
+    let urls = [
+        port.as_ref().map(|port| port.url.clone()),
+        dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal())),
+    ];
+    let most_connections = builder.settings.max_connections.unwrap_or(limits::CONNECTIONS);
+    let materials = Materials::gather(builder, home.clone())?;
+    let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
+    let doors = Doors { socket, socket_path: home.socket(), port, most_connections };
+    let (actors, edge) = (runtime()?, runtime()?);
+    let life = Life {
+        edge: edge.handle().clone(),
+        shutdown_asked: Default::default(),
+        actors_stopped: Default::default(),
+        ended,
+    };
+
+    let system = System::with_tokio_rt(|| actors);
+    let (agent, store_closed) = system.block_on(async {
+        let (agent, store_closed) = materials.assemble(life.clone(), urls);
+        // Once this is answered, the view holds every job that was recovered.
+        let _ = ask(&agent.0.supervisor, |reply| Adjust::Flush { reply }).await;
+        watched::spawn("shutdown", shut_down_when_asked(agent.clone()));
+        (agent, store_closed)
+    });
+    #[cfg(feature = "dashboard")]
+    if let Some(port) = dashboard {
+        use crate::services::dashboard::{converse, routes};
+        let routes = routes(agent.clone());
+        let serving = port.serve(move |socket, pass| converse(socket, pass, routes.clone()));
+        agent.spawn_controller(async { serving.await.unwrap_or_else(|error| tracing::error!(%error)) });
+    }
+    let served = agent.clone();
+    let serve = move || {
+        // An agent that cannot be reached must not stay half alive, whether by error or by panic.
+        let _stop = served.0.life.shutdown_asked.clone().drop_guard();
+        let result = edge.block_on(api::serve(served, doors));
+        edge.shutdown_background();
+        result
+    };
+    let edge_thread = std::thread::Builder::new().name("headlet-edge".into()).spawn(serve).doing("start a thread")?;
+    tracing::info!(home = %home.path().display(), capacity = %agent.0.identity.capacity, "the agent is running");
+    let _ = started.send(Ok(agent));
+
+    let (actors, stop) = system.into_parts();
+    let code = actors.block_on(stop).unwrap_or(watched::PANICKED);
+    if code == 0 {
+        // A socket that is left tells clients that the agent crashed.
+        let _ = std::fs::remove_file(home.socket());
+    }
+    life.actors_stopped.cancel();
+    drop(actors);
+    let _ = store_closed.recv();
+    let served = edge_thread.join().unwrap_or_else(|_| Err("it panicked").doing("serve the API"));
+    tracing::info!("the agent has stopped");
+    if code == 0 {
+        served
+    } else {
+        Err("an actor panicked; running jobs go on, and the next agent adopts them").doing("go on")
+    }
+}
+
+async fn shut_down_when_asked(agent: Agent) {
+    let parts = &agent.0;
+    parts.life.shutdown_asked.cancelled().await;
+    let operations = ask(&parts.facade, |reply| Command::Drain { reply });
+    let requests = ask(&parts.requests, |reply| RequestOrder::Drain { reply });
+    let _ = timeout(REQUESTS_END_WITHIN, futures::future::join(operations, requests)).await;
+    let _ = timeout(LAST_COMMIT_WITHIN, ask(&parts.supervisor, |reply| Adjust::Drain { reply })).await;
+    System::current().stop();
+}

@@ -1,0 +1,115 @@
+//! Asking a replica whether it is ready.
+
+use std::collections::BTreeMap;
+use std::pin::Pin;
+
+use http::response::Parts;
+use http::{HeaderMap, Method, Request, StatusCode, header};
+use hyper::body::Body;
+
+use super::body::Relayed;
+use super::{redirect, rotation};
+use crate::model::time::brief;
+use crate::serve::model::Probe;
+
+/// As many as SkyPilot's probe follows.
+const MOST_REDIRECTS: usize = 30;
+
+/// One request of a probe: the first, or one that a redirect calls for.
+struct Question<'a> {
+    probe: &'a Probe,
+    host: String,
+    path: String,
+    body: Option<&'a str>,
+    /// Those that the redirects so far have set. Some servers redirect until they get theirs back.
+    cookies: BTreeMap<String, String>,
+}
+
+/// Says why it is not ready, if it is not. Each connection is new, as a request's may be.
+pub async fn probe(port: u16, probe: &Probe) -> Result<(), String> {
+    let answer = tokio::time::timeout(probe.timeout, follow(port, probe)).await;
+    answer.unwrap_or_else(|_| Err(format!("the probe had no answer within {}", brief(probe.timeout))))
+}
+
+async fn follow(port: u16, probe: &Probe) -> Result<(), String> {
+    let mut question = Question::first(port, probe);
+    for redirects in 0..=MOST_REDIRECTS {
+        let Parts { status, headers, .. } = ask(port, question.request()?).await?;
+        let is_redirect = matches!(status.as_u16(), 301 | 302 | 303 | 307 | 308);
+        let Some(location) = headers.get(header::LOCATION).filter(|_| is_redirect) else {
+            return match redirects {
+                _ if status.is_success() => Ok(()),
+                0 => Err(format!("the probe was answered with {status}")),
+                _ => Err(format!("the probe was redirected, and then answered with {status}")),
+            };
+        };
+        // What another server answers says nothing of this replica, and the probe's headers may hold secrets.
+        question.path =
+            redirect::target(location.as_bytes(), &question.path, &question.host, port).map_err(|place| {
+                format!(
+                    "the probe was redirected away from the replica, to {place}; probe a path that it answers itself"
+                )
+            })?;
+        if !matches!(status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT) {
+            question.body = None;
+        }
+        question.keep_cookies(&headers);
+    }
+    Err(format!("the probe was redirected more than {MOST_REDIRECTS} times; probe a path that the replica answers"))
+}
+
+async fn ask(port: u16, request: Request<Relayed>) -> Result<Parts, String> {
+    let unreachable = |error| format!("cannot connect to its HEADLET_PORT, {port}: {error}");
+    let mut connection = rotation::connect(port).await.map_err(unreachable)?;
+    let answer = connection.send_request(request).await.map_err(|error| format!("the probe failed: {error}"))?;
+    let (head, mut body) = answer.into_parts();
+    // Hanging up on an answer would fill the replica's log with broken pipes.
+    while let Some(Ok(_)) = std::future::poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {}
+    Ok(head)
+}
+
+impl<'a> Question<'a> {
+    fn first(port: u16, probe: &'a Probe) -> Self {
+        let host = given(probe, "host").map_or_else(|| format!("127.0.0.1:{port}"), Into::into);
+        Self { probe, host, path: probe.path.clone(), body: probe.body.as_deref(), cookies: BTreeMap::new() }
+    }
+
+    fn request(&self) -> Result<Request<Relayed>, String> {
+        let method = if self.body.is_some() { Method::POST } else { Method::GET };
+        let mut request = Request::builder().method(method).uri(&self.path).header(header::CONNECTION, "close");
+        let mut usual = vec![("host", self.host.as_str()), ("accept", "*/*"), ("user-agent", "headlet")];
+        usual.extend(self.body.map(|_| ("content-type", "application/json")));
+        for (name, value) in usual {
+            if given(self.probe, name).is_none() {
+                request = request.header(name, value);
+            }
+        }
+        let has_lost_its_body = self.probe.body.is_some() && self.body.is_none();
+        let mut cookies = Vec::new();
+        for (name, value) in &self.probe.headers {
+            match name.to_ascii_lowercase().as_str() {
+                "cookie" => cookies.push(value.clone()),
+                "content-type" | "content-length" if has_lost_its_body => {}
+                _ => request = request.header(name, value),
+            }
+        }
+        cookies.extend(self.cookies.iter().map(|(name, value)| format!("{name}={value}")));
+        if !cookies.is_empty() {
+            request = request.header(header::COOKIE, cookies.join("; "));
+        }
+        let body = Relayed::Whole(self.body.map(|body| body.to_owned().into()));
+        request.body(body).map_err(|error| format!("the probe cannot be sent: {error}"))
+    }
+
+    fn keep_cookies(&mut self, headers: &HeaderMap) {
+        for cookie in headers.get_all(header::SET_COOKIE) {
+            if let Some((name, value)) = cookie.to_str().ok().and_then(|text| text.split(';').next()?.split_once('=')) {
+                self.cookies.insert(name.trim().into(), value.trim().into());
+            }
+        }
+    }
+}
+
+fn given<'a>(probe: &'a Probe, header: &str) -> Option<&'a str> {
+    probe.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(header)).map(|(_, value)| value.as_str())
+}

@@ -1,0 +1,213 @@
+//! Services and pools: jobs that are meant to keep running, and how many of them there should be.
+//!
+//! A [`Service`] is one state machine. It takes in [`Fact`]s about its replicas, and
+//! [`advance`](Service::advance) says what must happen outside, as [`Step`]s.
+
+mod replica;
+mod rollout;
+mod scaling;
+mod spec;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::replica::{Fact, Replica, ReplicaState};
+pub use self::rollout::Room;
+use self::rollout::Strikes;
+use self::scaling::Autoscaler;
+pub use self::spec::{Balancing, Probe, Scaling, ServiceKind, ServiceSpec, UpdateMode, check_name};
+pub use self::status::{ReplicaStatus, ServiceState, ServiceStatus};
+use crate::model::ids::JobId;
+use crate::model::text::OsText;
+use crate::model::time::{Now, Timestamp};
+
+/// What a service's controller must do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    /// Submit the replica's job unless it has one, and report on that job until it is over.
+    Launch(u32),
+    Probe(u32),
+    /// Let the pool's jobs run on this worker.
+    Open(JobId),
+    /// Report `Drained` once the replica has no request in flight, or after this long.
+    Drain(u32, Duration),
+    /// End this worker once its job, if it has one, is over.
+    Close(JobId),
+    Cancel(JobId),
+}
+
+/// What [`Service::advance`] needs to know of the rest of the agent.
+pub trait World {
+    /// Whether a replica of `version` could start, now or in place of the jobs in `instead_of`.
+    fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room;
+    /// For a service, how many requests have come so far. For a pool, how many jobs wait.
+    fn demand(&self) -> u64;
+    /// Whether this job has yet to start, by the same account as `room` goes by.
+    fn is_waiting(&self, job: JobId) -> bool;
+    /// Whether a job is running on this worker.
+    fn is_busy(&self, worker: JobId) -> bool;
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    /// Its files have been copied, and its resources chosen.
+    pub spec: Arc<ServiceSpec>,
+    pub snapshot: Option<OsText>,
+}
+
+/// The stored record. Clocks are not stored, and start afresh with each agent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Service {
+    pub name: String,
+    /// Tells it from earlier services of that name.
+    pub incarnation: String,
+    pub created_at: Timestamp,
+    pub endpoint: Option<SocketAddr>,
+    /// The number of the version that its replicas should have.
+    pub version: u32,
+    pub wanted: Version,
+    /// The last version that worked, while another is being tried.
+    fallback: Option<(u32, Version)>,
+    /// Whether the wanted version has had all traffic to itself.
+    is_proven: bool,
+    /// The highest version number that was handed out.
+    pub highest_version: u32,
+    mode: UpdateMode,
+    /// An update has found no room for an extra replica.
+    in_place: bool,
+    pub replicas: Vec<Replica>,
+    /// The latest that failed, oldest first.
+    failed: VecDeque<Replica>,
+    launched: u32,
+    /// How many replicas demand calls for, spare ones aside.
+    needed: u32,
+    strikes: Strikes,
+    /// Why a version was given up.
+    failure: Option<String>,
+    given_up: bool,
+    pub is_closing: bool,
+    ready_at: Option<Timestamp>,
+    #[serde(skip)]
+    autoscaler: Autoscaler,
+    #[serde(skip)]
+    look_again_at: Option<Duration>,
+}
+
+impl Service {
+    pub fn new(name: String, incarnation: String, endpoint: Option<SocketAddr>, first: Version, now: Now) -> Self {
+        Self {
+            name,
+            incarnation,
+            created_at: now.wall,
+            endpoint,
+            version: 1,
+            needed: first.spec.scaling.min,
+            wanted: first,
+            fallback: None,
+            is_proven: false,
+            highest_version: 1,
+            mode: UpdateMode::default(),
+            in_place: false,
+            replicas: Vec::new(),
+            failed: VecDeque::new(),
+            launched: 0,
+            strikes: Strikes::default(),
+            failure: None,
+            given_up: false,
+            is_closing: false,
+            ready_at: None,
+            autoscaler: Autoscaler::default(),
+            look_again_at: None,
+        }
+    }
+
+    pub fn spec(&self) -> &ServiceSpec {
+        &self.wanted.spec
+    }
+
+    pub fn is_pool(&self) -> bool {
+        self.spec().kind == ServiceKind::Pool
+    }
+
+    /// Begins to move to a new version.
+    pub fn update(&mut self, number: u32, version: Version, mode: UpdateMode) {
+        self.retire_those_held_back();
+        let earlier = (self.version, std::mem::replace(&mut self.wanted, version));
+        if std::mem::take(&mut self.is_proven) && !self.given_up {
+            self.fallback = Some(earlier);
+        }
+        (self.version, self.highest_version, self.mode) = (number, self.highest_version.max(number), mode);
+        (self.strikes, self.failure, self.given_up, self.in_place) = Default::default();
+        self.autoscaler = Autoscaler::default();
+    }
+
+    /// Says whether there is such a replica. One that has failed is forgotten.
+    pub fn end_replica(&mut self, id: u32) -> bool {
+        let kept = self.failed.len();
+        self.failed.retain(|replica| replica.id != id);
+        let live = self.replicas.iter_mut().find(|replica| replica.id == id);
+        live.map(Replica::retire).is_some() || self.failed.len() < kept
+    }
+
+    pub fn replica(&mut self, id: u32) -> Option<&mut Replica> {
+        self.replicas.iter_mut().find(|replica| replica.id == id)
+    }
+
+    pub fn learn(&mut self, id: u32, fact: Fact, now: Now) {
+        let Some(replica) = self.replica(id) else { return };
+        replica.learn(fact, now);
+    }
+
+    /// Follows through on everything that has happened.
+    pub fn advance(&mut self, world: &impl World, now: Now) -> Vec<Step> {
+        self.replicas.iter_mut().for_each(|replica| replica.check_deadline(now));
+        self.count_failures(now);
+        let ended = self.replicas.extract_if(.., |replica| replica.state.is_final());
+        self.failed.extend(ended.filter(|replica| replica.state == ReplicaState::Failed));
+        self.failed.drain(..self.failed.len().saturating_sub(FAILURES_KEPT));
+        self.look_again_at = None;
+        if self.is_closing {
+            self.replicas.iter_mut().for_each(Replica::retire);
+        } else {
+            self.rescale(world, now);
+            self.converge(world, now);
+        }
+        if self.serving().next().is_some() {
+            self.ready_at.get_or_insert(now.wall);
+        }
+        let drain = if self.is_closing { self.spec().drain.min(DRAIN_AT_DOWN) } else { self.spec().drain };
+        self.replicas.iter_mut().flat_map(|replica| replica.next_steps(drain, now)).collect()
+    }
+
+    /// When `advance` next has something to do by itself.
+    pub fn next_due(&self) -> Option<Duration> {
+        let replicas = self.replicas.iter().filter_map(Replica::due);
+        replicas.chain(self.look_again_at).chain(self.autoscaler.due().filter(|_| !self.is_closing)).min()
+    }
+
+    /// Whether it is down, and nothing of it is left.
+    pub fn is_gone(&self) -> bool {
+        self.is_closing && self.replicas.is_empty()
+    }
+
+    /// Whether it keeps the machine awake.
+    pub fn is_live(&self) -> bool {
+        !self.given_up || !self.replicas.is_empty()
+    }
+
+    /// The copies of files that it may still start replicas from.
+    pub fn snapshots(&self) -> impl Iterator<Item = &OsText> {
+        self.fallback.iter().map(|(_, version)| version).chain([&self.wanted]).flat_map(|version| &version.snapshot)
+    }
+}
+
+const FAILURES_KEPT: usize = 5;
+/// Whoever takes a service down does not want to wait for its longest stream.
+const DRAIN_AT_DOWN: Duration = Duration::from_secs(5);

@@ -1,0 +1,70 @@
+//! The dashboard and the metrics, over HTTP. The page is one file that fetches nothing from elsewhere.
+
+mod api;
+mod guard;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{get, post};
+use http::header;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tonic::codegen::Service;
+
+use crate::agent::Agent;
+use crate::model::error::Result;
+use crate::wire::net::{Pass, Socket, Token};
+
+const PAGE: &str = include_str!("assets/page.html");
+const STYLE: &str = include_str!("assets/style.css");
+const SCRIPT: &str = concat!(
+    include_str!("assets/dom.js"),
+    include_str!("assets/terminal.js"),
+    include_str!("assets/timeline.js"),
+    include_str!("assets/views.js"),
+);
+const IDLE_CONNECTION: Duration = Duration::from_secs(60);
+
+pub fn routes(agent: Agent) -> Router {
+    Router::new()
+        .route("/", get(page))
+        .route("/metrics", get(api::metrics))
+        .route("/api/overview", get(api::overview))
+        .route("/api/timeline", get(api::timeline))
+        .route("/api/jobs", get(api::jobs))
+        .route("/api/jobs/{job}", get(api::job))
+        .route("/api/jobs/{job}/log", get(api::log))
+        .route("/api/jobs/{job}/cancel", post(api::cancel))
+        .with_state(agent)
+}
+
+pub async fn converse(socket: Socket, pass: Arc<Pass>, routes: Router) {
+    let answer = move |request: http::Request<Incoming>| {
+        let (admitted, mut routes) = (guard::admit(&request, &pass), routes.clone());
+        async move {
+            match admitted {
+                Ok(()) => routes.call(request).await,
+                Err(refusal) => Ok(refusal.into_response()),
+            }
+            .map(guard::sealed)
+        }
+    };
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_CONNECTION);
+    let _ = http.serve_connection(TokioIo::new(socket), hyper::service::service_fn(answer)).await;
+}
+
+/// Only the script and the style that carry this answer's nonce may run, whatever gets into the page.
+async fn page() -> Result<Response> {
+    let nonce = Token::random()?;
+    let nonce = nonce.reveal();
+    let policy = format!(
+        "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; connect-src 'self'; img-src data:; \
+         base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    );
+    let page = PAGE.replace("{{nonce}}", nonce).replace("/*style*/", STYLE).replace("/*script*/", SCRIPT);
+    Ok(([(header::CONTENT_SECURITY_POLICY, policy)], Html(page)).into_response())
+}

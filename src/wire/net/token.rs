@@ -1,0 +1,74 @@
+//! The secrets that callers on a TCP port must show.
+
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use subtle::ConstantTimeEq;
+
+use crate::model::error::{Doing, Result};
+
+const SHORTEST: usize = 16;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Token(String);
+
+impl Token {
+    pub fn random() -> Result<Self> {
+        let mut bytes = [0u8; 24];
+        // The kernel never cuts a read of up to 256 bytes short.
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).doing("make a token")?;
+        Ok(Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect()))
+    }
+
+    /// The one in this file, which is made if it is missing.
+    pub fn kept_in(path: &Path) -> Result<Self> {
+        let action = format!("use the token in {}", path.display());
+        match std::fs::read_to_string(path) {
+            Err(missing) if missing.kind() == ErrorKind::NotFound => {
+                let (token, fresh) = (Self::random()?, path.with_extension("new"));
+                let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&fresh);
+                let written = file.and_then(|mut file| writeln!(file, "{}", token.0).and_then(|()| file.sync_data()));
+                written.and_then(|()| std::fs::rename(fresh, path)).doing(action).map(|()| token)
+            }
+            read => {
+                let text = read.doing(&action)?.trim().to_owned();
+                let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic());
+                let wrong =
+                    format!("it must be one word of at least {SHORTEST} characters; delete it to get a new one");
+                (is_plain && text.len() >= SHORTEST).then_some(Self(text)).ok_or(wrong).doing(action)
+            }
+        }
+    }
+
+    /// In a time that says nothing of how much was right.
+    pub fn matches(&self, shown: &[u8]) -> bool {
+        self.0.as_bytes().ct_eq(shown).into()
+    }
+
+    pub fn is_in(&self, headers: &http::HeaderMap) -> bool {
+        let shown =
+            headers.get(http::header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        shown.is_some_and(|shown| self.matches(shown))
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+/// What one connection's requests are checked against.
+pub struct Pass {
+    pub token: Token,
+    pub is_secure: bool,
+    pub was_shown: AtomicBool,
+}
+
+impl Pass {
+    /// Notes whether a request had the token, and says so.
+    pub fn note(&self, has_token: bool) -> bool {
+        self.was_shown.fetch_or(has_token, Ordering::Relaxed);
+        has_token
+    }
+}
