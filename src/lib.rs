@@ -38,7 +38,6 @@ compile_error!("headlet runs on Linux only: it is built on subreapers, pidfds an
 mod actors;
 mod agent;
 mod autostop;
-mod blocking;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -48,7 +47,6 @@ mod fit;
 pub mod fuzzing;
 mod model;
 mod process;
-mod random;
 mod ray;
 mod runtime;
 mod serve;

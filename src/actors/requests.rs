@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient};
 use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 use tracing::{debug, debug_span};
 
 use super::reaper::{Fact, Order, Origin, Reapers, Report};
@@ -20,7 +21,6 @@ use crate::model::plan::Cancel;
 use crate::model::request::{Request, RequestFailure, RequestState, Standing, result_of};
 use crate::model::task::{End, Outcome, Task, Work};
 use crate::process::clock;
-use crate::random;
 use crate::store::home::Home;
 
 const GRACE: Duration = Duration::from_secs(5);
@@ -127,7 +127,7 @@ impl Requests {
         }
         let room = self.room.entry(lane).or_default();
         *room = room.checked_sub(1).ok_or(Error::PoolFull { lane })?;
-        let id = RequestId::from_random(random::bits());
+        let id = RequestId::from_random(fastrand::u64(..));
         let span = debug_span!(parent: None, "request", %id, operation = name);
         span.in_scope(|| debug!("accepted"));
         let log = Some(self.home.request_log(id).into());
@@ -205,7 +205,7 @@ impl Requests {
                 self.finished_bytes -= size(&old);
                 logs.push(self.home.request_log(old.request.id));
             }
-            drop(crate::blocking::unblock(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log))));
+            drop(spawn_blocking(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log))));
         }
     }
 

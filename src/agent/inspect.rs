@@ -4,7 +4,6 @@ use super::Agent;
 use crate::actors::ask;
 use crate::actors::metrics::Metrics;
 use crate::actors::store::{FindNamed, ReadLatest, ReadTimeline};
-use crate::blocking::unblock;
 use crate::model::calls::Filter;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
@@ -34,7 +33,8 @@ impl Agent {
     /// A running job's processes on this machine, each before its children.
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
         let worker = self.job(job).await?.worker_pid;
-        unblock(move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default()).await
+        let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
+        Ok(self.0.life.edge.spawn_blocking(describe).await?)
     }
 
     pub(crate) async fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 
 use futures::StreamExt;
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Agent;
 use crate::actors::ask;
 use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Until;
-use crate::blocking::unblock;
 use crate::model::calls::Listing;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobRef, RequestId};
@@ -172,6 +172,6 @@ async fn seek_tail(
         }
         Ok(start)
     };
-    reader.position = unblock(search).await?.doing("read the log")?;
+    reader.position = spawn_blocking(search).await?.doing("read the log")?;
     Ok(())
 }

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::fs;
 
+use tokio::task::spawn_blocking;
+
 use super::Agent;
 use crate::actors::ask;
 use crate::actors::store::{FindPrunable, FindSnapshots, Forget, ForgetEnvironments};
-use crate::blocking::unblock;
 use crate::model::calls::{Prune, Pruned};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::JobId;
@@ -31,7 +32,7 @@ impl Agent {
             (after, pruned.jobs) = (last, pruned.jobs + jobs.len() as u64);
             // Logs go first: on a full disk, that makes the room that the commit needs.
             let (home, ids) = (self.0.home.clone(), jobs.clone());
-            unblock(move || remove_logs(&home, &ids)).await?;
+            spawn_blocking(move || remove_logs(&home, &ids)).await?;
             ask(store, |reply| Forget { jobs, reply }).await?;
         }
         if pruned.jobs > 0 {
@@ -45,7 +46,7 @@ impl Agent {
         let folder = self.0.home.snapshots();
         let list =
             move || fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().into()).collect();
-        let mut unused: HashSet<OsText> = unblock(list).await?;
+        let mut unused: HashSet<OsText> = spawn_blocking(list).await?;
         if unused.is_empty() {
             return Ok(pruned);
         }
@@ -62,7 +63,7 @@ impl Agent {
         }
         for snapshot in unused {
             let action = format!("delete {snapshot}");
-            unblock(move || crate::snapshot::remove(snapshot.as_path())).await?.doing(action)?;
+            spawn_blocking(move || crate::snapshot::remove(snapshot.as_path())).await?.doing(action)?;
             pruned.snapshots += 1;
         }
         Ok(pruned)

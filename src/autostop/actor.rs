@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use actix::{Actor, ActorFuture, ActorFutureExt, AsyncContext, Context, Handler, Recipient, SpawnHandle, WrapFuture};
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
 use super::messages::*;
 use super::teardown;
@@ -15,7 +16,6 @@ use crate::actors::requests::RequestOrder;
 use crate::actors::store::SaveAutostop;
 use crate::actors::supervisor::{Gate, QueueChanged};
 use crate::actors::{Inspect, ask, watched};
-use crate::blocking::unblock;
 use crate::model::autostop::{
     Activity, AutostopChange, AutostopRule, AutostopStatus, Countdown, Hook, HookEvent, WaitFor, stop_retry_delay,
 };
@@ -130,7 +130,7 @@ impl Autostop {
     /// Counts SSH sessions if they matter, then decides.
     fn look(&mut self, ctx: &mut Context<Self>) {
         let matter = self.rule().is_some_and(|rule| rule.wait_for == WaitFor::JobsAndSsh) && !self.activity.has_jobs();
-        let sessions = async move { if matter { unblock(super::ssh::sessions).await.unwrap_or(0) } else { 0 } };
+        let sessions = async move { if matter { spawn_blocking(super::ssh::sessions).await.unwrap_or(0) } else { 0 } };
         let decide = |sessions, autostop: &mut Self, ctx: &mut Context<Self>| {
             autostop.activity.ssh_sessions = sessions;
             autostop.decide(ctx);

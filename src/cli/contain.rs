@@ -11,7 +11,6 @@ use crate::model::text::some_of;
 use crate::model::time::parse_duration;
 use crate::model::verdict::{describe, judge};
 use crate::process::contain;
-use crate::random;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet contain -- torchrun --nproc-per-node 8 train.py")]
@@ -31,7 +30,7 @@ pub fn run(Args { grace, argv }: Args) -> Outcome {
         env: std::env::vars_os().collect(),
     };
     let work = Work::Programs(Programs::of_one(step, ".".into()));
-    let task = Task::new(TaskId::Request(RequestId::from_random(random::bits())), work, grace);
+    let task = Task::new(TaskId::Request(RequestId::from_random(fastrand::u64(..))), work, grace);
     let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
     let outcome = contain::run(task, name_them).doing("contain the program")?;
     if !matches!(outcome.end, End::Exited(_) | End::Signaled { .. }) {

@@ -1,6 +1,6 @@
 //! The one-call commands: `priority`, `pause`, `resume`, `prune` and `shutdown`.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::time::Duration;
 
 use super::cancel;
@@ -16,7 +16,7 @@ use crate::process::machine;
 use crate::{Client, Prune};
 
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
-const AGENT_POLL: Duration = Duration::from_millis(20);
+const AGENT_POLL: Duration = Duration::from_millis(2);
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet priority 7 10")]
@@ -108,7 +108,7 @@ async fn interrupt_jobs(session: &Session) -> Result<()> {
     turn.lock().doing("wait for another command to start the agent")?;
     let _agents_lock = take_agents_place(session).await?;
     let boot = machine::boot_id()?;
-    crate::blocking::unblock(move || stop_workers(&home, &boot)).await?.doing("list the workers")
+    stop_workers(&home, &boot).doing("list the workers")
 }
 
 /// Stops the agent if there is one, and returns its lock.
@@ -137,15 +137,12 @@ pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
     if session.remote.is_some() {
         return Ok(());
     }
-    // On a thread, so that this one can close the connection, which the agent waits for.
+    // Without blocking, since the agent waits for this thread to close the connection.
     let lock = session.home.open_private("agent.lock")?;
-    let stopped = move || match agent {
-        Some(agent) => {
-            agent.wait(None);
-            Ok(())
-        }
-        // An embedded agent's process goes on, and all that shows of its end is its lock.
-        None => lock.lock_shared(),
-    };
-    crate::blocking::unblock(stopped).await?.doing("wait for the agent to stop")
+    // An embedded agent's process goes on, and all that shows of its end is its lock.
+    let is_locked = || matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+    while agent.as_ref().map_or_else(is_locked, Process::is_alive) {
+        tokio::time::sleep(AGENT_POLL).await;
+    }
+    Ok(())
 }

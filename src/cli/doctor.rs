@@ -15,7 +15,7 @@ use crate::model::units::{GIB, format_size};
 use crate::process::cgroup;
 use crate::process::identity::Process;
 use crate::store::home::is_on_nfs;
-use crate::{Capacity, Containment, Result, random, ray};
+use crate::{Capacity, Containment, Result, ray};
 
 const FILES_WANTED: u64 = 8192;
 const WATCHES_WANTED: u64 = 8192;
@@ -36,7 +36,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
     let mut settings = Flags::remembered(&session.home).settings()?;
     let info = session.info_if_running().await?;
     let has_cgroups = info.as_ref().map_or_else(
-        || settings.cgroups != Some(false) && cgroup::writable_parent(WorkerName(random::bits())).is_some(),
+        || settings.cgroups != Some(false) && cgroup::writable_parent(WorkerName(fastrand::u64(..))).is_some(),
         |info| info.containment == Containment::Cgroup,
     );
     let capacity = info.as_ref().map_or_else(|| settings.capacity(), |info| info.capacity.clone());

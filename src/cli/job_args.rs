@@ -14,7 +14,7 @@ use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{
     Amount, ArraySpec, Environment, GpuRequest, JobSpec, KillMode, Layout, Leftovers, ParseError, ServiceKind,
-    ServiceSpec, TaskFile, TaskFileOptions, Warning, Workdir, random,
+    ServiceSpec, TaskFile, TaskFileOptions, Warning, Workdir,
 };
 
 #[derive(clap::Args)]
@@ -245,7 +245,7 @@ impl JobArgs {
             after: resolve_all(session, &self.after).await?,
             after_any: resolve_all(session, &self.after_any).await?,
             // With a key, the submit can be repeated if the agent dies before it answers.
-            idempotency_key: Some(self.key.unwrap_or_else(random::ordered_name)),
+            idempotency_key: Some(self.key.unwrap_or_else(|| uuid::Uuid::now_v7().to_string())),
             ..spec
         })
     }

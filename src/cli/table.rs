@@ -1,10 +1,13 @@
 //! Rows in aligned columns.
 
+use std::borrow::Cow;
 use std::fmt::{Display, Write};
 use std::io;
 
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
 use super::output::{self, Outcome};
-use crate::model::text::{printable, shorten};
+use crate::model::text::printable;
 use crate::store::home::env_path;
 
 const GAP: usize = 2;
@@ -43,7 +46,7 @@ impl<const N: usize> Table<N> {
             if !self.text[start..].bytes().all(|byte| matches!(byte, b' '..=b'~')) {
                 let raw = self.text.split_off(start);
                 self.text.push_str(&printable(&raw));
-                width = self.text[start..].chars().count();
+                width = self.text[start..].width();
             }
             self.cells.push((self.text.len(), width));
             self.widths[column] = self.widths[column].max(width);
@@ -73,7 +76,7 @@ impl<const N: usize> Table<N> {
                 true if Some(column) == self.states => colour(cell),
                 _ => None,
             };
-            let cell = if width > widths[column] { shorten(cell, widths[column]) } else { cell.into() };
+            let (cell, width) = if width > widths[column] { cut(cell, widths[column]) } else { (cell.into(), width) };
             match style {
                 Some(style) => out.extend(format!("\x1b[{style}m{cell}\x1b[0m").bytes()),
                 None => out.extend_from_slice(cell.as_bytes()),
@@ -87,6 +90,20 @@ impl<const N: usize> Table<N> {
         }
         out
     }
+}
+
+/// The start of the cell that fits in so many columns with a mark for the cut, and how many it takes.
+fn cut(cell: &str, columns: usize) -> (Cow<'_, str>, usize) {
+    let mut kept = String::new();
+    for character in cell.chars() {
+        if kept.width() + character.width().unwrap_or(0) >= columns {
+            break;
+        }
+        kept.push(character);
+    }
+    kept.push('…');
+    let width = kept.width();
+    (kept.into(), width)
 }
 
 /// The columns and rows of stdout, if it is a terminal.
@@ -111,5 +128,18 @@ fn colour(state: &str) -> Option<&'static str> {
         "cancelling" | "draining" | "stopping" => Some("33"),
         "cancelled" | "skipped" => Some("2"),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wide_characters_take_two_columns() {
+        let mut table = Table::new(["NAME", "ID"]);
+        table.row([&"訓練用", &1]);
+        assert_eq!(table.widths, [6, 2]);
+        assert_eq!(cut("訓練用", 4), ("訓…".into(), 3));
     }
 }

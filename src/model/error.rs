@@ -92,6 +92,16 @@ impl From<ParseError> for Error {
     }
 }
 
+#[doc(hidden)]
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        match error.is_cancelled() {
+            true => Self::stopped(),
+            false => Self::System { action: "finish a task".into(), cause: error.to_string() },
+        }
+    }
+}
+
 /// Says what was being done when a system call failed.
 pub(crate) trait Doing<T> {
     /// `action` completes the words "cannot ...".

@@ -18,7 +18,6 @@ use super::worker::{self, Birth};
 use super::{clock, sweep};
 use crate::model::ids::WorkerName;
 use crate::model::task::{End, Outcome, Task};
-use crate::random;
 
 const ENDING: [Signal; 2] = [Signal::SIGTERM, Signal::SIGHUP];
 const PASSED_ON: [Signal; 5] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGWINCH];
@@ -71,7 +70,7 @@ fn start_worker() -> io::Result<UnixStream> {
         ours.take();
         alone.reset_signals();
         let (name, handlers, recycling) =
-            (WorkerName(random::bits()), &Handlers::new(), Recycling { tasks: 1, memory: 0 });
+            (WorkerName(fastrand::u64(..)), &Handlers::new(), Recycling { tasks: 1, memory: 0 });
         worker::serve(Birth { alone, name, boot: "", cgroup: None, home: None, handlers, recycling }, theirs)
     })?;
     ours.ok_or_else(|| io::ErrorKind::NotConnected.into())

@@ -28,7 +28,6 @@ use super::sys::{self, Reaped, Signals, SingleThreaded, Status};
 use super::tree::Tree;
 use super::worker::{self, Birth};
 use crate::model::ids::WorkerName;
-use crate::random;
 use crate::store::home::Home;
 
 /// The first argument of a program that is to serve as the spawner.
@@ -110,7 +109,7 @@ impl<'a> Spawner<'a> {
         let signals = Signals::take(&[Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
         let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         sys::drop_stdio()?;
-        let cgroup = setup.cgroups.then(|| cgroup::writable_parent(WorkerName(random::bits()))).flatten();
+        let cgroup = setup.cgroups.then(|| cgroup::writable_parent(WorkerName(fastrand::u64(..)))).flatten();
         let ready = FromSpawner::Ready {
             version: protocol::VERSION,
             cgroups: cgroup.is_some(),

@@ -24,6 +24,7 @@ use crate::model::limits;
 use crate::store::home::{self, Home};
 use crate::wire::net::Token;
 
+const BLOCKING_THREADS: usize = 8;
 /// These two bound a shutdown.
 const REQUESTS_END_WITHIN: Duration = Duration::from_secs(3);
 const LAST_COMMIT_WITHIN: Duration = Duration::from_secs(1);
@@ -42,14 +43,14 @@ pub fn start(builder: AgentBuilder) -> Result<Agent> {
     result.recv().unwrap_or_else(|_| Err(Error::stopped()))
 }
 
+/// Its blocking threads never exit, and the first starts now. If the user later runs out of processes,
+/// tokio then queues blocking work for them, where with none it would panic.
 fn runtime() -> Result<tokio::runtime::Runtime> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder
-        .enable_all()
-        .thread_name("headlet-blocking")
-        .thread_keep_alive(Duration::from_secs(1))
-        .build()
-        .doing("start a runtime")
+    builder.thread_name("headlet-blocking").max_blocking_threads(BLOCKING_THREADS).thread_keep_alive(Duration::MAX);
+    let runtime = builder.enable_all().build().doing("start a runtime")?;
+    runtime.spawn_blocking(|| {});
+    Ok(runtime)
 }
 
 /// The API's port and the dashboard's. Each has a token of its own, since the dashboard's is in a URL.

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
 
 use super::files::{JobLock, controller};
 use super::model::job::{DRIVER_MARK, SkyJob, Status, Times};
@@ -252,7 +253,7 @@ impl Crossing {
         let native = match self.skylet.agent.submit(spec).await {
             Err(refusal @ (Error::Rejected { .. } | Error::Invalid { .. })) => {
                 let explain = move || writeln!(std::fs::File::options().append(true).open(log)?, "headlet: {refusal}");
-                crate::blocking::unblock(explain).await.map(|_| None)?
+                spawn_blocking(explain).await.map(|_| None)?
             }
             submitted => Some(submitted?.id),
         };

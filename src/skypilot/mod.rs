@@ -24,6 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 
 pub use self::autostop::{preempted, stop_command};
 pub use self::bridge::{KeeperRecipe, LABEL};
@@ -69,6 +70,6 @@ impl Skylet {
     /// Runs `work`, which may wait for the disk or for Python, off the edge thread.
     async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> Result<T> + Send + 'static) -> Result<T> {
         let skylet = self.clone();
-        crate::blocking::unblock(move || work(&skylet)).await?
+        spawn_blocking(move || work(&skylet)).await?
     }
 }

@@ -175,7 +175,7 @@ impl Database {
 fn keep_evidence(home: &Home, lost: u64) -> Result<String> {
     let (log, copy) = (
         home.database().with_extension("db-wal"),
-        home.path().join(format!("damaged-{}.db-wal", crate::random::ordered_name())),
+        home.path().join(format!("damaged-{}.db-wal", uuid::Uuid::now_v7())),
     );
     let kept = match std::fs::metadata(&log).is_ok_and(|log| log.len() > 0) {
         true => std::fs::copy(&log, &copy)

@@ -1,12 +1,13 @@
 //! A job's way in: policy, checks, a copy of its files, then the supervisor.
 
+use tokio::task::spawn_blocking;
+
 use super::Routes;
 use crate::actors::ask;
 use crate::actors::requests::NewRequest;
 use crate::actors::store::{FindKey, ReadJob, ReadMembers, ReadSpec};
 use crate::actors::supervisor::{CancelJob, SubmitJob};
 use crate::autostop::AutostopOrder;
-use crate::blocking::unblock;
 use crate::model::calls::Submitted;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
@@ -19,7 +20,7 @@ use crate::model::task::{Call, Work};
 use crate::model::text::OsText;
 use crate::model::{admission, limits};
 use crate::serve::controller::ServiceOrder;
-use crate::{random, snapshot};
+use crate::snapshot;
 
 impl Routes {
     /// `inherited` is the snapshot of the job that this one repeats.
@@ -58,7 +59,7 @@ impl Routes {
 
         let submitted = ask(&self.submit, |reply| SubmitJob { spec, snapshot, reply }).await;
         if let (Err(_), Some(root)) = (&submitted, copied) {
-            let _ = unblock(move || snapshot::remove(root.as_path())).await;
+            let _ = spawn_blocking(move || snapshot::remove(root.as_path())).await;
         }
         let id = submitted?;
         // A pool that was taken down meanwhile did not know of this job, which would wait forever.
@@ -109,9 +110,9 @@ impl Routes {
     }
 
     pub(super) async fn copy_files(&self, spec: JobSpec, notes: &mut Vec<String>) -> Result<(JobSpec, Option<OsText>)> {
-        let root = self.home.snapshots().join(random::ordered_name());
+        let root = self.home.snapshots().join(uuid::Uuid::now_v7().to_string());
         let (wanted, place) = (spec.clone(), root.clone());
-        let planned = unblock(move || snapshot::plan(&wanted, &place)).await?;
+        let planned = spawn_blocking(move || snapshot::plan(&wanted, &place)).await?;
         let Some((copied, snapshot)) = planned else { return Ok((spec, None)) };
         let input = serde_json::to_string(&snapshot).doing("describe the files to copy")?;
         let call = Work::Call(Call { handler: OperationName::JobsSnapshot.to_string(), input });
@@ -124,7 +125,7 @@ impl Routes {
             // A worker of an older version has no notes to give.
             Ok(reply) => notes.extend(serde_json::from_str::<Vec<String>>(&reply).unwrap_or_default()),
             Err(error) => {
-                let _ = unblock(move || snapshot::remove(&root)).await;
+                let _ = spawn_blocking(move || snapshot::remove(&root)).await;
                 return Err(error);
             }
         }

@@ -1,8 +1,9 @@
 //! A service's way in: the same policy, checks and copy of its files as a job's, once for each version.
 
+use tokio::task::spawn_blocking;
+
 use super::Routes;
 use crate::actors::ask;
-use crate::blocking::unblock;
 use crate::model::admission;
 use crate::model::error::{Error, Result};
 use crate::model::operation::Operation;
@@ -25,7 +26,7 @@ impl Routes {
         let version = Version { spec: ServiceSpec { replica, ..spec }.into(), snapshot: snapshot.clone() };
         let deployed = ask(&self.services, |reply| ServiceOrder::Deploy { name, version, intent, reply }).await;
         if let (Err(Error::Invalid { .. } | Error::UnknownService { .. }), Some(root)) = (&deployed, snapshot) {
-            let _ = unblock(move || crate::snapshot::remove(root.as_path())).await;
+            let _ = spawn_blocking(move || crate::snapshot::remove(root.as_path())).await;
         }
         deployed
     }

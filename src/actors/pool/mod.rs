@@ -18,7 +18,6 @@ use crate::model::ids::{TaskId, WorkerName};
 use crate::model::info::{ExecutorStatus, LaneStatus};
 use crate::model::lanes::{Lane, LaneSize, LaneUse, Placement, PoolSize, SPARE_WORKER_LINGER};
 use crate::process::protocol::ToWorker;
-use crate::random;
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
@@ -106,7 +105,7 @@ impl ExecutorPool {
             let is_burst = placement == Placement::NewBurst;
             *bench.count(is_burst) += 1;
             let warm = bench.idle.pop().map(|(worker, _)| worker);
-            let name = warm.as_ref().map_or_else(|| WorkerName(random::bits()), |worker| worker.id.name);
+            let name = warm.as_ref().map_or_else(|| WorkerName(fastrand::u64(..)), |worker| worker.id.name);
             self.loans.insert(name, Loan { lane, is_burst, died_of: None, autopsy: None });
             match warm {
                 Some(worker) => holder.do_send(WorkerEvent::Leased(worker)),

@@ -9,11 +9,11 @@ use actix::Recipient;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 
 use super::WorkerDied;
 use super::link::{Frames, Worker, frames, next};
 use crate::actors::watched;
-use crate::blocking::unblock;
 use crate::model::error::{Doing, Result};
 use crate::model::ids::WorkerName;
 use crate::model::lanes::Lane;
@@ -97,7 +97,7 @@ async fn serve(
 
 async fn relaunch(recipe: Recipe) -> Option<Frames<UnixStream>> {
     tracing::warn!("the spawner has gone; starting another");
-    let launched = unblock(move || recipe.launch()).await.flatten();
+    let launched = spawn_blocking(move || recipe.launch()).await.ok()?;
     connect(launched.inspect_err(|error| tracing::error!(%error, "no spawner")).ok()?)
 }
 

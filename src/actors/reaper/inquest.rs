@@ -3,8 +3,9 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use tokio::task::spawn_blocking;
+
 use crate::actors::pool::Worker;
-use crate::blocking::unblock;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::task::{End, Outcome};
 use crate::process::identity::{self, Process};
@@ -28,7 +29,7 @@ pub async fn hold(home: Home, boot: String, worker: WorkerId, task: TaskId) -> F
     let mut pause = Duration::from_millis(1);
     loop {
         let (home, boot, worker) = (home.clone(), boot.clone(), worker.clone());
-        match unblock(move || look(&home, &boot, &worker, task)).await {
+        match spawn_blocking(move || look(&home, &boot, &worker, task)).await {
             Ok(Look::Concluded(finding)) => return finding,
             Ok(Look::Connected(socket)) => match Worker::greet(socket).await {
                 Ok(worker) => return Finding::Alive(worker),

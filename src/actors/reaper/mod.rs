@@ -9,12 +9,12 @@ mod inquest;
 use std::time::Duration;
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
+use tokio::task::spawn_blocking;
 use tracing::{Instrument, Span, debug};
 
 use self::inquest::Finding;
 use super::pool::{PoolOrder, Worker, WorkerEvent};
 use super::{ask, watched};
-use crate::blocking::unblock;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;
 use crate::model::plan::Cancel;
@@ -196,7 +196,7 @@ impl Reaper {
             loop {
                 // Only on the first round is it recent news that the session was the task's.
                 let (worker, session) = (worker.clone(), session.take());
-                match unblock(move || sweep::kill_remains(&worker, session, SWEEP_PATIENCE)).await {
+                match spawn_blocking(move || sweep::kill_remains(&worker, session, SWEEP_PATIENCE)).await {
                     Ok(survivors) if survivors.is_empty() => return end,
                     survivors => owner.do_send(Report { task, fact: Fact::Stalled(survivors.unwrap_or_default()) }),
                 }
@@ -217,7 +217,7 @@ impl Reaper {
             (None, Some(dead)) => {
                 self.kit.pool.do_send(PoolOrder::WriteOff(dead.name));
                 let home = self.kit.home.clone();
-                drop(unblock(move || sweep::bury(&home, &dead)));
+                drop(spawn_blocking(move || sweep::bury(&home, &dead)));
             }
             (None, None) => {}
         }

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
+use tokio::task::spawn_blocking;
 
 use super::Supervisor;
 use crate::actors::ask;
 use crate::actors::requests::NewRequest;
 use crate::actors::store::ReadSpec;
-use crate::blocking::unblock;
 use crate::model::error::Error;
 use crate::model::ids::AttemptId;
 use crate::model::lanes::Lane;
@@ -43,7 +43,7 @@ impl Supervisor {
                     let _ = std::fs::remove_file(report?.as_path());
                     serde_json::from_slice(&json).ok()
                 };
-                unblock(take).await.ok()?
+                spawn_blocking(take).await.ok()?
             };
             actix::fut::wrap_future::<_, Self>(run)
         });

@@ -13,7 +13,7 @@ use crate::cli::output::{self, Outcome, note};
 use crate::cli::session::Session;
 use crate::model::error::{Error, Result};
 use crate::model::time::parse_duration;
-use crate::{LogQuery, ReplicaState, ServiceKind, ServiceSpec, ServiceStatus, TaskFile, UpdateMode, random};
+use crate::{LogQuery, ReplicaState, ServiceKind, ServiceSpec, ServiceStatus, TaskFile, UpdateMode};
 
 const LINES_OF_A_FAILURE: u64 = 15;
 /// Every server fails its first probes, so they are news only after this long.
@@ -56,8 +56,11 @@ impl Options {
         if spec.kind != kind {
             return Err(wrong_command(file, spec.kind));
         }
-        spec.replica =
-            self.reservation.apply(spec.replica).cwd(options.base_dir).idempotency_key(random::ordered_name());
+        spec.replica = self
+            .reservation
+            .apply(spec.replica)
+            .cwd(options.base_dir)
+            .idempotency_key(uuid::Uuid::now_v7().to_string());
         spec.replica = self.grace.into_iter().fold(spec.replica, crate::JobSpec::grace);
         spec.replica = spec.replica.each_task(|task| task.log_limit = self.log_limit);
         Ok(spec)

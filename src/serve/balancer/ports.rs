@@ -4,8 +4,6 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::ops::Range;
 
-use crate::random;
-
 /// Below the ports that the kernel gives to outgoing connections, so that none of those can take a
 /// port while its replica starts or its agent restarts. Also below Kubernetes' node ports.
 const RANGE: Range<u16> = 20_000..30_000;
@@ -18,7 +16,7 @@ pub fn listen(address: SocketAddr, promised: &[u16]) -> io::Result<TcpListener> 
     let bind = |port| TcpListener::bind((address.ip(), port));
     let listener = match address.port() {
         0 => {
-            let random = std::iter::repeat_with(|| RANGE.start + (random::bits() % RANGE.len() as u64) as u16);
+            let random = std::iter::repeat_with(|| fastrand::u16(RANGE));
             let mut tries = random.take(TRIES).filter(|port| !promised.contains(port)).map(bind);
             let is_taken =
                 |tried: &io::Result<_>| tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);

@@ -13,7 +13,6 @@ use crate::model::ids::JobId;
 use crate::model::limits;
 use crate::model::text::{counted, some_of};
 use crate::process::clock;
-use crate::random;
 use crate::serve::balancer::{Balancer, ports};
 use crate::serve::model::{Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
 
@@ -160,7 +159,8 @@ impl ServiceController {
     fn create(&mut self, name: &str, first: Version) -> Result<()> {
         let wanted = first.spec.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let is_served = first.spec.kind == ServiceKind::Service;
-        let mut kept = Kept::new(Service::new(name.into(), random::ordered_name(), None, first, clock::now()));
+        let mut kept =
+            Kept::new(Service::new(name.into(), uuid::Uuid::now_v7().to_string(), None, first, clock::now()));
         if is_served {
             let action = format!("listen on {wanted} (--listen chooses another address)");
             let listener = ports::listen(wanted, &self.promised_ports()).doing(&action)?;

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use procfs::net::{TcpNetEntry, TcpState};
 use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
 
-use crate::blocking::unblock;
 use crate::store::home;
 
 /// The kernel's tables can skip an entry when sockets come and go while they are read.
@@ -14,7 +14,7 @@ const LOOKS: usize = 3;
 /// The connection, if it is from the agent's own user or from root.
 pub async fn admit(caller: TcpStream) -> Option<TcpStream> {
     let (theirs, ours) = (caller.peer_addr().ok()?, caller.local_addr().ok()?);
-    let owner = unblock(move || (0..LOOKS).find_map(|_| owner(theirs, ours))).await.ok()??;
+    let owner = spawn_blocking(move || (0..LOOKS).find_map(|_| owner(theirs, ours))).await.ok()??;
     if !home::may_connect(owner) {
         tracing::warn!(uid = owner, "refused a connection from another user");
         return None;

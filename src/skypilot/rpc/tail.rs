@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::proto::jobs::{TailLogsRequest, TailLogsResponse};
 use super::refusal;
-use crate::blocking::unblock;
 use crate::model::error::{Doing, Error, Result};
 use crate::skypilot::Skylet;
 use crate::skypilot::model::job::{NOT_FOUND, SkyJob, Status};
@@ -134,7 +134,7 @@ async fn open(
     let tail = u64::try_from(request.tail).ok().filter(|&lines| lines > 0).map(|lines| (lines, request.tail_offset));
     let searched = path.clone();
     let Extent { start, end, size, mark } =
-        unblock(move || Extent::find(&searched, tail)).await?.doing("read the log")?;
+        spawn_blocking(move || Extent::find(&searched, tail)).await?.doing("read the log")?;
     // A driver that crashed before the mark has only its traceback to show.
     let has_begun = mark.map_or(job.status == Status::FailedDriver, |mark| mark < start);
     let (mut board, id) = (skylet.bridge.board.clone(), job.id);

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::io::{ReadWriteFlags, preadv2};
+use tokio::task::spawn_blocking;
 
 use super::trim;
 use crate::model::error::Error;
@@ -71,7 +72,7 @@ impl LogFile {
             return Ok(piece.into());
         }
         let read = move || file.read_at(&mut piece, start).map(|read| Bytes::from(piece).slice(..read));
-        crate::blocking::unblock(read).await.map_err(io::Error::other)?
+        spawn_blocking(read).await.map_err(io::Error::other)?
     }
 }
 
