@@ -133,19 +133,7 @@ impl Requests {
         let log = Some(self.home.request_log(id).into());
         let task = Task { log, timeout, ..Task::new(TaskId::Request(id), work, GRACE) };
         let reaper = self.reapers.start(task.id, Origin::Lease(Some(lane)), ctx.address().recipient(), span);
-        let (state, submitted_at) = (RequestState::Pending, clock::wall());
-        let request = Request {
-            id,
-            name,
-            subject,
-            lane,
-            state,
-            failure: None,
-            pid: None,
-            submitted_at,
-            started_at: None,
-            ended_at: None,
-        };
+        let request = Request { subject, submitted_at: clock::wall(), ..Request::pending(id, &name, lane) };
         let (waiter, ending) = oneshot::channel();
         self.live.insert(
             id,

@@ -21,7 +21,7 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::{Info, ProcessInfo};
 use crate::model::job::Job;
-use crate::model::request::{Request, Standing};
+use crate::model::request::Request;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
@@ -29,11 +29,11 @@ use crate::model::time::micros;
 use crate::process::inheritance;
 use crate::store::home::{self, Home};
 use crate::store::logs::{Log, LogQuery};
-use crate::wire::convert::{all, each};
+use crate::wire::Wire;
 use crate::wire::proto::jobs_client::JobsClient;
 use crate::wire::proto::node_client::NodeClient;
 use crate::wire::proto::requests_client::RequestsClient;
-use crate::wire::proto::{self, Empty};
+use crate::wire::proto::{self};
 
 /// The agent is trusted, and a page of jobs with long commands is large.
 const LARGEST_ANSWER: usize = 256 << 20;
@@ -95,12 +95,12 @@ impl Client {
         let spec = self.with_callers_process(spec)?;
         // An oversized job gets its own message here, instead of gRPC's.
         crate::model::admission::validate(&spec)?;
-        Ok(self.jobs().submit(proto::JobSpec::from(spec)).await?.into_inner().into())
+        decoded(self.jobs().submit(spec.encode()).await)
     }
 
     /// How a job stands.
     pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
-        self.jobs().get(wire(job)).await?.into_inner().try_into()
+        decoded(self.jobs().get(wire(job)).await)
     }
 
     /// The unfinished job with this name, or else the newest that had it.
@@ -110,28 +110,28 @@ impl Client {
 
     /// A running job's processes, each before its children.
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
-        Ok(each(self.jobs().processes(wire(job)).await?.into_inner().processes))
+        decoded(self.jobs().processes(wire(job)).await)
     }
 
     /// One page of jobs.
     pub async fn list(&self, listing: Listing) -> Result<Page> {
-        self.jobs().list(proto::ListRequest::from(listing)).await?.into_inner().try_into()
+        decoded(self.jobs().list(listing.encode()).await)
     }
 
     /// A line for each job, in batches.
     pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
-        let (mut jobs, request) = (self.jobs(), proto::ListRequest::from(listing));
+        let (mut jobs, request) = (self.jobs(), listing.encode());
         async move { Ok(items(jobs.summaries(request).await?)) }.try_flatten_stream()
     }
 
     /// Waits until a job is final.
     pub async fn wait(&self, job: impl Into<JobRef>) -> Result<Job> {
-        self.jobs().wait(wire(job)).await?.into_inner().try_into()
+        decoded(self.jobs().wait(wire(job)).await)
     }
 
     /// Waits until no job is unfinished.
     pub async fn wait_idle(&self) -> Result<()> {
-        done(self.jobs().wait_idle(proto::WaitIdleRequest {}).await)
+        decoded(self.jobs().wait_idle(proto::WaitIdleRequest {}).await)
     }
 
     /// Cancels a job, and waits until its processes are gone.
@@ -151,13 +151,13 @@ impl Client {
             all: false,
             grace_us: grace.map(micros),
         };
-        all(self.jobs().cancel(request).await?.into_inner().jobs)
+        decoded(self.jobs().cancel(request).await)
     }
 
     /// Cancels every unfinished job. Returns those that have survivors.
     pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
         let request = proto::CancelRequest { jobs: Vec::new(), all: true, grace_us: grace.map(micros) };
-        all(self.jobs().cancel(request).await?.into_inner().jobs)
+        decoded(self.jobs().cancel(request).await)
     }
 
     /// Queues a finished job again.
@@ -165,14 +165,14 @@ impl Client {
         let request = proto::RerunRequest {
             job: Some(wire(job)),
             failed_only: how.failed_only,
-            secrets: Some(how.secrets.into()),
+            secrets: Some(how.secrets.encode()),
         };
-        Ok(self.jobs().rerun(request).await?.into_inner().into())
+        decoded(self.jobs().rerun(request).await)
     }
 
     /// Changes an unfinished job's priority.
     pub async fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
-        done(self.jobs().set_priority(proto::SetPriorityRequest { id: job.0, priority }).await)
+        decoded(self.jobs().set_priority(proto::SetPriorityRequest { id: job.0, priority }).await)
     }
 
     /// Each change of a job's state, from when this returns.
@@ -182,14 +182,15 @@ impl Client {
 
     /// A job's log.
     pub fn log(&self, job: impl Into<JobRef>, query: LogQuery) -> Log {
-        let (mut jobs, request) = (self.jobs(), proto::LogsRequest { job: Some(wire(job)), query: Some(query.into()) });
+        let (mut jobs, request) =
+            (self.jobs(), proto::LogsRequest { job: Some(wire(job)), query: Some(query.encode()) });
         Log::new(async move { Ok(items(jobs.logs(request).await?)) }.try_flatten_stream())
     }
 
     /// Removes finished jobs and their logs.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
-        let request = proto::PruneRequest { older_than_us: micros(which.older_than), snapshots: which.snapshots };
-        Ok(self.jobs().prune(request).await?.into_inner().into())
+        let request: proto::PruneRequest = which.encode();
+        decoded(self.jobs().prune(request).await)
     }
 
     /// Calls a named handler.
@@ -201,61 +202,52 @@ impl Client {
     /// Another ticket for a request.
     pub fn ticket<O>(&self, id: RequestId) -> Ticket<O> {
         let mut calls = self.calls();
-        Ticket::new(id, async move {
-            let mut request = calls.wait(proto::RequestId { id: id.to_string() }).await?.into_inner();
-            Ok(Standing { value: request.value_json.take(), request: request.try_into()? })
-        })
+        Ticket::new(id, async move { decoded(calls.wait(proto::RequestId { id: id.encode() }).await) })
     }
 
     /// Unfinished requests and the latest finished ones, oldest first.
     pub async fn requests(&self) -> Result<Vec<Request>> {
-        all(self.calls().list(proto::ListRequestsRequest {}).await?.into_inner().requests)
+        decoded(self.calls().list(proto::ListRequestsRequest {}).await)
     }
 
     /// Cancels a request, and waits until it is over.
     pub async fn cancel_request(&self, id: RequestId) -> Result<Request> {
-        self.calls().cancel(proto::RequestId { id: id.to_string() }).await?.into_inner().try_into()
+        decoded(self.calls().cancel(proto::RequestId { id: id.to_string() }).await)
     }
 
     /// A request's log.
     pub fn request_log(&self, id: RequestId, query: LogQuery) -> Log {
         let (mut calls, request) =
-            (self.calls(), proto::RequestLogsRequest { id: id.to_string(), query: Some(query.into()) });
+            (self.calls(), proto::RequestLogsRequest { id: id.to_string(), query: Some(query.encode()) });
         Log::new(async move { Ok(items(calls.logs(request).await?)) }.try_flatten_stream())
     }
 
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
-        self.node().get_info(proto::InfoRequest {}).await?.into_inner().try_into()
+        decoded(self.node().get_info(proto::InfoRequest {}).await)
     }
 
     /// Stops or resumes the starting of jobs.
     pub async fn set_paused(&self, paused: bool) -> Result<()> {
-        done(self.node().set_paused(proto::SetPausedRequest { paused }).await)
+        decoded(self.node().set_paused(proto::SetPausedRequest { paused }).await)
     }
 
     /// Sets autostop or turns it off.
     pub async fn set_autostop(&self, change: AutostopChange, hooks: Option<Vec<Hook>>) -> Result<()> {
-        let (change, replace_hooks) = (Some(change.into()), hooks.is_some());
-        done(
-            self.node()
-                .set_autostop(proto::SetAutostopRequest {
-                    change,
-                    replace_hooks,
-                    hooks: each(hooks.unwrap_or_default()),
-                })
-                .await,
-        )
+        let replace_hooks = hooks.is_some();
+        let hooks = hooks.unwrap_or_default().encode();
+        let request = proto::SetAutostopRequest { change: Some(change.encode()), replace_hooks, hooks };
+        decoded(self.node().set_autostop(request).await)
     }
 
     /// Runs the preemption hooks.
     pub async fn preempted(&self) -> Result<()> {
-        done(self.node().preempted(proto::PreemptedRequest {}).await)
+        decoded(self.node().preempted(proto::PreemptedRequest {}).await)
     }
 
     /// Tells the agent to stop. Running jobs go on.
     pub async fn begin_shutdown(&self) -> Result<()> {
-        done(self.node().shutdown(proto::ShutdownRequest {}).await)
+        decoded(self.node().shutdown(proto::ShutdownRequest {}).await)
     }
 }
 
@@ -266,13 +258,13 @@ impl std::fmt::Debug for Client {
 }
 
 fn wire(job: impl Into<JobRef>) -> proto::JobRef {
-    job.into().into()
+    job.into().encode()
 }
 
-fn done(answer: Result<Response<Empty>, Status>) -> Result<()> {
-    answer.map(drop).map_err(Error::from)
+fn decoded<T: Wire<P>, P>(answer: Result<Response<P>, Status>) -> Result<T> {
+    T::decode(answer?.into_inner())
 }
 
-fn items<P: TryInto<T, Error = Error>, T>(stream: Response<Streaming<P>>) -> impl Stream<Item = Result<T>> {
-    stream.into_inner().map(|item| item?.try_into())
+fn items<T: Wire<P>, P>(stream: Response<Streaming<P>>) -> impl Stream<Item = Result<T>> {
+    stream.into_inner().map(|item| T::decode(item?))
 }

@@ -3,13 +3,12 @@
 use futures::{Stream, TryFutureExt};
 
 use super::connection::{self, Connection};
-use super::{Client, LARGEST_ANSWER, done, items};
+use super::{Client, LARGEST_ANSWER, decoded, items};
 use crate::agent::settled;
 use crate::model::error::Result;
 use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
-use crate::wire::convert::all;
-use crate::wire::proto;
 use crate::wire::proto::services_client::ServicesClient;
+use crate::wire::{Wire, proto};
 
 impl Client {
     fn serving(&self) -> ServicesClient<Connection> {
@@ -18,22 +17,22 @@ impl Client {
 
     /// Starts a service or a pool.
     pub async fn serve(&self, name: &str, spec: ServiceSpec) -> Result<ServiceStatus> {
-        self.serving().up(self.deployment(name, spec, None)?).await?.into_inner().try_into()
+        decoded(self.serving().up(self.deployment(name, spec, None)?).await)
     }
 
     /// Begins to move a service or a pool to a new version.
     pub async fn update_service(&self, name: &str, spec: ServiceSpec, mode: UpdateMode) -> Result<ServiceStatus> {
-        self.serving().update(self.deployment(name, spec, Some(mode))?).await?.into_inner().try_into()
+        decoded(self.serving().update(self.deployment(name, spec, Some(mode))?).await)
     }
 
     /// Every service and pool, by name.
     pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
-        all(self.serving().list(proto::ListServicesRequest {}).await?.into_inner().services)
+        decoded(self.serving().list(proto::ListServicesRequest {}).await)
     }
 
     /// How a service or a pool stands.
     pub async fn service(&self, name: &str) -> Result<ServiceStatus> {
-        self.serving().get(proto::ServiceName { name: name.into() }).await?.into_inner().try_into()
+        decoded(self.serving().get(proto::ServiceName { name: name.into() }).await)
     }
 
     /// How it stands now, and after each change.
@@ -49,16 +48,16 @@ impl Client {
 
     /// Drains one replica and ends it.
     pub async fn end_replica(&self, name: &str, replica: u32) -> Result<()> {
-        done(self.serving().end_replica(proto::EndReplicaRequest { name: name.into(), replica }).await)
+        decoded(self.serving().end_replica(proto::EndReplicaRequest { name: name.into(), replica }).await)
     }
 
     /// Takes a service or a pool down, and waits until it is gone.
     pub async fn take_down(&self, name: &str, cancel_jobs: bool) -> Result<()> {
-        done(self.serving().down(proto::DownRequest { name: name.into(), cancel_jobs }).await)
+        decoded(self.serving().down(proto::DownRequest { name: name.into(), cancel_jobs }).await)
     }
 
     fn deployment(&self, name: &str, spec: ServiceSpec, mode: Option<UpdateMode>) -> Result<proto::Deployment> {
         let spec = ServiceSpec { replica: self.with_callers_process(spec.replica)?, ..spec };
-        Ok(proto::Deployment { name: name.into(), spec: Some(spec.into()), mode: mode.map(|mode| mode.to_string()) })
+        Ok(proto::Deployment { name: name.into(), spec: Some(spec.encode()), mode: mode.map(|mode| mode.to_string()) })
     }
 }

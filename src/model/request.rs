@@ -59,6 +59,23 @@ pub struct Request {
     pub ended_at: Option<Timestamp>,
 }
 
+impl Request {
+    pub(crate) fn pending(id: RequestId, name: &str, lane: Lane) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            subject: None,
+            lane,
+            state: RequestState::Pending,
+            failure: None,
+            pid: None,
+            submitted_at: Timestamp::default(),
+            started_at: None,
+            ended_at: None,
+        }
+    }
+}
+
 /// A request, with its value as JSON once it has one.
 #[derive(Debug, Clone)]
 pub struct Standing {

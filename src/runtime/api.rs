@@ -25,6 +25,7 @@ use crate::agent::Agent;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::limits::MESSAGE_BYTES;
 use crate::process::sockets::accepted;
+use crate::services::Api;
 use crate::store::home;
 use crate::store::logs::Changes;
 use crate::wire::net::{Pass, Socket};
@@ -68,10 +69,10 @@ pub async fn serve(agent: Agent, Doors { socket, socket_path, port, most_connect
         let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
         builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let routes = Routes::new(JobsServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(RequestsServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(NodeServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(ServicesServer::new(agent.clone()).max_decoding_message_size(MESSAGE_BYTES))
+    let routes = Routes::new(JobsServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(RequestsServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(NodeServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(ServicesServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(health_service)
         .add_service(reflection().build_v1().doing("describe the API")?)
         .add_service(reflection().build_v1alpha().doing("describe the API")?);

@@ -1,92 +1,91 @@
 //! `headlet.v1.Jobs`.
 
-use std::time::Duration;
-
 use tonic::Request;
 
-use super::{answer, streamed};
-use crate::agent::Agent;
-use crate::model::calls::Prune;
+use super::{Api, answer, streamed};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::rerun::Rerun;
-use crate::wire::convert::each;
-use crate::wire::{Answer, Streamed, proto};
+use crate::wire::{Answer, Streamed, Wire, proto};
 
 #[tonic::async_trait]
-impl proto::jobs_server::Jobs for Agent {
+impl proto::jobs_server::Jobs for Api {
     type EventsStream = Streamed<proto::Job>;
     type SummariesStream = Streamed<proto::SummaryBatch>;
     type LogsStream = Streamed<proto::LogPart>;
 
     async fn submit(&self, request: Request<proto::JobSpec>) -> Answer<proto::Submitted> {
-        answer(self.submit(request.into_inner().try_into()?).await)
+        let (agent, spec) = self.open(request);
+        answer(agent.submit(Wire::decode(spec)?).await)
     }
 
     async fn get(&self, request: Request<proto::JobRef>) -> Answer<proto::Job> {
-        answer(self.job(request.into_inner()).await)
+        let (agent, job) = self.open(request);
+        answer(agent.job(JobRef::decode(job)?).await)
     }
 
     async fn find(&self, request: Request<proto::JobName>) -> Answer<proto::JobRef> {
-        answer(Agent::find(self, &request.get_ref().name).await.map(JobRef::from))
+        let (agent, asked) = self.open(request);
+        answer(agent.find(&asked.name).await.map(JobRef::from))
     }
 
     async fn processes(&self, request: Request<proto::JobRef>) -> Answer<proto::ProcessList> {
-        let found = Agent::processes(self, request.into_inner()).await;
-        answer(found.map(|processes| proto::ProcessList { processes: each(processes) }))
+        let (agent, job) = self.open(request);
+        answer(agent.processes(JobRef::decode(job)?).await)
     }
 
     async fn list(&self, request: Request<proto::ListRequest>) -> Answer<proto::Page> {
-        answer(self.list(request.into_inner().try_into()?).await)
+        let (agent, listing) = self.open(request);
+        answer(agent.list(Wire::decode(listing)?).await)
     }
 
     async fn summaries(&self, request: Request<proto::ListRequest>) -> Answer<Self::SummariesStream> {
-        streamed(self.summaries(request.into_inner().try_into()?))
+        let (agent, listing) = self.open(request);
+        streamed(agent.summaries(Wire::decode(listing)?))
     }
 
     async fn wait(&self, request: Request<proto::JobRef>) -> Answer<proto::Job> {
-        answer(self.wait(request.into_inner()).await)
+        let (agent, job) = self.open(request);
+        answer(agent.wait(JobRef::decode(job)?).await)
     }
 
-    async fn wait_idle(&self, _: Request<proto::WaitIdleRequest>) -> Answer<proto::Empty> {
-        answer(self.wait_idle().await)
+    async fn wait_idle(&self, request: Request<proto::WaitIdleRequest>) -> Answer<proto::Empty> {
+        let (agent, _) = self.open(request);
+        answer(agent.wait_idle().await)
     }
 
     async fn cancel(&self, request: Request<proto::CancelRequest>) -> Answer<proto::JobList> {
-        let proto::CancelRequest { jobs, all, grace_us } = request.into_inner();
-        let grace = grace_us.map(Duration::from_micros);
-        let jobs = match all {
-            true => self.cancel_all(grace).await,
-            false => self.cancel_many(jobs, grace).await,
-        };
-        answer(jobs.map(|jobs| proto::JobList { jobs: each(jobs) }))
+        let (agent, asked) = self.open(request);
+        let grace = Wire::decode(asked.grace_us)?;
+        if asked.all {
+            return answer(agent.cancel_all(grace).await);
+        }
+        answer(agent.cancel_many(Vec::<JobRef>::decode(asked.jobs)?, grace).await)
     }
 
     async fn rerun(&self, request: Request<proto::RerunRequest>) -> Answer<proto::Submitted> {
-        let proto::RerunRequest { job, failed_only, secrets } = request.into_inner();
-        answer(
-            self.rerun(
-                job.unwrap_or_default(),
-                Rerun { failed_only, secrets: secrets.unwrap_or_default().try_into()? },
-            )
-            .await,
-        )
+        let (agent, asked) = self.open(request);
+        let how = Rerun { failed_only: asked.failed_only, secrets: Wire::decode(asked.secrets.unwrap_or_default())? };
+        answer(agent.rerun(JobRef::decode(asked.job.unwrap_or_default())?, how).await)
     }
 
     async fn set_priority(&self, request: Request<proto::SetPriorityRequest>) -> Answer<proto::Empty> {
-        answer(self.set_priority(JobId(request.get_ref().id), request.get_ref().priority).await)
+        let (agent, asked) = self.open(request);
+        answer(agent.set_priority(JobId(asked.id), asked.priority).await)
     }
 
-    async fn events(&self, _: Request<proto::EventsRequest>) -> Answer<Self::EventsStream> {
-        streamed(self.events().await?)
+    async fn events(&self, request: Request<proto::EventsRequest>) -> Answer<Self::EventsStream> {
+        let (agent, _) = self.open(request);
+        streamed(agent.events().await?)
     }
 
     async fn logs(&self, request: Request<proto::LogsRequest>) -> Answer<Self::LogsStream> {
-        let proto::LogsRequest { job, query } = request.into_inner();
-        streamed(self.log(job.unwrap_or_default(), query.unwrap_or_default().into()))
+        let (agent, asked) = self.open(request);
+        let query = Wire::decode(asked.query.unwrap_or_default())?;
+        streamed(agent.log(JobRef::decode(asked.job.unwrap_or_default())?, query))
     }
 
     async fn prune(&self, request: Request<proto::PruneRequest>) -> Answer<proto::Pruned> {
-        let proto::PruneRequest { older_than_us, snapshots } = request.into_inner();
-        answer(self.prune(Prune { older_than: Duration::from_micros(older_than_us), snapshots }).await)
+        let (agent, which) = self.open(request);
+        answer(agent.prune(Wire::decode(which)?).await)
     }
 }

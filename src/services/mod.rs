@@ -1,5 +1,4 @@
-//! The gRPC edge: decode, call the [`Agent`](crate::Agent), encode. Generated types stop here and
-//! in the client.
+//! The gRPC handlers and the dashboard: decode, call the [`Agent`], encode.
 
 #[cfg(feature = "dashboard")]
 pub mod dashboard;
@@ -11,13 +10,25 @@ mod serving;
 use futures::{Stream, StreamExt};
 use tonic::Response;
 
+use crate::agent::Agent;
 use crate::model::error::Result;
-use crate::wire::{Answer, Streamed};
+use crate::wire::{Answer, Streamed, Wire};
 
-fn answer<T, P: From<T>>(result: Result<T>) -> Answer<P> {
-    Ok(Response::new(result?.into()))
+/// Implements each gRPC service.
+#[derive(Clone)]
+pub struct Api(pub Agent);
+
+impl Api {
+    /// The agent, and what it is asked.
+    fn open<P>(&self, request: tonic::Request<P>) -> (Agent, P) {
+        (self.0.clone(), request.into_inner())
+    }
 }
 
-fn streamed<T, P: From<T>>(items: impl Stream<Item = Result<T>> + Send + 'static) -> Answer<Streamed<P>> {
-    Ok(Response::new(items.map(|item| Ok(item?.into())).boxed()))
+fn answer<T: Wire<P>, P>(result: Result<T>) -> Answer<P> {
+    Ok(Response::new(result?.encode()))
+}
+
+fn streamed<T: Wire<P>, P>(items: impl Stream<Item = Result<T>> + Send + 'static) -> Answer<Streamed<P>> {
+    Ok(Response::new(items.map(|item| Ok(item?.encode())).boxed()))
 }

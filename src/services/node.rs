@@ -2,32 +2,35 @@
 
 use tonic::Request;
 
-use super::answer;
-use crate::agent::Agent;
-use crate::wire::convert::all;
-use crate::wire::{Answer, proto};
+use super::{Api, answer};
+use crate::wire::{Answer, Wire, proto};
 
 #[tonic::async_trait]
-impl proto::node_server::Node for Agent {
-    async fn get_info(&self, _: Request<proto::InfoRequest>) -> Answer<proto::Info> {
-        answer(self.info().await)
+impl proto::node_server::Node for Api {
+    async fn get_info(&self, request: Request<proto::InfoRequest>) -> Answer<proto::Info> {
+        let (agent, _) = self.open(request);
+        answer(agent.info().await)
     }
 
     async fn set_paused(&self, request: Request<proto::SetPausedRequest>) -> Answer<proto::Empty> {
-        answer(self.set_paused(request.get_ref().paused).await)
+        let (agent, asked) = self.open(request);
+        answer(agent.set_paused(asked.paused).await)
     }
 
     async fn set_autostop(&self, request: Request<proto::SetAutostopRequest>) -> Answer<proto::Empty> {
-        let proto::SetAutostopRequest { change, replace_hooks, hooks } = request.into_inner();
-        answer(self.set_autostop(change.unwrap_or_default().try_into()?, replace_hooks.then_some(all(hooks)?)).await)
+        let (agent, asked) = self.open(request);
+        let hooks = asked.replace_hooks.then_some(Wire::decode(asked.hooks)?);
+        answer(agent.set_autostop(Wire::decode(asked.change.unwrap_or_default())?, hooks).await)
     }
 
-    async fn preempted(&self, _: Request<proto::PreemptedRequest>) -> Answer<proto::Empty> {
-        answer(self.preempted().await)
+    async fn preempted(&self, request: Request<proto::PreemptedRequest>) -> Answer<proto::Empty> {
+        let (agent, _) = self.open(request);
+        answer(agent.preempted().await)
     }
 
-    async fn shutdown(&self, _: Request<proto::ShutdownRequest>) -> Answer<proto::Empty> {
-        self.begin_shutdown();
+    async fn shutdown(&self, request: Request<proto::ShutdownRequest>) -> Answer<proto::Empty> {
+        let (agent, _) = self.open(request);
+        agent.begin_shutdown();
         answer(Ok(()))
     }
 }

@@ -2,42 +2,46 @@
 
 use tonic::Request;
 
-use super::{answer, streamed};
-use crate::agent::Agent;
-use crate::wire::convert::{each, word_or_default};
-use crate::wire::{Answer, Streamed, proto};
+use super::{Api, answer, streamed};
+use crate::wire::{Answer, Streamed, Wire, proto};
 
 #[tonic::async_trait]
-impl proto::services_server::Services for Agent {
+impl proto::services_server::Services for Api {
     type WatchStream = Streamed<proto::ServiceStatus>;
 
     async fn up(&self, request: Request<proto::Deployment>) -> Answer<proto::ServiceStatus> {
-        let proto::Deployment { name, spec, .. } = request.into_inner();
-        answer(self.serve(&name, spec.unwrap_or_default().try_into()?).await)
+        let (agent, asked) = self.open(request);
+        answer(agent.serve(&asked.name, Wire::decode(asked.spec.unwrap_or_default())?).await)
     }
 
     async fn update(&self, request: Request<proto::Deployment>) -> Answer<proto::ServiceStatus> {
-        let proto::Deployment { name, spec, mode } = request.into_inner();
-        answer(self.update_service(&name, spec.unwrap_or_default().try_into()?, word_or_default(mode)?).await)
+        let (agent, asked) = self.open(request);
+        let mode = Option::decode(asked.mode)?.unwrap_or_default();
+        answer(agent.update_service(&asked.name, Wire::decode(asked.spec.unwrap_or_default())?, mode).await)
     }
 
-    async fn list(&self, _: Request<proto::ListServicesRequest>) -> Answer<proto::ServiceList> {
-        answer(self.services().await.map(|services| proto::ServiceList { services: each(services) }))
+    async fn list(&self, request: Request<proto::ListServicesRequest>) -> Answer<proto::ServiceList> {
+        let (agent, _) = self.open(request);
+        answer(agent.services().await)
     }
 
     async fn get(&self, request: Request<proto::ServiceName>) -> Answer<proto::ServiceStatus> {
-        answer(self.service(&request.get_ref().name).await)
+        let (agent, asked) = self.open(request);
+        answer(agent.service(&asked.name).await)
     }
 
     async fn watch(&self, request: Request<proto::ServiceName>) -> Answer<Self::WatchStream> {
-        streamed(self.watch_service(&request.get_ref().name))
+        let (agent, asked) = self.open(request);
+        streamed(agent.watch_service(&asked.name))
     }
 
     async fn end_replica(&self, request: Request<proto::EndReplicaRequest>) -> Answer<proto::Empty> {
-        answer(Agent::end_replica(self, &request.get_ref().name, request.get_ref().replica).await)
+        let (agent, asked) = self.open(request);
+        answer(agent.end_replica(&asked.name, asked.replica).await)
     }
 
     async fn down(&self, request: Request<proto::DownRequest>) -> Answer<proto::Empty> {
-        answer(self.take_down(&request.get_ref().name, request.get_ref().cancel_jobs).await)
+        let (agent, asked) = self.open(request);
+        answer(agent.take_down(&asked.name, asked.cancel_jobs).await)
     }
 }

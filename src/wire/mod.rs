@@ -1,7 +1,9 @@
 //! What the server and the client share: generated types, conversions, status codes, tokens and TLS.
 
-pub mod convert;
+mod convert;
 pub mod net;
+mod records;
+mod specs;
 pub mod status;
 
 #[allow(missing_docs, clippy::all, clippy::pedantic)]
@@ -11,6 +13,8 @@ pub mod proto {
 
 use futures::stream::BoxStream;
 use tonic::{Response, Status};
+
+pub use self::convert::Wire;
 
 pub type Answer<T> = Result<Response<T>, Status>;
 pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;

@@ -1,0 +1,116 @@
+//! The messages that say how things stand, and those that ask for them.
+
+use super::convert::{Wire, message, values};
+use super::proto;
+use super::proto::request::Failure;
+use crate::model::autostop::AutostopStatus;
+use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
+use crate::model::error::Result;
+use crate::model::gang::Rank;
+use crate::model::ids::{JobId, JobRef, RequestId};
+use crate::model::info::{Info, LaneStatus, ProcessInfo, RayCluster};
+use crate::model::job::{Attempt, Counts, Job};
+use crate::model::lanes::Lane;
+use crate::model::request::{Request, RequestFailure, Standing};
+use crate::model::resources::Gpu;
+use crate::model::summary::Summary;
+use crate::model::ticks::EventStatus;
+use crate::serve::model::{ReplicaStatus, ServiceStatus};
+use crate::store::logs::{LogPart, LogQuery};
+
+message! {
+    Job as Job = Self::default();
+    id, member, name, kind, state, exit_code, signal, reason, command, cwd, snapshot, priority, gpus, pid, worker_pid,
+    survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks,
+    cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory;
+    optional resources
+}
+message! {
+    Summary as Summary = Self::default();
+    id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at
+}
+message!(Attempt as Attempt = Self::default(); state, exit_code, reason, started_at, ended_at, log_offset, ranks, gpus);
+message!(Counts as Counts = Self::default(); pending, running, succeeded, failed, cancelled, skipped);
+message!(Rank as Rank = Self::default(); rank, address, gpus, exit_code);
+message!(JobRef as JobRef = JobId(0).into(); id, member);
+message!(Submitted as Submitted = Self { id: JobId(0), notes: Vec::new() }; id, notes);
+message!(ProcessInfo as ProcessInfo = Self::default(); pid, depth, cpu_time_us: cpu_time, memory, command);
+message!(Listing as ListRequest = Self::default(); members_of, after, limit; optional filter);
+message!(Page as Page = Self::default(); jobs, next);
+message!(LogQuery as LogQuery = Self::default(); offset, tail, attempt, follow);
+message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots);
+message!(Pruned as Pruned = Self::default(); jobs, snapshots, snapshots_kept);
+message! {
+    Info as Info = Self::default();
+    pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray,
+    cpus: capacity.cpus, memory: capacity.memory, gpus: capacity.gpus,
+    unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
+    free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,
+    storage_problem: load.storage_problem, idle_job_workers: executor.idle_job_workers, lanes: executor.lanes;
+    optional autostop
+}
+message! {
+    LaneStatus as LaneStatus = Self { lane: Lane::Long, size: Default::default(), using: Default::default() };
+    lane, guaranteed: size.guaranteed, burst: size.burst, queue: size.queue,
+    idle: using.idle, busy: using.busy, bursting: using.bursting, waiting: using.waiting
+}
+message!(Gpu as Gpu = Self::new(""); id, model, memory);
+message!(RayCluster as RayCluster = Self::default(); address, python);
+message!(EventStatus as EventStatus = Self::default(); name, interval_us: interval, running, runs, last_run_at, last_error);
+message! {
+    AutostopStatus as AutostopStatus = Self::default();
+    rule, stops_in_us: stops_in, kept_awake_by, stopping, last_error, hooks
+}
+message! {
+    Standing as Request = Self { request: Request::pending(RequestId::from_random(0), "", Lane::Long), value: None };
+    id: request.id, name: request.name, subject: request.subject, lane: request.lane, state: request.state,
+    failure: request.failure, pid: request.pid, submitted_at: request.submitted_at, started_at: request.started_at,
+    ended_at: request.ended_at, value_json: value
+}
+message! {
+    ServiceStatus as ServiceStatus = Self::default();
+    name, kind, state, endpoint, version, target, ready, settled, given_up, reason, replicas, balancing, created_at,
+    ready_at;
+    optional resources, scaling
+}
+message! {
+    ReplicaStatus as ReplicaStatus = Self::default();
+    id, version, state, reason, job, pid, port, used_by, launched_at, ready_at
+}
+
+values! {
+    Vec<Job> as proto::JobList: |jobs| proto::JobList { jobs: jobs.encode() }, |list| Wire::decode(list.jobs);
+    Vec<Summary> as proto::SummaryBatch:
+        |jobs| proto::SummaryBatch { jobs: jobs.encode() }, |batch| Wire::decode(batch.jobs);
+    Vec<ProcessInfo> as proto::ProcessList:
+        |found| proto::ProcessList { processes: found.encode() }, |list| Wire::decode(list.processes);
+    Vec<Request> as proto::RequestList:
+        |all| proto::RequestList { requests: all.encode() }, |list| Wire::decode(list.requests);
+    Vec<ServiceStatus> as proto::ServiceList:
+        |all| proto::ServiceList { services: all.encode() }, |list| Wire::decode(list.services);
+    RequestId as proto::RequestId: |id| proto::RequestId { id: id.encode() }, |wire| Wire::decode(wire.id);
+    Request as proto::Request:
+        |request| Standing { request, value: None }.encode(), |wire| Ok(Standing::decode(wire)?.request);
+    RequestFailure as Failure:
+        |failure| match failure {
+            Self::Failed(message) => Failure::Failed(message),
+            Self::Panicked(message) => Failure::Panicked(message),
+            Self::Killed(signal) => Failure::Killed(signal),
+            Self::Cancelled => Failure::Cancelled(proto::Empty {}),
+        },
+        |failure| Ok(match failure {
+            Failure::Failed(message) => Self::Failed(message),
+            Failure::Panicked(message) => Self::Panicked(message),
+            Failure::Killed(signal) => Self::Killed(signal),
+            Failure::Cancelled(_) => Self::Cancelled,
+        });
+    LogPart as proto::LogPart:
+        |part| match part {
+            Self::Bytes { offset, data } => proto::LogPart { offset, data, ended: None },
+            Self::Ended(job) => proto::LogPart { ended: Some((*job).encode()), ..Default::default() },
+        },
+        |part| Ok(match Option::decode(part.ended)? {
+            Some(job) => Self::Ended(Box::new(job)),
+            None => Self::Bytes { offset: part.offset, data: part.data },
+        });
+}

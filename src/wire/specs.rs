@@ -1,0 +1,134 @@
+//! The messages that describe what is submitted.
+
+use std::mem::take;
+
+use super::convert::{Wire, message, values};
+use super::proto;
+use super::proto::job_spec::Layout as WireLayout;
+use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
+use crate::model::caller::{Limit, ProcessSettings};
+use crate::model::error::{Error, Result};
+use crate::model::resources::Resources;
+use crate::model::spec::{Command, JobSpec, Layout, Mount, TaskSpec, Workdir};
+use crate::serve::model::{Probe, Scaling, ServiceSpec};
+
+message! {
+    JobSpec as JobSpec = Self::default();
+    name, tasks, cwd, base_env, umask, priority, after, after_any, idempotency_key, labels, autostop, hooks, pool, caller;
+    with encode_layout, decode_layout
+}
+message! {
+    TaskSpec as TaskSpec = Self::default();
+    name, setup, cleanup, event_callback, skypilot, strict, mounts, cwd, warn, log_limit, timeout_us: timeout,
+    auxiliary_us: auxiliary, retries: retry.retries, retry_only_on: retry.only_on, retry_always_on: retry.always_on,
+    retry_only_on_timeout: retry.only_on_timeout;
+    optional env, secrets, nodes, leftovers, grace_us: grace, retry_delay_us: retry.delay;
+    with encode_choices, decode_choices
+}
+message!(Mount as Mount = Self::new("", ""); source, destination);
+message!(Resources as Resources = Self::default(); memory, gpus; optional cpus);
+message!(ProcessSettings as ProcessSettings = Self::default(); niceness, limits, cores);
+message!(Limit as Limit = Self { soft: 0, hard: 0 }; soft, hard);
+message!(AutostopRule as AutostopRule = Self::default(); idle_us: idle, down, stop_command; optional wait_for);
+message!(Hook as Hook = Self::new(""); run; optional timeout_us: timeout; with encode_events, decode_events);
+message! {
+    ServiceSpec as ServiceSpec = Self::default();
+    fixed_port, listen;
+    optional kind, replica, scaling, probe, balancing, drain_us: drain
+}
+message! {
+    Scaling as Scaling = Self::default();
+    min, spare, target_per_replica;
+    optional upscale_delay_us: upscale_delay, downscale_delay_us: downscale_delay;
+    with encode_max, decode_max
+}
+message! {
+    Probe as Probe = Self::default();
+    body, headers, patience_us: patience;
+    optional path, initial_delay_us: initial_delay, timeout_us: timeout, interval_us: interval
+}
+values! {
+    AutostopChange as proto::AutostopChange:
+        |change| proto::AutostopChange { rule: if let Self::Set(rule) = change { Some(rule.encode()) } else { None } },
+        |wire| Ok(Option::decode(wire.rule)?.map_or(Self::Off, Self::Set));
+}
+
+fn encode_layout(spec: &mut JobSpec) -> proto::JobSpec {
+    let layout = match take(&mut spec.layout) {
+        Layout::Single => None,
+        Layout::Array(array) => Some(WireLayout::Array(array.encode())),
+        Layout::Serial => Some(WireLayout::Serial(proto::Empty {})),
+        Layout::Parallel => Some(WireLayout::Parallel(proto::Empty {})),
+    };
+    proto::JobSpec { layout, ..Default::default() }
+}
+
+fn decode_layout(wire: &mut proto::JobSpec, spec: &mut JobSpec) -> Result<()> {
+    spec.layout = match wire.layout.take() {
+        None => Layout::Single,
+        Some(WireLayout::Array(array)) => Layout::Array(Wire::decode(array)?),
+        Some(WireLayout::Serial(_)) => Layout::Serial,
+        Some(WireLayout::Parallel(_)) => Layout::Parallel,
+    };
+    Ok(())
+}
+
+fn encode_choices(task: &mut TaskSpec) -> proto::TaskSpec {
+    let mut wire = proto::TaskSpec { kill_mode: task.chosen_kill_mode().encode(), ..Default::default() };
+    match task.run.take() {
+        Some(Command::Shell(script)) => wire.shell = Some(script.encode()),
+        Some(Command::Argv(argv)) => wire.argv = argv.encode(),
+        None => {}
+    }
+    match task.workdir.take() {
+        Some(Workdir::Path(path)) => wire.workdir = Some(path.encode()),
+        Some(Workdir::Git { url, reference }) => {
+            wire.workdir_git_url = Some(url);
+            wire.workdir_git_ref = reference;
+        }
+        None => {}
+    }
+    wire.resources =
+        [take(&mut task.resources)].into_iter().chain(take(&mut task.fallbacks)).map(Wire::encode).collect();
+    wire
+}
+
+fn decode_choices(wire: &mut proto::TaskSpec, task: &mut TaskSpec) -> Result<()> {
+    task.run = match (wire.shell.take(), take(&mut wire.argv)) {
+        (script, argv) if argv.is_empty() => Option::decode(script)?.map(Command::Shell),
+        (None, argv) => Some(Command::Argv(Wire::decode(argv)?)),
+        (Some(_), _) => return Err(Error::invalid("a task has both `shell` and `argv`; give one")),
+    };
+    task.workdir = match (wire.workdir.take(), wire.workdir_git_url.take()) {
+        (None, url) => url.map(|url| Workdir::Git { url, reference: wire.workdir_git_ref.take() }),
+        (Some(path), None) => Some(Workdir::Path(Wire::decode(path)?)),
+        (Some(_), Some(_)) => return Err(Error::invalid("a task has both `workdir` and `workdir_git_url`; give one")),
+    };
+    let mut choices = Vec::decode(take(&mut wire.resources))?.into_iter();
+    task.resources = choices.next().unwrap_or_default();
+    task.fallbacks = choices.collect();
+    task.has_chosen_kill_mode = wire.kill_mode.is_some();
+    task.kill_mode = Option::decode(wire.kill_mode.take())?.unwrap_or_default();
+    Ok(())
+}
+
+fn encode_events(hook: &mut Hook) -> proto::Hook {
+    proto::Hook { events: take(&mut hook.events).encode(), ..Default::default() }
+}
+
+/// None means all.
+fn decode_events(wire: &mut proto::Hook, hook: &mut Hook) -> Result<()> {
+    if !wire.events.is_empty() {
+        hook.events = Wire::decode(take(&mut wire.events))?;
+    }
+    Ok(())
+}
+
+fn encode_max(scaling: &mut Scaling) -> proto::Scaling {
+    proto::Scaling { max: Some(scaling.max), ..Default::default() }
+}
+
+fn decode_max(wire: &mut proto::Scaling, scaling: &mut Scaling) -> Result<()> {
+    scaling.max = wire.max.unwrap_or(wire.min);
+    Ok(())
+}
