@@ -60,25 +60,28 @@ mod wire;
 
 pub use crate::actors::facade::policy::Policy;
 pub use crate::agent::Agent;
+pub use crate::agent::info::{Containment, Info, RayCluster};
 pub use crate::agent::ticket::Ticket;
+pub use crate::autostop::AutostopStatus;
 pub use crate::client::{Client, Remote};
 pub use crate::model::ParseError;
 pub use crate::model::array::ArraySpec;
-pub use crate::model::autostop::{AutostopChange, AutostopRule, AutostopStatus, Hook, HookEvent, WaitFor};
+pub use crate::model::autostop::{AutostopChange, AutostopRule, Hook, HookEvent, WaitFor};
 pub use crate::model::calls::{Filter, Listing, Page, Prune, Pruned, Submitted};
 pub use crate::model::environment::Environment;
 pub use crate::model::error::{Error, Result};
-pub use crate::model::gang::Rank;
 pub use crate::model::ids::{JobId, JobRef, RequestId};
-pub use crate::model::info::{Containment, ExecutorStatus, Info, LaneStatus, Load, ProcessInfo, RayCluster};
+pub use crate::model::info::{ExecutorStatus, LaneStatus, Load, ProcessInfo};
+pub use crate::model::job::Rank;
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};
 pub use crate::model::operation::{Operation, OperationName};
 pub use crate::model::request::{Request, RequestFailure, RequestState};
 pub use crate::model::rerun::Rerun;
 pub use crate::model::resources::{Capacity, Gpu, GpuRequest, Resources};
-pub use crate::model::spec::{Command, JobSpec, KillMode, Layout, Leftovers, Mount, RetryPolicy, TaskSpec, Workdir};
+pub use crate::model::spec::{JobSpec, Layout};
 pub use crate::model::summary::Summary;
+pub use crate::model::task_spec::{Command, KillMode, Leftovers, Mount, RetryPolicy, TaskSpec, Workdir};
 pub use crate::model::text::OsText;
 pub use crate::model::ticks::EventStatus;
 pub use crate::model::time::Timestamp;
@@ -109,12 +112,20 @@ pub mod internal {
     pub mod model {
         pub use crate::model::*;
     }
+    pub mod serve {
+        pub use crate::serve::*;
+    }
+    pub use crate::agent::Life;
     pub use crate::client::connection::{Connection, origin};
     pub use crate::process::protocol;
+    pub use crate::process::record::Record;
+    pub use crate::ray::Ray;
+    pub use crate::ray::gang::RayLink;
+    pub use crate::runtime::assembly;
     #[cfg(feature = "skypilot")]
     pub use crate::skypilot::rpc::proto as skypilot;
     pub use crate::store::crash::POINTS as CRASH_POINTS;
     pub use crate::store::home::Home;
-    pub use crate::store::{Batch, Database, Recovered};
-    pub use crate::wire::proto;
+    pub use crate::store::{Database, Recovered};
+    pub use crate::wire::{Wire, proto};
 }

@@ -3,24 +3,25 @@
 //! It receives `RequestOrder`s from the facade and from actors with slow work of their own, and
 //! `Report`s from reapers. Nothing here is stored: a request ends with its agent.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient};
+use serde::Serialize;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tracing::{debug, debug_span};
 
-use super::reaper::{Fact, Order, Origin, Reapers, Report};
+use super::reaper::{Fact, Order, Reapers, Report, WorkerSource};
 use super::{Reply, ask};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{RequestId, TaskId};
 use crate::model::lanes::{Lane, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::plan::Cancel;
 use crate::model::request::{Request, RequestFailure, RequestState, Standing, result_of};
-use crate::model::task::{End, Outcome, Task, Work};
-use crate::process::clock;
+use crate::model::task::{Call, End, Outcome, Task, Work};
+use crate::process::clock::Clock;
 use crate::store::home::Home;
 
 const GRACE: Duration = Duration::from_secs(5);
@@ -43,6 +44,12 @@ impl NewRequest {
         Self { name: name.to_string(), subject: None, lane, work, timeout: None }
     }
 
+    /// One that calls the built-in handler of that name.
+    pub fn calling(name: OperationName, lane: Lane, input: &impl Serialize) -> Result<Self> {
+        let input = serde_json::to_string(input).doing(format_args!("encode the input of {name}"))?;
+        Ok(Self::built_in(name, lane, Work::Call(Call { handler: name.to_string(), input })))
+    }
+
     pub fn about(self, subject: impl ToString) -> Self {
         Self { subject: Some(subject.to_string()), ..self }
     }
@@ -58,14 +65,14 @@ impl NewRequest {
     }
 }
 
-pub type Ending = oneshot::Receiver<Result<Standing>>;
+pub type EndOfRequest = oneshot::Receiver<Result<Standing>>;
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
 pub enum RequestOrder {
     Start {
         request: Box<NewRequest>,
-        reply: Reply<(RequestId, Ending)>,
+        reply: Reply<(RequestId, EndOfRequest)>,
     },
     /// Answered once the request is over.
     Cancel {
@@ -100,9 +107,10 @@ struct Live {
 pub struct Requests {
     reapers: Box<dyn Reapers>,
     home: Home,
+    clock: Clock,
     /// How many more unfinished requests each lane takes.
     room: HashMap<Lane, usize>,
-    live: HashMap<RequestId, Live>,
+    live: BTreeMap<RequestId, Live>,
     finished: VecDeque<Standing>,
     finished_bytes: usize,
     is_draining: bool,
@@ -114,13 +122,13 @@ impl Actor for Requests {
 }
 
 impl Requests {
-    pub fn new(reapers: Box<dyn Reapers>, home: Home, size: PoolSize) -> Self {
+    pub fn new(reapers: Box<dyn Reapers>, home: Home, size: PoolSize, clock: Clock) -> Self {
         let room = [(Lane::Long, size.long.room()), (Lane::Short, size.short.room())].into();
         let (live, finished, drained) = Default::default();
-        Self { reapers, home, room, live, finished, finished_bytes: 0, is_draining: false, drained }
+        Self { reapers, home, clock, room, live, finished, finished_bytes: 0, is_draining: false, drained }
     }
 
-    fn start(&mut self, new: NewRequest, ctx: &mut Context<Self>) -> Result<(RequestId, Ending)> {
+    fn start(&mut self, new: NewRequest, ctx: &mut Context<Self>) -> Result<(RequestId, EndOfRequest)> {
         let NewRequest { name, subject, lane, work, timeout } = new;
         if self.is_draining {
             return Err(Error::stopped());
@@ -132,8 +140,8 @@ impl Requests {
         span.in_scope(|| debug!("accepted"));
         let log = Some(self.home.request_log(id).into());
         let task = Task { log, timeout, ..Task::new(TaskId::Request(id), work, GRACE) };
-        let reaper = self.reapers.start(task.id, Origin::Lease(Some(lane)), ctx.address().recipient(), span);
-        let request = Request { subject, submitted_at: clock::wall(), ..Request::pending(id, &name, lane) };
+        let reaper = self.reapers.start(task.id, WorkerSource::Lease(Some(lane)), ctx.address().recipient(), span);
+        let request = Request { subject, submitted_at: (self.clock)().wall, ..Request::pending(id, &name, lane) };
         let (waiter, ending) = oneshot::channel();
         self.live.insert(
             id,
@@ -249,7 +257,7 @@ impl Handler<Report> for Requests {
         match fact {
             Fact::WorkerLeased(_) if live.is_cancelled => {}
             Fact::WorkerLeased(_) => {
-                (live.request.state, live.request.started_at) = (RequestState::Running, Some(clock::wall()));
+                (live.request.state, live.request.started_at) = (RequestState::Running, Some((self.clock)().wall));
                 live.task.take().into_iter().for_each(|task| live.reaper.do_send(Order::Launch(task)));
             }
             Fact::Began(progress) => live.request.pid = Some(progress.pid),

@@ -1,5 +1,5 @@
-//! The unfinished jobs, as last committed. The supervisor alone writes here, so that reading a
-//! status never queues behind scheduling. No guard leaves this file.
+//! The unfinished jobs, as last committed, for readers outside the actors. The supervisor alone writes here, so
+//! that reading a status never queues behind scheduling. No guard leaves this file.
 
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -14,7 +14,7 @@ use crate::model::plan::Row;
 #[derive(Debug, Default)]
 pub struct View {
     rows: DashMap<JobRef, Arc<Row>>,
-    pressure: RwLock<Pressure>,
+    pressure: RwLock<Arc<Pressure>>,
     pub(crate) metrics: Metrics,
 }
 
@@ -39,23 +39,23 @@ impl View {
             .any(|row| row.run.as_ref().and_then(|run| run.worker.as_ref()).is_some_and(|id| id.name == name))
     }
 
-    pub fn with_pressure<T>(&self, read: impl FnOnce(&Pressure) -> T) -> T {
+    fn with_pressure<T>(&self, read: impl FnOnce(&Pressure) -> T) -> T {
         read(&self.pressure.read().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub fn row(&self, job: JobRef) -> Option<Arc<Row>> {
+    pub(super) fn row(&self, job: JobRef) -> Option<Arc<Row>> {
         self.rows.get(&job).map(|row| Arc::clone(&row))
     }
 
-    pub fn insert(&self, row: Arc<Row>) {
+    pub(super) fn insert(&self, row: Arc<Row>) {
         self.rows.insert(row.job.reference(), row);
     }
 
-    pub fn remove(&self, job: JobRef) {
+    pub(super) fn remove(&self, job: JobRef) {
         self.rows.remove(&job);
     }
 
-    pub fn set_pressure(&self, pressure: Pressure) {
+    pub(super) fn set_pressure(&self, pressure: Arc<Pressure>) {
         *self.pressure.write().unwrap_or_else(PoisonError::into_inner) = pressure;
     }
 

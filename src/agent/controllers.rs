@@ -1,24 +1,25 @@
 //! What the handle offers the agent's own controllers, beyond what it offers users.
 
 use actix::Recipient;
+use tokio::sync::mpsc::UnboundedSender;
 
 use super::Agent;
-use crate::actors::ask;
 use crate::actors::requests::RequestOrder;
-use crate::actors::supervisor::Adjust;
-use crate::autostop::AutostopOrder;
+use crate::autostop::{AutostopOrder, ToOwner};
+use crate::model::autostop::AutostopRule;
 use crate::model::calls::Listing;
 use crate::model::error::Result;
 use crate::model::ids::JobId;
 use crate::model::job::Job;
+use crate::model::operation::{Channel, Operation};
 use crate::store::logs::Changes;
 
 impl Agent {
     /// Runs a controller on the edge thread until the agent stops. If it ends first, by error or by
     /// panic, the agent stops: what it controls must not be left half alive.
     pub(crate) fn spawn_controller(&self, controller: impl Future<Output = ()> + Send + 'static) {
-        let stop = self.0.life.shutdown_asked.clone().drop_guard();
-        self.0.life.edge.spawn(async move {
+        let stop = self.parts.life.shutdown_asked.clone().drop_guard();
+        self.parts.life.edge.spawn(async move {
             let _stop = stop;
             controller.await;
         });
@@ -26,7 +27,7 @@ impl Agent {
 
     /// Lets a held job start.
     pub(crate) async fn release(&self, job: JobId) -> Result<()> {
-        ask(&self.0.supervisor, |reply| Adjust::Release { job, reply }).await
+        self.on_behalf_of(Channel::Agent.into()).perform(Operation::Release { job }).await.map(drop)
     }
 
     /// Shows `visit` each of these jobs, oldest first, holding one page at a time.
@@ -41,15 +42,21 @@ impl Agent {
         }
     }
 
-    pub(crate) fn order_autostop(&self, order: AutostopOrder) {
-        self.0.autostop.do_send(order);
+    /// Has autostop follow a rule that `owner` keeps, or its own again.
+    pub(crate) fn delegate_autostop(&self, rule: Option<AutostopRule>, owner: UnboundedSender<ToOwner>) {
+        drop(self.on_behalf_of(Channel::Agent.into()).change_autostop(Operation::Delegate { rule }, Some(owner)));
     }
 
-    pub(crate) fn request_desk(&self) -> Recipient<RequestOrder> {
-        self.0.requests.clone().recipient()
+    /// Tells autostop how many jobs keep the machine awake that the supervisor does not know of.
+    pub(crate) fn count_other_jobs(&self, count: usize) {
+        self.parts.autostop.do_send(AutostopOrder::OtherJobs(count));
+    }
+
+    pub(crate) fn request_queue(&self) -> Recipient<RequestOrder> {
+        self.parts.requests.clone().recipient()
     }
 
     pub(crate) fn changes(&self) -> &Changes {
-        &self.0.changes
+        &self.parts.changes
     }
 }

@@ -1,9 +1,7 @@
 //! The handle's calls that look more closely at jobs.
 
 use super::Agent;
-use crate::actors::ask;
 use crate::actors::metrics::Metrics;
-use crate::actors::store::{FindNamed, ReadLatest, ReadTimeline};
 use crate::model::calls::Filter;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
@@ -18,7 +16,8 @@ use crate::process::tree;
 impl Agent {
     /// The unfinished job with this name, or else the newest that had it.
     pub async fn find(&self, name: &str) -> Result<JobId> {
-        match &ask(&self.0.store, |reply| FindNamed { name: name.into(), reply }).await?[..] {
+        let wanted = name.to_owned();
+        match &self.parts.store.read(move |database| database.named(&wanted)).await?[..] {
             [] => Err(Error::invalid(format_args!(
                 "no job has the id or name {name:?}; `headlet queue --all` lists them"
             ))),
@@ -34,23 +33,23 @@ impl Agent {
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
         let worker = self.job(job).await?.worker_pid;
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
-        Ok(self.0.life.edge.spawn_blocking(describe).await?)
+        Ok(self.parts.life.edge.spawn_blocking(describe).await?)
     }
 
     pub(crate) async fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {
-        let mut found = ask(&self.0.store, |reply| ReadLatest { filter, before, limit, reply }).await?;
+        let mut found = self.parts.store.read(move |database| database.latest(filter, before, limit)).await?;
         for stored in found.iter_mut().filter(|stored| !stored.state.is_final()) {
-            self.0.view.job(stored.reference()).inspect(|live| *stored = live.into());
+            self.parts.view.job(stored.reference()).inspect(|live| *stored = live.into());
         }
         Ok(found)
     }
 
     pub(crate) async fn ran_since(&self, since: Timestamp, limit: usize) -> Result<Vec<Job>> {
-        let stored = ask(&self.0.store, |reply| ReadTimeline { since, limit, reply }).await?;
-        Ok(stored.into_iter().map(|job| self.0.view.freshen(job)).collect())
+        let stored = self.parts.store.read(move |database| database.ran_since(since, limit)).await?;
+        Ok(stored.into_iter().map(|job| self.parts.view.freshen(job)).collect())
     }
 
     pub(crate) fn metrics(&self) -> &Metrics {
-        &self.0.view.metrics
+        &self.parts.view.metrics
     }
 }

@@ -8,14 +8,14 @@ use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
 use crate::actors::ask;
-use crate::actors::facade::Command;
-use crate::actors::store::{ReadJob, ReadJobs, ReadMembers, ReadSummaries};
+use crate::actors::facade::{Resubmit, Submit};
 use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
-use crate::model::calls::{Listing, Page, Submitted};
+use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::limits;
+use crate::model::operation::Operation;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
@@ -31,22 +31,25 @@ pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
 impl Agent {
     /// Queues a job. Once this returns, the job is on disk: it will not be lost, nor run twice.
     pub async fn submit(&self, spec: JobSpec) -> Result<Submitted> {
-        let spec = Box::new(with_callers_context(spec)?);
-        ask(&self.0.facade, |reply| Command::Submit { spec, reply }).await
+        self.perform(Submit(with_callers_context(spec)?)).await
     }
 
     /// Queues a finished job, or one member of it, again, as a new job in the same directory.
     pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
-        let job = job.into();
-        ask(&self.0.facade, |reply| Command::Rerun { job, how, reply }).await
+        self.perform(Resubmit { job: job.into(), how }).await
     }
 
     /// How a job stands.
     pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
         let job = job.into();
-        match self.0.view.job(job) {
+        match self.parts.view.job(job) {
             Some(live) => Ok(live),
-            None => ask(&self.0.store, |reply| ReadJob { job, reply }).await.map(|stored| self.0.view.freshen(stored)),
+            None => self
+                .parts
+                .store
+                .read(move |database| database.job(job))
+                .await
+                .map(|stored| self.parts.view.freshen(stored)),
         }
     }
 
@@ -56,15 +59,20 @@ impl Agent {
         let stored =
             match (members_of, after.and_then(|after| after.member).map_or(Some(0), |last| last.checked_add(1))) {
                 (Some(_), None) => Vec::new(),
-                (Some(id), Some(from)) => ask(&self.0.store, |reply| ReadMembers { id, from, limit, reply }).await?,
+                (Some(id), Some(from)) => {
+                    self.parts.store.read(move |database| database.members(id, from, limit)).await?
+                }
                 (None, _) => {
                     let after = after.map(|after| after.id).unwrap_or_default();
-                    ask(&self.0.store, |reply| ReadJobs { filter, after, limit, reply }).await?
+                    self.parts.store.read(move |database| database.jobs(filter, after, limit)).await?
                 }
             };
         let next = stored.last().filter(|_| stored.len() == limit).map(Job::reference);
-        let jobs =
-            stored.into_iter().map(|job| self.0.view.freshen(job)).filter(|job| filter.accepts(job.state)).collect();
+        let jobs = stored
+            .into_iter()
+            .map(|job| self.parts.view.freshen(job))
+            .filter(|job| filter.accepts(job.state))
+            .collect();
         Ok(Page { jobs, next })
     }
 
@@ -82,7 +90,7 @@ impl Agent {
                 let last = batch.last().filter(|_| batch.len() == limits::PAGE_JOBS && left > 0);
                 let next = last.map(|last| agent.read_summaries(&listing, Some(last.reference()), left));
                 for stored in batch.iter_mut().filter(|stored| !stored.state.is_final()) {
-                    agent.0.view.job(stored.reference()).inspect(|live| *stored = live.into());
+                    agent.parts.view.job(stored.reference()).inspect(|live| *stored = live.into());
                 }
                 batch.retain(|summary| listing.filter.accepts(summary.state));
                 Ok(Some((batch, (next, left))))
@@ -102,7 +110,7 @@ impl Agent {
             return async move { Ok(agent.list(listing).await?.jobs.iter().map(Summary::from).collect()) }.boxed();
         }
         let after = after.map(|after| after.id).unwrap_or_default();
-        ask(&self.0.store, move |reply| ReadSummaries { filter, after, limit, reply }).boxed()
+        self.parts.store.read(move |database| database.summaries(filter, after, limit)).boxed()
     }
 
     /// Waits until a job is final, which is when its last process is gone.
@@ -111,7 +119,7 @@ impl Agent {
     }
 
     pub(super) fn watch(&self, job: JobRef, until: Until) -> impl Future<Output = Result<Job>> {
-        let watched = ask(&self.0.supervisor, move |reply| WatchJob { job, until, reply });
+        let watched = ask(&self.parts.supervisor, move |reply| WatchJob { job, until, reply });
         async move {
             match watched.await? {
                 Some(found) => Ok(found),
@@ -122,7 +130,7 @@ impl Agent {
 
     /// Waits until no job is unfinished, the replicas of services and pools aside.
     pub async fn wait_idle(&self) -> Result<()> {
-        ask(&self.0.supervisor, WatchQueue).await
+        ask(&self.parts.supervisor, WatchQueue).await
     }
 
     /// Cancels a job, and waits until its processes are gone. If KILL cannot end some of them, the
@@ -150,7 +158,7 @@ impl Agent {
     pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
         let mut stuck = Vec::new();
         for job in self.order_cancel(None, grace).await? {
-            let settled = ask(&self.0.supervisor, |reply| WatchJob { job, until: Until::Settled, reply }).await?;
+            let settled = ask(&self.parts.supervisor, |reply| WatchJob { job, until: Until::Settled, reply }).await?;
             stuck.extend(settled.filter(|job| !job.state.is_final()));
         }
         Ok(stuck)
@@ -162,19 +170,24 @@ impl Agent {
         jobs: Option<Vec<JobRef>>,
         grace: Option<Duration>,
     ) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
-        ask(&self.0.facade, move |reply| Command::Cancel { jobs, grace, reply })
+        self.perform(Operation::Cancel { jobs, grace })
     }
 
     /// Changes an unfinished job's priority.
     pub async fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
         self.job(job).await?;
-        ask(&self.0.facade, |reply| Command::SetPriority { job, priority, reply }).await
+        self.perform(Operation::SetPriority { job, priority }).await.map(drop)
+    }
+
+    /// Removes finished jobs and their logs. Their ids are never used again.
+    pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        self.perform(which).await
     }
 
     /// Each change of a job's or a member's state from now on, once it is on disk. States that share
     /// a commit show as the last of them. A reader that falls far behind gets an error.
     pub async fn events(&self) -> Result<impl Stream<Item = Result<Job>> + Send + use<>> {
-        let events = self.0.events.upgrade().ok_or_else(Error::stopped)?.subscribe();
+        let events = self.parts.events.upgrade().ok_or_else(Error::stopped)?.subscribe();
         let behind = |_| Error::Overloaded {
             problem: "events were read too slowly, and some were missed; list the jobs again".into(),
         };

@@ -29,9 +29,9 @@ impl Agent {
 
     /// What a request's handler printed.
     pub fn request_log(&self, id: RequestId, query: LogQuery) -> Log {
-        let (agent, path) = (self.clone(), self.0.home.request_log(id));
+        let (agent, path) = (self.clone(), self.parts.home.request_log(id));
         self.stream(query, |mut reader| async move {
-            ask(&agent.0.requests, |reply| RequestOrder::Get { id, reply }).await?;
+            ask(&agent.parts.requests, |reply| RequestOrder::Get { id, reply }).await?;
             seek_tail(&mut reader, vec![path.clone()], query.tail, None).await?;
             match query.follow {
                 true => reader.follow_file(path, agent.request_ended(id)).await.map(drop),
@@ -48,9 +48,9 @@ impl Agent {
     ) -> Log {
         let ((out, parts), (done, result)) = (mpsc::channel(1), oneshot::channel());
         let sending =
-            send(Reader { out: out.clone(), changes: self.0.changes.clone(), base: 0, position: query.offset });
-        let place = std::sync::Arc::clone(&self.0.followers).try_acquire_owned();
-        self.0.life.edge.spawn(async move {
+            send(Reader { out: out.clone(), changes: self.parts.changes.clone(), base: 0, position: query.offset });
+        let place = std::sync::Arc::clone(&self.parts.followers).try_acquire_owned();
+        self.parts.life.edge.spawn(async move {
             let Ok(_place) = place else {
                 let problem =
                     "too many logs are being read at once; stop following some, or raise max_followers".into();
@@ -69,7 +69,7 @@ impl Agent {
 
     async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: Reader) -> Result<()> {
         let job = self.job(target).await?;
-        let path = self.0.home.job_log(target);
+        let path = self.parts.home.job_log(target);
         if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(path.try_exists(), Ok(false)) {
             return Err(Error::WrongState {
                 job: target,
@@ -77,7 +77,7 @@ impl Agent {
             });
         }
         if let Some(attempt) = query.attempt {
-            let (range, path) = (attempt_range(&job, attempt, query.follow)?, self.0.home.job_log(target));
+            let (range, path) = (attempt_range(&job, attempt, query.follow)?, self.parts.home.job_log(target));
             let mut file = LogFile::at(path.clone());
             if range.0 < range.1 && file.size().is_ok() && range.1 <= file.kept_from() {
                 let problem = format!("no longer has the output of attempt {attempt}, which its log limit has dropped");
@@ -96,12 +96,12 @@ impl Agent {
         let fixed =
             sources.iter().position(|(_, is_over)| query.follow && !is_over).map_or(sources.len(), |first| first + 1);
         if query.tail.is_some() {
-            let paths = sources[..fixed].iter().map(|(source, _)| self.0.home.job_log(*source)).collect();
+            let paths = sources[..fixed].iter().map(|(source, _)| self.parts.home.job_log(*source)).collect();
             seek_tail(&mut reader, paths, query.tail, None).await?;
         }
         let mut ended = job.state.is_final().then_some(job);
         for (source, is_over) in sources {
-            let path = self.0.home.job_log(source);
+            let path = self.parts.home.job_log(source);
             if is_over || !query.follow {
                 reader.send_file(path, None).await?;
                 continue;

@@ -1,10 +1,10 @@
 //! The handle that a program embeds, and that the gRPC services call.
 
 mod controllers;
+pub(crate) mod info;
 mod inspect;
 mod jobs;
 mod logs;
-mod prune;
 mod requests;
 mod services;
 pub(crate) mod ticket;
@@ -12,12 +12,14 @@ pub(crate) mod ticket;
 use std::sync::Arc;
 
 use actix::Addr;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Semaphore, broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
+use self::info::Info;
 pub(crate) use self::jobs::with_callers_context;
 pub(crate) use self::services::settled;
-use crate::actors::facade::{Command, Facade};
+use crate::actors::facade::{Facade, Mutation, Requester};
 use crate::actors::pool::ExecutorPool;
 use crate::actors::requests::Requests;
 use crate::actors::store::Store;
@@ -25,10 +27,10 @@ use crate::actors::supervisor::Supervisor;
 use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
 use crate::actors::{Inspect, ask};
-use crate::autostop::{Autostop, AutostopOrder};
+use crate::autostop::{Autostop, ChangeAutostop, ToOwner};
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::error::{Error, Result};
-use crate::model::info::Info;
+use crate::model::operation::{Operation, Origin};
 use crate::model::plan::Row;
 use crate::serve::controller::ServiceController;
 use crate::store::home::Home;
@@ -40,12 +42,15 @@ use crate::store::logs::Changes;
 /// polled, a call that changes something goes on to its end even if its future is dropped. The
 /// agent runs until [`shutdown`](Self::shutdown), or until the process ends.
 #[derive(Clone)]
-pub struct Agent(pub(crate) Arc<Parts>);
+pub struct Agent {
+    pub(crate) parts: Arc<Parts>,
+    pub(crate) origin: Origin,
+}
 
 pub(crate) struct Parts {
     pub facade: Addr<Facade>,
     pub supervisor: Addr<Supervisor>,
-    pub store: Addr<Store>,
+    pub store: Store,
     pub pool: Addr<ExecutorPool>,
     pub requests: Addr<Requests>,
     pub ticker: Addr<Ticker>,
@@ -64,7 +69,7 @@ pub(crate) struct Parts {
 
 /// The stages of an agent's end, in order.
 #[derive(Clone)]
-pub(crate) struct Life {
+pub struct Life {
     /// Where logs are read and the API is served, apart from the actors.
     pub edge: tokio::runtime::Handle,
     pub shutdown_asked: CancellationToken,
@@ -76,7 +81,7 @@ pub(crate) struct Life {
 impl Agent {
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
-        let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.0;
+        let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.parts;
         let (load, pool, events, autostop) =
             (ask(supervisor, Inspect), ask(pool, Inspect), ask(ticker, Inspect), ask(autostop, Inspect));
         Ok(Info {
@@ -90,17 +95,17 @@ impl Agent {
 
     /// Stops or resumes the starting of jobs. Running ones go on.
     pub async fn set_paused(&self, paused: bool) -> Result<()> {
-        ask(&self.0.facade, |reply| Command::Pause { paused, reply }).await
+        self.perform(Operation::Pause { paused }).await.map(drop)
     }
 
     /// Sets autostop or turns it off. `hooks`, if given, replace the present ones.
     pub async fn set_autostop(&self, change: AutostopChange, hooks: Option<Vec<Hook>>) -> Result<()> {
-        ask(&self.0.facade, |reply| Command::SetAutostop { change, hooks, reply }).await
+        self.change_autostop(Operation::Autostop { change, hooks }, None).await
     }
 
     /// Runs the preemption hooks and waits for them, unless hooks have run already.
     pub async fn preempted(&self) -> Result<()> {
-        ask(&self.0.autostop, |reply| AutostopOrder::Preempted { reply }).await
+        self.change_autostop(Operation::Preempted {}, None).await
     }
 
     /// Stops the agent, and waits until another could take its place. Requests are ended. Running
@@ -112,27 +117,44 @@ impl Agent {
 
     /// Waits until the agent has stopped. It is an error if a panic stopped it.
     pub async fn stopped(&self) -> Result<()> {
-        let mut ended = self.0.life.ended.clone();
+        let mut ended = self.parts.life.ended.clone();
         let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or_else(|| Err(Error::stopped()))
     }
 
     /// Tells the agent to stop, and returns at once.
     pub fn begin_shutdown(&self) {
-        self.0.life.shutdown_asked.cancel();
+        self.parts.life.shutdown_asked.cancel();
+    }
+
+    /// A handle whose operations have this origin.
+    pub(crate) fn on_behalf_of(&self, origin: Origin) -> Self {
+        Self { parts: Arc::clone(&self.parts), origin }
+    }
+
+    pub(crate) fn perform<M: Mutation>(&self, mutation: M) -> impl Future<Output = Result<M::Answer>> + use<M> {
+        Requester { facade: self.parts.facade.clone(), origin: self.origin }.perform(mutation)
+    }
+
+    fn change_autostop(
+        &self,
+        operation: Operation,
+        owner: Option<UnboundedSender<ToOwner>>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        self.perform(ChangeAutostop { actor: self.parts.autostop.clone().recipient(), operation, owner })
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        self.0.life.shutdown_asked.is_cancelled()
+        self.parts.life.shutdown_asked.is_cancelled()
     }
 
     pub(crate) async fn actors_stopped(&self) {
-        self.0.life.actors_stopped.cancelled().await;
+        self.parts.life.actors_stopped.cancelled().await;
     }
 }
 
 impl std::fmt::Debug for Agent {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Agent").field(&self.0.home.path()).finish()
+        f.debug_tuple("Agent").field(&self.parts.home.path()).finish()
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::Agent;
 use super::ticket::{Ticket, encode_input};
 use crate::actors::ask;
-use crate::actors::facade::Command;
+use crate::actors::facade::{CallHandler, CancelRequest};
 use crate::actors::requests::RequestOrder;
 use crate::model::error::{Error, Result};
 use crate::model::ids::RequestId;
@@ -15,8 +15,7 @@ impl Agent {
     /// Calls one of the [`Handlers`](crate::Handlers) in a worker process. It fails at once with
     /// [`Error::PoolFull`] if the handler's lane has no room.
     pub async fn request<O>(&self, name: &str, input: &impl Serialize) -> Result<Ticket<O>> {
-        let (name, input) = (name.to_owned(), encode_input(input)?);
-        let (id, ending) = ask(&self.0.facade, |reply| Command::Request { name, input, reply }).await?;
+        let (id, ending) = self.perform(CallHandler { name: name.into(), input: encode_input(input)? }).await?;
         Ok(Ticket::new(id, async { ending.await.map_err(|_| Error::stopped())? }))
     }
 
@@ -27,15 +26,15 @@ impl Agent {
 
     /// Unfinished requests and the latest finished ones, oldest first.
     pub async fn requests(&self) -> Result<Vec<Request>> {
-        ask(&self.0.requests, |reply| RequestOrder::List { reply }).await
+        ask(&self.parts.requests, |reply| RequestOrder::List { reply }).await
     }
 
     /// Cancels a request, and waits until it is over. One that is over already stays as it is.
     pub async fn cancel_request(&self, id: RequestId) -> Result<Request> {
-        Ok(ask(&self.0.requests, |reply| RequestOrder::Cancel { id, reply }).await?.request)
+        self.perform(CancelRequest(id)).await
     }
 
     pub(crate) fn request_ended(&self, id: RequestId) -> impl Future<Output = Result<Standing>> + use<> {
-        ask(&self.0.requests, move |reply| RequestOrder::Wait { id, reply })
+        ask(&self.parts.requests, move |reply| RequestOrder::Wait { id, reply })
     }
 }

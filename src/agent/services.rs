@@ -4,10 +4,10 @@ use futures::Stream;
 
 use super::{Agent, with_callers_context};
 use crate::actors::ask;
-use crate::actors::facade::Command;
 use crate::model::error::{Error, Result};
 use crate::serve::controller::{Intent, ServiceOrder};
 use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
+use crate::serve::mutations::{Deploy, ReserveVersion, TakeDown};
 
 impl Agent {
     /// Starts a service or a pool. Once this returns it is on disk, and its endpoint is open.
@@ -21,28 +21,28 @@ impl Agent {
     }
 
     pub(crate) async fn deploy(&self, name: &str, spec: ServiceSpec, intent: Intent) -> Result<ServiceStatus> {
-        let (name, spec) =
-            (name.into(), Box::new(ServiceSpec { replica: with_callers_context(spec.replica)?, ..spec }));
-        ask(&self.0.facade, |reply| Command::Deploy { name, spec, intent, reply }).await
+        let spec = ServiceSpec { replica: with_callers_context(spec.replica)?, ..spec };
+        self.perform(Deploy { controller: self.parts.services.clone().recipient(), name: name.into(), spec, intent })
+            .await
     }
 
     pub(crate) async fn reserve_version(&self, name: String) -> Result<u32> {
-        ask(&self.0.services, |reply| ServiceOrder::ReserveVersion { name, reply }).await
+        self.perform(ReserveVersion { controller: self.parts.services.clone().recipient(), name }).await
     }
 
     /// Every service and pool, by name.
     pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
-        ask(&self.0.services, |reply| ServiceOrder::List { reply }).await
+        ask(&self.parts.services, |reply| ServiceOrder::List { reply }).await
     }
 
     /// How a service or a pool stands.
     pub async fn service(&self, name: &str) -> Result<ServiceStatus> {
-        Ok(ask(&self.0.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?.0)
+        Ok(ask(&self.parts.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?.0)
     }
 
     /// How it stands now, and after each change. The stream ends once it has been taken down.
     pub fn watch_service(&self, name: &str) -> impl Stream<Item = Result<ServiceStatus>> + Send + use<> {
-        let (services, name) = (self.0.services.clone(), name.to_owned());
+        let (services, name) = (self.parts.services.clone(), name.to_owned());
         futures::stream::try_unfold(None, move |mut last: Option<(ServiceStatus, tokio::sync::watch::Receiver<()>)>| {
             let (services, name) = (services.clone(), name.clone());
             async move {
@@ -80,7 +80,8 @@ impl Agent {
     /// Takes a service or a pool down, and waits until its processes are gone and its port is closed.
     /// A pool with unfinished jobs is refused, unless `cancel_jobs` is set.
     pub async fn take_down(&self, name: &str, cancel_jobs: bool) -> Result<()> {
-        let (_, mut changes) = ask(&self.0.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?;
+        let (_, mut changes) =
+            ask(&self.parts.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?;
         self.order_down(name, None, cancel_jobs).await?;
         while changes.changed().await.is_ok() {}
         // The changes also end when the agent does.
@@ -89,7 +90,8 @@ impl Agent {
 
     /// Returns once the order is on disk.
     pub(crate) async fn order_down(&self, name: &str, replica: Option<u32>, cancel_jobs: bool) -> Result<()> {
-        ask(&self.0.facade, |reply| Command::TakeDown { name: name.into(), replica, cancel_jobs, reply }).await
+        let controller = self.parts.services.clone().recipient();
+        self.perform(TakeDown { controller, name: name.into(), replica, cancel_jobs }).await
     }
 }
 

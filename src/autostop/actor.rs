@@ -1,6 +1,6 @@
 //! Autostop: owns the rule, the idle clock and the stop itself.
 //!
-//! It receives `QueueChanged` from the supervisor and `AutostopOrder`s from the facade and the
+//! It receives `TableChanged` from the supervisor and `AutostopOrder`s from the facade and the
 //! ticker. When the time is up it closes the supervisor's gate, then runs the hooks and the stop
 //! command as requests. Its state is stored, so the next agent goes on counting.
 
@@ -11,19 +11,21 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::messages::*;
-use super::teardown;
+use super::model::{Activity, Countdown, stop_retry_delay};
+use super::{AutostopStatus, teardown};
 use crate::actors::requests::RequestOrder;
-use crate::actors::store::SaveAutostop;
-use crate::actors::supervisor::{Gate, QueueChanged};
+use crate::actors::supervisor::{Acknowledgement, Commit, Gate, TableChanged};
 use crate::actors::{Inspect, ask, watched};
-use crate::model::autostop::{
-    Activity, AutostopChange, AutostopRule, AutostopStatus, Countdown, Hook, HookEvent, WaitFor, stop_retry_delay,
-};
+use crate::model::autostop::{AutostopChange, AutostopRule, Hook, HookEvent, WaitFor};
 use crate::model::error::{Error, Result};
 use crate::model::limits;
 use crate::model::operation::OperationName;
-use crate::process::clock;
+use crate::model::time::Now;
+use crate::process::clock::Clock;
+use crate::store::{RecordKey, Setting, encode};
 
+/// Where [`Saved`] is stored.
+pub const SETTING: Setting = Setting("autostop");
 /// If the machine is still up this long after a stop that reported success, it is open again.
 const STOP_TAKES_AT_MOST: Duration = Duration::from_secs(600);
 /// The command that started the agent may be a submit or `autostop --off`, and must be heard first.
@@ -44,13 +46,14 @@ pub struct Saved {
 }
 
 pub struct Peers {
-    pub store: Recipient<SaveAutostop>,
+    pub commits: Recipient<Commit>,
     pub gate: Recipient<Gate>,
     pub requests: Recipient<RequestOrder>,
+    pub clock: Clock,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Phase {
+enum StopStage {
     Counting,
     Stopping,
     /// The stop command succeeded, at this uptime and after this much sleep.
@@ -60,10 +63,10 @@ enum Phase {
 pub struct Autostop {
     peers: Peers,
     saved: Saved,
-    loan: Option<Loan>,
+    delegation: Option<Delegation>,
     default_stop_command: Option<String>,
     activity: Activity,
-    phase: Phase,
+    stage: StopStage,
     /// The timer, or the step of the stop, that is under way.
     pending: Option<SpawnHandle>,
     /// When that timer is due.
@@ -94,27 +97,31 @@ impl Autostop {
         }
         let pause = saved.rule.as_ref().map_or(Duration::ZERO, |rule| rule.idle.min(PAUSE_AFTER_START));
         Self {
+            not_before: (peers.clock)().uptime + pause,
             peers,
             saved,
-            loan: None,
+            delegation: None,
             default_stop_command,
             activity,
-            phase: Phase::Counting,
+            stage: StopStage::Counting,
             pending: None,
             expected: None,
             failures: 0,
-            not_before: clock::uptime() + pause,
             last_error: None,
         }
     }
 
     fn rule(&self) -> Option<&AutostopRule> {
-        self.loan.as_ref().map(|loan| &loan.rule).or(self.saved.rule.as_ref())
+        self.delegation.as_ref().map(|delegation| &delegation.rule).or(self.saved.rule.as_ref())
     }
 
-    fn save(&self) -> impl Future<Output = Result<()>> + use<> {
-        let saved = self.saved.clone();
-        ask(&self.peers.store, move |reply| SaveAutostop { saved, reply })
+    fn now(&self) -> Now {
+        (self.peers.clock)()
+    }
+
+    fn save(&self, acknowledgement: Acknowledgement) {
+        let record = Some((RecordKey::Setting(SETTING), encode(&self.saved).ok()));
+        self.peers.commits.do_send(Commit { record, acknowledgement });
     }
 
     /// Makes this the one thing that is under way.
@@ -123,7 +130,7 @@ impl Autostop {
     }
 
     fn look_after(&mut self, pause: Duration, ctx: &mut Context<Self>) {
-        self.expected = Some(clock::uptime() + pause);
+        self.expected = Some(self.now().uptime + pause);
         self.next(tokio::time::sleep(pause).into_actor(self).map(|(), autostop, ctx| autostop.look(ctx)), ctx);
     }
 
@@ -140,18 +147,18 @@ impl Autostop {
 
     /// Brings the idle clock up to date, and returns the time left if it is running.
     fn observe(&mut self) -> Option<Duration> {
-        let (rule, before, now) = (self.rule()?.clone(), self.saved.countdown, clock::now());
+        let (rule, before, now) = (self.rule()?.clone(), self.saved.countdown, self.now());
         let left = self.saved.countdown.observe(&rule, self.activity, self.expected, now);
         if self.saved.countdown != before {
             self.saved.hooks_ran &= left.is_some();
-            drop(self.save());
+            self.save(Acknowledgement::unwanted());
         }
         left.map(|left| left.max(self.not_before.saturating_sub(now.uptime)))
     }
 
     fn decide(&mut self, ctx: &mut Context<Self>) {
-        if let Phase::Stopped(at, slept) = self.phase {
-            let now = clock::now();
+        if let StopStage::Stopped(at, slept) = self.stage {
+            let now = self.now();
             if now.uptime < at + STOP_TAKES_AT_MOST && now.slept < slept + Duration::from_secs(1) {
                 return self.look_after(LOOK_FOR_RESUME_EVERY, ctx);
             }
@@ -170,11 +177,11 @@ impl Autostop {
     fn start_afresh(&mut self) {
         self.peers.gate.do_send(Gate::Open);
         (self.saved.countdown, self.saved.hooks_ran) = (Countdown::default(), false);
-        (self.phase, self.failures, self.not_before, self.last_error) = (Phase::Counting, 0, Duration::ZERO, None);
+        (self.stage, self.failures, self.not_before, self.last_error) = (StopStage::Counting, 0, Duration::ZERO, None);
     }
 
     fn begin_stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
-        self.phase = Phase::Stopping;
+        self.stage = StopStage::Stopping;
         let only_if_idle = rule.wait_for != WaitFor::Nothing;
         let closed = ask(&self.peers.gate, move |reply| Gate::Close { only_if_idle, reply });
         let proceed = move |closed: Result<bool>, autostop: &mut Self, ctx: &mut Context<Self>| match closed {
@@ -192,7 +199,9 @@ impl Autostop {
     fn hooks_once(&mut self, event: HookEvent) -> impl Future<Output = ()> + use<> {
         let hooks =
             if std::mem::replace(&mut self.saved.hooks_ran, true) { Vec::new() } else { self.saved.hooks.clone() };
-        let (saved, requests) = (self.save(), self.peers.requests.clone());
+        let (reply, saved) = tokio::sync::oneshot::channel();
+        self.save(Acknowledgement::new(reply, ()));
+        let requests = self.peers.requests.clone();
         async move {
             let _ = saved.await;
             teardown::run_hooks(&requests, hooks, event).await;
@@ -202,25 +211,25 @@ impl Autostop {
     fn stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
         tracing::info!(operation = %OperationName::AutostopStop, event = %rule.event(), "the machine is idle");
         let (hooks, requests, event) = (self.hooks_once(rule.event()), self.peers.requests.clone(), rule.event());
-        let lender = self.loan.as_ref().map(|loan| loan.lender.clone());
+        let owner = self.delegation.as_ref().map(|delegation| delegation.owner.clone());
         let stopping = async move {
             hooks.await;
-            match lender {
-                Some(lender) => ask(&lender, ToLender::Stop).await,
+            match owner {
+                Some(owner) => ask(&owner, ToOwner::Stop).await,
                 None => teardown::run_stop_command(&requests, rule.stop_command.unwrap_or_default(), event).await,
             }
         };
         let conclude = |result: Result<()>, autostop: &mut Self, ctx: &mut Context<Self>| {
-            let now = clock::now();
+            let now = autostop.now();
             autostop.last_error = result.as_ref().err().map(ToString::to_string);
             if let Err(error) = result {
                 tracing::error!(%error, "the stop failed, and will be tried again; `headlet requests` has its log");
                 autostop.peers.gate.do_send(Gate::Open);
                 autostop.failures += 1;
-                (autostop.phase, autostop.not_before) =
-                    (Phase::Counting, now.uptime + stop_retry_delay(autostop.failures));
+                (autostop.stage, autostop.not_before) =
+                    (StopStage::Counting, now.uptime + stop_retry_delay(autostop.failures));
             } else {
-                autostop.phase = Phase::Stopped(now.uptime, now.slept);
+                autostop.stage = StopStage::Stopped(now.uptime, now.slept);
             }
             autostop.look(ctx);
         };
@@ -254,7 +263,7 @@ impl Autostop {
             let given = if let AutostopChange::Set(rule) = &change { rule.stop_command.clone() } else { None };
             self.saved.rule = self.resolve(change)?;
             self.saved.last_stop_command = given.or(self.saved.last_stop_command.take());
-            self.loan.take().into_iter().for_each(|loan| _ = loan.lender.send(ToLender::Overruled));
+            self.delegation.take().into_iter().for_each(|delegation| _ = delegation.owner.send(ToOwner::Overruled));
             self.restart(ctx);
         }
         hooks.into_iter().for_each(|hooks| self.saved.hooks = hooks);
@@ -269,7 +278,7 @@ impl Autostop {
 
     fn note(&mut self, activity: Activity, ctx: &mut Context<Self>) {
         let had_jobs = std::mem::replace(&mut self.activity, activity).has_jobs();
-        if had_jobs != activity.has_jobs() && self.phase == Phase::Counting && self.rule().is_some() {
+        if had_jobs != activity.has_jobs() && self.stage == StopStage::Counting && self.rule().is_some() {
             self.observe();
             self.look(ctx);
         }
@@ -282,10 +291,10 @@ impl Handler<AutostopOrder> for Autostop {
     fn handle(&mut self, order: AutostopOrder, ctx: &mut Context<Self>) {
         match order {
             AutostopOrder::Check { change, reply } => _ = reply.send(self.resolve(change).map(drop)),
-            AutostopOrder::Change { change, hooks, reply } => {
-                let saved = self.change(change, hooks, ctx).map(|()| self.save());
-                watched::spawn("autostop change", async move { _ = reply.send(async { saved?.await }.await) });
-            }
+            AutostopOrder::Change { change, hooks, reply } => match self.change(change, hooks, ctx) {
+                Ok(()) => self.save(Acknowledgement::new(reply, ())),
+                Err(refusal) => _ = reply.send(Err(refusal)),
+            },
             AutostopOrder::Preempted { reply } => {
                 let hooks = self.hooks_once(HookEvent::Preemption);
                 watched::spawn("preemption hooks", async move {
@@ -293,11 +302,11 @@ impl Handler<AutostopOrder> for Autostop {
                     let _ = reply.send(Ok(()));
                 });
             }
-            AutostopOrder::Reconsider if self.phase == Phase::Counting => self.look(ctx),
+            AutostopOrder::Reconsider if self.stage == StopStage::Counting => self.look(ctx),
             AutostopOrder::Reconsider => {}
-            AutostopOrder::Borrow(None) if self.loan.is_none() => {}
-            AutostopOrder::Borrow(loan) => {
-                self.loan = loan;
+            AutostopOrder::Delegate(None) if self.delegation.is_none() => {}
+            AutostopOrder::Delegate(delegation) => {
+                self.delegation = delegation;
                 self.restart(ctx);
             }
             AutostopOrder::Services(services) => self.note(Activity { services, ..self.activity }, ctx),
@@ -306,10 +315,10 @@ impl Handler<AutostopOrder> for Autostop {
     }
 }
 
-impl Handler<QueueChanged> for Autostop {
+impl Handler<TableChanged> for Autostop {
     type Result = ();
 
-    fn handle(&mut self, QueueChanged { unfinished }: QueueChanged, ctx: &mut Context<Self>) {
+    fn handle(&mut self, TableChanged { unfinished, .. }: TableChanged, ctx: &mut Context<Self>) {
         self.note(Activity { jobs: unfinished, ..self.activity }, ctx);
     }
 }
@@ -318,7 +327,7 @@ impl Handler<Inspect<AutostopStatus>> for Autostop {
     type Result = ();
 
     fn handle(&mut self, Inspect(reply): Inspect<AutostopStatus>, _: &mut Context<Self>) {
-        let stopping = self.phase != Phase::Counting;
+        let stopping = self.stage != StopStage::Counting;
         let _ = reply.send(Ok(AutostopStatus {
             stops_in: if stopping { None } else { self.observe() },
             kept_awake_by: self.rule().and_then(|rule| self.activity.keeping_awake(rule.wait_for)),

@@ -1,4 +1,4 @@
-//! What autostop receives, and what it asks of whoever lends it a rule.
+//! What autostop receives, and what it asks of the owner of a rule that it follows.
 
 use actix::Message;
 use tokio::sync::mpsc;
@@ -26,7 +26,7 @@ pub enum AutostopOrder {
     },
     Reconsider,
     /// Puts a rule that is kept elsewhere in force, and starts the countdown afresh; or takes it back.
-    Borrow(Option<Loan>),
+    Delegate(Option<Delegation>),
     /// How many jobs that the supervisor does not know of keep the machine awake.
     OtherJobs(usize),
     /// How many services and pools do, whether or not they have a replica just now.
@@ -35,15 +35,15 @@ pub enum AutostopOrder {
 
 /// A rule that stands in front of the agent's own. It is not stored, so it ends with this agent.
 #[derive(Debug)]
-pub struct Loan {
+pub struct Delegation {
     pub rule: AutostopRule,
-    pub lender: mpsc::UnboundedSender<ToLender>,
+    pub owner: mpsc::UnboundedSender<ToOwner>,
 }
 
 #[derive(Debug)]
-pub enum ToLender {
-    /// The time is up, and the lender is to stop the machine.
+pub enum ToOwner {
+    /// The time is up, and the owner is to stop the machine.
     Stop(Reply<()>),
-    /// A user has changed autostop, which ends the loan.
+    /// A user has changed autostop, which ends the delegation.
     Overruled,
 }

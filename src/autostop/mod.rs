@@ -2,8 +2,12 @@
 
 mod actor;
 mod messages;
-pub mod ssh;
+pub mod model;
+mod mutations;
+mod ssh;
 pub mod teardown;
 
-pub use self::actor::{Autostop, Peers, Saved};
+pub use self::actor::{Autostop, Peers, SETTING, Saved};
 pub use self::messages::*;
+pub use self::model::AutostopStatus;
+pub use self::mutations::{ChangeAutostop, SetByJobs};

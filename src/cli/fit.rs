@@ -10,8 +10,8 @@ use super::table::Table;
 use crate::fit::kubernetes::{Autoscaler, Kubernetes};
 use crate::fit::model::{Cluster, Fit, Verdict, parse_shape};
 use crate::model::error::{Doing, Error, Result};
-use crate::model::gang::WITHOUT_RAY;
 use crate::model::text::printable;
+use crate::ray::gang::WITHOUT_RAY;
 use crate::{Info, JobSpec, TaskFile, TaskFileOptions, ray};
 
 #[derive(clap::Args)]

@@ -10,8 +10,8 @@ use super::names::JobName;
 use super::output::{self, Failure, Outcome, note};
 use super::session::Session;
 use super::terminal_log;
-use crate::model::gang::RankFilter;
 use crate::model::units::format_size;
+use crate::ray::gang::RankFilter;
 use crate::store::logs::{Changes, Reader};
 use crate::{Error, Job, JobRef, LogPart, LogQuery};
 

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::daemon;
 use super::output::note;
+use crate::agent::info::Info;
 use crate::client::{Client, Remote};
 use crate::model::error::{Doing, Error, Result};
-use crate::model::info::Info;
 use crate::process::MARKER;
 use crate::store::home::{Home, env_path};
 

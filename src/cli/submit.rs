@@ -46,7 +46,7 @@ pub enum Submission {
 
 pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -> Result<Submission> {
     let mut submitted = pin!(session.call(async |client| client.submit(spec.clone()).await));
-    let copies = spec.tasks.iter().any(|task| task.workdir.is_some() || !task.mounts.is_empty());
+    let copies = crate::snapshot::has_files(&spec);
     let key = spec.idempotency_key.as_ref();
     // Progress is a courtesy; whatever goes wrong with the submit is reported by the submit.
     let progress = show_copy(session, key).then(|_| std::future::pending());

@@ -13,13 +13,14 @@ use tonic::{Response, Status, Streaming};
 
 use self::connection::Connection;
 pub use self::remote::Remote;
+use crate::agent::info::Info;
 use crate::agent::ticket::{Ticket, encode_input};
 use crate::agent::with_callers_context;
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef, RequestId};
-use crate::model::info::{Info, ProcessInfo};
+use crate::model::info::ProcessInfo;
 use crate::model::job::Job;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
@@ -29,11 +30,10 @@ use crate::model::time::micros;
 use crate::process::inheritance;
 use crate::store::home::{self, Home};
 use crate::store::logs::{Log, LogQuery};
-use crate::wire::Wire;
 use crate::wire::proto::jobs_client::JobsClient;
 use crate::wire::proto::node_client::NodeClient;
 use crate::wire::proto::requests_client::RequestsClient;
-use crate::wire::proto::{self};
+use crate::wire::{Wire, proto};
 
 /// The agent is trusted, and a page of jobs with long commands is large.
 const LARGEST_ANSWER: usize = 256 << 20;

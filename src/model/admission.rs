@@ -1,16 +1,14 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
 use super::environment::Environment;
-use super::error::Error;
+use super::error::{Error, at_most, require};
 use super::ids::JobRef;
 use super::ledger::Ledger;
 use super::limits;
-use super::resources::{Capacity, GpuRequest, Resources};
-use super::spec::{Command, JobSpec, KillMode, Layout, TaskSpec};
+use super::resources::Capacity;
+use super::spec::{JobSpec, Layout};
+use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::{OsText, counted};
-use super::time::brief;
-use super::units::{Amount, format_size};
-use crate::serve::model::ServiceSpec;
 
 /// Checks what can be checked without a machine.
 pub fn validate(spec: &JobSpec) -> Result<(), Error> {
@@ -63,30 +61,7 @@ fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
     })?;
     task.cwd.iter().try_for_each(path)?;
     [&task.env, &task.secrets].into_iter().try_for_each(environment)?;
-    at_most("the number of nodes", task.nodes as usize, limits::NODES)?;
-    require(task.nodes > 0, || "a job needs at least one node".into())?;
-    let is_usual = (task.kill_mode, task.warn, task.leftovers, task.auxiliary) == Default::default();
-    require(task.nodes == 1 || is_usual, || {
-        "a gang's whole tree ends with it, so it takes no kill mode, warning or leftovers, and cannot be auxiliary"
-            .into()
-    })?;
-    at_most("the number of retries", task.retry.retries as usize, limits::RETRIES as usize)?;
-    require(task.timeout.is_none_or(|timeout| !timeout.is_zero()), || {
-        "a time limit of 0 would end the job at once; leave it out for no limit".into()
-    })?;
-    if let Some(warning) = task.warn {
-        require(task.timeout.is_some_and(|timeout| timeout > warning.before()), || {
-            format!(
-                "the warning {warning} needs a time limit of more than {}; give one with --timeout",
-                brief(warning.before())
-            )
-        })?;
-    }
-    require(task.log_limit.is_none_or(|limit| limit >= limits::LEAST_LOG_LIMIT), || {
-        format!("a log limit must be at least {}; leave it out for none", format_size(limits::LEAST_LOG_LIMIT))
-    })?;
-    let mut durations = [task.timeout, task.auxiliary, Some(task.grace), Some(task.retry.delay)].into_iter().flatten();
-    require(durations.all(|duration| duration <= limits::LONGEST_DURATION), || "a duration is over ten years".into())
+    task.check_options()
 }
 
 fn environment(variables: &Environment) -> Result<(), Error> {
@@ -101,14 +76,6 @@ fn environment(variables: &Environment) -> Result<(), Error> {
 fn path(path: &OsText) -> Result<(), Error> {
     at_most("the length of a path", path.as_bytes().len(), 4096)?;
     require(path.as_path().is_absolute(), || format!("the directory {path:?} must be an absolute path"))
-}
-
-pub fn at_most(what: &str, found: usize, limit: usize) -> Result<(), Error> {
-    require(found <= limit, || format!("{what} is {found}, and the limit is {limit}"))
-}
-
-pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::Invalid { problem: problem() }) }
 }
 
 /// Settles each task on the first of its choices that this machine could hold.
@@ -142,46 +109,7 @@ fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Er
     })
 }
 
-/// A service whose fewest replicas never fit together would never be ready.
-pub fn room_for_replicas(spec: &ServiceSpec, capacity: &Capacity) -> Result<(), Error> {
-    let (mut ledger, fewest) = (Ledger::new(capacity.clone()), spec.scaling.min + spec.scaling.spare);
-    spec.replica.tasks.iter().try_for_each(|task| {
-        let fit =
-            (0..fewest).try_for_each(|_| ledger.offer(&task.resources, |_| true).map(|grant| ledger.hold(&grant)));
-        let wanted = format!("{} for each of {fewest} replicas", task.resources);
-        fit.ok_or_else(|| Error::NeverFits { wanted, capacity: capacity.to_string() })
-    })
-}
-
-/// Gives a job the resources and variables of a pool's worker. Its own variables come first.
-pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
-    let gpus = |resources: &Resources| resources.wanted_gpus().map(GpuRequest::count).unwrap_or_default();
-    let has = &worker.resources;
-    // Every job asks for one CPU unless it says otherwise, and a pool need not reserve memory.
-    let fits = |wanted: &Resources| {
-        gpus(wanted) <= gpus(has)
-            && wanted.cpus <= has.cpus.max(Amount::ONE)
-            && (wanted.memory <= has.memory || has.memory == 0)
-    };
-    for task in &mut spec.tasks {
-        require(std::iter::once(&task.resources).chain(&task.fallbacks).any(fits), || {
-            format!(
-                "the job needs {}, and the pool's workers have {has}; ask for less, or use another pool",
-                task.resources
-            )
-        })?;
-        require(task.auxiliary.is_none() && task.nodes == 1, || {
-            "neither gangs nor auxiliary tasks can run in a pool; leave out --pool".into()
-        })?;
-        (task.resources, task.fallbacks) = (has.clone(), Vec::new());
-        task.secrets = worker.secrets.without(|name| task.env.get(name).is_some()).overlaid(&task.secrets);
-        task.env = worker.env.overlaid(&task.env);
-    }
-    separate_secrets(spec);
-    Ok(())
-}
-
-/// Gives the agent's kill mode to each task that chose none. A gang's whole tree ends with it.
+/// Gives the agent's kill mode to each task that chose none. One on several nodes has no choice.
 pub fn apply_kill_mode(spec: &mut JobSpec, setting: KillMode) {
     for task in spec.tasks.iter_mut().filter(|task| task.nodes == 1) {
         task.kill_mode = task.chosen_kill_mode().unwrap_or(setting);

@@ -113,3 +113,11 @@ impl<T, E: Display> Doing<T> for Result<T, E> {
         self.map_err(|cause| Error::System { action: action.to_string(), cause: cause.to_string() })
     }
 }
+
+pub fn at_most(what: &str, found: usize, limit: usize) -> Result<()> {
+    require(found <= limit, || format!("{what} is {found}, and the limit is {limit}"))
+}
+
+pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid { problem: problem() }) }
+}

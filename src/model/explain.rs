@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::gang::WITHOUT_RAY;
 use super::ids::{JobId, JobRef};
 use super::job::{Job, JobState};
 use super::ledger::Ledger;
 use super::plan::Row;
+use super::site::Site;
 use super::spec::Layout;
 use super::text::{counted, some_of};
 use super::units::{Amount, format_size};
@@ -18,7 +18,8 @@ use super::units::{Amount, format_size};
 pub struct Pressure {
     pub ledger: Ledger,
     pub paused: bool,
-    pub has_ray: bool,
+    /// Why a task for the cluster waits.
+    pub cluster_wait: &'static str,
     pub protected: Option<JobId>,
     /// By pool, at least how many jobs wait for a worker.
     pub pool_queues: BTreeMap<String, u64>,
@@ -36,8 +37,7 @@ pub enum Wait {
     EarlierTask,
     ArrayCap(u32),
     Worker(String),
-    Ray,
-    EarlierGang,
+    Cluster(&'static str),
     TooLarge(String),
     Gpus(String),
     Cpus { wanted: Amount, free: Amount },
@@ -67,10 +67,11 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
         }
         _ => {}
     }
-    if let Some(pool) = whole.job.pool() {
+    let site = whole.plan.as_ref().map_or(Site::Here, |plan| plan.site(job.member.unwrap_or(0)));
+    if let Site::Pool(pool) = site {
         Wait::Worker(pool.into())
-    } else if job.nodes > 1 {
-        if pressure.has_ray { Wait::EarlierGang } else { Wait::Ray }
+    } else if site == Site::Cluster {
+        Wait::Cluster(pressure.cluster_wait)
     } else if !ledger.capacity().could_hold(wanted) {
         Wait::TooLarge(ledger.capacity().to_string())
     } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
@@ -127,8 +128,7 @@ impl fmt::Display for Wait {
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),
             Self::Worker(pool) => write!(f, "waiting for a worker of the pool {pool}"),
-            Self::Ray => write!(f, "it is a gang{WITHOUT_RAY}"),
-            Self::EarlierGang => f.write_str("waiting for an earlier gang to get its nodes"),
+            Self::Cluster(reason) => f.write_str(reason),
             Self::TooLarge(has) => write!(f, "needs more than this agent has ({has}); restart the agent with more"),
             Self::Gpus(wanted) => write!(f, "waiting for {wanted}"),
             Self::Cpus { wanted, free } => write!(f, "waiting for {} ({free} free)", counted(wanted, "CPU")),

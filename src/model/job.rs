@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::gang::Rank;
 use super::ids::{JobId, JobRef};
 use super::named_enum;
 use super::resources::Resources;
@@ -150,6 +149,11 @@ impl Job {
         self.labels.get(SERVICE_LABEL).map(String::as_str)
     }
 
+    /// Whether a controller started it to run until further notice.
+    pub(crate) fn is_kept_running(&self) -> bool {
+        self.service().is_some()
+    }
+
     /// What a shell should exit with: 0 only for success, and the job's own code if it has one.
     pub(crate) fn shell_code(&self) -> u8 {
         match (self.state, self.exit_code.and_then(|code| u8::try_from(code).ok())) {
@@ -181,6 +185,21 @@ pub struct Attempt {
     pub gpus: Vec<String>,
     /// A gang's ranks.
     pub ranks: Vec<Rank>,
+}
+
+/// One node's part in a gang job.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Rank {
+    /// Its number, from 0.
+    pub rank: u32,
+    /// Its node's address.
+    pub address: String,
+    /// Its GPUs on that node.
+    pub gpus: Vec<String>,
+    /// How it ended, if that is known.
+    pub exit_code: Option<i32>,
 }
 
 /// What processes have used, as the kernel counted when they ended.

@@ -90,7 +90,7 @@ pub struct LaneUse {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Placement {
+pub enum WorkerChoice {
     Idle,
     NewGuaranteed,
     NewBurst,
@@ -98,15 +98,15 @@ pub enum Placement {
 }
 
 impl LaneUse {
-    pub(crate) fn place(&self, size: &LaneSize) -> Placement {
+    pub(crate) fn place(&self, size: &LaneSize) -> WorkerChoice {
         if self.idle > 0 {
-            Placement::Idle
+            WorkerChoice::Idle
         } else if self.busy < size.guaranteed {
-            Placement::NewGuaranteed
+            WorkerChoice::NewGuaranteed
         } else if self.bursting < size.burst {
-            Placement::NewBurst
+            WorkerChoice::NewBurst
         } else {
-            Placement::Wait
+            WorkerChoice::Wait
         }
     }
 }
@@ -136,7 +136,7 @@ mod tests {
         for &profile in Profile::ALL {
             let size = PoolSize::for_machine(profile, 8.into(), GIB);
             assert_eq!((size.long.guaranteed, size.short.guaranteed, size.warm_for_jobs), (0, 0, 0));
-            assert_eq!(LaneUse::default().place(&size.long), Placement::NewBurst);
+            assert_eq!(LaneUse::default().place(&size.long), WorkerChoice::NewBurst);
         }
     }
 
@@ -146,7 +146,7 @@ mod tests {
         let place = |idle, busy, bursting| LaneUse { idle, busy, bursting, waiting: 0 }.place(&size);
         assert_eq!(
             [place(1, 1, 0), place(0, 1, 0), place(0, 2, 0), place(0, 2, 1)],
-            [Placement::Idle, Placement::NewGuaranteed, Placement::NewBurst, Placement::Wait]
+            [WorkerChoice::Idle, WorkerChoice::NewGuaranteed, WorkerChoice::NewBurst, WorkerChoice::Wait]
         );
     }
 }

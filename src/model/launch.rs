@@ -1,15 +1,18 @@
 //! Turns a spec into the exact programs and environments that a worker runs.
 
 use std::ffi::OsStr;
+use std::sync::Arc;
 
 use super::environment::Environment;
-use super::gang::RayLink;
+use super::error::{Error, Result};
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
 use super::resources::GpuRequest;
 use super::shell;
-use super::spec::{Command, JobSpec, Layout, Mount, TaskSpec};
+use super::site::{ClusterLaunch, ClusterScheduler};
+use super::spec::{JobSpec, Layout};
 use super::task::{Phase, Programs, Step, Task, Work};
+use super::task_spec::{Command, Mount, TaskSpec};
 use super::text::OsText;
 
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
@@ -20,7 +23,7 @@ const TORCHRUN_PORT: &str = "PET_MASTER_PORT";
 /// Each names a folder that often ends with the caller's shell or login.
 const TEMPORARY_FOLDERS: [&str; 5] = ["TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR"];
 
-/// Copies `$1` to `$2`, merging directories. Ray's driver knows this step by its `$0`.
+/// Copies `$1` to `$2`, merging directories. A cluster's scheduler knows this step by its `$0`.
 const PLACE_MOUNT: &str = include_str!("place_mount.sh");
 
 /// Where the scheduler put an attempt.
@@ -30,21 +33,30 @@ pub struct Placement<'a> {
     /// The pool's worker that it runs on.
     pub host: Option<&'a Job>,
     pub snapshot: Option<&'a OsText>,
-    pub ray: Option<&'a RayLink>,
+    pub host_variables: Option<&'a Environment>,
 }
 
-/// The task for one attempt. `None` if the spec has no such member, or is a gang and has no Ray.
+/// What features add to a launch.
+#[derive(Debug, Clone)]
+pub struct LaunchExtensions {
+    pub cluster: Arc<dyn ClusterScheduler>,
+    /// Further variables for a task that has this many GPUs.
+    pub variables: fn(&JobSpec, &TaskSpec, JobRef, usize) -> Vec<(&'static str, String)>,
+}
+
+/// The task for one attempt.
 pub fn attempt(
     spec: &JobSpec,
     id: AttemptId,
-    Placement { gpus, host, snapshot, ray }: Placement<'_>,
+    Placement { gpus, host, snapshot, host_variables }: Placement<'_>,
     log: OsText,
-) -> Option<Task> {
-    let task = spec.task_of(id.job.member)?;
-    let hosted = host.map(|host| on_worker(task, host));
+    extensions: &LaunchExtensions,
+) -> Result<Task> {
+    let task = spec.task_of(id.job.member).ok_or(Error::UnknownJob { job: id.job })?;
+    let hosted = host.map(|host| on_host(task, host, host_variables));
     let task = hosted.as_ref().unwrap_or(task);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
-    let setup_env = environment(spec, task, id, gpu_count);
+    let setup_env = environment(spec, task, id, gpu_count, extensions);
     let mut visible = vec![(VISIBLE_GPUS, gpus.join(","))];
     if gpu_count > 0 && setup_env.get("CUDA_DEVICE_ORDER").is_none() {
         // NVML numbers GPUs by bus; CUDA would put the fastest first.
@@ -76,12 +88,13 @@ pub fn attempt(
         port_variables: [PORT, TORCHRUN_PORT].into_iter().filter(needs_port).map(Into::into).collect(),
         folder_variables: TEMPORARY_FOLDERS.into_iter().filter(is_callers).map(Into::into).collect(),
     };
-    match ray {
-        _ if task.nodes > 1 => ray?.spread(task, &mut programs, kept_from_bashrc(task, &run_env), snapshot, &log),
-        Some(ray) if gpu_count > 0 && spec.pool.is_none() => ray.claim(task, &mut programs, &log),
-        _ => {}
+    let launch = ClusterLaunch { task, programs: &mut programs, log: &log };
+    if task.nodes > 1 {
+        extensions.cluster.spread(launch, kept_from_bashrc(task, &run_env), snapshot)?;
+    } else if gpu_count > 0 && spec.pool.is_none() {
+        extensions.cluster.claim(launch);
     }
-    Some(Task {
+    Ok(Task {
         id: TaskId::Job(id),
         work: Work::Programs(programs),
         log: Some(log),
@@ -89,25 +102,24 @@ pub fn attempt(
         grace: task.grace,
         kill_mode: task.kill_mode,
         leftovers: task.leftovers,
-        log_target: spec.steering.log.clone(),
-        guest_mark: spec.steering.guest_mark.clone(),
-        warn: task.warn,
-        log_limit: task.log_limit,
+        log_target: spec.controller.log.clone(),
+        guest_mark: spec.controller.guest_mark.clone(),
+        options: task.worker_options(),
     })
 }
 
 /// A pool that has a workdir has prepared it for its jobs, so they run there unless they bring their own.
-fn on_worker(task: &TaskSpec, worker: &Job) -> TaskSpec {
+fn on_host(task: &TaskSpec, host: &Job, variables: Option<&Environment>) -> TaskSpec {
     let mut task = task.clone();
-    task.cwd = task.cwd.or_else(|| worker.snapshot.as_ref().map(|_| worker.cwd.clone()));
-    let id = worker.name.as_deref().and_then(|name| name.rsplit('-').next());
-    task.env.set("HEADLET_POOL", worker.service().unwrap_or_default());
-    task.env.set("HEADLET_REPLICA_ID", id.unwrap_or_default());
+    task.cwd = task.cwd.or_else(|| host.snapshot.as_ref().map(|_| host.cwd.clone()));
+    if let Some(variables) = variables {
+        task.env = task.env.overlaid(variables);
+    }
     task
 }
 
 /// A task's `event_callback` for one change of state, if it has one.
-pub fn callback(spec: &JobSpec, id: AttemptId, status: &str) -> Option<Work> {
+pub fn callback(spec: &JobSpec, id: AttemptId, status: &str, extensions: &LaunchExtensions) -> Option<Work> {
     let task = spec.task_of(id.job.member)?;
     let event = [
         ("JOB_ID", id.job.id.to_string()),
@@ -117,7 +129,7 @@ pub fn callback(spec: &JobSpec, id: AttemptId, status: &str) -> Option<Work> {
         ("CLUSTER_NAME", "headlet".into()),
         ("EVENT_TYPE", "Spot".into()),
     ];
-    let env = environment(spec, task, id, 0).overlaid(&event.into_iter().collect());
+    let env = environment(spec, task, id, 0, extensions).overlaid(&event.into_iter().collect());
     let step = Step { phase: Phase::Run, argv: shell::plain(task.event_callback.as_ref()?), env };
     let programs = Programs::of_one(step, directory(spec, task));
     Some(Work::Programs(Programs { umask: spec.umask, caller: spec.caller.clone(), ..programs }))
@@ -139,7 +151,7 @@ pub fn script(script: OsText, cwd: OsText, env: Environment) -> Work {
 
 /// `~/.bashrc` may change no variable that the task or headlet set.
 fn kept_from_bashrc(task: &TaskSpec, env: &Environment) -> Environment {
-    if !task.skypilot {
+    if !task.reads_bashrc() {
         return env.clone();
     }
     let names =
@@ -154,19 +166,23 @@ fn directory(spec: &JobSpec, task: &TaskSpec) -> OsText {
 fn bash(task: &TaskSpec, script: &OsText) -> Vec<OsText> {
     let preamble: &[u8] = if task.strict { b"set -euo pipefail; " } else { b"" };
     let script = OsText::from_bytes([preamble, script.as_bytes()].concat());
-    if task.skypilot { shell::after_bashrc(&script) } else { shell::plain(&script) }
+    if task.reads_bashrc() { shell::after_bashrc(&script) } else { shell::plain(&script) }
 }
 
-fn environment(spec: &JobSpec, task: &TaskSpec, id: AttemptId, gpu_count: usize) -> Environment {
+fn environment(
+    spec: &JobSpec,
+    task: &TaskSpec,
+    id: AttemptId,
+    gpu_count: usize,
+    extensions: &LaunchExtensions,
+) -> Environment {
     let mut ours = vec![("HEADLET_JOB_ID", id.job.id.to_string()), ("HEADLET_ATTEMPT", id.number.to_string())];
     match (&spec.layout, id.job.member) {
         (Layout::Array(_), Some(index)) => ours.push(("HEADLET_ARRAY_INDEX", index.to_string())),
         (_, Some(position)) => ours.push(("HEADLET_TASK_INDEX", position.to_string())),
         (_, None) => {}
     }
-    if task.skypilot || task.nodes > 1 {
-        ours.extend(skypilot_variables(spec, id.job, task.nodes, gpu_count));
-    }
+    ours.extend((extensions.variables)(spec, task, id.job, gpu_count));
     let directory = Environment::from_iter([("PWD", directory(spec, task).as_os_str())]);
     let top = directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect());
     inherited(&spec.base_env.clone().unwrap_or_default()).overlaid(&top)
@@ -185,21 +201,4 @@ fn inherited(caller: &Environment) -> Environment {
         kept.set("PYTHONUNBUFFERED", "1");
     }
     kept
-}
-
-fn skypilot_variables(spec: &JobSpec, job: JobRef, nodes: u32, gpu_count: usize) -> Vec<(&'static str, String)> {
-    let task_id = |index: usize| format!("headlet_{}-{index}", job.id);
-    vec![
-        ("SKYPILOT_NODE_RANK", "0".into()),
-        ("SKYPILOT_NODE_IPS", "127.0.0.1".into()),
-        ("SKYPILOT_NUM_NODES", nodes.to_string()),
-        ("SKYPILOT_NUM_GPUS_PER_NODE", gpu_count.to_string()),
-        ("SKYPILOT_SETUP_NODE_RANK", "0".into()),
-        ("SKYPILOT_SETUP_NODE_IPS", "127.0.0.1".into()),
-        ("SKYPILOT_SETUP_NUM_GPUS_PER_NODE", gpu_count.to_string()),
-        ("SKYPILOT_TASK_ID", task_id(job.member.unwrap_or(0) as usize)),
-        ("SKYPILOT_TASK_IDS", (0..spec.tasks.len()).map(task_id).collect::<Vec<_>>().join("\n")),
-        ("SKYPILOT_INTERNAL_JOB_ID", job.id.to_string()),
-        ("SKYPILOT_MANAGED_JOB_ID", job.id.to_string()),
-    ]
 }

@@ -1,14 +1,18 @@
-//! The agent's own operations, and what an admin policy sees of them.
+//! Each way of changing something: its name, what an admin policy sees of it, and what it does to the table.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::autostop::{AutostopChange, Hook};
-use super::ids::{JobId, JobRef};
-use super::named_enum;
+use super::autostop::{AutostopChange, AutostopRule, Hook};
+use super::environment::Environment;
+use super::error::{Error, Result};
+use super::ids::{JobId, JobRef, RequestId};
+use super::plan::{Cancel, Hold};
 use super::spec::JobSpec;
-use super::time::optional_seconds;
+use super::table::Table;
+use super::time::{Now, optional_seconds, seconds};
+use super::{limits, named_enum};
 
 named_enum! {
     /// The stable names of built-in operations, as they appear in logs and request lists.
@@ -47,6 +51,24 @@ named_enum! {
         PolicyReview = "policy.review",
         /// Running the heartbeat command.
         Heartbeat = "agent.heartbeat",
+        /// Cancelling a request.
+        RequestsCancel = "requests.cancel",
+        /// Running the preemption hooks.
+        AutostopPreempted = "autostop.preempted",
+        /// Following a rule that is kept elsewhere, or no longer.
+        AutostopDelegate = "autostop.delegate",
+        /// Setting the number of a service's next version aside.
+        ServeReserve = "serve.reserve",
+        /// Starting a replica or a pool's worker.
+        ServeReplica = "serve.replica",
+        /// Ending a job that a controller no longer needs.
+        JobsRetire = "jobs.retire",
+        /// Opening a pool's worker to jobs, or closing it.
+        JobsHost = "jobs.host",
+        /// Letting a held job start.
+        JobsRelease = "jobs.release",
+        /// Finding out whether the admin policy refuses whatever it does not know.
+        PolicyProbe = "policy.probe",
     }
 }
 
@@ -116,6 +138,81 @@ pub enum Operation {
         /// The hooks that replace the machine's, if any do.
         hooks: Option<Vec<Hook>>,
     },
+    /// Finished jobs are removed.
+    #[serde(rename = "jobs.prune")]
+    #[non_exhaustive]
+    Prune {
+        /// Only those that ended at least this long ago.
+        #[serde(with = "seconds", rename = "older_than_seconds")]
+        older_than: Duration,
+        /// Whether unused snapshots go too.
+        snapshots: bool,
+    },
+    /// A request is cancelled.
+    #[serde(rename = "requests.cancel")]
+    #[non_exhaustive]
+    CancelRequest {
+        /// The request.
+        id: RequestId,
+    },
+    /// The machine's provider is taking it back, and the hooks for that are run.
+    #[serde(rename = "autostop.preempted")]
+    #[non_exhaustive]
+    Preempted {},
+    /// Autostop follows a rule that is kept elsewhere.
+    #[serde(rename = "autostop.delegate")]
+    #[non_exhaustive]
+    Delegate {
+        /// The rule, or `None` to go back to its own.
+        rule: Option<AutostopRule>,
+    },
+    /// The number of a service's next version is set aside.
+    #[serde(rename = "serve.reserve")]
+    #[non_exhaustive]
+    ReserveVersion {
+        /// The service.
+        name: String,
+    },
+    /// A replica is started, of a version that was accepted as `jobs.launch`.
+    #[serde(rename = "serve.replica")]
+    #[non_exhaustive]
+    StartReplica {
+        /// Its service or pool.
+        name: String,
+        /// Its number.
+        replica: u32,
+    },
+    /// A controller ends a job that it started.
+    #[serde(rename = "jobs.retire")]
+    #[non_exhaustive]
+    Retire {
+        /// The job.
+        job: JobId,
+    },
+    /// A pool's worker takes jobs, or is to end once it has none.
+    #[serde(rename = "jobs.host")]
+    #[non_exhaustive]
+    Host {
+        /// The worker's job.
+        job: JobId,
+        /// Its pool.
+        pool: String,
+        /// What it adds to the environment of those jobs.
+        variables: Environment,
+        /// Whether it takes jobs.
+        open: bool,
+    },
+    /// A controller lets a job start that it had held.
+    #[serde(rename = "jobs.release")]
+    #[non_exhaustive]
+    Release {
+        /// The job.
+        job: JobId,
+    },
+    /// Nothing happens. A policy that refuses this is taken to refuse whatever it does not know.
+    #[serde(rename = "policy.probe")]
+    #[non_exhaustive]
+    Probe {},
 }
 
 impl Operation {
@@ -129,6 +226,84 @@ impl Operation {
             Self::TakeDown { .. } => OperationName::ServeDown,
             Self::Request { .. } => OperationName::RequestsSubmit,
             Self::Autostop { .. } => OperationName::AutostopSet,
+            Self::Prune { .. } => OperationName::JobsPrune,
+            Self::CancelRequest { .. } => OperationName::RequestsCancel,
+            Self::Preempted { .. } => OperationName::AutostopPreempted,
+            Self::Delegate { .. } => OperationName::AutostopDelegate,
+            Self::ReserveVersion { .. } => OperationName::ServeReserve,
+            Self::StartReplica { .. } => OperationName::ServeReplica,
+            Self::Retire { .. } => OperationName::JobsRetire,
+            Self::Host { .. } => OperationName::JobsHost,
+            Self::Release { .. } => OperationName::JobsRelease,
+            Self::Probe { .. } => OperationName::PolicyProbe,
         }
+    }
+
+    /// Whether the first release already asked the policy about it, so that every policy knows it.
+    pub(crate) fn is_known_to_every_policy(&self) -> bool {
+        use OperationName::{AutostopSet, JobsCancel, JobsLaunch, JobsPriority, QueuePause, RequestsSubmit, ServeDown};
+        [JobsLaunch, JobsCancel, JobsPriority, QueuePause, ServeDown, RequestsSubmit, AutostopSet]
+            .contains(&self.name())
+    }
+
+    /// Carries out one that concerns only the table. Returns the jobs that were cancelled.
+    pub(crate) fn apply(self, table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
+        match self {
+            Self::Cancel { jobs, grace } => {
+                let jobs = jobs.unwrap_or_else(|| table.finite().map(JobRef::from).collect());
+                let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
+                for &job in &jobs {
+                    table.cancel(job, cancel, now);
+                }
+                return Ok(jobs);
+            }
+            Self::SetPriority { job, .. } if !table.is_unfinished(job.into()) => {
+                let problem = "is over, so its priority no longer matters".into();
+                return Err(Error::WrongState { job: job.into(), problem });
+            }
+            Self::SetPriority { job, priority } => table.edit(job, now, |row| row.job.priority = priority),
+            Self::Pause { paused } => {
+                table.set_paused(paused, true);
+                if !paused {
+                    table.release_all(&Hold::MayHaveRun, now);
+                }
+            }
+            Self::Retire { job } => table.cancel(job.into(), Cancel::default(), now),
+            Self::Host { job, pool, variables, open } => table.set_host(job, pool, variables, open, now),
+            Self::Release { job } => table.edit(job, now, |row| row.hold = None),
+            other => return Err(other.misdirected()),
+        }
+        Ok(Vec::new())
+    }
+
+    /// For code that was handed another operation than its own.
+    pub(crate) fn misdirected(&self) -> Error {
+        Error::System { action: format!("carry out {}", self.name()), cause: "it reached the wrong part".into() }
+    }
+}
+
+/// Who asks for an operation, and through what.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Origin {
+    /// Known where the kernel vouches for it.
+    pub uid: Option<u32>,
+    pub channel: Channel,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Channel {
+    Library,
+    Socket,
+    Port,
+    Dashboard,
+    /// A feature that speaks another program's protocol.
+    Adapter,
+    /// The agent itself, following through on what was accepted earlier.
+    Agent,
+}
+
+impl From<Channel> for Origin {
+    fn from(channel: Channel) -> Self {
+        Self { uid: None, channel }
     }
 }

@@ -9,12 +9,12 @@ use super::ids::{JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
 use super::resources::Resources;
-use super::spec::{JobSpec, Layout, RetryPolicy, TaskSpec};
+use super::site::Site;
+use super::spec::{JobSpec, Layout};
+use super::task_spec::{RetryPolicy, TaskSpec};
 use super::text::{OsText, shorten};
 use super::time::Timestamp;
 
-/// Gangs wait as if for a pool with this name, which no pool can have.
-pub const GANGS: &str = "";
 const COMMAND_SHOWN: usize = 1000;
 
 /// One row of the job table.
@@ -26,11 +26,27 @@ pub struct Row {
     pub plan: Option<Arc<Plan>>,
     /// Dependencies that are not met yet.
     pub blocked_by: Vec<Dependency>,
-    /// Why its controller has not released it yet.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub hold: Option<Box<str>>,
+    pub hold: Option<Hold>,
     /// While an attempt is in flight.
     pub run: Option<Run>,
+}
+
+/// Why a job may not start, though nothing else stands in its way. It is stored as its sentence.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hold {
+    /// Until the queue is resumed.
+    #[serde(rename = "the database lost its last changes, so this job may have run; cancel it, or `headlet resume`")]
+    MayHaveRun,
+    /// Until the controller that submitted it releases it.
+    #[serde(untagged)]
+    ByController(Box<str>),
+}
+
+impl std::fmt::Display for Hold {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// The part of a spec that scheduling needs. Environments stay in the store until launch.
@@ -100,7 +116,7 @@ impl Row {
             layout: spec.layout.clone(),
             tasks,
             pool: spec.pool.as_deref().map(Into::into),
-            is_endless: spec.steering.is_endless,
+            is_endless: spec.controller.is_endless,
         };
         let mut job = Job {
             id,
@@ -128,7 +144,7 @@ impl Row {
             job.command = shorten(&names.join(joint), COMMAND_SHOWN).into();
         }
         job.members = (job.kind != JobKind::Single).then(|| Counts { pending: plan.count(), ..Counts::default() });
-        let hold = spec.steering.hold.as_deref().map(Into::into);
+        let hold = spec.controller.hold.as_deref().map(|reason| Hold::ByController(reason.into()));
         Self { job, plan: Some(Arc::new(plan)), blocked_by: Dependency::all_of(spec).collect(), hold, run: None }
     }
 
@@ -197,9 +213,12 @@ impl Plan {
         &self.tasks[self.layout.task_position(index)]
     }
 
-    /// Where the member waits, if not in the queue for this machine's resources.
-    pub fn line(&self, index: u32) -> Option<&str> {
-        self.pool.as_deref().or((self.task(index).nodes > 1).then_some(GANGS))
+    pub fn site(&self, index: u32) -> Site<'_> {
+        match &self.pool {
+            Some(pool) => Site::Pool(pool),
+            None if self.task(index).nodes > 1 => Site::Cluster,
+            None => Site::Here,
+        }
     }
 
     pub fn count(&self) -> u64 {

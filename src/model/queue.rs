@@ -21,12 +21,12 @@ const LINES_CONSIDERED: usize = 128;
 
 /// A place in the queue: smaller starts sooner.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Rank {
+pub struct QueuePosition {
     priority: Reverse<i32>,
     pub job: JobId,
 }
 
-impl Rank {
+impl QueuePosition {
     pub fn new(priority: i32, job: JobId) -> Self {
         Self { priority: Reverse(priority), job }
     }
@@ -34,28 +34,28 @@ impl Rank {
 
 #[derive(Debug, Default)]
 pub struct Queue {
-    lines: HashMap<Resources, BTreeSet<Rank>>,
-    fronts: BTreeMap<Rank, Resources>,
+    lines: HashMap<Resources, BTreeSet<QueuePosition>>,
+    fronts: BTreeMap<QueuePosition, Resources>,
     passed: HashMap<JobId, u32>,
     protected: Option<JobId>,
 }
 
 impl Queue {
-    pub fn insert(&mut self, rank: Rank, wanted: &Resources) {
+    pub fn insert(&mut self, position: QueuePosition, wanted: &Resources) {
         let line = self.lines.entry(wanted.clone()).or_default();
         let front = line.first().copied();
-        line.insert(rank);
-        if front.is_none_or(|front| rank < front) {
+        line.insert(position);
+        if front.is_none_or(|front| position < front) {
             front.and_then(|front| self.fronts.remove(&front));
-            self.fronts.insert(rank, wanted.clone());
+            self.fronts.insert(position, wanted.clone());
         }
     }
 
-    pub fn remove(&mut self, rank: Rank, wanted: &Resources) {
+    pub fn remove(&mut self, position: QueuePosition, wanted: &Resources) {
         let Some(line) = self.lines.get_mut(wanted) else { return };
-        line.remove(&rank);
-        self.passed.remove(&rank.job);
-        let Some(wanted) = self.fronts.remove(&rank) else { return };
+        line.remove(&position);
+        self.passed.remove(&position.job);
+        let Some(wanted) = self.fronts.remove(&position) else { return };
         match line.first() {
             Some(&next) => drop(self.fronts.insert(next, wanted)),
             None => drop(self.lines.remove(&wanted)),
@@ -68,15 +68,15 @@ impl Queue {
     }
 
     /// Picks the next job to start. `held_after` gives the CPUs (in thousandths) and memory held
-    /// by running jobs that rank after the one given, or that will not end. `endless` has only the
+    /// by running jobs that come after the one given, or that will not end. `endless` has only the
     /// latter: no room is kept for a job that does not fit beside them.
     pub fn decide(
         &mut self,
         ledger: &Ledger,
         endless: &Ledger,
-        held_after: impl Fn(Rank) -> (u64, u64),
+        held_after: impl Fn(QueuePosition) -> (u64, u64),
     ) -> Option<(JobId, Grant)> {
-        let has_hope = |(_, wants): &(&Rank, &Resources)| endless.offer(wants, |_| true).is_some();
+        let has_hope = |(_, wants): &(&QueuePosition, &Resources)| endless.offer(wants, |_| true).is_some();
         let mut fronts = self.fronts.iter().take(LINES_CONSIDERED).filter(has_hope);
         self.protected = None;
         let (&first, first_wants) = fronts.next()?;
@@ -87,7 +87,7 @@ impl Queue {
 
         let useless_to_first = |gpu: &Gpu| first_wants.wanted_gpus().is_none_or(|request| !request.accepts(gpu));
         let mut spare = None;
-        for (rank, wants) in fronts {
+        for (position, wants) in fronts {
             let Some(grant) = ledger.offer(wants, |_| true) else { continue };
             let (spare_cpus, spare_memory) = *spare.get_or_insert_with(|| {
                 let (capacity, (cpus, memory)) = (ledger.capacity(), held_after(first));
@@ -100,12 +100,12 @@ impl Queue {
                 && wants.memory <= spare_memory
                 && let Some(harmless) = ledger.offer(wants, useless_to_first)
             {
-                return Some((rank.job, harmless));
+                return Some((position.job, harmless));
             }
             let passed = self.passed.entry(first.job).or_default();
-            if rank.priority == first.priority && *passed < PASSES {
+            if position.priority == first.priority && *passed < PASSES {
                 *passed += 1;
-                return Some((rank.job, grant));
+                return Some((position.job, grant));
             }
         }
         None

@@ -23,7 +23,7 @@ pub fn respec(
     members: Option<Vec<u32>>,
     secrets: &Environment,
 ) -> Result<JobSpec, Error> {
-    if !spec.steering.is_unused() {
+    if !spec.controller.is_unused() {
         let problem = "was submitted on behalf of something else, which alone can run it again".into();
         return Err(Error::WrongState { job, problem });
     }

@@ -7,13 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::caller::ProcessSettings;
 use super::environment::Environment;
-use super::gang::Rank;
 use super::ids::TaskId;
-use super::job::Usage;
-use super::spec::{KillMode, Leftovers};
+use super::job::{Rank, Usage};
+use super::task_spec::{KillMode, Leftovers, WorkerOptions};
 use super::text::OsText;
 use super::time::Timestamp;
-use super::warning::Warning;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -28,13 +26,11 @@ pub struct Task {
     /// The file that `log` is to be a link to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log_target: Option<OsText>,
-    /// See [`Steering::guest_mark`](super::steering::Steering::guest_mark).
+    /// See [`ControllerOptions::guest_mark`](super::controller::ControllerOptions::guest_mark).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_mark: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub warn: Option<Warning>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub log_limit: Option<u64>,
+    #[serde(default)]
+    pub options: WorkerOptions,
 }
 
 impl Task {
@@ -51,8 +47,7 @@ impl Task {
             leftovers,
             log_target: None,
             guest_mark: None,
-            warn: None,
-            log_limit: None,
+            options: WorkerOptions::default(),
         }
     }
 
@@ -134,6 +129,17 @@ pub enum Phase {
     /// A clean-up that ends the task's processes elsewhere. It has their grace period, and if that has
     /// been used up or is cut short, it runs with `HEADLET_FORCED` set.
     Release,
+}
+
+impl Phase {
+    pub fn counts_towards_time_limit(self) -> bool {
+        self != Self::Place
+    }
+
+    /// Whether a clean-up that had to be killed runs once more, without a grace period.
+    pub fn must_complete(self) -> bool {
+        self == Self::Release
+    }
 }
 
 /// A call of a named handler, with JSON for its input.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::job::{Attempt, JobState};
 use super::limits;
-use super::spec::RetryPolicy;
 use super::task::{End, Outcome, Phase, Stop};
+use super::task_spec::RetryPolicy;
 use super::time::brief;
 use super::units::format_size;
 

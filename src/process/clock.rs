@@ -23,3 +23,6 @@ fn read(clock: ClockId) -> Duration {
     // It fails only for a clock that Linux lacks, and Linux has both.
     clock_gettime(clock).map(Duration::from).unwrap_or_default()
 }
+
+/// Where an actor gets the time. A simulation gives its own, and pauses tokio's timers to match.
+pub type Clock = fn() -> Now;

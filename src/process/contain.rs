@@ -51,7 +51,7 @@ pub fn run(task: Task, mut on_stall: impl FnMut(&[crate::model::task::Survivor])
             Some(Ok(FromWorker::Stalled(survivors))) => on_stall(&survivors),
             Some(Ok(_)) | None => {}
             Some(Err(_)) => {
-                let survivors = sweep::kill_remains(&worker, session, Duration::from_secs(5));
+                let survivors = sweep::kill_leftovers(&worker, session, Duration::from_secs(5));
                 if !survivors.is_empty() {
                     on_stall(&survivors);
                 }

@@ -10,8 +10,8 @@ use super::cgroup;
 use super::identity::{self, Group, Process};
 use super::tree::{self, Descendant, Tree};
 use super::user_program::{self, Found};
-use crate::model::spec::KillMode;
 use crate::model::task::Survivor;
+use crate::model::task_spec::KillMode;
 
 /// CONT lets a stopped process act on its TERM.
 const ASK: &[Signal] = &[Signal::SIGTERM, Signal::SIGCONT];

@@ -23,8 +23,8 @@ use super::{clock, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::launch;
-use crate::model::spec::{KillMode, Leftovers};
 use crate::model::task::{End, Outcome, Phase, Progress, Reply, Report, Step, Stop, Task, Work};
+use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 
 const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
@@ -116,7 +116,7 @@ impl Run {
         let Some(path) = &self.task.log else { return Ok(()) };
         let opened = match &self.task.log_target {
             Some(target) => Output::linked(path.as_path(), target.as_path()),
-            None => Output::piped(path.as_path(), self.task.log_limit),
+            None => Output::piped(path.as_path(), self.task.options.log_limit),
         };
         match opened {
             Ok(output) => self.output = output,
@@ -174,8 +174,10 @@ impl Run {
     }
 
     fn enter(&mut self, phase: Phase) {
-        if [self.outcome.phase, phase].contains(&Phase::Place) {
-            self.deadline = self.task.timeout.filter(|_| phase != Phase::Place).map(|timeout| Instant::now() + timeout);
+        if !phase.counts_towards_time_limit() {
+            self.deadline = None;
+        } else if !self.outcome.phase.counts_towards_time_limit() {
+            self.deadline = self.task.timeout.map(|timeout| Instant::now() + timeout);
         }
         self.outcome.phase = phase;
     }
@@ -198,7 +200,8 @@ impl Run {
         if let Some(gpus) = &report.gpus {
             self.steps.iter_mut().chain(&mut self.cleanups).for_each(|step| launch::reassign_gpus(step, gpus));
         }
-        if let Some(phase) = report.phase.filter(|&phase| phase != Phase::Place && self.cleaning.is_none()) {
+        if let Some(phase) = report.phase.filter(|&phase| phase.counts_towards_time_limit() && self.cleaning.is_none())
+        {
             self.enter(phase);
             self.announce();
         }
@@ -270,12 +273,12 @@ impl Run {
 
     fn warning_due(&self) -> Option<Instant> {
         let deadline = self.deadline.filter(|_| self.ending.is_none() && self.cleaning.is_none())?;
-        deadline.checked_sub(self.task.warn?.before)
+        deadline.checked_sub(self.task.options.warn?.before)
     }
 
     /// A setup gets no warning: it has nothing to save, and would only die of the signal.
     fn warn(&mut self) {
-        let Some(warning) = self.task.warn.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
+        let Some(warning) = self.task.options.warn.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
         let tree = self.tree();
         let is_main = |child: &Descendant| self.main.is_none_or(|main| main == child.pid);
         for child in tree.children(std::process::id() as i32).into_iter().filter(is_main) {
@@ -292,8 +295,7 @@ impl Run {
             let needed_kill = self.ending.take().is_some_and(|ending| ending.needed_kill());
             self.outcome.needed_kill |= needed_kill;
             let Some(cleanup) = self.next_cleanup(needed_kill) else { return Some(self.conclude()) };
-            let limit =
-                if cleanup.phase == Phase::Release { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
+            let limit = if cleanup.phase.must_complete() { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
             (self.cleaning, self.deadline) = (Some(cleanup.clone()), Some(Instant::now() + limit));
             self.pass_output_on();
             let _ = self.spawn(&cleanup, around);
@@ -318,9 +320,9 @@ impl Run {
 
     fn next_cleanup(&mut self, last_was_killed: bool) -> Option<Step> {
         let must_repeat =
-            |last: &mut Step| last_was_killed && last.phase == Phase::Release && last.env.get(FORCED).is_none();
+            |last: &mut Step| last_was_killed && last.phase.must_complete() && last.env.get(FORCED).is_none();
         let mut next = self.cleaning.take_if(must_repeat).or_else(|| self.cleanups.pop_front())?;
-        if next.phase == Phase::Release && self.outcome.needed_kill {
+        if next.phase.must_complete() && self.outcome.needed_kill {
             next.env.set(FORCED, "1");
         }
         Some(next)

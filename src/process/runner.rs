@@ -15,8 +15,8 @@ use super::handlers::Handlers;
 use super::protocol::{self, Recycling};
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::tree::Tree;
-use crate::model::spec::KillMode;
 use crate::model::task::{Call, Reply};
+use crate::model::task_spec::KillMode;
 use crate::model::text::OsText;
 
 #[derive(Serialize, Deserialize)]

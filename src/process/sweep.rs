@@ -19,7 +19,7 @@ const BATCH: usize = 256;
 /// Kills until nothing is found, for at most `patience`. Returns what is left. This blocks.
 ///
 /// `session` must be known to have been the task's a moment ago: a session's id can be reused.
-pub fn kill_remains(worker: &WorkerId, session: Option<i32>, patience: Duration) -> Vec<Survivor> {
+pub fn kill_leftovers(worker: &WorkerId, session: Option<i32>, patience: Duration) -> Vec<Survivor> {
     let give_up = Instant::now() + patience;
     loop {
         worker.cgroup.iter().for_each(|cgroup| drop(cgroup::kill(cgroup)));
@@ -43,17 +43,17 @@ pub fn kill_remains(worker: &WorkerId, session: Option<i32>, patience: Duration)
 }
 
 /// Removes a dead worker's files and cgroup.
-pub fn bury(home: &Home, worker: &WorkerId) {
+pub fn remove_files(home: &Home, worker: &WorkerId) {
     home.remove_worker_files(worker.name);
     worker.cgroup.iter().for_each(|cgroup| cgroup::remove(cgroup));
 }
 
-/// Buries the dead workers that no job needs any more. `is_needed` is asked after the death is seen.
-pub fn bury_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) -> bool) -> std::io::Result<()> {
+/// Removes the files of dead workers that no job needs any more. `is_needed` is asked after the death is seen.
+pub fn remove_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) -> bool) -> std::io::Result<()> {
     for entry in std::fs::read_dir(home.workers())? {
         let Ok(Record { worker, .. }) = Record::read(&entry?.path()) else { continue };
         if (worker.boot != boot || identity::is_gone(worker.process)) && !is_needed(worker.name) {
-            bury(home, &worker);
+            remove_files(home, &worker);
         }
     }
     Ok(())

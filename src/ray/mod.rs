@@ -1,15 +1,19 @@
 //! Ray, which places gang jobs. headlet speaks to it only through the driver beside this file.
 
+pub mod gang;
+mod scheduler;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 
+use self::gang::RayLink;
+pub use self::scheduler::Ray;
 use crate::fit::model::{Cluster, Growth, Machine, gpus_of};
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
-use crate::model::gang::RayLink;
 use crate::model::units::Amount;
 use crate::store::home::{Home, create_private};
 

@@ -24,6 +24,7 @@ use super::port::Port;
 use crate::agent::Agent;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::limits::MESSAGE_BYTES;
+use crate::model::operation::{Channel, Origin};
 use crate::process::sockets::accepted;
 use crate::services::Api;
 use crate::store::home;
@@ -37,12 +38,12 @@ use crate::wire::proto::services_server::ServicesServer;
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 const NAMES: [&str; 5] = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet.v1.Node", "headlet.v1.Services"];
 /// How long open connections have to finish once the agent has stopped.
-const FAREWELL: Duration = Duration::from_millis(200);
+const TIME_TO_FINISH: Duration = Duration::from_millis(200);
 /// How long a connection beyond the limit is kept, to be told so.
 const TIME_TO_HEAR_A_REFUSAL: Duration = Duration::from_secs(2);
 const CALLS_ON_A_CONNECTION: u32 = 10_000;
 
-pub struct Doors {
+pub struct Listeners {
     pub socket: UnixListener,
     pub socket_path: PathBuf,
     pub port: Option<Port>,
@@ -58,7 +59,7 @@ struct Server {
 }
 
 /// Serves until the agent has stopped.
-pub async fn serve(agent: Agent, Doors { socket, socket_path, port, most_connections }: Doors) -> Result<()> {
+pub async fn serve(agent: Agent, Listeners { socket, socket_path, port, most_connections }: Listeners) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
         for name in NAMES {
@@ -80,16 +81,16 @@ pub async fn serve(agent: Agent, Doors { socket, socket_path, port, most_connect
         Server { agent, routes: routes.prepare(), room: Semaphore::new(most_connections).into(), most_connections };
     report(ServingStatus::Serving).await;
     let remote = server.clone();
-    let on_port = futures::future::OptionFuture::from(
-        port.map(|port| port.serve(move |socket, pass| remote.clone().converse(socket, Some(pass)))),
-    );
+    let on_port = futures::future::OptionFuture::from(port.map(|port| {
+        port.serve(move |socket, pass| remote.clone().serve_connection(socket, Channel::Port.into(), Some(pass)))
+    }));
     tokio::select! {
         failed = server.on_socket(socket, socket_path) => failed?,
         Some(failed) = on_port => failed?,
         () = server.agent.actors_stopped() => {}
     }
     report(ServingStatus::NotServing).await;
-    let _ = tokio::time::timeout(FAREWELL, server.room.acquire_many(most_connections as u32)).await;
+    let _ = tokio::time::timeout(TIME_TO_FINISH, server.room.acquire_many(most_connections as u32)).await;
     Ok(())
 }
 
@@ -101,8 +102,9 @@ impl Server {
         loop {
             let callers =
                 accepted(UnixListenerStream::new(tokio::net::UnixListener::from_std(listener).doing("listen")?));
-            let talk = |caller| {
-                tokio::spawn(self.clone().converse(Box::new(caller), None));
+            let talk = |caller: UnixStream| {
+                let origin = Origin { uid: caller.peer_cred().ok().map(|peer| peer.uid()), channel: Channel::Socket };
+                tokio::spawn(self.clone().serve_connection(Box::new(caller), origin, None));
                 ready(())
             };
             let replaced = async {
@@ -120,10 +122,11 @@ impl Server {
         }
     }
 
-    async fn converse(self, socket: Socket, pass: Option<Arc<Pass>>) {
+    async fn serve_connection(self, socket: Socket, origin: Origin, pass: Option<Arc<Pass>>) {
         let place = Arc::clone(&self.room).try_acquire_owned().ok();
         let (has_place, server) = (place.is_some(), self.clone());
-        let call = move |request: http::Request<Incoming>| {
+        let call = move |mut request: http::Request<Incoming>| {
+            request.extensions_mut().insert(origin);
             let refusal = match &pass {
                 Some(pass) if !pass.note(pass.token.is_in(request.headers())) => Some(Error::Unauthenticated),
                 _ if has_place => None,

@@ -1,233 +1,192 @@
-//! Putting an agent together: first whatever can fail, then the actors and their wiring.
+//! The actors and their wiring. Nothing here can fail, or touches the machine.
 
-use std::sync::{Arc, mpsc};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{AsyncContext, Context};
+use actix::{AsyncContext, Context, Recipient};
 use tokio::sync::{Semaphore, broadcast};
 
+use super::Event;
 use super::settings::Settings;
-use super::{AgentBuilder, events, init};
 use crate::actors::callbacks::Callbacks;
-use crate::actors::facade::policy::Reviewer;
-use crate::actors::facade::{Facade, Routes};
-use crate::actors::pool::{ExecutorPool, Launched, Nursery, Recipe};
-use crate::actors::reaper::ReaperKit;
+use crate::actors::facade::policy::{PolicySource, Reviewer};
+use crate::actors::facade::{Core, Facade, FitMachine, Requester};
+use crate::actors::pool::{ExecutorPool, WorkerDied, Workers};
+use crate::actors::reaper::ReaperFactory;
 use crate::actors::requests::Requests;
 use crate::actors::store::Store;
 use crate::actors::supervisor::{self, Supervisor};
 use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
 use crate::actors::watched;
+use crate::agent::info::Info;
 use crate::agent::{Agent, Life, Parts};
-use crate::autostop::{self, Autostop, Saved};
-use crate::model::autostop::Activity;
-use crate::model::error::{Error, Result};
-use crate::model::gang::RayLink;
-use crate::model::info::{Containment, Info, RayCluster};
-use crate::model::lanes::{LaneSize, PoolSize};
+use crate::autostop::model::Activity;
+use crate::autostop::{self, Autostop, SetByJobs};
+use crate::model::caller::Ceiling;
+use crate::model::error::Result;
+use crate::model::lanes::{Lane, PoolSize};
+use crate::model::launch::LaunchExtensions;
 use crate::model::limits;
-use crate::model::operation::OperationName;
-use crate::model::resources::Capacity;
-use crate::model::units::MIB;
-use crate::process::protocol::{Recycling, SpawnerSetup};
-use crate::process::{clock, inheritance, machine};
-use crate::ray;
+use crate::model::operation::Channel;
+use crate::process::clock::Clock;
+use crate::ray::Ray;
+use crate::ray::gang::RayLink;
 use crate::serve::controller::{self, ServiceController};
 use crate::serve::model::Service;
+use crate::serve::mutations::JoinPool;
+use crate::serve::network::Network;
+use crate::snapshot::Snapshots;
 use crate::store::home::Home;
-use crate::store::{Database, Recovered, Setting};
+use crate::store::logs::Changes;
+use crate::store::{Database, Recovered};
+use crate::taskfile::script_variables;
 
 /// How far a reader of events may fall behind.
 const EVENTS_BUFFERED: usize = 4096;
 
-pub struct Materials {
-    builder: AgentBuilder,
-    home: Home,
-    database: Database,
-    recovered: Recovered,
+/// What the last agent left in the database.
+pub struct Stored {
+    jobs: Recovered,
+    autostop: autostop::Saved,
     services: Vec<Service>,
-    autostop: Saved,
-    capacity: Capacity,
-    ray: Option<RayLink>,
-    pool_size: PoolSize,
-    recipe: Recipe,
-    spawner: Launched,
 }
 
-impl Materials {
-    /// The caller holds the state directory's lock.
-    pub fn gather(builder: AgentBuilder, home: Home) -> Result<Self> {
-        let settings = &builder.settings;
-        // Through /proc, this is the running program even after an upgrade has replaced its file.
-        let own_program = || init::was_called().then(|| "/proc/self/exe".into());
-        let program = builder.worker_program.clone().or_else(own_program).ok_or(Error::NotInitialized)?;
-        let database = Database::open(&home)?;
-        let (recovered, autostop) = (database.recover()?, database.get(Setting::Autostop)?.unwrap_or_default());
-        let services = database.services()?;
-        let (capacity, (_, free_memory)) = (settings.capacity(), machine::memory());
-        let ray = settings
-            .ray
-            .as_ref()
-            .map(|address| ray::link(address, settings.ray_python.as_deref(), &home))
-            .transpose()?;
-        let pool_size = pool_size(
-            settings,
-            PoolSize::for_machine(settings.pool_profile.unwrap_or_default(), capacity.cpus, free_memory),
-        )?;
-        let recycling = Recycling {
-            tasks: settings.recycle_after.unwrap_or(10_000) as u64,
-            memory: settings.recycle_memory.unwrap_or(256 * MIB),
-        };
-        let (boot, cgroups) = (machine::boot_id()?, settings.cgroups.unwrap_or(true));
-        let setup =
-            SpawnerSetup { home: home.path().into(), boot, cgroups, open_files: builder.job_open_files, recycling };
-        let recipe = Recipe { program, setup };
-        let spawner = recipe.launch()?;
-        // Requests end with their agent, so these logs belong to none.
-        let _ = std::fs::remove_dir_all(home.request_logs());
-        Ok(Self { builder, home, database, recovered, services, autostop, capacity, ray, pool_size, recipe, spawner })
-    }
-
-    /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
-    pub fn assemble(self, life: Life, [api_url, dashboard_url]: [Option<String>; 2]) -> (Agent, mpsc::Receiver<()>) {
-        let Self {
-            builder,
-            home,
-            database,
-            recovered,
-            services,
-            autostop: saved,
-            capacity,
-            ray,
-            pool_size,
-            recipe,
-            spawner,
-        } = self;
-        let (settings, boot) = (builder.settings, recipe.setup.boot.clone());
-        let identity = Info {
-            pid: std::process::id() as i32,
-            version: env!("CARGO_PKG_VERSION").into(),
-            home: home.path().into(),
-            started_at: clock::wall(),
-            containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },
-            capacity: capacity.clone(),
-            ray: ray.clone().map(|RayLink { address, python, .. }| RayCluster { address, python }),
-            api_url,
-            dashboard_url,
-            notices: database.loss.iter().inspect(|loss| tracing::error!("{loss}")).cloned().collect(),
-            ..Info::default()
-        };
-        let handlers =
-            spawner.handlers.iter().filter(|(name, _)| name.parse::<OperationName>().is_err()).cloned().collect();
-
-        let (store, store_closed) = Store::start(database);
-        let pool_context = Context::<ExecutorPool>::new();
-        let nursery = Nursery::start(recipe, spawner, pool_context.address().recipient());
-        let pool = watched::start_in(pool_context, ExecutorPool::new(pool_size, nursery));
-        let reapers = ReaperKit { pool: pool.clone().recipient(), home: home.clone(), boot: boot.clone() };
-        let requests = watched::start(Requests::new(Box::new(reapers.clone()), home.clone(), pool_size));
-
-        let (autostop_context, view, events) =
-            (Context::<Autostop>::new(), Arc::new(View::default()), broadcast::Sender::new(EVENTS_BUFFERED));
-        let live_services = services.iter().filter(|service| service.is_live()).count();
-        let activity = Activity { jobs: recovered.jobs.len(), services: live_services, ..Activity::default() };
-        let weak_events = events.downgrade();
-        let peers = supervisor::Peers {
-            store: store.clone().recipient(),
-            history: store.clone().recipient(),
-            specs: store.clone().recipient(),
-            requests: requests.clone().recipient(),
-            reapers: Box::new(reapers),
-            ray: ray.clone(),
-            callbacks: watched::start(Callbacks::new(requests.clone().recipient())).recipient(),
-            activity: autostop_context.address().recipient(),
-            view: Arc::clone(&view),
-            events,
-        };
-        let supervisor = watched::start(Supervisor::new(peers, home.clone(), capacity.clone(), recovered));
-        let peers = autostop::Peers {
-            store: store.clone().recipient(),
-            gate: supervisor.clone().recipient(),
-            requests: requests.clone().recipient(),
-        };
-        let autostop = watched::start_in(
-            autostop_context,
-            Autostop::new(peers, saved, boot.clone(), settings.stop_command.clone(), activity),
-        );
-        let peers = controller::Peers {
-            store: store.clone(),
-            supervisor: supervisor.clone(),
-            autostop: autostop.clone().recipient(),
-            view: Arc::clone(&view),
-        };
-        let services = watched::start(ServiceController::new(peers, services));
-
-        let reviewer =
-            builder.policy.map(Reviewer::Embedded).or_else(|| settings.policy.clone().map(Reviewer::Program));
-        let facade = watched::start(Facade::new(Routes {
-            submit: supervisor.clone().recipient(),
-            cancel: supervisor.clone().recipient(),
-            adjust: supervisor.clone().recipient(),
-            requests: requests.clone().recipient(),
-            autostop: autostop.clone().recipient(),
-            services: services.clone().recipient(),
-            history: store.clone().recipient(),
-            members: store.clone().recipient(),
-            specs: store.clone().recipient(),
-            keys: store.clone().recipient(),
-            view: Arc::clone(&view),
-            home: home.clone(),
-            capacity,
-            ceiling: inheritance::ceiling(),
-            kill_mode: settings.kill_mode.unwrap_or_default(),
-            ray,
-            survey: Default::default(),
-            handlers,
-            reviewer: reviewer.map(|reviewer| (reviewer, settings.policy_timeout.unwrap_or(Duration::from_secs(10)))),
-        }));
-
-        let ticker_context = Context::<Ticker>::new();
-        let (ticker, changes) = (ticker_context.address(), Default::default());
-        let parts = Parts {
-            facade,
-            supervisor,
-            store,
-            pool,
-            requests,
-            ticker,
-            autostop,
-            services,
-            view,
-            events: weak_events,
-            home,
-            boot,
-            identity,
-            changes,
-            followers: Semaphore::new(settings.max_followers.unwrap_or(limits::FOLLOWERS)).into(),
-            life,
-        };
-        let agent = Agent(Arc::new(parts));
-        let periodic =
-            events::built_in(&settings).into_iter().chain(builder.events).map(|event| event.bound_to(&agent));
-        watched::start_in(ticker_context, Ticker::new(periodic.collect()));
-        (agent, store_closed)
+impl Stored {
+    pub fn read(database: &Database) -> Result<Self> {
+        let autostop = database.get(autostop::SETTING)?.unwrap_or_default();
+        Ok(Self { jobs: database.recover()?, autostop, services: database.named_records()? })
     }
 }
 
-fn pool_size(settings: &Settings, detected: PoolSize) -> Result<PoolSize> {
-    let lane = |name: &str, detected: LaneSize, guaranteed: Option<usize>, burst: Option<usize>| {
-        let (guaranteed, burst) = (guaranteed.unwrap_or(detected.guaranteed), burst.unwrap_or(detected.burst));
-        match (guaranteed, burst) {
-            (0, 0) => Err(Error::invalid(format_args!(
-                "the {name} lane has no workers; raise {name}_workers or {name}_burst"
-            ))),
-            _ => Ok(LaneSize { guaranteed, burst, queue: settings.lane_queue.unwrap_or(detected.queue) }),
-        }
+/// All that an agent knows when it starts.
+pub struct Configuration {
+    pub settings: Settings,
+    pub policy: Option<PolicySource>,
+    pub events: Vec<Event>,
+    pub home: Home,
+    pub boot: String,
+    /// The parts of `info` that never change.
+    pub identity: Info,
+    pub ceiling: Ceiling,
+    pub pool_size: PoolSize,
+    pub handlers: BTreeMap<String, Lane>,
+    pub ray: Option<RayLink>,
+    pub stored: Stored,
+}
+
+/// The actors' only ways out. A simulation replaces each.
+pub struct Outside<W> {
+    pub store: Store,
+    /// Starts the [`Workers`], given whom to tell of their deaths.
+    pub workers: W,
+    pub network: Rc<dyn Network>,
+    pub clock: Clock,
+}
+
+/// Starts the actors on the current `System`.
+pub fn assemble(
+    configuration: Configuration,
+    outside: Outside<impl FnOnce(Recipient<WorkerDied>) -> Rc<dyn Workers>>,
+    life: Life,
+) -> Agent {
+    let Configuration { settings, home, boot, identity, pool_size, stored, .. } = configuration;
+    let Outside { store, workers, network, clock } = outside;
+    // These are told of by actors that must exist before they do.
+    let pool_context = Context::<ExecutorPool>::new();
+    let autostop_context = Context::<Autostop>::new();
+    let services_context = Context::<ServiceController>::new();
+    let ticker_context = Context::<Ticker>::new();
+    let (autostop, services) = (autostop_context.address(), services_context.address());
+
+    let workers = workers(pool_context.address().recipient());
+    let pool = watched::start_in(pool_context, ExecutorPool::new(pool_size, Rc::clone(&workers)));
+    let reapers = ReaperFactory { pool: pool.clone().recipient(), workers, clock };
+    let requests = watched::start(Requests::new(Box::new(reapers.clone()), home.clone(), pool_size, clock));
+
+    let live_services = stored.services.iter().filter(|service| service.is_live()).count();
+    let activity = Activity { jobs: stored.jobs.jobs.len(), services: live_services, ..Activity::default() };
+    let ray = Arc::new(Ray::new(configuration.ray));
+    let view = Arc::new(View::default());
+    let events = broadcast::Sender::new(EVENTS_BUFFERED);
+    let weak_events = events.downgrade();
+    let peers = supervisor::Peers {
+        store: store.clone(),
+        requests: requests.clone().recipient(),
+        reapers: Box::new(reapers),
+        callbacks: watched::start(Callbacks::new(requests.clone().recipient())).recipient(),
+        controllers: vec![autostop.clone().recipient(), services.clone().recipient()],
+        extensions: LaunchExtensions { cluster: ray.clone(), variables: script_variables },
+        clock,
+        view: Arc::clone(&view),
+        events,
     };
-    Ok(PoolSize {
-        long: lane("long", detected.long, settings.long_workers, settings.long_burst)?,
-        short: lane("short", detected.short, settings.short_workers, settings.short_burst)?,
-        ..detected
-    })
+    let supervisor = watched::start(Supervisor::new(peers, home.clone(), identity.capacity.clone(), stored.jobs));
+
+    let core = Core {
+        supervisor: supervisor.clone(),
+        requests: requests.clone().recipient(),
+        store: store.clone(),
+        home: home.clone(),
+        clock,
+        capacity: identity.capacity.clone(),
+        ceiling: configuration.ceiling,
+        kill_mode: settings.kill_mode.unwrap_or_default(),
+        handlers: configuration.handlers,
+        extensions: vec![
+            Arc::new(SetByJobs(autostop.clone().recipient())),
+            Arc::new(JoinPool(services.clone().recipient())),
+            Arc::new(FitMachine),
+            ray,
+            Arc::new(Snapshots { keeper: services.clone().recipient() }),
+        ],
+    };
+    let patience = settings.policy_timeout.unwrap_or(Duration::from_secs(10));
+    let reviewer = configuration.policy.map(|policy| Reviewer::new(policy, patience, requests.clone().recipient()));
+    let facade = watched::start(Facade::new(core, reviewer));
+
+    let peers = autostop::Peers {
+        commits: supervisor.clone().recipient(),
+        gate: supervisor.clone().recipient(),
+        requests: requests.clone().recipient(),
+        clock,
+    };
+    watched::start_in(
+        autostop_context,
+        Autostop::new(peers, stored.autostop, boot.clone(), settings.stop_command, activity),
+    );
+    let peers = controller::Peers {
+        facade: Requester { facade: facade.clone(), origin: Channel::Agent.into() },
+        commits: supervisor.clone().recipient(),
+        store: store.clone(),
+        autostop: autostop.clone().recipient(),
+        network,
+        clock,
+    };
+    watched::start_in(services_context, ServiceController::new(peers, stored.services));
+
+    let parts = Parts {
+        facade,
+        supervisor,
+        store,
+        pool,
+        requests,
+        ticker: ticker_context.address(),
+        autostop,
+        services,
+        view,
+        events: weak_events,
+        home,
+        boot,
+        identity,
+        changes: Changes::default(),
+        followers: Semaphore::new(settings.max_followers.unwrap_or(limits::FOLLOWERS)).into(),
+        life,
+    };
+    let agent = Agent { parts: Arc::new(parts), origin: Channel::Library.into() };
+    let periodic = configuration.events.into_iter().map(|event| event.bound_to(&agent));
+    watched::start_in(ticker_context, Ticker::new(periodic.collect()));
+    agent
 }

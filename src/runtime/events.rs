@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::settings::Settings;
 use crate::actors::requests::NewRequest;
-use crate::actors::supervisor::Adjust;
+use crate::actors::supervisor::{Commit, Upkeep};
 use crate::actors::ticker::{Action, Periodic};
 use crate::agent::Agent;
 use crate::autostop::AutostopOrder;
@@ -14,7 +14,7 @@ use crate::model::calls::Prune;
 use crate::model::error::{Doing, Result};
 use crate::model::lanes::Lane;
 use crate::model::launch;
-use crate::model::operation::OperationName;
+use crate::model::operation::{Channel, OperationName};
 use crate::process::sweep;
 
 type Body = Arc<dyn Fn(&Agent) -> Result<(), String> + Send + Sync>;
@@ -61,7 +61,7 @@ impl std::fmt::Debug for Event {
 }
 
 fn body<E: Display>(run: impl AsyncFn(&Agent) -> Result<(), E> + Send + Sync + 'static) -> Body {
-    Arc::new(move |agent| agent.0.life.edge.block_on(run(agent)).map_err(|error| error.to_string()))
+    Arc::new(move |agent| agent.parts.life.edge.block_on(run(agent)).map_err(|error| error.to_string()))
 }
 
 pub(super) fn built_in(settings: &Settings) -> Vec<Event> {
@@ -72,23 +72,24 @@ pub(super) fn built_in(settings: &Settings) -> Vec<Event> {
     vec![
         // Autostop keeps its own timer. This only makes it notice a resume while it has none due.
         Event::every(5 * MINUTE, "autostop", async |agent| -> Result<()> {
-            agent.0.autostop.do_send(AutostopOrder::Reconsider);
+            agent.parts.autostop.do_send(AutostopOrder::Reconsider);
             Ok(())
         }),
         Event::every(5 * MINUTE, "sweep", reconcile).on_start(reconcile),
         Event::every(older_than.clamp(Duration::from_secs(1), 60 * MINUTE), "retention", async move |agent| {
-            agent.prune(Prune { older_than, snapshots: false }).await.map(drop)
+            agent.on_behalf_of(Channel::Agent.into()).prune(Prune { older_than, snapshots: false }).await.map(drop)
         }),
         Event::every(heartbeat_interval, "heartbeat", async move |agent| heartbeat(agent, command.as_deref()).await),
     ]
 }
 
 async fn reconcile(agent: &Agent) -> Result<()> {
-    let parts = &agent.0;
+    let parts = &agent.parts;
     // While the store cannot be written, dead workers' records may hold the only copy of outcomes.
-    crate::actors::ask(&parts.supervisor, |reply| Adjust::Flush { reply }).await?;
-    parts.supervisor.do_send(Adjust::Reconcile);
-    sweep::bury_forgotten(&parts.home, &parts.boot, |worker| parts.view.names_worker(worker)).doing("list the workers")
+    crate::actors::ask(&parts.supervisor, Commit::all).await?;
+    parts.supervisor.do_send(Upkeep::CheckWorkers);
+    sweep::remove_forgotten(&parts.home, &parts.boot, |worker| parts.view.names_worker(worker))
+        .doing("list the workers")
 }
 
 async fn heartbeat(agent: &Agent, command: Option<&str>) -> Result<()> {
@@ -99,5 +100,5 @@ async fn heartbeat(agent: &Agent, command: Option<&str>) -> Result<()> {
     let mut env = crate::process::machine::environment();
     env.set("HEADLET_HEARTBEAT", serde_json::to_string(&info).doing("encode the heartbeat")?);
     let request = NewRequest::built_in(operation, Lane::Short, launch::script(command.into(), "/".into(), env));
-    request.within(Duration::from_secs(60)).run(&agent.request_desk()).await.map(drop)
+    request.within(Duration::from_secs(60)).run(&agent.request_queue()).await.map(drop)
 }

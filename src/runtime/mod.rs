@@ -1,11 +1,12 @@
 //! Putting an agent together, and its threads and listeners. Only this module knows every part.
 
 mod api;
-mod assembly;
+pub mod assembly;
 mod builder;
 mod events;
 mod init;
 mod port;
+mod prepare;
 pub mod settings;
 mod threads;
 

@@ -48,7 +48,7 @@ impl Port {
 
     pub async fn serve<F: Future<Output = ()> + Send>(
         self,
-        converse: impl Fn(Socket, Arc<Pass>) -> F + Clone + Send + 'static,
+        serve_connection: impl Fn(Socket, Arc<Pass>) -> F + Clone + Send + 'static,
     ) -> Result<()> {
         let Self { listener, tls, token, .. } = self;
         let listener = tokio::net::TcpListener::from_std(listener).doing("listen")?;
@@ -56,7 +56,7 @@ impl Port {
             (pin!(accepted(TcpListenerStream::new(listener))), Arc::new(Semaphore::new(limits::PORT_CONNECTIONS)));
         while let Some(caller) = callers.next().await {
             let Ok(place) = Arc::clone(&room).try_acquire_owned() else { continue };
-            let (tls, converse) = (tls.clone(), converse.clone());
+            let (tls, serve_connection) = (tls.clone(), serve_connection.clone());
             let pass =
                 Arc::new(Pass { token: token.clone(), is_secure: tls.is_some(), was_shown: AtomicBool::new(false) });
             let shown = Arc::clone(&pass);
@@ -66,7 +66,7 @@ impl Port {
                     Some(tls) => tls.accept(caller).await?,
                     None => Box::new(caller),
                 };
-                converse(socket, shown).await;
+                serve_connection(socket, shown).await;
                 Ok::<_, std::io::Error>(())
             };
             tokio::spawn(async move {

@@ -11,7 +11,7 @@ use crate::model::ParseError;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::lanes::Profile;
 use crate::model::resources::{Capacity, Gpu, parse_gpu_setting};
-use crate::model::spec::KillMode;
+use crate::model::task_spec::KillMode;
 use crate::model::text::nearest;
 use crate::model::text_file::{self, Problem};
 use crate::model::time::parse_duration;

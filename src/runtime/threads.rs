@@ -10,13 +10,13 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::AgentBuilder;
-use super::api::{self, Doors};
-use super::assembly::Materials;
+use super::api::{self, Listeners};
 use super::port::Port;
+use super::prepare::Prepared;
 use super::settings::Settings;
-use crate::actors::facade::Command;
+use crate::actors::facade::Drain;
 use crate::actors::requests::RequestOrder;
-use crate::actors::supervisor::Adjust;
+use crate::actors::supervisor::{Commit, Upkeep};
 use crate::actors::{ask, watched};
 use crate::agent::{Agent, Life};
 use crate::model::error::{Doing, Error, Result};
@@ -31,15 +31,15 @@ const LAST_COMMIT_WITHIN: Duration = Duration::from_secs(1);
 
 pub fn start(builder: AgentBuilder) -> Result<Agent> {
     let (started, result) = mpsc::channel();
-    let live = move || {
+    let thread = move || {
         let (ended, watching) = watch::channel(None);
-        let result = live(builder, watching, &started);
+        let result = run(builder, watching, &started);
         if let Err(error) = &result {
             let _ = started.send(Err(error.clone()));
         }
         ended.send_replace(Some(result));
     };
-    std::thread::Builder::new().name("headlet-actors".into()).spawn(live).doing("start a thread")?;
+    std::thread::Builder::new().name("headlet-actors".into()).spawn(thread).doing("start a thread")?;
     result.recv().unwrap_or_else(|_| Err(Error::stopped()))
 }
 
@@ -66,7 +66,7 @@ fn open_ports(settings: &Settings, home: &Home) -> Result<(Option<Port>, Option<
     Ok((api, settings.http.map(|address| open(address, b"http/1.1", home.path().join("dashboard.token"))).transpose()?))
 }
 
-fn live(
+fn run(
     builder: AgentBuilder,
     ended: watch::Receiver<Option<Result<()>>>,
     started: &mpsc::Sender<Result<Agent>>,
@@ -75,14 +75,13 @@ fn live(
     home.create()?;
     let _lock = home.lock()?;
     let (port, dashboard) = open_ports(&builder.settings, &home)?;
-    let urls = [
-        port.as_ref().map(|port| port.url.clone()),
-        dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal())),
-    ];
     let most_connections = builder.settings.max_connections.unwrap_or(limits::CONNECTIONS);
-    let materials = Materials::gather(builder, home.clone())?;
+    let mut prepared = Prepared::new(builder, home.clone())?;
+    let identity = &mut prepared.configuration.identity;
+    identity.api_url = port.as_ref().map(|port| port.url.clone());
+    identity.dashboard_url = dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal()));
     let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
-    let doors = Doors { socket, socket_path: home.socket(), port, most_connections };
+    let listeners = Listeners { socket, socket_path: home.socket(), port, most_connections };
     let (actors, edge) = (runtime()?, runtime()?);
     let life = Life {
         edge: edge.handle().clone(),
@@ -93,29 +92,29 @@ fn live(
 
     let system = System::with_tokio_rt(|| actors);
     let (agent, store_closed) = system.block_on(async {
-        let (agent, store_closed) = materials.assemble(life.clone(), urls);
+        let (agent, store_closed) = prepared.start(life.clone());
         // Once this is answered, the view holds every job that was recovered.
-        let _ = ask(&agent.0.supervisor, |reply| Adjust::Flush { reply }).await;
+        let _ = ask(&agent.parts.supervisor, Commit::all).await;
         watched::spawn("shutdown", shut_down_when_asked(agent.clone()));
         (agent, store_closed)
     });
     #[cfg(feature = "dashboard")]
     if let Some(port) = dashboard {
-        use crate::services::dashboard::{converse, routes};
+        use crate::services::dashboard::{routes, serve_connection};
         let routes = routes(agent.clone());
-        let serving = port.serve(move |socket, pass| converse(socket, pass, routes.clone()));
+        let serving = port.serve(move |socket, pass| serve_connection(socket, pass, routes.clone()));
         agent.spawn_controller(async { serving.await.unwrap_or_else(|error| tracing::error!(%error)) });
     }
     let served = agent.clone();
     let serve = move || {
         // An agent that cannot be reached must not stay half alive, whether by error or by panic.
-        let _stop = served.0.life.shutdown_asked.clone().drop_guard();
-        let result = edge.block_on(api::serve(served, doors));
+        let _stop = served.parts.life.shutdown_asked.clone().drop_guard();
+        let result = edge.block_on(api::serve(served, listeners));
         edge.shutdown_background();
         result
     };
     let edge_thread = std::thread::Builder::new().name("headlet-edge".into()).spawn(serve).doing("start a thread")?;
-    tracing::info!(home = %home.path().display(), capacity = %agent.0.identity.capacity, "the agent is running");
+    tracing::info!(home = %home.path().display(), capacity = %agent.parts.identity.capacity, "the agent is running");
     let _ = started.send(Ok(agent));
 
     let (actors, stop) = system.into_parts();
@@ -137,11 +136,12 @@ fn live(
 }
 
 async fn shut_down_when_asked(agent: Agent) {
-    let parts = &agent.0;
+    let parts = &agent.parts;
     parts.life.shutdown_asked.cancelled().await;
-    let operations = ask(&parts.facade, |reply| Command::Drain { reply });
+    let operations = ask(&parts.facade, Drain);
     let requests = ask(&parts.requests, |reply| RequestOrder::Drain { reply });
     let _ = timeout(REQUESTS_END_WITHIN, futures::future::join(operations, requests)).await;
-    let _ = timeout(LAST_COMMIT_WITHIN, ask(&parts.supervisor, |reply| Adjust::Drain { reply })).await;
+    parts.supervisor.do_send(Upkeep::StopStarting);
+    let _ = timeout(LAST_COMMIT_WITHIN, ask(&parts.supervisor, Commit::all)).await;
     System::current().stop();
 }

@@ -3,3 +3,5 @@
 pub mod balancer;
 pub mod controller;
 pub mod model;
+pub mod mutations;
+pub mod network;

@@ -12,6 +12,7 @@ use tonic::Response;
 
 use crate::agent::Agent;
 use crate::model::error::Result;
+use crate::model::operation::{Channel, Origin};
 use crate::wire::{Answer, Streamed, Wire};
 
 /// Implements each gRPC service.
@@ -19,9 +20,10 @@ use crate::wire::{Answer, Streamed, Wire};
 pub struct Api(pub Agent);
 
 impl Api {
-    /// The agent, and what it is asked.
+    /// A handle that acts for the caller, whose origin the listener has attached, and what is asked.
     fn open<P>(&self, request: tonic::Request<P>) -> (Agent, P) {
-        (self.0.clone(), request.into_inner())
+        let origin = request.extensions().get::<Origin>().copied().unwrap_or(Channel::Port.into());
+        (self.0.on_behalf_of(origin), request.into_inner())
     }
 }
 

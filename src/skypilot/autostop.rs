@@ -1,4 +1,4 @@
-//! SkyPilot's autostop: lends the agent the rule in `skylet_config.db`, whoever wrote it there, and
+//! SkyPilot's autostop: has the agent follow the rule in `skylet_config.db`, whoever wrote it there, and
 //! stops the machine in SkyPilot's way when the agent says that the time is up.
 
 use std::io::Write;
@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::files::{AutostopConfig, controller, open_shared};
 use super::node::{Node, boot_time};
 use super::{RETRY_AFTER, Skylet};
-use crate::autostop::{AutostopOrder, Loan, ToLender, teardown};
+use crate::autostop::{ToOwner, teardown};
 use crate::model::autostop::{Hook, HookEvent, WaitFor};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::shell_word;
@@ -33,27 +33,28 @@ pub(super) async fn run(skylet: Skylet) {
     while skylet.bridge.catch_up().await.is_err() {
         tokio::time::sleep(RETRY_AFTER).await;
     }
-    let ((lender, mut calls), mut lent, mut was_stopping) = (mpsc::unbounded_channel(), Ok((None, Vec::new())), false);
+    let ((owner, mut calls), mut followed, mut was_stopping) =
+        (mpsc::unbounded_channel(), Ok((None, Vec::new())), false);
     loop {
         let stored = skylet.blocking(|skylet| skylet.config.autostop()).await;
         let config = stored.clone().ok().and_then(|(config, _)| config);
         // The entry point itself restarts the idle clock, which must not start another stop.
-        let only_the_clock = lent.as_ref().is_ok_and(|(lent, _)| *lent == config);
-        if stored != lent && !(std::mem::take(&mut was_stopping) && only_the_clock) {
+        let only_the_clock = followed.as_ref().is_ok_and(|(followed, _)| *followed == config);
+        if stored != followed && !(std::mem::take(&mut was_stopping) && only_the_clock) {
             stored.as_ref().err().inspect(|error| tracing::error!(%error, "SkyPilot's autostop is off"));
             let rule = config.as_ref().zip(boot_time().ok()).and_then(|(config, boot)| config.rule(boot));
-            skylet.agent.order_autostop(AutostopOrder::Borrow(rule.map(|rule| Loan { rule, lender: lender.clone() })));
+            skylet.agent.delegate_autostop(rule, owner.clone());
         }
-        (lent, was_stopping) = (stored, false);
+        (followed, was_stopping) = (stored, false);
         tokio::select! {
             () = folder.changed() => {}
-            () = tokio::time::sleep(RETRY_AFTER), if lent.is_err() => {}
+            () = tokio::time::sleep(RETRY_AFTER), if followed.is_err() => {}
             Some(call) = calls.recv() => match (call, config) {
-                (ToLender::Stop(reply), Some(config)) => {
+                (ToOwner::Stop(reply), Some(config)) => {
                     was_stopping = true;
                     let _ = reply.send(stop(&skylet, config).await);
                 }
-                (ToLender::Overruled, Some(config)) => {
+                (ToOwner::Overruled, Some(config)) => {
                     let off = AutostopConfig { idle_minutes: -1, ..config };
                     let written = skylet.blocking(move |skylet| skylet.config.set_autostop(&off, None)).await;
                     written.err().inspect(|error| tracing::error!(%error, "SkyPilot's autostop is still set"));
@@ -77,7 +78,7 @@ async fn stop(skylet: &Skylet, config: AutostopConfig) -> Result<()> {
     };
     skylet.blocking(begin).await?;
     run_hooks(skylet, event).await;
-    teardown::run_stop_command(&skylet.agent.request_desk(), stop_command(&skylet.node), event).await
+    teardown::run_stop_command(&skylet.agent.request_queue(), stop_command(&skylet.node), event).await
 }
 
 /// Runs SkyPilot's preemption hooks and the agent's own, unless a stop has run them.
@@ -89,7 +90,7 @@ pub async fn preempted(skylet: &Skylet) {
 /// A failure here must not keep the machine up.
 async fn run_hooks(skylet: &Skylet, event: HookEvent) {
     match skylet.blocking(move |skylet| claim_hooks(skylet, event)).await {
-        Ok(hooks) => teardown::run_hooks(&skylet.agent.request_desk(), hooks, event).await,
+        Ok(hooks) => teardown::run_hooks(&skylet.agent.request_queue(), hooks, event).await,
         Err(error) => tracing::warn!(%error, "SkyPilot's hooks were not run"),
     }
 }

@@ -20,13 +20,13 @@ use super::node::{boot_time, now};
 use super::processes::Driver;
 use super::{RETRY_AFTER, Skylet};
 use crate::actors::{Reply, ask};
-use crate::autostop::AutostopOrder;
 use crate::model::calls::{Filter, Listing};
+use crate::model::controller::ControllerOptions;
 use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobState};
-use crate::model::spec::{JobSpec, KillMode};
-use crate::model::steering::Steering;
+use crate::model::spec::JobSpec;
+use crate::model::task_spec::KillMode;
 use crate::model::text::{shell_word, shorten};
 
 /// On a native job: the id of the SkyPilot job that it keeps.
@@ -166,7 +166,7 @@ impl Crossing {
             kept: ids(|case| matches!(case.keeper, Keeper::Running | Keeper::Cancelling)).collect(),
         };
         let unkept = ids(|case| !case.job.status.is_final() && !is_live(case.keeper)).count();
-        self.skylet.agent.order_autostop(AutostopOrder::OtherJobs(unkept));
+        self.skylet.agent.count_other_jobs(unkept);
         let live: BTreeSet<i64> = ids(|case| !case.job.status.is_final() || is_live(case.keeper)).collect();
         self.keepers.retain(|id, _| live.contains(id));
         self.released.retain(|id| live.contains(id));
@@ -244,11 +244,11 @@ impl Crossing {
         spec = spec.grace(*grace + KEEPERS_MARGIN);
         spec = spec.each_task(|task| (task.kill_mode, task.cleanup) = (KillMode::Group, Some(cleanup.as_str().into())));
         spec.labels.insert(LABEL.into(), id);
-        spec.steering = Steering {
+        spec.controller = ControllerOptions {
             hold: held.then(|| "waiting for an earlier SkyPilot job to get its resources".into()),
             log: Some(log.clone().into()),
             guest_mark: Some(DRIVER_MARK.into()),
-            ..Steering::default()
+            ..ControllerOptions::default()
         };
         let native = match self.skylet.agent.submit(spec).await {
             Err(refusal @ (Error::Rejected { .. } | Error::Invalid { .. })) => {

@@ -34,6 +34,7 @@ use self::node::Node;
 pub use self::processes::JOB_VARIABLE;
 use crate::agent::Agent;
 use crate::model::error::Result;
+use crate::model::operation::Channel;
 
 /// After a failure that may pass, such as a full disk.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -58,7 +59,13 @@ impl Skylet {
     ) -> Result<(Self, mpsc::Receiver<String>)> {
         let (jobs, config) = (JobsDb::create(&node)?, ConfigDb::create(&node)?);
         let (bridge, inbox) = bridge::Bridge::new();
-        let skylet = Self { agent: agent.clone(), node: node.into(), jobs: jobs.into(), config: config.into(), bridge };
+        let skylet = Self {
+            agent: agent.on_behalf_of(Channel::Adapter.into()),
+            node: node.into(),
+            jobs: jobs.into(),
+            config: config.into(),
+            bridge,
+        };
         let (hand_back, handed_back) = mpsc::channel(1);
         skylet.node.clear_teardown_claim();
         agent.spawn_controller(bridge::run(skylet.clone(), inbox, keeper, hand_back));

@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
 use super::Snapshot;
-use crate::model::spec::{JobSpec, Mount, TaskSpec, Workdir};
+use crate::model::spec::JobSpec;
+use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 
 /// The job as it runs from copies under `root`, and those copies. `None` if it needs none.
 ///
 /// Tasks that name the same workdir share one copy, so that they see each other's outputs.
 pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
-    if spec.tasks.iter().all(|task| task.workdir.is_none() && task.mounts.is_empty()) {
+    if !super::has_files(spec) {
         return None;
     }
     let mut spec = spec.clone();

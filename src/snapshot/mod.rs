@@ -3,6 +3,7 @@
 //! [`plan`] decides what goes where, and [`take`] does the copying. Both block.
 
 mod copy;
+mod extension;
 mod git;
 mod ignore;
 mod layout;
@@ -20,6 +21,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use self::copy::Copier;
+pub use self::extension::{ListSnapshots, Snapshots, copy_files, discard, has_files};
 #[cfg(feature = "cli")]
 pub use self::git::credentials;
 pub use self::layout::plan;
@@ -27,7 +29,7 @@ pub use self::layout::plan;
 pub use self::pattern::Pattern;
 use self::progress::Progress;
 use crate::model::error::{Doing, Error, Result};
-use crate::model::spec::Workdir;
+use crate::model::task_spec::Workdir;
 use crate::model::text::OsText;
 
 /// The copies that one job needs.

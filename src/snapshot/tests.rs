@@ -4,7 +4,8 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use super::*;
-use crate::model::spec::{JobSpec, Mount, TaskSpec};
+use crate::model::spec::JobSpec;
+use crate::model::task_spec::{Mount, TaskSpec};
 
 fn task(workdir: Option<&Path>, mounts: &[(&str, &Path)]) -> TaskSpec {
     TaskSpec {

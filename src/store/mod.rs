@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 use self::home::Home;
 pub use self::read::Recovered;
 use self::tally::{Tally, TallyFile};
-pub use self::write::{Batch, Duplicates};
+pub use self::write::{Batch, Duplicates, RecordKey};
 use crate::model::error::{Doing, Result};
 
 /// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
@@ -29,26 +29,16 @@ const RESERVE_BYTES: usize = 256 * 1024;
 /// How long a commit waits for an outside writer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
-/// What the agent keeps besides jobs.
-#[derive(Debug, Clone, Copy)]
-pub enum Setting {
-    Paused,
-    Autostop,
-    /// Outlives the job that had it, so that no id is reused after a prune.
-    HighestPrunedId,
-    /// How many batches have been committed.
-    Commits,
-}
+/// The name of one value that the agent keeps besides jobs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Setting(pub &'static str);
 
 impl Setting {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Paused => "paused",
-            Self::Commits => "commits",
-            Self::Autostop => "autostop",
-            Self::HighestPrunedId => "highest_pruned_id",
-        }
-    }
+    pub const PAUSED: Self = Self("paused");
+    /// Outlives the job that had it, so that no id is reused after a prune.
+    const HIGHEST_PRUNED_ID: Self = Self("highest_pruned_id");
+    /// How many batches have been committed.
+    const COMMITS: Self = Self("commits");
 }
 
 pub struct Database {
@@ -84,31 +74,43 @@ impl Database {
         let tally_file = TallyFile::open(&home.path().join("commits"));
         let tally = tally_file.read().unwrap_or_default();
         let stored =
-            if version == 0 { 0 } else { read::setting(&connection, Setting::Commits).doing(&action)?.unwrap_or(0) };
+            if version == 0 { 0 } else { read::setting(&connection, Setting::COMMITS).doing(&action)?.unwrap_or(0) };
         let loss = (stored < tally.commits).then(|| keep_evidence(home, tally.commits - stored)).transpose()?;
         connection.set_db_config(no_checkpoint, false).doing(&action)?;
         let settings = "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA secure_delete = on;
                         PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
-        connection.set_prepared_statement_cache_capacity(32);
         let tally = Tally { commits: stored.max(tally.commits), ..tally };
-        let mut database = Self {
+        let mut database = Self { tally, loss, ..Self::over(connection, home, tally_file) };
+        if database.loss.is_some() {
+            let highest = encode(&tally.last_id.0.max(database.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
+            let highest = highest.doing(&action)?;
+            let save = |connection: &Connection| write::save_setting(connection, Setting::HIGHEST_PRUNED_ID, &highest);
+            database.transact(save).doing(database.action("write"))?;
+        }
+        database.take_reserve();
+        Ok(database)
+    }
+
+    /// One that has no files, for simulations.
+    pub fn in_memory(home: &Home) -> Result<Self> {
+        let mut connection = Connection::open_in_memory().doing("open a database")?;
+        schema::migrate(&mut connection, 0).doing("open a database")?;
+        Ok(Self { has_reserve: true, ..Self::over(connection, home, TallyFile::default()) })
+    }
+
+    fn over(connection: Connection, home: &Home, tally_file: TallyFile) -> Self {
+        connection.set_prepared_statement_cache_capacity(32);
+        let tally = Tally::default();
+        Self {
             connection,
             home: home.clone(),
             has_reserve: false,
             log_holds_secrets: false,
             tally,
             tally_file,
-            loss,
-        };
-        if database.loss.is_some() {
-            database.set(
-                Setting::HighestPrunedId,
-                &tally.last_id.0.max(database.get(Setting::HighestPrunedId)?.unwrap_or(0)),
-            )?;
+            loss: None,
         }
-        database.take_reserve();
-        Ok(database)
     }
 
     fn reserve(&self) -> PathBuf {

@@ -27,7 +27,7 @@ impl Database {
     }
 
     pub fn forget(&mut self, jobs: &[JobId]) -> Result<()> {
-        let highest = jobs.iter().map(|id| id.0).max().max(self.get(Setting::HighestPrunedId)?);
+        let highest = jobs.iter().map(|id| id.0).max().max(self.get(Setting::HIGHEST_PRUNED_ID)?);
         let forgotten = self.transact(|connection| {
             for sql in
                 ["DELETE FROM jobs WHERE id = ?", "DELETE FROM members WHERE id = ?", "DELETE FROM specs WHERE id = ?"]
@@ -35,7 +35,7 @@ impl Database {
                 let mut delete = connection.prepare_cached(sql)?;
                 jobs.iter().try_for_each(|id| delete.execute([id.0]).map(drop))?;
             }
-            save_setting(connection, Setting::HighestPrunedId, &highest.unwrap_or(0))
+            save_setting(connection, Setting::HIGHEST_PRUNED_ID, &super::encode(&highest.unwrap_or(0))?)
         });
         forgotten.doing(self.action("write"))
     }
@@ -50,8 +50,6 @@ impl Database {
             let mut query = self.connection.prepare("SELECT snapshot FROM specs WHERE snapshot IS NOT NULL")?;
             query.query_map([], |row| row.get(0).map(OsText::from_bytes))?.collect::<rusqlite::Result<_>>()
         };
-        let mut used: HashSet<OsText> = read().doing(self.action("read"))?;
-        used.extend(self.services()?.iter().flat_map(|service| service.snapshots().cloned()));
-        Ok(used)
+        read().doing(self.action("read"))
     }
 }

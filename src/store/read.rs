@@ -12,7 +12,6 @@ use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
-use crate::serve::model::Service;
 
 /// What a new agent starts from.
 #[derive(Debug, Default)]
@@ -41,7 +40,7 @@ pub(super) fn condition(filter: Filter) -> &'static str {
 pub(super) fn setting<T: DeserializeOwned>(connection: &Connection, setting: Setting) -> rusqlite::Result<Option<T>> {
     connection
         .prepare_cached("SELECT value FROM settings WHERE name = ?")?
-        .query_row([setting.name()], |row| decode(row, 0))
+        .query_row([setting.0], |row| decode(row, 0))
         .optional()
 }
 
@@ -52,17 +51,17 @@ impl Database {
             _ => self.member_rows(whole.job.id, 0, u32::MAX).map(|members| (whole, members)),
         };
         let jobs = self
-            .rows(Filter::Unfinished, JobId(0), u32::MAX as usize)?
+            .column("row", Filter::Unfinished, JobId(0), u32::MAX as usize)?
             .into_iter()
             .map(with_members)
             .collect::<Result<_>>()?;
         let highest: Option<u64> =
             self.connection.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0)).doing(self.action("read"))?;
-        let last_id = JobId(highest.max(self.get(Setting::HighestPrunedId)?).unwrap_or(0));
+        let last_id = JobId(highest.max(self.get(Setting::HIGHEST_PRUNED_ID)?).unwrap_or(0));
         Ok(Recovered {
             jobs,
             last_id,
-            paused: self.get(Setting::Paused)?.unwrap_or(false),
+            paused: self.get(Setting::PAUSED)?.unwrap_or(false),
             has_lost_commits: self.loss.is_some(),
         })
     }
@@ -71,7 +70,7 @@ impl Database {
         self::setting(&self.connection, setting).doing(self.action("read"))
     }
 
-    pub fn services(&self) -> Result<Vec<Service>> {
+    pub fn named_records<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         self.select("SELECT record FROM services", [])
     }
 
@@ -95,15 +94,15 @@ impl Database {
     }
 
     /// Whole jobs after this id, in order.
-    pub fn rows(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Row>> {
-        self.column("row", filter, after, limit)
+    pub fn jobs(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Job>> {
+        Ok(self.column::<Row>("row", filter, after, limit)?.into_iter().map(|row| row.job).collect())
     }
 
     pub fn summaries(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Summary>> {
         self.column("summary", filter, after, limit)
     }
 
-    fn column<T: DeserializeOwned>(
+    pub(super) fn column<T: DeserializeOwned>(
         &self,
         name: &'static str,
         filter: Filter,

@@ -34,7 +34,7 @@ impl Database {
     pub fn ran_since(&self, since: Timestamp, limit: usize) -> Result<Vec<Job>> {
         let (mut found, has_run) =
             (Vec::new(), |job: &Job| job.started_at.is_some() && job.ended_at.is_none_or(|end| end >= since));
-        let mut wholes = self.rows(Filter::Unfinished, JobId(0), limit)?;
+        let mut wholes = self.column("row", Filter::Unfinished, JobId(0), limit)?;
         wholes
             .extend(self.select::<Row>("SELECT row FROM jobs WHERE standing != 0 ORDER BY id DESC LIMIT ?", [limit])?);
         for whole in wholes.into_iter().map(|row| row.job).filter(has_run) {

@@ -8,7 +8,7 @@ use crate::model::error::{Doing, Error, Result};
 
 /// Step `n` takes format `n` to `n + 1`. A released step is never edited.
 ///
-/// `standing` is 0 while unfinished, 1 after success or a replica's retirement, and 2 after any other
+/// `standing` is 0 while unfinished, 1 after success or when a controller retired it, and 2 after any other
 /// end. Every `row`, `spec`, `record` and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
 /// its row. Jobs from one shell share one environment.
 const MIGRATIONS: &[&str] = &["

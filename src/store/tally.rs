@@ -16,6 +16,7 @@ pub struct Tally {
     pub last_id: JobId,
 }
 
+#[derive(Default)]
 pub struct TallyFile(Option<File>);
 
 impl TallyFile {

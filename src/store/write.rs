@@ -1,6 +1,6 @@
 //! Group commits.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
@@ -15,7 +15,6 @@ use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
-use crate::serve::model::Service;
 
 /// Everything that one sync makes durable.
 #[derive(Debug, Default)]
@@ -23,7 +22,16 @@ pub struct Batch {
     /// New jobs, each with the root of its snapshot. Their rows are among `rows`.
     pub specs: Vec<(JobId, Arc<JobSpec>, Option<OsText>)>,
     pub rows: Vec<Arc<Row>>,
-    pub paused: Option<bool>,
+    /// Each is encoded. `None` erases it.
+    pub records: BTreeMap<RecordKey, Option<Vec<u8>>>,
+}
+
+/// Names a value that the store keeps for a controller, without knowing what it is.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RecordKey {
+    Setting(Setting),
+    /// One of a list. It may hold secrets.
+    Named(String),
 }
 
 /// New jobs that were not stored, each with the job that already had its idempotency key.
@@ -39,7 +47,7 @@ impl Database {
         let tally = Tally { commits: self.tally.commits + 1, last_id };
         crash::point("before-commit");
         let committed = self.transact(|connection| {
-            save_setting(connection, Setting::Commits, &tally.commits)?;
+            save_setting(connection, Setting::COMMITS, &encode(&tally.commits)?)?;
             let mut duplicates = Duplicates::new();
             for (id, spec, snapshot) in &batch.specs {
                 duplicates
@@ -49,7 +57,10 @@ impl Database {
             for row in batch.rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
                 erased |= save_row(connection, row)?;
             }
-            batch.paused.map_or(Ok(()), |paused| save_setting(connection, Setting::Paused, &paused))?;
+            for (key, value) in &batch.records {
+                save_record(connection, key, value.as_deref())?;
+                erased |= value.is_none();
+            }
             Ok((duplicates, erased))
         });
         let (duplicates, erased) = committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
@@ -71,22 +82,15 @@ impl Database {
             Err(error) => tracing::warn!(%error, "erased secrets stay in the write-ahead log until a later commit"),
         }
     }
+}
 
-    /// A service's record holds its secrets, which its next replica needs.
-    pub fn save_service(&mut self, name: &str, service: Option<&Service>) -> Result<()> {
-        let write = |connection: &Connection| match service {
-            Some(service) => connection.execute("REPLACE INTO services VALUES (?, ?)", params![name, encode(service)?]),
-            None => connection.execute("DELETE FROM services WHERE name = ?", [name]),
-        };
-        self.transact(write).map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
-        if service.is_none() {
-            self.forget_erased_pages();
+fn save_record(connection: &Connection, key: &RecordKey, value: Option<&[u8]>) -> rusqlite::Result<()> {
+    match (key, value) {
+        (RecordKey::Setting(setting), value) => save_setting(connection, *setting, value.unwrap_or_default()),
+        (RecordKey::Named(name), Some(value)) => {
+            connection.execute("REPLACE INTO services VALUES (?, ?)", params![name, value]).map(drop)
         }
-        Ok(())
-    }
-
-    pub fn set(&mut self, setting: Setting, value: &impl serde::Serialize) -> Result<()> {
-        self.transact(|connection| save_setting(connection, setting, value)).doing(self.action("write"))
+        (RecordKey::Named(name), None) => connection.execute("DELETE FROM services WHERE name = ?", [name]).map(drop),
     }
 }
 
@@ -99,15 +103,8 @@ fn explain_full_disk(error: &rusqlite::Error) -> String {
     }
 }
 
-pub(super) fn save_setting(
-    connection: &Connection,
-    setting: Setting,
-    value: &impl serde::Serialize,
-) -> rusqlite::Result<()> {
-    connection
-        .prepare_cached("REPLACE INTO settings VALUES (?, ?)")?
-        .execute(params![setting.name(), encode(value)?])
-        .map(drop)
+pub(super) fn save_setting(connection: &Connection, setting: Setting, value: &[u8]) -> rusqlite::Result<()> {
+    connection.prepare_cached("REPLACE INTO settings VALUES (?, ?)")?.execute(params![setting.0, value]).map(drop)
 }
 
 /// Returns the job that has the spec's key already, if one has.
@@ -159,7 +156,7 @@ fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
     let standing = match job.state {
         state if !state.is_final() => 0,
         JobState::Succeeded => 1,
-        JobState::Cancelled if job.service().is_some() => 1,
+        JobState::Cancelled if job.is_kept_running() => 1,
         _ => 2,
     };
     let summary = rmp_serde::to_vec(&Summary::from(job)).map_err(unencodable)?;

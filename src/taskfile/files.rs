@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::node::{Node, Parsed};
 use super::reader::Reader;
 use super::variables::substitute;
-use crate::model::spec::{Mount, TaskSpec, Workdir};
+use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 use crate::model::text::OsText;
 
 impl Reader<'_> {

@@ -6,6 +6,7 @@ mod node;
 mod pipeline;
 mod reader;
 mod resources;
+mod script_variables;
 mod service;
 mod sky_workdir;
 mod task;
@@ -20,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 use self::node::{Parsed, Problem};
 use self::reader::Reader;
+pub use self::script_variables::script_variables;
 use crate::model::environment::Environment;
 use crate::model::error::{Error, Result};
 use crate::model::spec::JobSpec;

@@ -6,7 +6,7 @@ use super::node::{Node, Parsed, Value};
 use super::reader::Reader;
 use crate::model::limits;
 use crate::model::resources::{GpuRequest, Resources};
-use crate::model::spec::{RetryPolicy, TaskSpec};
+use crate::model::task_spec::{RetryPolicy, TaskSpec};
 use crate::model::units::{Amount, GIB, parse_size};
 
 const HONOURED: &[&str] = &[

@@ -8,7 +8,7 @@ use super::node::{Node, Parsed, Value};
 use super::reader::Reader;
 use super::variables::substitute;
 use crate::model::limits;
-use crate::model::spec::TaskSpec;
+use crate::model::task_spec::TaskSpec;
 use crate::serve::model::{Probe, Scaling, ServiceKind, ServiceSpec};
 
 const SERVICE: &[&str] = &[

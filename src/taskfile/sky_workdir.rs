@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::node::Node;
 use super::reader::Reader;
-use crate::model::spec::{TaskSpec, Workdir};
+use crate::model::task_spec::{TaskSpec, Workdir};
 
 impl Reader<'_> {
     /// Moves mounts from `~/sky_workdir` to the task's directory, and notes any script that looks there.

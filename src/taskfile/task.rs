@@ -3,7 +3,7 @@
 use super::node::{Node, Parsed};
 use super::reader::Reader;
 use crate::model::limits;
-use crate::model::spec::{Command, TaskSpec};
+use crate::model::task_spec::{Command, TaskSpec};
 use crate::model::text::{OsText, nearest};
 use crate::model::text_file::Lookalike;
 

@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use super::*;
 use crate::model::autostop::{AutostopChange, AutostopRule, HookEvent, WaitFor};
-use crate::model::spec::{Command, Layout, Mount, TaskSpec, Workdir};
+use crate::model::spec::Layout;
+use crate::model::task_spec::{Command, Mount, TaskSpec, Workdir};
 use crate::model::units::{GIB, MIB};
 
 fn options() -> TaskFileOptions {

@@ -6,7 +6,7 @@ use super::node::{Node, Parsed, Value};
 use super::reader::Reader;
 use crate::model::environment::Environment;
 use crate::model::limits;
-use crate::model::spec::TaskSpec;
+use crate::model::task_spec::TaskSpec;
 
 impl Reader<'_> {
     pub fn variables(&mut self, document: &Node, task: &mut TaskSpec) -> Parsed<()> {

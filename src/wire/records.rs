@@ -3,13 +3,13 @@
 use super::convert::{Wire, message, values};
 use super::proto;
 use super::proto::request::Failure;
-use crate::model::autostop::AutostopStatus;
+use crate::agent::info::{Info, RayCluster};
+use crate::autostop::AutostopStatus;
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::Result;
-use crate::model::gang::Rank;
 use crate::model::ids::{JobId, JobRef, RequestId};
-use crate::model::info::{Info, LaneStatus, ProcessInfo, RayCluster};
-use crate::model::job::{Attempt, Counts, Job};
+use crate::model::info::{LaneStatus, ProcessInfo};
+use crate::model::job::{Attempt, Counts, Job, Rank};
 use crate::model::lanes::Lane;
 use crate::model::request::{Request, RequestFailure, Standing};
 use crate::model::resources::Gpu;

@@ -9,7 +9,8 @@ use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
 use crate::model::caller::{Limit, ProcessSettings};
 use crate::model::error::{Error, Result};
 use crate::model::resources::Resources;
-use crate::model::spec::{Command, JobSpec, Layout, Mount, TaskSpec, Workdir};
+use crate::model::spec::{JobSpec, Layout};
+use crate::model::task_spec::{Command, Mount, TaskSpec, Workdir};
 use crate::serve::model::{Probe, Scaling, ServiceSpec};
 
 message! {

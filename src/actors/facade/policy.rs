@@ -1,20 +1,25 @@
-//! The admin policy: sees each operation that creates or changes work, before it happens.
+//! The admin policy: sees each operation, and decides on those that users ask for.
 
+use std::ffi::OsStr;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Recipient;
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::actors::requests::{NewRequest, RequestOrder};
+use crate::actors::watched;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::lanes::Lane;
-use crate::model::operation::{Operation, OperationName};
+use crate::model::operation::{Channel, Operation, OperationName, Origin};
 use crate::model::request::RequestFailure;
-use crate::model::task::{Call, Work};
+use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
+use crate::model::time::brief;
 
 /// An admin policy for an embedding program.
 pub trait Policy: Send + Sync + 'static {
@@ -30,39 +35,93 @@ impl<F: Fn(&mut Operation) -> Result<(), String> + Send + Sync + 'static> Policy
     }
 }
 
-#[derive(Clone)]
-pub enum Reviewer {
+/// How many of the agent's own operations may wait to be shown to a slow policy. More go unshown.
+const WAITING_TO_BE_SHOWN: usize = 1024;
+
+pub enum PolicySource {
     Embedded(Arc<dyn Policy>),
     Program(PathBuf),
 }
 
+pub struct Reviewer {
+    source: PolicySource,
+    limit: Duration,
+    requests: Recipient<RequestOrder>,
+    /// The agent's own operations are shown one at a time, so that they cannot crowd out users'.
+    showing: Mutex<()>,
+    room_to_wait: Arc<Semaphore>,
+}
+
 impl Reviewer {
+    pub fn new(source: PolicySource, limit: Duration, requests: Recipient<RequestOrder>) -> Self {
+        Self {
+            source,
+            limit,
+            requests,
+            showing: Mutex::new(()),
+            room_to_wait: Semaphore::new(WAITING_TO_BE_SHOWN).into(),
+        }
+    }
+
+    /// Returns the operation to carry out, which is always of the same kind.
+    pub async fn review(self: Rc<Self>, operation: Operation, origin: Origin) -> Result<Operation> {
+        match operation {
+            _ if origin.channel == Channel::Agent => Ok(self.show(operation)),
+            Operation::Launch { job } => self.review_launch(job).await,
+            _ if operation.is_known_to_every_policy() => self.decide(operation).await,
+            _ => match self.decide(operation.clone()).await {
+                // It may have been written before it was asked about this, and then its no means nothing.
+                Err(_) if self.decide(Operation::Probe {}).await.is_err() => Ok(operation),
+                decided => decided,
+            },
+        }
+    }
+
+    /// The policy cannot hold up or refuse what only finishes an operation that it has accepted.
+    fn show(self: Rc<Self>, operation: Operation) -> Operation {
+        if let Ok(place) = Arc::clone(&self.room_to_wait).try_acquire_owned() {
+            let shown = operation.clone();
+            watched::spawn("show the policy an operation", async move {
+                let _held = (place, self.showing.lock().await);
+                let _ = self.decide(shown).await;
+            });
+        }
+        operation
+    }
+
+    /// The policy sees the names of secrets without their values, and nothing that the user did not ask for.
+    async fn review_launch(&self, mut job: JobSpec) -> Result<Operation> {
+        let controller = std::mem::take(&mut job.controller);
+        let caller = job.caller.take();
+        let secrets: Vec<_> = job.tasks.iter().map(|task| task.secrets.clone()).collect();
+        let job = job.each_task(|task| task.secrets = task.secrets.blanked());
+        let mut amended = self.decide(Operation::Launch { job }).await?;
+        if let Operation::Launch { job } = &mut amended {
+            job.controller = controller;
+            job.caller = caller;
+            for (task, values) in job.tasks.iter_mut().zip(secrets) {
+                let is_dropped_or_set = |name: &OsStr| task.secrets.get(name).is_none_or(|value| !value.is_empty());
+                task.secrets = task.secrets.overlaid(&values.without(is_dropped_or_set));
+            }
+        }
+        Ok(amended)
+    }
+
     /// Anything but a clear yes is a no.
-    pub async fn review(
-        &self,
-        operation: Operation,
-        limit: Duration,
-        requests: &Recipient<RequestOrder>,
-    ) -> Result<Operation> {
+    async fn decide(&self, operation: Operation) -> Result<Operation> {
         let name = operation.name();
-        let verdict = tokio::time::timeout(limit, self.ask(operation, limit, requests)).await;
-        let message = match verdict {
+        let message = match tokio::time::timeout(self.limit, self.ask(operation)).await {
             Ok(Ok(amended)) if amended.name() == name => return Ok(amended),
             Ok(Ok(_)) => "it answered with another operation".into(),
             Ok(Err(message)) => message,
-            Err(_) => format!("it gave no answer within {}", crate::model::time::brief(limit)),
+            Err(_) => format!("it gave no answer within {}", brief(self.limit)),
         };
         Err(Error::Rejected { operation: name, message })
     }
 
-    async fn ask(
-        &self,
-        mut operation: Operation,
-        limit: Duration,
-        requests: &Recipient<RequestOrder>,
-    ) -> Result<Operation, String> {
-        let program = match self {
-            Self::Embedded(policy) => {
+    async fn ask(&self, mut operation: Operation) -> Result<Operation, String> {
+        let program = match &self.source {
+            PolicySource::Embedded(policy) => {
                 let policy = Arc::clone(policy);
                 // A thread of its own: a shutdown would wait for one of the runtime's that hangs.
                 let (verdict, review) = tokio::sync::oneshot::channel();
@@ -73,13 +132,11 @@ impl Reviewer {
                     .map_err(|error| error.to_string())?;
                 return review.await.unwrap_or_else(|_| Err("it panicked".into()));
             }
-            Self::Program(program) => OsText::from(program),
+            PolicySource::Program(program) => OsText::from(program),
         };
-        let input = serde_json::to_string(&(program, &operation)).map_err(|error| error.to_string())?;
-        let call = Work::Call(Call { handler: OperationName::PolicyReview.to_string(), input });
-        let request =
-            NewRequest::built_in(OperationName::PolicyReview, Lane::Short, call).about(operation.name()).within(limit);
-        match request.run(requests).await {
+        let request = NewRequest::calling(OperationName::PolicyReview, Lane::Short, &(program, &operation));
+        let request = request.map_err(|error| error.to_string())?.about(operation.name()).within(self.limit);
+        match request.run(&self.requests).await {
             Ok(json) => serde_json::from_str::<Option<Operation>>(&json)
                 .map(|amended| amended.unwrap_or(operation))
                 .map_err(|error| format!("its answer is not an operation: {error}")),

@@ -1,23 +1,50 @@
 //! The executor pool: owns the workers that no reaper holds, and decides who gets one.
 //!
-//! It receives `Lease` and `ReturnWorker` from reapers, and answers with a `WorkerEvent`. Requests
+//! It receives `Lease` and `Return` from reapers, and answers with a `WorkerEvent`. Requests
 //! are limited by their lane; jobs have been admitted by the scheduler, and always get a worker.
 
 mod link;
-mod nursery;
+mod spawned;
 
 use std::collections::{HashMap, VecDeque};
-use std::time::Instant;
+use std::rc::Rc;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
+use async_trait::async_trait;
+use tokio::time::Instant;
 
 pub use self::link::{LinkCommand, Worker, WorkerEvent};
-pub use self::nursery::{Launched, Nursery, Recipe};
+pub use self::spawned::{LaunchedSpawner, SpawnedWorkers, SpawnerCommand};
 use super::{Inspect, Reply};
-use crate::model::ids::{TaskId, WorkerName};
+use crate::model::error::Result;
+use crate::model::ids::{TaskId, WorkerId, WorkerName};
 use crate::model::info::{ExecutorStatus, LaneStatus};
-use crate::model::lanes::{Lane, LaneSize, LaneUse, Placement, PoolSize, SPARE_WORKER_LINGER};
+use crate::model::lanes::{Lane, LaneSize, LaneUse, PoolSize, SPARE_WORKER_LINGER, WorkerChoice};
+use crate::model::task::Survivor;
 use crate::process::protocol::ToWorker;
+use crate::process::record::Record;
+
+/// The machine's workers, as the pool and the reapers need them. A simulation puts fakes here.
+#[async_trait(?Send)]
+pub trait Workers {
+    async fn start(&self, name: WorkerName) -> std::io::Result<Worker>;
+    async fn look_for(&self, worker: &WorkerId) -> Sighting;
+    fn is_gone(&self, worker: &WorkerId) -> bool;
+    /// Kills what a dead worker left, for a few seconds at most. Returns what still lives.
+    async fn end_processes(&self, worker: &WorkerId, session: Option<i32>) -> Result<Vec<Survivor>>;
+    fn remove_files(&self, dead: WorkerId);
+}
+
+pub enum Sighting {
+    Connected(Worker),
+    /// It may be alive.
+    Unreachable(Option<Record>),
+    /// With its record, or why that is of no use.
+    Gone {
+        record: Result<Record, String>,
+        has_rebooted: bool,
+    },
+}
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
@@ -29,9 +56,9 @@ pub enum PoolOrder {
     /// The worker's tree is empty, and its outcome is stored.
     Return(Worker),
     /// The worker is dead, and its outcome is stored.
-    WriteOff(WorkerName),
+    Forget(WorkerName),
     /// Answers, with the signal if one killed it, once the spawner has ended what the worker left.
-    Autopsy { worker: WorkerName, reply: Reply<Option<i32>> },
+    CauseOfDeath { worker: WorkerName, reply: Reply<Option<i32>> },
 }
 
 #[derive(Debug, Message)]
@@ -42,7 +69,7 @@ pub struct WorkerDied {
 }
 
 #[derive(Default)]
-struct Bench {
+struct LaneWorkers {
     /// The most recently used last, since it is the warmest.
     idle: Vec<(Worker, Instant)>,
     busy: usize,
@@ -51,18 +78,18 @@ struct Bench {
 }
 
 /// A worker that is being forked, or that a reaper holds.
-struct Loan {
+struct Lease {
     lane: Option<Lane>,
     is_burst: bool,
     died_of: Option<Option<i32>>,
-    autopsy: Option<Reply<Option<i32>>>,
+    death_watcher: Option<Reply<Option<i32>>>,
 }
 
 pub struct ExecutorPool {
     size: PoolSize,
-    nursery: Nursery,
-    benches: HashMap<Option<Lane>, Bench>,
-    loans: HashMap<WorkerName, Loan>,
+    workers: Rc<dyn Workers>,
+    lanes: HashMap<Option<Lane>, LaneWorkers>,
+    leases: HashMap<WorkerName, Lease>,
     is_trimming: bool,
 }
 
@@ -70,7 +97,7 @@ impl Actor for ExecutorPool {
     type Context = Context<Self>;
 }
 
-impl Bench {
+impl LaneWorkers {
     fn using(&mut self) -> LaneUse {
         self.idle.retain(|(worker, _)| worker.is_connected());
         LaneUse { idle: self.idle.len(), busy: self.busy, bursting: self.bursting, waiting: self.waiting.len() }
@@ -82,8 +109,8 @@ impl Bench {
 }
 
 impl ExecutorPool {
-    pub fn new(size: PoolSize, nursery: Nursery) -> Self {
-        Self { size, nursery, benches: HashMap::new(), loans: HashMap::new(), is_trimming: false }
+    pub fn new(size: PoolSize, workers: Rc<dyn Workers>) -> Self {
+        Self { size, workers, lanes: HashMap::new(), leases: HashMap::new(), is_trimming: false }
     }
 
     fn size_of(&self, lane: Option<Lane>) -> LaneSize {
@@ -97,16 +124,17 @@ impl ExecutorPool {
     fn serve(&mut self, lane: Option<Lane>, ctx: &mut Context<Self>) {
         let size = self.size_of(lane);
         loop {
-            let bench = self.benches.entry(lane).or_default();
-            let placement = bench.using().place(&size);
-            let Some((_, holder)) = (placement != Placement::Wait).then(|| bench.waiting.pop_front()).flatten() else {
+            let in_lane = self.lanes.entry(lane).or_default();
+            let choice = in_lane.using().place(&size);
+            let Some((_, holder)) = (choice != WorkerChoice::Wait).then(|| in_lane.waiting.pop_front()).flatten()
+            else {
                 return;
             };
-            let is_burst = placement == Placement::NewBurst;
-            *bench.count(is_burst) += 1;
-            let warm = bench.idle.pop().map(|(worker, _)| worker);
+            let is_burst = choice == WorkerChoice::NewBurst;
+            *in_lane.count(is_burst) += 1;
+            let warm = in_lane.idle.pop().map(|(worker, _)| worker);
             let name = warm.as_ref().map_or_else(|| WorkerName(fastrand::u64(..)), |worker| worker.id.name);
-            self.loans.insert(name, Loan { lane, is_burst, died_of: None, autopsy: None });
+            self.leases.insert(name, Lease { lane, is_burst, died_of: None, death_watcher: None });
             match warm {
                 Some(worker) => holder.do_send(WorkerEvent::Leased(worker)),
                 None => self.fork(name, holder, ctx),
@@ -115,25 +143,32 @@ impl ExecutorPool {
     }
 
     fn fork(&mut self, name: WorkerName, holder: Recipient<WorkerEvent>, ctx: &mut Context<Self>) {
-        ctx.spawn(self.nursery.clone().fork(name).into_actor(self).map(move |forked, pool, ctx| match forked {
-            Ok(worker) => holder.do_send(WorkerEvent::Leased(worker)),
-            Err(error) => {
-                holder.do_send(WorkerEvent::LeaseFailed(format!("cannot start a worker: {error}")));
-                pool.end_loan(name, None, ctx);
-            }
-        }));
+        let workers = Rc::clone(&self.workers);
+        ctx.spawn(async move { workers.start(name).await }.into_actor(self).map(
+            move |forked, pool, ctx| match forked {
+                Ok(worker) => holder.do_send(WorkerEvent::Leased(worker)),
+                Err(error) => {
+                    holder.do_send(WorkerEvent::LeaseFailed(format!("cannot start a worker: {error}")));
+                    pool.end_lease(name, None, ctx);
+                }
+            },
+        ));
     }
 
-    fn end_loan(&mut self, name: WorkerName, worker: Option<Worker>, ctx: &mut Context<Self>) {
+    fn end_lease(&mut self, name: WorkerName, worker: Option<Worker>, ctx: &mut Context<Self>) {
         // A worker adopted from an earlier agent may be of an earlier version, so it is not kept.
-        let Some(Loan { lane, is_burst, .. }) = self.loans.remove(&name) else {
-            return worker.into_iter().for_each(retire);
+        let Some(Lease { lane, is_burst, .. }) = self.leases.remove(&name) else {
+            if let Some(worker) = worker {
+                retire(worker);
+            }
+            return;
         };
-        let bench = self.benches.entry(lane).or_default();
-        *bench.count(is_burst) -= 1;
+        let in_lane = self.lanes.entry(lane).or_default();
+        *in_lane.count(is_burst) -= 1;
         match worker {
-            Some(worker) if !is_burst => bench.idle.push((worker, Instant::now())),
-            worker => worker.into_iter().for_each(retire),
+            Some(worker) if !is_burst => in_lane.idle.push((worker, Instant::now())),
+            Some(worker) => retire(worker),
+            None => {}
         }
         self.serve(lane, ctx);
         self.trim(ctx);
@@ -141,7 +176,7 @@ impl ExecutorPool {
 
     /// Retires the job workers beyond the warm ones, once they have been idle for a moment.
     fn trim(&mut self, ctx: &mut Context<Self>) {
-        let (warm, idle) = (self.size.warm_for_jobs, &mut self.benches.entry(None).or_default().idle);
+        let (warm, idle) = (self.size.warm_for_jobs, &mut self.lanes.entry(None).or_default().idle);
         let spare = idle.len().saturating_sub(warm);
         let stale = idle.iter().take(spare).take_while(|(_, since)| since.elapsed() >= SPARE_WORKER_LINGER).count();
         idle.drain(..stale).for_each(|(worker, _)| retire(worker));
@@ -164,11 +199,11 @@ impl Handler<PoolOrder> for ExecutorPool {
     fn handle(&mut self, order: PoolOrder, ctx: &mut Context<Self>) {
         match order {
             PoolOrder::Lease { task, lane, holder } => {
-                self.benches.entry(lane).or_default().waiting.push_back((task, holder));
+                self.lanes.entry(lane).or_default().waiting.push_back((task, holder));
                 self.serve(lane, ctx);
             }
             PoolOrder::Withdraw { task } => {
-                for waiting in self.benches.values_mut().map(|bench| &mut bench.waiting) {
+                for waiting in self.lanes.values_mut().map(|in_lane| &mut in_lane.waiting) {
                     let withdrawn =
                         waiting.iter().position(|(of, _)| *of == task).and_then(|place| waiting.remove(place));
                     withdrawn
@@ -177,13 +212,13 @@ impl Handler<PoolOrder> for ExecutorPool {
                 }
             }
             PoolOrder::Return(worker) => {
-                self.end_loan(worker.id.name, Some(worker), ctx);
+                self.end_lease(worker.id.name, Some(worker), ctx);
                 crate::store::crash::point("after-release");
             }
-            PoolOrder::WriteOff(name) => self.end_loan(name, None, ctx),
-            PoolOrder::Autopsy { worker, reply } => match self.loans.get_mut(&worker) {
-                Some(Loan { died_of: None, autopsy, .. }) => *autopsy = Some(reply),
-                loan => _ = reply.send(Ok(loan.and_then(|loan| loan.died_of.flatten()))),
+            PoolOrder::Forget(name) => self.end_lease(name, None, ctx),
+            PoolOrder::CauseOfDeath { worker, reply } => match self.leases.get_mut(&worker) {
+                Some(Lease { died_of: None, death_watcher, .. }) => *death_watcher = Some(reply),
+                lease => _ = reply.send(Ok(lease.and_then(|lease| lease.died_of.flatten()))),
             },
         }
     }
@@ -194,9 +229,9 @@ impl Handler<WorkerDied> for ExecutorPool {
 
     fn handle(&mut self, WorkerDied { worker, signal }: WorkerDied, _: &mut Context<Self>) {
         tracing::warn!(%worker, signal, "a worker died");
-        if let Some(loan) = self.loans.get_mut(&worker) {
-            loan.died_of = Some(signal);
-            loan.autopsy.take().into_iter().for_each(|reply| _ = reply.send(Ok(signal)));
+        if let Some(lease) = self.leases.get_mut(&worker) {
+            lease.died_of = Some(signal);
+            lease.death_watcher.take().into_iter().for_each(|reply| _ = reply.send(Ok(signal)));
         }
     }
 }
@@ -205,11 +240,11 @@ impl Handler<Inspect<ExecutorStatus>> for ExecutorPool {
     type Result = ();
 
     fn handle(&mut self, Inspect(reply): Inspect<ExecutorStatus>, _: &mut Context<Self>) {
-        let idle_job_workers = self.benches.entry(None).or_default().using().idle;
+        let idle_job_workers = self.lanes.entry(None).or_default().using().idle;
         let status = |&lane| LaneStatus {
             lane,
             size: self.size_of(Some(lane)),
-            using: self.benches.entry(Some(lane)).or_default().using(),
+            using: self.lanes.entry(Some(lane)).or_default().using(),
         };
         let _ = reply.send(Ok(ExecutorStatus { idle_job_workers, lanes: Lane::ALL.iter().map(status).collect() }));
     }

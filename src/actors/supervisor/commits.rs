@@ -3,28 +3,25 @@
 //! Changes gather in an outbox with whatever waits on them. One outbox is being committed at any
 //! time, so the slower the disk, the more each sync carries.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{ActorFutureExt, AsyncContext, Context, Recipient, WrapFuture};
 
-use super::{QueueChanged, Supervisor};
+use super::{Acknowledgement, Supervisor, TableChanged};
+use crate::actors::Reply;
 use crate::actors::callbacks::RunCallback;
 use crate::actors::reaper::Order;
-use crate::actors::store::{Commit, Committed};
-use crate::actors::{Reply, ask};
 use crate::model::error::{Error, Result};
-use crate::model::gang::WITHOUT_RAY;
 use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::job::JobKind;
-use crate::model::launch::{self, Placement};
+use crate::model::launch::{self};
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::task::{End, Outcome, Task};
 use crate::model::text::OsText;
-use crate::process::clock;
-use crate::store::Batch;
+use crate::store::{Batch, Database, Duplicates, RecordKey};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -36,15 +33,21 @@ pub struct Submission {
 }
 
 #[derive(Default)]
+struct Committed {
+    duplicates: Duplicates,
+    specs: HashMap<JobId, Result<Arc<JobSpec>>>,
+}
+
+#[derive(Default)]
 pub struct Outbox {
     /// Each changed row, and whether it must be stored.
     rows: BTreeMap<JobRef, (Arc<Row>, bool)>,
-    pub paused: Option<bool>,
+    pub records: BTreeMap<RecordKey, Option<Vec<u8>>>,
     pub submissions: Vec<Submission>,
     pub launches: Vec<AttemptId>,
     pub releases: Vec<Recipient<Order>>,
     pub callbacks: Vec<(AttemptId, &'static str)>,
-    pub acknowledgements: Vec<Box<dyn FnOnce(Result<()>)>>,
+    pub acknowledgements: Vec<Acknowledgement>,
 }
 
 impl Outbox {
@@ -60,19 +63,23 @@ impl Outbox {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.rows.is_empty() && self.releases.is_empty() && self.acknowledgements.is_empty() && self.paused.is_none()
+        self.rows.is_empty() && self.releases.is_empty() && self.acknowledgements.is_empty() && self.records.is_empty()
     }
 
     fn forget(&mut self, id: JobId) {
-        self.rows.extract_if(JobRef::from(id)..=id.member(u32::MAX), |_, _| true).for_each(drop);
+        let _forgotten = self.rows.extract_if(JobRef::from(id)..=id.member(u32::MAX), |_, _| true).count();
         self.launches.retain(|attempt| attempt.job.id != id);
         self.callbacks.retain(|(attempt, _)| attempt.job.id != id);
     }
 
     /// Puts what could not be committed in front of what has gathered since.
     fn take_back(&mut self, mut earlier: Self) {
-        std::mem::take(&mut self.rows).into_values().for_each(|(row, store)| earlier.put(row, store));
-        (self.rows, self.paused) = (earlier.rows, self.paused.or(earlier.paused));
+        for (row, store) in std::mem::take(&mut self.rows).into_values() {
+            earlier.put(row, store);
+        }
+        self.rows = earlier.rows;
+        earlier.records.append(&mut self.records);
+        self.records = earlier.records;
         self.launches.splice(..0, earlier.launches);
         self.callbacks.splice(..0, earlier.callbacks);
         self.releases.extend(earlier.releases);
@@ -95,18 +102,18 @@ impl Supervisor {
         let batch = Batch {
             specs: outbox.submissions.iter().map(|new| (new.id, Arc::clone(&new.spec), new.snapshot.clone())).collect(),
             rows: outbox.rows.values().filter(|(_, store)| *store).map(|(row, _)| Arc::clone(row)).collect(),
-            paused: outbox.paused,
+            records: outbox.records.clone(),
         };
         let attempts = outbox.launches.iter().chain(outbox.callbacks.iter().map(|(attempt, _)| attempt));
         let needed: HashSet<JobId> = attempts.map(|attempt| attempt.job.id).collect();
         // An array's elements share one spec, which need not be read for each of them.
         self.specs.retain(|id, _| needed.contains(id));
         let specs_for: HashSet<JobId> = needed.into_iter().filter(|id| !self.specs.contains_key(id)).collect();
-        if batch.rows.is_empty() && batch.paused.is_none() && specs_for.is_empty() {
+        if batch.rows.is_empty() && batch.records.is_empty() && specs_for.is_empty() {
             return self.committed(outbox, Committed::default(), ctx);
         }
         self.committing = Some(outbox);
-        let answer = ask(&self.peers.store, |reply| Commit { batch, specs_for, reply });
+        let answer = self.peers.store.write(move |database| store_batch(database, &batch, specs_for));
         ctx.spawn(answer.into_actor(self).map(|answer, supervisor, ctx| {
             let outbox = supervisor.committing.take().unwrap_or_default();
             match answer {
@@ -130,9 +137,10 @@ impl Supervisor {
         for Submission { id, reply, .. } in outbox.submissions {
             let _ = reply.send(Ok(duplicates.get(&id).copied().unwrap_or(id)));
         }
-        outbox.acknowledgements.into_iter().for_each(|acknowledge| acknowledge(Ok(())));
+        outbox.acknowledgements.into_iter().for_each(|acknowledgement| acknowledgement.send(Ok(())));
         for (attempt, status) in outbox.callbacks {
-            let work = spec_of(attempt).ok().and_then(|spec| launch::callback(&spec, attempt, status));
+            let work =
+                spec_of(attempt).ok().and_then(|spec| launch::callback(&spec, attempt, status, &self.peers.extensions));
             work.into_iter().for_each(|work| self.peers.callbacks.do_send(RunCallback { job: attempt.job, work }));
         }
         known.retain(|id, spec| spec.is_ok() && self.table.is_unfinished((*id).into()));
@@ -149,7 +157,7 @@ impl Supervisor {
                 tracing::error!(%error, "no job will start until the store can be written");
             }
             self.publish(&outbox, false);
-            outbox.acknowledgements.drain(..).for_each(|acknowledge| acknowledge(Err(error.clone())));
+            outbox.acknowledgements.drain(..).for_each(|acknowledgement| acknowledgement.send(Err(error.clone())));
             self.commit_is_due = true;
             ctx.run_later(RETRY_AFTER, Self::commit);
         }
@@ -166,29 +174,29 @@ impl Supervisor {
         outbox.forget(id);
         self.outbox.forget(id);
         self.watchers.job_gone(id.into());
-        let reapers = self.reapers.extract_if(|attempt, _| attempt.job.id == id);
+        let reapers = self.reapers.extract_if(.., |attempt, _| attempt.job.id == id);
         reapers.for_each(|(_, reaper)| reaper.orders.do_send(Order::Release));
     }
 
     fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {
         let Some(reaper) = self.reapers.get(&attempt).filter(|reaper| reaper.has_worker) else { return };
-        let without_ray = || Error::invalid(format_args!("the job is a gang{WITHOUT_RAY}"));
-        match spec.and_then(|spec| self.task(attempt, &spec).ok_or_else(without_ray)) {
+        match spec.and_then(|spec| self.task(attempt, &spec)) {
             Ok(task) => reaper.orders.do_send(Order::Launch(Box::new(task))),
             Err(error) => self.finish(
                 attempt,
-                &Outcome::new(End::CannotStart { code: 1, problem: error.to_string() }, clock::wall()),
+                &Outcome::new(End::CannotStart { code: 1, problem: error.to_string() }, self.now().wall),
             ),
         }
     }
 
-    pub(super) fn task(&self, attempt: AttemptId, spec: &JobSpec) -> Option<Task> {
-        let placement = Placement { ray: self.peers.ray.as_ref(), ..self.table.placement(attempt.job) };
-        launch::attempt(spec, attempt, placement, self.home.job_log(attempt.job).into())
+    pub(super) fn task(&self, attempt: AttemptId, spec: &JobSpec) -> Result<Task> {
+        let log = self.home.job_log(attempt.job).into();
+        launch::attempt(spec, attempt, self.table.placement(attempt.job), log, &self.peers.extensions)
     }
 
     fn publish(&mut self, outbox: &Outbox, is_stored: bool) {
-        self.peers.view.set_pressure(self.table.pressure());
+        let pressure = Arc::new(self.table.pressure());
+        self.peers.view.set_pressure(Arc::clone(&pressure));
         // Members before their job, so that a job's end is the last that is heard of it.
         let (members, wholes): (Vec<_>, Vec<_>) =
             outbox.rows.values().map(|(row, _)| row).partition(|row| row.job.member.is_some());
@@ -201,7 +209,7 @@ impl Supervisor {
             self.watchers.job_changed(job);
             if let (Some(start), JobKind::Single) = (job.started_at, job.kind) {
                 let (metrics, was) = (&self.peers.view.metrics, before.as_ref().map(|before| &before.job));
-                if was.is_none_or(|was| was.started_at.is_none()) && start >= self.born_at {
+                if was.is_none_or(|was| was.started_at.is_none()) && start >= self.started_at {
                     metrics.waited(start.since(job.submitted_at));
                 }
                 if job.state.is_final() && was.is_none_or(|was| !was.state.is_final()) {
@@ -212,12 +220,24 @@ impl Supervisor {
                 let _ = self.peers.events.send(Arc::clone(row));
             }
         }
-        let unfinished = self.table.unfinished().len();
-        if self.told_unfinished.replace(unfinished) != Some(unfinished) {
-            self.peers.activity.do_send(QueueChanged { unfinished });
+        let rows = outbox.rows.values().map(|(row, _)| Arc::clone(row)).collect();
+        let changed = TableChanged { rows, pressure, unfinished: self.table.unfinished().len() };
+        for controller in &self.peers.controllers {
+            controller.do_send(changed.clone());
         }
         if self.table.is_idle() && self.outbox.is_empty() {
             self.watchers.queue_is_idle();
         }
     }
+}
+
+/// Makes a batch durable, and fetches the specs that what follows it will need.
+fn store_batch(database: &mut Database, batch: &Batch, specs_for: HashSet<JobId>) -> Result<Committed> {
+    // Read first: the commit that ends a job erases the secrets that its last callback needs.
+    let spec = |id| match batch.specs.iter().find(|(new, ..)| *new == id) {
+        Some((_, spec, _)) => Ok(Arc::clone(spec)),
+        None => database.spec(id).map(Arc::new),
+    };
+    let specs = specs_for.into_iter().map(|id| (id, spec(id))).collect();
+    Ok(Committed { duplicates: database.commit(batch)?, specs })
 }

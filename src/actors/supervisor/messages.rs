@@ -1,13 +1,19 @@
-//! What the supervisor receives and sends, besides reapers' reports and the store's answers.
+//! What the supervisor receives and sends, besides reapers' news.
+
+use std::sync::Arc;
 
 use actix::Message;
 
 use crate::actors::Reply;
+use crate::model::error::Result;
+use crate::model::explain::Pressure;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::job::{Job, JobState};
-use crate::model::plan::Cancel;
+use crate::model::job::Job;
+use crate::model::operation::Operation;
+use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
+use crate::store::RecordKey;
 
 /// Answered once the job is on disk.
 #[derive(Debug, Message)]
@@ -18,56 +24,68 @@ pub struct SubmitJob {
     pub reply: Reply<JobId>,
 }
 
-/// Answered once the order is on disk, with the jobs that it is about.
+/// Answered once the change is on disk, with the jobs that it cancelled.
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
-pub struct CancelJob {
-    /// `None` for every unfinished job but replicas.
-    pub jobs: Option<Vec<JobRef>>,
-    pub cancel: Cancel,
+pub struct Apply {
+    pub operation: Operation,
     pub reply: Reply<Vec<JobRef>>,
+}
+
+/// Answered once everything so far is on disk, a controller's record included.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Commit {
+    /// `None` as its value erases the record. If the commit fails, the record goes with the next.
+    pub record: Option<(RecordKey, Option<Vec<u8>>)>,
+    pub acknowledgement: Acknowledgement,
+}
+
+impl Commit {
+    pub fn all(reply: Reply<()>) -> Self {
+        Self { record: None, acknowledgement: Acknowledgement::new(reply, ()) }
+    }
+}
+
+/// An answer that waits for a commit, and that an error replaces if the commit fails.
+pub struct Acknowledgement(Box<dyn FnOnce(Result<()>) + Send>);
+
+impl Acknowledgement {
+    pub fn new<T: Send + 'static>(reply: Reply<T>, answer: T) -> Self {
+        Self(Box::new(|committed| _ = reply.send(committed.map(|()| answer))))
+    }
+
+    /// For a record that nothing waits for.
+    pub fn unwanted() -> Self {
+        Self(Box::new(drop))
+    }
+
+    pub(super) fn send(self, committed: Result<()>) {
+        self.0(committed);
+    }
 }
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
-pub enum Adjust {
-    Priority {
-        job: JobId,
-        priority: i32,
-        reply: Reply<()>,
+pub enum FindJobs {
+    /// Those among these that are over, or that never were.
+    NotUnfinished {
+        among: Vec<JobRef>,
+        reply: Reply<Vec<JobRef>>,
     },
-    Pause {
-        paused: bool,
-        reply: Reply<()>,
-    },
-    /// Lets a held job start. A job that is not held stays as it is.
-    Release {
-        job: JobId,
-        reply: Reply<()>,
-    },
-    /// Lets a pool's jobs run on what this job holds.
-    OpenHost {
-        host: JobId,
+    UnfinishedOfPool {
         pool: String,
+        reply: Reply<Vec<JobRef>>,
     },
-    /// Ends that job once none is running on it.
-    CloseHost {
-        host: JobId,
-    },
-    JobsOfPool {
-        pool: String,
-        reply: Reply<Vec<JobId>>,
-    },
+}
+
+#[derive(Debug, Message)]
+#[rtype(result = "()")]
+pub enum Upkeep {
     /// Has every reaper check on its worker.
-    Reconcile,
-    /// Answers once everything so far is on disk.
-    Flush {
-        reply: Reply<()>,
-    },
-    /// Starts nothing more, and answers once everything so far is on disk.
-    Drain {
-        reply: Reply<()>,
-    },
+    CheckWorkers,
+    /// Starts nothing more, for as long as this agent lasts.
+    StopStarting,
 }
 
 /// Answered when the job gets there. `None` means that it is over, or unknown: the store knows.
@@ -86,8 +104,6 @@ pub enum Until {
     Final,
     /// It is final, or KILL has left survivors.
     Settled,
-    /// Its state is another than this.
-    Leaves(Option<JobState>),
 }
 
 impl Until {
@@ -96,18 +112,17 @@ impl Until {
             || match self {
                 Self::Started => job.attempts.iter().any(|attempt| attempt.log_offset.is_some()),
                 Self::Final => false,
-                Self::Leaves(state) => state != Some(job.state),
                 Self::Settled => !job.survivors.is_empty(),
             }
     }
 }
 
-/// Answered when no job but replicas is unfinished.
+/// Answered when no job but endless ones is unfinished.
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
 pub struct WatchQueue(pub Reply<()>);
 
-/// Autostop's hold on the queue. Closing and submitting are ordered by the one mailbox, so a
+/// Keeps new jobs out while the machine stops. Closing and submitting are ordered by the one mailbox, so a
 /// submit is either counted as work or refused.
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
@@ -120,9 +135,11 @@ pub enum Gate {
     Open,
 }
 
-/// The number of unfinished jobs has changed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Message)]
+/// What controllers hear after each commit, or after one has failed. The first has every recovered job.
+#[derive(Debug, Clone, Message)]
 #[rtype(result = "()")]
-pub struct QueueChanged {
+pub struct TableChanged {
+    pub rows: Arc<[Arc<Row>]>,
+    pub pressure: Arc<Pressure>,
     pub unfinished: usize,
 }

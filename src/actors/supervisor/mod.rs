@@ -1,15 +1,15 @@
 //! The supervisor: owns the job table, and one reaper for each running attempt.
 //!
-//! It receives orders from the facade and `Report`s from reapers, feeds them to the pure [`Table`],
+//! It receives operations from the facade and news from reapers, feeds them to the pure [`Table`],
 //! and carries out the effects: `Order`s to reapers and commits to the store. If it panics, the
 //! agent stops, and the next one rebuilds it from the store.
 
-mod aftermath;
+mod cleanup;
 mod commits;
 mod messages;
 mod watchers;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,39 +21,35 @@ use self::commits::{Outbox, Submission};
 pub use self::messages::*;
 use self::watchers::Watchers;
 use super::callbacks::RunCallback;
-use super::reaper::{Fact, Order, Origin, Reapers, Report};
+use super::reaper::{Fact, Order, Reapers, Report, WorkerSource};
 use super::requests::RequestOrder;
-use super::store::{Commit, ReadJob, ReadSpec};
+use super::store::Store;
 use super::view::View;
-use super::{Inspect, Reply, ask};
+use super::{Inspect, Reply};
 use crate::model::error::{Error, Result};
-use crate::model::gang::RayLink;
 use crate::model::ids::{AttemptId, JobId, JobRef, TaskId};
 use crate::model::info::Load;
 use crate::model::job::JobState;
+use crate::model::launch::LaunchExtensions;
 use crate::model::limits;
-use crate::model::plan::{Dependency, Row};
+use crate::model::plan::{Dependency, Hold, Row};
 use crate::model::resources::Capacity;
 use crate::model::spec::JobSpec;
 use crate::model::table::{Effect, Table};
 use crate::model::task::Outcome;
-use crate::model::time::Timestamp;
-use crate::process::clock;
-use crate::store::Recovered;
+use crate::model::time::{Now, Timestamp};
+use crate::process::clock::Clock;
 use crate::store::home::Home;
-
-const MAY_HAVE_RUN: &str =
-    "the database lost its last changes, so this job may have run; cancel it, or `headlet resume`";
+use crate::store::{RecordKey, Recovered, Setting, encode};
 
 pub struct Peers {
-    pub store: Recipient<Commit>,
-    pub history: Recipient<ReadJob>,
-    pub specs: Recipient<ReadSpec>,
+    pub store: Store,
     pub requests: Recipient<RequestOrder>,
     pub reapers: Box<dyn Reapers>,
-    pub ray: Option<RayLink>,
     pub callbacks: Recipient<RunCallback>,
-    pub activity: Recipient<QueueChanged>,
+    pub controllers: Vec<Recipient<TableChanged>>,
+    pub extensions: LaunchExtensions,
+    pub clock: Clock,
     pub view: Arc<View>,
     pub events: broadcast::Sender<Arc<Row>>,
 }
@@ -68,9 +64,9 @@ pub struct Supervisor {
     table: Table,
     peers: Peers,
     home: Home,
-    born_at: Timestamp,
+    started_at: Timestamp,
     last_id: JobId,
-    reapers: HashMap<AttemptId, ReaperHandle>,
+    reapers: BTreeMap<AttemptId, ReaperHandle>,
     /// The specs that the last commit needed.
     specs: HashMap<JobId, Result<Arc<JobSpec>>>,
     watchers: Watchers,
@@ -80,38 +76,40 @@ pub struct Supervisor {
     storage_problem: Option<String>,
     timer: Option<(Duration, SpawnHandle)>,
     gate_is_closed: bool,
-    /// `None` at first, since autostop begins with the recovered count, and those jobs may end in the first commit.
-    told_unfinished: Option<usize>,
 }
 
 impl Actor for Supervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        // Controllers wait for the first commit, even if there is nothing to put in it.
+        self.outbox.acknowledgements.push(Acknowledgement::unwanted());
         self.step(ctx);
     }
 }
 
-pub fn job_span(job: JobRef) -> Span {
+fn job_span(job: JobRef) -> Span {
     debug_span!(parent: None, "job", id = %job)
 }
 
 impl Supervisor {
     pub fn new(peers: Peers, home: Home, capacity: Capacity, recovered: Recovered) -> Self {
-        let (mut table, now) = (Table::new(capacity), clock::now());
-        table.set_paused(recovered.paused);
-        table.set_has_ray(peers.ray.is_some());
-        recovered.jobs.into_iter().for_each(|(whole, members)| table.recover(whole, members, now));
+        let now = (peers.clock)();
+        let mut table = Table::new(capacity, Arc::clone(&peers.extensions.cluster));
+        table.set_paused(recovered.paused, false);
+        for (whole, members) in recovered.jobs {
+            table.recover(whole, members, now);
+        }
         if recovered.has_lost_commits {
-            table.hold_all(MAY_HAVE_RUN, now);
+            table.hold_all(&Hold::MayHaveRun, now);
         }
         Self {
             table,
             peers,
             home,
-            born_at: now.wall,
+            started_at: now.wall,
             last_id: recovered.last_id,
-            reapers: HashMap::new(),
+            reapers: BTreeMap::new(),
             specs: HashMap::new(),
             watchers: Watchers::default(),
             outbox: Outbox::default(),
@@ -120,42 +118,50 @@ impl Supervisor {
             storage_problem: None,
             timer: None,
             gate_is_closed: false,
-            told_unfinished: None,
         }
+    }
+
+    fn now(&self) -> Now {
+        (self.peers.clock)()
     }
 
     /// Follows every event: lets the table decide, and does what it says.
     fn step(&mut self, ctx: &mut Context<Self>) {
-        let now = clock::now();
+        let now = self.now();
         for effect in self.table.advance(now) {
             match effect {
                 Effect::Changed { row, store } => self.outbox.put(row.into(), store),
-                Effect::Start(attempt) => self.start_reaper(attempt, Origin::Lease(None), ctx),
-                Effect::Adopt(attempt, worker) => self.start_reaper(attempt, Origin::Adopt(worker), ctx),
+                Effect::StorePaused(paused) => {
+                    self.outbox.records.insert(RecordKey::Setting(Setting::PAUSED), encode(&paused).ok());
+                }
+                Effect::Start(attempt) => self.start_reaper(attempt, WorkerSource::Lease(None), ctx),
+                Effect::Adopt(attempt, worker) => self.start_reaper(attempt, WorkerSource::Adopt(worker), ctx),
                 Effect::Terminate(attempt, cancel) => {
-                    self.reapers
-                        .get(&attempt)
-                        .into_iter()
-                        .for_each(|reaper| reaper.orders.do_send(Order::Terminate(cancel)));
+                    if let Some(reaper) = self.reapers.get(&attempt) {
+                        reaper.span.in_scope(|| debug!("CancelJob"));
+                        reaper.orders.do_send(Order::Terminate(cancel));
+                    }
                 }
                 Effect::Callback(attempt, status) => self.outbox.callbacks.push((attempt, status)),
             }
         }
         let due = self.table.next_timer();
         if due != self.timer.map(|(armed_for, _)| armed_for) {
-            self.timer.take().into_iter().for_each(|(_, timer)| _ = ctx.cancel_future(timer));
-            let ring = |supervisor: &mut Self, ctx: &mut Context<Self>| {
+            if let Some((_, timer)) = self.timer.take() {
+                ctx.cancel_future(timer);
+            }
+            let wake = |supervisor: &mut Self, ctx: &mut Context<Self>| {
                 supervisor.timer = None;
                 supervisor.step(ctx);
             };
-            self.timer = due.map(|due| (due, ctx.run_later(due.saturating_sub(now.uptime), ring)));
+            self.timer = due.map(|due| (due, ctx.run_later(due.saturating_sub(now.uptime), wake)));
         }
         self.commit_soon(ctx);
     }
 
-    fn start_reaper(&mut self, attempt: AttemptId, origin: Origin, ctx: &mut Context<Self>) {
+    fn start_reaper(&mut self, attempt: AttemptId, source: WorkerSource, ctx: &mut Context<Self>) {
         let span = job_span(attempt.job);
-        let orders = self.peers.reapers.start(TaskId::Job(attempt), origin, ctx.address().recipient(), span.clone());
+        let orders = self.peers.reapers.start(TaskId::Job(attempt), source, ctx.address().recipient(), span.clone());
         self.reapers.insert(attempt, ReaperHandle { orders, has_worker: false, span });
     }
 
@@ -165,7 +171,7 @@ impl Supervisor {
         if outcome.needed_kill {
             self.peers.view.metrics.needed_kill();
         }
-        self.table.finish(attempt, outcome, clock::now());
+        self.table.finish(attempt, outcome, self.now());
         // An attempt that never started keeps its number, and must not inherit this one's launch.
         for outbox in self.committing.iter_mut().chain([&mut self.outbox]) {
             outbox.launches.retain(|launch| *launch != attempt);
@@ -177,8 +183,8 @@ impl Supervisor {
         self.committing.iter().chain([&self.outbox]).any(|outbox| outbox.concerns(job))
     }
 
-    fn acknowledge<T: 'static>(&mut self, reply: Reply<T>, answer: T) {
-        self.outbox.acknowledgements.push(Box::new(|stored| _ = reply.send(stored.map(|()| answer))));
+    fn acknowledge<T: Send + 'static>(&mut self, reply: Reply<T>, answer: T) {
+        self.outbox.acknowledgements.push(Acknowledgement::new(reply, answer));
     }
 
     /// Accepts a job once the state of each finished dependency is in `ended`.
@@ -190,12 +196,13 @@ impl Supervisor {
             return self.accept(submit, &ended, ctx);
         }
         // The store knows how they ended, once what has happened so far is committed.
-        let ((reply, stored), history) = (tokio::sync::oneshot::channel(), self.peers.history.clone());
+        let (reply, stored) = tokio::sync::oneshot::channel();
         self.acknowledge(reply, ());
+        let store = self.peers.store.clone();
         let looked_up = async move {
             stored.await.map_err(|_| Error::stopped())??;
             for job in unknown {
-                let state = ask(&history, |reply| ReadJob { job, reply }).await?.state;
+                let state = store.read(move |database| database.job(job)).await?.state;
                 // A member that has not run, of a job that starts no more, never will.
                 ended.insert(job, if state.is_final() { state } else { JobState::Skipped });
             }
@@ -222,7 +229,7 @@ impl Supervisor {
             return drop(reply.send(Err(Error::Overloaded { problem })));
         }
         self.last_id.0 += 1;
-        let (id, now) = (self.last_id, clock::now());
+        let (id, now) = (self.last_id, self.now());
         job_span(id.into()).in_scope(|| debug!("SubmitJob"));
         self.table.submit(Row::accepted(id, &spec, snapshot.clone(), now.wall), ended, now);
         self.outbox.submissions.push(Submission { id, spec: Arc::new(spec), snapshot, reply });
@@ -238,17 +245,26 @@ impl Handler<SubmitJob> for Supervisor {
     }
 }
 
-impl Handler<CancelJob> for Supervisor {
+impl Handler<Apply> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, CancelJob { jobs, cancel, reply }: CancelJob, ctx: &mut Context<Self>) {
-        let (jobs, now) = (jobs.unwrap_or_else(|| self.table.finite().map(JobRef::from).collect()), clock::now());
-        for &job in &jobs {
-            job_span(job).in_scope(|| debug!("CancelJob"));
-            self.table.cancel(job, cancel, now);
+    fn handle(&mut self, Apply { operation, reply }: Apply, ctx: &mut Context<Self>) {
+        let now = self.now();
+        match operation.apply(&mut self.table, now) {
+            Ok(cancelled) => self.acknowledge(reply, cancelled),
+            Err(refusal) => _ = reply.send(Err(refusal)),
         }
-        self.acknowledge(reply, jobs);
         self.step(ctx);
+    }
+}
+
+impl Handler<Commit> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Commit { record, acknowledgement }: Commit, ctx: &mut Context<Self>) {
+        self.outbox.records.extend(record);
+        self.outbox.acknowledgements.push(acknowledgement);
+        self.commit_soon(ctx);
     }
 }
 
@@ -264,7 +280,7 @@ impl Handler<Report> for Supervisor {
                 self.table.assign(attempt, worker);
                 self.outbox.launches.push(attempt);
             }
-            Fact::Began(progress) => self.table.progress(attempt, progress, clock::now()),
+            Fact::Began(progress) => self.table.progress(attempt, progress, self.now()),
             Fact::Stalled(survivors) => {
                 tracing::warn!(job = %attempt.job, ?survivors, "KILL has not emptied the tree");
                 self.table.stall(attempt, &survivors);
@@ -279,44 +295,32 @@ impl Handler<Report> for Supervisor {
     }
 }
 
-impl Handler<Adjust> for Supervisor {
+impl Handler<FindJobs> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, adjust: Adjust, ctx: &mut Context<Self>) {
-        match adjust {
-            Adjust::Priority { job, reply, .. } if !self.table.is_unfinished(job.into()) => {
-                let _ = reply.send(Err(Error::WrongState {
-                    job: job.into(),
-                    problem: "is over, so its priority no longer matters".into(),
-                }));
+    fn handle(&mut self, question: FindJobs, _: &mut Context<Self>) {
+        let _ = match question {
+            FindJobs::NotUnfinished { mut among, reply } => {
+                among.retain(|&job| !self.table.is_unfinished(job));
+                reply.send(Ok(among))
             }
-            Adjust::Priority { job, priority, reply } => {
-                self.table.set_priority(job, priority, clock::now());
-                self.acknowledge(reply, ());
-            }
-            Adjust::Pause { paused, reply } => {
-                self.table.set_paused(paused);
-                if !paused {
-                    self.table.release_all(MAY_HAVE_RUN, clock::now());
+            FindJobs::UnfinishedOfPool { pool, reply } => reply.send(Ok(self.table.jobs_of_pool(&pool))),
+        };
+    }
+}
+
+impl Handler<Upkeep> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, upkeep: Upkeep, _: &mut Context<Self>) {
+        match upkeep {
+            Upkeep::CheckWorkers => {
+                for reaper in self.reapers.values() {
+                    reaper.orders.do_send(Order::Verify);
                 }
-                self.outbox.paused = Some(paused);
-                self.acknowledge(reply, ());
             }
-            Adjust::Release { job, reply } => {
-                self.table.release(job, clock::now());
-                self.acknowledge(reply, ());
-            }
-            Adjust::OpenHost { host, pool } => self.table.open_host(host, pool),
-            Adjust::CloseHost { host } => self.table.close_host(host, clock::now()),
-            Adjust::JobsOfPool { pool, reply } => _ = reply.send(Ok(self.table.jobs_of_pool(&pool))),
-            Adjust::Reconcile => self.reapers.values().for_each(|reaper| reaper.orders.do_send(Order::Verify)),
-            Adjust::Flush { reply } => self.acknowledge(reply, ()),
-            Adjust::Drain { reply } => {
-                self.table.set_paused(true);
-                self.acknowledge(reply, ());
-            }
+            Upkeep::StopStarting => self.table.set_paused(true, false),
         }
-        self.step(ctx);
     }
 }
 

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::fit::model::{Cluster, Growth, parse_quantity};
+use super::model::{Cluster, Growth, parse_quantity};
 use crate::model::error::{Doing, Result};
 use crate::model::named_enum;
 use crate::model::text::shorten;

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::fit::model::{Fit, Verdict, parse_shape};
-use crate::model::spec::TaskSpec;
+use crate::model::task_spec::TaskSpec;
 
 fn fit(shape: &str, nodes: &[Value], pools: Option<Value>) -> Fit {
     let growth = pools.map_or(Growth::Fixed, |pools| gke::growth(&pools, nodes));

@@ -13,7 +13,7 @@ pub use self::machine_types::machine_type;
 pub use self::quantity::{parse_quantity, parse_shape};
 use crate::model::named_enum;
 use crate::model::resources::{Capacity, Gpu, Resources};
-use crate::model::spec::TaskSpec;
+use crate::model::task_spec::TaskSpec;
 use crate::model::text::counted;
 use crate::model::units::{Amount, format_size};
 

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::live::Member;
+use super::sites::Start;
 use super::{Effect, Table, Timer};
 use crate::model::ids::{AttemptId, JobId, WorkerId};
 use crate::model::job::{Attempt, JobState};
-use crate::model::ledger::Grant;
 use crate::model::plan::{Cancel, Run};
-use crate::model::queue::Rank;
 use crate::model::task::{End, Outcome, Phase, Progress, Report, Survivor};
 use crate::model::text::some_of;
 use crate::model::time::{Now, brief};
@@ -66,34 +65,21 @@ impl Member {
 
 impl Table {
     pub(super) fn start_next(&mut self, now: Now) -> bool {
-        let held_after = |first: Rank| {
-            let later = self.grants.iter().filter(|(job, _)| {
-                self.jobs
-                    .get(&job.id)
-                    .is_some_and(|live| live.rank() > first || live.must_finish() || live.plan.is_endless)
-            });
-            later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
-        };
-        let tenancy = self.next_tenancy().map(|(id, host)| (id, Grant::default(), Some(host)));
-        let elsewhere = tenancy.or_else(|| self.next_gang().map(|id| (id, Grant::default(), None)));
-        let own =
-            || self.queue.decide(&self.ledger, &self.endless_ledger, held_after).map(|(id, grant)| (id, grant, None));
-        let Some((id, grant, host)) = elsewhere.or_else(own) else { return false };
+        let Some(Start { job: id, grant, host }) = self.next_start() else { return false };
         let Some(live) = self.jobs.get_mut(&id) else { return false };
         let Some((_, index)) = live.queued else { return false };
         live.ready.remove(&index);
         let (job, plan) = (live.reference(index), Arc::clone(&live.plan));
-        let (reason, is_endless) = (self.asks_ray_for(&plan, index), plan.is_endless);
+        let reason = self.sites.must_first_get(&plan, index);
         let state = match plan.task(index).has_setup {
             _ if reason.is_some() => JobState::Pending,
             true => JobState::SettingUp,
             false => JobState::Running,
         };
         let gpus = host.and_then(|host| self.jobs.get(&host)).map_or(&grant.gpus, |host| &host.whole.job.gpus).clone();
-        self.placing = self.placing.or((plan.task(index).nodes > 1).then_some(job));
         self.requeue(id, None);
-        self.hold(job, grant.clone(), is_endless);
-        self.pools.tenants.extend(host.map(|host| (host, job)));
+        self.reserve(job, grant.clone(), plan.is_endless);
+        self.sites.occupy(job, &plan, host, false);
         // The row is stored once it names a worker; until then the next agent would just start it.
         self.change(id, index, false, |member| {
             let job = &mut member.job;
@@ -124,10 +110,8 @@ impl Table {
             self.timers.insert((now.uptime + left, Timer::Retry(id, index)));
             return self.change(id, index, false, |_| {});
         };
-        self.placing =
-            self.placing.or((member.job.nodes > 1 && member.job.state == JobState::Pending).then_some(attempt.job));
-        self.hold(attempt.job, run.grant, live.plan.is_endless);
-        self.pools.tenants.extend(run.host.map(|host| (host, attempt.job)));
+        self.sites.occupy(attempt.job, &live.plan, run.host, member.job.state != JobState::Pending);
+        self.reserve(attempt.job, run.grant, live.plan.is_endless);
         self.change(id, index, false, |_| {});
         let Some(worker) = run.worker else {
             return self.finish(attempt, &Outcome::new(End::NeverStarted { problem: None }, now.wall), now);
@@ -170,11 +154,15 @@ impl Table {
             }
         });
         if current && is_placed {
-            self.placing.take_if(|placing| *placing == attempt.job);
+            self.sites.stop_placing(attempt.job);
         }
         if current && announces {
             self.callback(attempt, if attempt.number == 1 { "STARTED" } else { "RECOVERED" });
         }
+    }
+
+    pub fn report(&mut self, attempt: AttemptId, report: &Report) {
+        self.change_attempt(attempt, false, |member| member.take_in(report));
     }
 
     /// KILL has not emptied the tree. The attempt keeps what it holds until it does.
@@ -220,7 +208,7 @@ impl Table {
         if !current {
             return;
         }
-        self.let_go(attempt.job, plan.is_endless);
+        self.give_back(attempt.job, plan.is_endless);
         host.into_iter().for_each(|host| self.vacate(host, now));
         self.timers.extend(retry_in.map(|delay| (now.uptime + delay, Timer::Retry(id, index))));
         match state {

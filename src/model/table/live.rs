@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::model::ids::JobRef;
 use crate::model::job::{Job, JobKind, JobState};
 use crate::model::plan::{Plan, Row, Run};
-use crate::model::queue::Rank;
+use crate::model::queue::QueuePosition;
 use crate::model::spec::Layout;
 use crate::model::time::Timestamp;
 
@@ -23,11 +23,11 @@ pub struct LiveJob {
     cursor: Option<u32>,
     /// Members past the cursor that were touched out of turn.
     touched: BTreeSet<u32>,
-    /// The first member that spoils the job's success.
-    spoiler: Option<Box<Job>>,
+    /// The member that keeps the job from succeeding. A failure counts before a cancel.
+    first_failed: Option<Box<Job>>,
     primaries_left: u64,
     /// The job's place in the queue, and the member that holds it.
-    pub queued: Option<(Rank, u32)>,
+    pub queued: Option<(QueuePosition, u32)>,
 }
 
 #[derive(Debug)]
@@ -47,7 +47,7 @@ impl LiveJob {
             members: BTreeMap::new(),
             ready: BTreeSet::new(),
             touched: BTreeSet::new(),
-            spoiler: None,
+            first_failed: None,
             queued: None,
         }
     }
@@ -56,9 +56,9 @@ impl LiveJob {
         self.whole.job.kind == JobKind::Single
     }
 
-    pub fn rank(&self) -> Rank {
+    pub fn position(&self) -> QueuePosition {
         let job = &self.whole.job;
-        Rank::new(if self.must_finish() || self.plan.is_endless { i32::MAX } else { job.priority }, job.id)
+        QueuePosition::new(if self.must_finish() || self.plan.is_endless { i32::MAX } else { job.priority }, job.id)
     }
 
     /// Auxiliary tasks give nothing back until the primary ones are over, so once such a pipeline
@@ -137,13 +137,13 @@ impl LiveJob {
             return;
         }
         self.primaries_left -= 1;
-        let is_worse = self.spoiler.as_ref().is_none_or(|first| match self.plan.layout {
+        let is_worse = self.first_failed.as_ref().is_none_or(|first| match self.plan.layout {
             // The pipeline stops at the earliest, in whatever order they were cancelled.
             Layout::Serial => job.member < first.member,
             _ => job.state.is_failure() && !first.state.is_failure(),
         });
         if job.state != JobState::Succeeded && is_worse {
-            self.spoiler = Some(Box::new(job.clone()));
+            self.first_failed = Some(Box::new(job.clone()));
         }
     }
 
@@ -156,13 +156,13 @@ impl LiveJob {
     fn is_closed(&self) -> bool {
         matches!(self.whole.job.state, JobState::Cancelling | JobState::Skipped)
             || self.primaries_are_done()
-            || (self.plan.layout == Layout::Serial && self.spoiler.is_some() && self.spoiler_was_reached())
+            || (self.plan.layout == Layout::Serial && self.first_failed.is_some() && self.failed_member_was_reached())
     }
 
     /// A task that is cancelled out of turn ends its pipeline only when its turn comes.
-    fn spoiler_was_reached(&self) -> bool {
-        let spoiler = self.spoiler.as_ref().and_then(|job| job.member);
-        self.cursor.is_none_or(|cursor| spoiler.is_some_and(|spoiler| spoiler < cursor))
+    fn failed_member_was_reached(&self) -> bool {
+        let first_failed = self.first_failed.as_ref().and_then(|job| job.member);
+        self.cursor.is_none_or(|cursor| first_failed.is_some_and(|first_failed| first_failed < cursor))
     }
 
     /// The member that should start next, if one may.
@@ -172,7 +172,7 @@ impl LiveJob {
         }
         let fresh = self.cursor.filter(|_| !self.is_closed());
         let retry = self.ready.first().copied();
-        // Those that wait for Ray count too, though they read as pending.
+        // Those that wait to be placed count too, though they read as pending.
         let in_flight = || self.members.values().filter(|member| member.run.is_some()).count();
         match &self.plan.layout {
             Layout::Array(array)
@@ -186,7 +186,7 @@ impl LiveJob {
     }
 
     /// If it has begun and all members that are left wait, the one whose reason is the job's.
-    /// `placing` is the gang that waits for its nodes.
+    /// `placing` is the attempt that waits for its nodes.
     pub fn stalled_at(&self, placing: Option<JobRef>) -> Option<u32> {
         let job = &self.whole.job;
         let has_begun = job.state != JobState::Pending || self.cursor != self.plan.first_from(0);
@@ -208,7 +208,7 @@ impl LiveJob {
             self.whole.plan = None;
             return true;
         };
-        match (whole.state, self.spoiler.as_deref()) {
+        match (whole.state, self.first_failed.as_deref()) {
             (JobState::Skipped, _) => {}
             (JobState::Cancelling, _) => (whole.state, whole.reason) = (JobState::Cancelled, Some("cancelled".into())),
             (_, None) => (whole.state, whole.exit_code) = (JobState::Succeeded, Some(0)),

@@ -4,9 +4,9 @@
 
 mod attempts;
 mod dependencies;
+mod hosts;
 mod live;
-mod on_ray;
-mod pools;
+mod sites;
 #[cfg(test)]
 mod tests;
 
@@ -15,15 +15,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::live::{LiveJob, Member};
-use self::pools::Pools;
+use self::sites::Sites;
 use super::explain::Pressure;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobState, Usage};
 use super::launch::Placement;
 use super::ledger::{Grant, Ledger};
-use super::plan::{Cancel, Row};
-use super::queue::{Queue, Rank};
+use super::plan::{Cancel, Hold, Row};
+use super::queue::QueuePosition;
 use super::resources::Capacity;
+use super::site::ClusterScheduler;
 use super::time::Now;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -33,6 +34,7 @@ pub enum Effect {
         row: Box<Row>,
         store: bool,
     },
+    StorePaused(bool),
     /// Find this attempt a worker.
     Start(AttemptId),
     /// Take over an attempt that an earlier agent started.
@@ -51,16 +53,12 @@ enum Timer {
 #[derive(Debug)]
 pub struct Table {
     jobs: BTreeMap<JobId, Box<LiveJob>>,
-    queue: Queue,
+    sites: Sites,
     ledger: Ledger,
     /// The part of it that endless jobs hold.
     endless_ledger: Ledger,
     endless_jobs: usize,
     grants: HashMap<JobRef, Grant>,
-    pools: Pools,
-    has_ray: bool,
-    /// The gang that is waiting for its nodes. The others wait here, in order, and cost nothing.
-    placing: Option<JobRef>,
     /// See [`Pressure::stalled`]. It is copied only when it changes.
     stalled: Arc<BTreeMap<JobId, u32>>,
     /// Who waits for whom.
@@ -73,16 +71,13 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(capacity: Capacity) -> Self {
+    pub fn new(capacity: Capacity, cluster: Arc<dyn ClusterScheduler>) -> Self {
         Self {
             jobs: BTreeMap::new(),
-            queue: Queue::default(),
+            sites: Sites::new(cluster),
             endless_ledger: Ledger::new(capacity.clone()),
             endless_jobs: 0,
             ledger: Ledger::new(capacity),
-            pools: Pools::default(),
-            has_ray: false,
-            placing: None,
             stalled: Arc::default(),
             grants: HashMap::new(),
             dependents: BTreeMap::new(),
@@ -146,8 +141,8 @@ impl Table {
         self.set_stalled(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
         self.endless_jobs -= usize::from(live.plan.is_endless);
-        self.pools.tenants.retain(|_, tenant| tenant.id != id);
-        live.members.keys().for_each(|&index| self.let_go(live.reference(index), live.plan.is_endless));
+        self.sites.hosts.tenants.retain(|_, tenant| tenant.id != id);
+        live.members.keys().for_each(|&index| self.give_back(live.reference(index), live.plan.is_endless));
         self.ended.push((id.into(), JobState::Cancelled));
     }
 
@@ -170,44 +165,37 @@ impl Table {
         self.refresh(target.id, now);
     }
 
-    pub fn set_priority(&mut self, id: JobId, priority: i32, now: Now) {
+    /// Changes an unfinished job's own row, stores it, and acts on the change.
+    pub fn edit(&mut self, id: JobId, now: Now, change: impl FnOnce(&mut Row)) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
-        live.whole.job.priority = priority;
-        live.members.values_mut().for_each(|member| member.job.priority = priority);
+        change(&mut live.whole);
+        for member in live.members.values_mut() {
+            member.job.priority = live.whole.job.priority;
+        }
         self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
         self.refresh(id, now);
     }
 
-    /// Lets a held job start.
-    pub fn release(&mut self, id: JobId, now: Now) {
-        let Some(live) = self.jobs.get_mut(&id).filter(|live| live.whole.hold.is_some()) else { return };
-        live.whole.hold = None;
-        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
-        self.refresh(id, now);
-    }
-
-    /// Holds every unfinished job, for this reason. What is running goes on.
-    pub fn hold_all(&mut self, reason: &str, now: Now) {
+    /// Holds every job that is not held already, endless ones aside. What is running goes on.
+    pub fn hold_all(&mut self, hold: &Hold, now: Now) {
         for id in Vec::from_iter(self.finite()) {
-            if let Some(live) = self.jobs.get_mut(&id) {
-                live.whole.hold.get_or_insert_with(|| reason.into());
-                self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
-            }
-            self.refresh(id, now);
+            self.edit(id, now, |row| _ = row.hold.get_or_insert_with(|| hold.clone()));
         }
     }
 
-    pub fn release_all(&mut self, reason: &str, now: Now) {
-        let held = self.jobs.iter().filter(|(_, live)| live.whole.hold.as_deref() == Some(reason));
-        Vec::from_iter(held.map(|(id, _)| *id)).into_iter().for_each(|id| self.release(id, now));
+    pub fn release_all(&mut self, hold: &Hold, now: Now) {
+        let held = self.jobs.iter().filter(|(_, live)| live.whole.hold.as_ref() == Some(hold));
+        for id in Vec::from_iter(held.map(|(id, _)| *id)) {
+            self.edit(id, now, |row| row.hold = None);
+        }
     }
 
-    pub fn set_has_ray(&mut self, has_ray: bool) {
-        self.has_ray = has_ray;
-    }
-
-    pub fn set_paused(&mut self, paused: bool) {
+    /// `store` says whether it holds for the next agent too.
+    pub fn set_paused(&mut self, paused: bool, store: bool) {
         self.paused = paused;
+        if store {
+            self.effects.push(Effect::StorePaused(paused));
+        }
     }
 
     /// Follows through on everything that has happened, and starts whatever can start.
@@ -266,20 +254,23 @@ impl Table {
     /// Where a running attempt was put.
     pub fn placement(&self, job: JobRef) -> Placement<'_> {
         let member = self.member(job.id, job.member.unwrap_or(0));
-        let host = member.and_then(|member| self.jobs.get(&member.run.as_ref()?.host?));
-        let (gpus, snapshot) =
-            member.map_or((&[][..], None), |member| (&member.job.gpus, member.job.snapshot.as_ref()));
-        Placement { gpus, snapshot, host: host.map(|host| &host.whole.job), ray: None }
+        let host = member.and_then(|member| member.run.as_ref()?.host);
+        Placement {
+            gpus: member.map_or(&[], |member| &member.job.gpus),
+            snapshot: member.and_then(|member| member.job.snapshot.as_ref()),
+            host: host.and_then(|host| self.jobs.get(&host)).map(|host| &host.whole.job),
+            host_variables: host.and_then(|host| self.sites.hosts.variables.get(&host)),
+        }
     }
 
     pub fn pressure(&self) -> Pressure {
         Pressure {
             ledger: self.ledger.clone(),
             paused: self.paused,
-            protected: self.queue.protected(),
-            has_ray: self.has_ray,
+            protected: self.sites.queue.protected(),
+            cluster_wait: self.sites.cluster.why_queued(),
             pool_queues: self.pool_queues(),
-            tenants: self.pools.tenants.clone(),
+            tenants: self.sites.hosts.tenants.clone(),
             stalled: Arc::clone(&self.stalled),
         }
     }
@@ -308,20 +299,14 @@ impl Table {
         }
     }
 
-    /// Moves a job to this place in its pool's line or in the queue, or out of it.
-    fn requeue(&mut self, id: JobId, place: Option<(Rank, u32)>) {
+    /// Moves a job to this place in its site's line, or out of it.
+    fn requeue(&mut self, id: JobId, place: Option<(QueuePosition, u32)>) {
         let Some(live) = self.jobs.get_mut(&id).filter(|live| live.queued != place) else { return };
-        if let Some((rank, index)) = std::mem::replace(&mut live.queued, place) {
-            match live.plan.line(index) {
-                Some(line) => self.pools.remove(line, rank),
-                None => self.queue.remove(rank, &live.plan.task(index).resources),
-            }
+        if let Some((position, index)) = std::mem::replace(&mut live.queued, place) {
+            self.sites.leave_line(&live.plan, index, position);
         }
-        if let Some((rank, index)) = place {
-            match live.plan.line(index) {
-                Some(line) => self.pools.insert(line, rank),
-                None => self.queue.insert(rank, &live.plan.task(index).resources),
-            }
+        if let Some((position, index)) = place {
+            self.sites.join_line(&live.plan, index, position);
         }
     }
 
@@ -335,7 +320,7 @@ impl Table {
         }
     }
 
-    fn hold(&mut self, job: JobRef, grant: Grant, is_endless: bool) {
+    fn reserve(&mut self, job: JobRef, grant: Grant, is_endless: bool) {
         self.ledger.hold(&grant);
         if is_endless {
             self.endless_ledger.hold(&grant);
@@ -343,8 +328,8 @@ impl Table {
         self.grants.insert(job, grant);
     }
 
-    fn let_go(&mut self, job: JobRef, is_endless: bool) {
-        self.placing.take_if(|placing| *placing == job);
+    fn give_back(&mut self, job: JobRef, is_endless: bool) {
+        self.sites.stop_placing(job);
         let Some(grant) = self.grants.remove(&job) else { return };
         if is_endless {
             self.endless_ledger.release(&grant);
@@ -356,14 +341,9 @@ impl Table {
     fn refresh(&mut self, id: JobId, now: Now) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
         let over = live.conclude(now.wall);
-        // A job too large for this agent stays out of the queue, where it would hold up the rest.
-        let fits = |index: &u32| {
-            !over
-                && (live.plan.line(*index).is_some()
-                    || self.ledger.capacity().could_hold(&live.plan.task(*index).resources))
-        };
-        let place = live.candidate().filter(fits).map(|index| (live.rank(), index));
-        let next = live.stalled_at(self.placing);
+        let fits = |index: &u32| !over && Sites::could_ever_start(&live.plan, *index, self.ledger.capacity());
+        let place = live.candidate().filter(fits).map(|index| (live.position(), index));
+        let next = live.stalled_at(self.sites.placing);
         self.requeue(id, place);
         self.set_stalled(id, next);
         if over && let Some(mut live) = self.jobs.remove(&id) {

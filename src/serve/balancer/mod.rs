@@ -23,7 +23,6 @@ use tokio_stream::wrappers::TcpListenerStream;
 
 pub use self::probe::probe;
 pub use self::rotation::{Backend, Rotation};
-use crate::model::error::{Doing, Result};
 use crate::process::sockets::accepted;
 
 /// How long a client's connection may sit with no request, or with half of one's head.
@@ -36,17 +35,16 @@ pub struct Balancer {
 }
 
 impl Balancer {
-    pub fn start(listener: TcpListener, rotation: Arc<Rotation>) -> Result<Self> {
-        let action = "start the load balancer";
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().doing(action)?;
-        listener.set_nonblocking(true).doing(action)?;
+    pub fn start(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        listener.set_nonblocking(true)?;
         let ((stop, told), (done, stopped)) = (oneshot::channel(), oneshot::channel());
         let serve = move || {
             runtime.spawn(accept(listener, rotation));
             let _ = runtime.block_on(told);
             drop((runtime, done));
         };
-        std::thread::Builder::new().name("headlet-balancer".into()).spawn(serve).doing(action)?;
+        std::thread::Builder::new().name("headlet-balancer".into()).spawn(serve)?;
         Ok(Self { stop, stopped })
     }
 
@@ -60,12 +58,12 @@ impl Balancer {
 async fn accept(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Result<()> {
     let mut clients = pin!(accepted(TcpListenerStream::new(tokio::net::TcpListener::from_std(listener)?)));
     while let Some(client) = clients.next().await {
-        tokio::spawn(converse(client, Arc::clone(&rotation)));
+        tokio::spawn(serve_connection(client, Arc::clone(&rotation)));
     }
     Ok(())
 }
 
-async fn converse(client: TcpStream, rotation: Arc<Rotation>) -> std::io::Result<()> {
+async fn serve_connection(client: TcpStream, rotation: Arc<Rotation>) -> std::io::Result<()> {
     crate::process::sockets::tune(&client)?;
     let origin = headers::address_value(client.peer_addr()?.ip());
     let forward =

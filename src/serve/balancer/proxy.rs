@@ -72,7 +72,7 @@ async fn exchange(
     loop {
         let mut lease = rotation
             .pick(&tried)
-            .map_err(|excuse| failure.clone().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, excuse)))?;
+            .map_err(|why_empty| failure.clone().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, why_empty)))?;
         let (port, kept) = (lease.backend.port(), lease.backend.kept_connection(is_harmless && resent == 0));
         let is_new = kept.is_none();
         let connected = match kept {

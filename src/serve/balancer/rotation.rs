@@ -24,6 +24,7 @@ const IDLE_CONNECTIONS: usize = 1024;
 pub struct Rotation {
     line: Mutex<Line>,
     requests: AtomicU64,
+    requested: Notify,
 }
 
 #[derive(Default)]
@@ -31,8 +32,7 @@ struct Line {
     backends: Vec<Arc<Backend>>,
     balancing: Balancing,
     turn: usize,
-    /// Why there is no backend.
-    excuse: String,
+    why_empty: String,
 }
 
 pub struct Backend {
@@ -55,9 +55,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Rotation {
     /// Once this returns, the backends that it leaves out get no new request.
-    pub fn set(&self, backends: Vec<Arc<Backend>>, balancing: Balancing, excuse: String) {
+    pub fn set(&self, backends: Vec<Arc<Backend>>, balancing: Balancing, why_empty: String) {
         let mut line = lock(&self.line);
-        *line = Line { backends, balancing, excuse, turn: line.turn };
+        *line = Line { backends, balancing, why_empty, turn: line.turn };
     }
 
     /// How many requests have come so far, served or not.
@@ -65,8 +65,17 @@ impl Rotation {
         self.requests.load(Ordering::Relaxed)
     }
 
-    pub(super) fn count_request(&self) {
-        self.requests.fetch_add(1, Ordering::Relaxed);
+    /// Waits until more than this many have come.
+    pub async fn requests_exceed(&self, count: u64) {
+        let requested = self.requested.notified();
+        if self.requests.load(Ordering::SeqCst) <= count {
+            requested.await;
+        }
+    }
+
+    pub fn count_request(&self) {
+        self.requests.fetch_add(1, Ordering::SeqCst);
+        self.requested.notify_waiters();
     }
 
     /// A backend whose port is not among those `tried`, or why there is none.
@@ -79,7 +88,7 @@ impl Rotation {
             Balancing::LeastLoad => in_turn.min_by_key(|backend| backend.in_flight.load(Ordering::Relaxed)),
             Balancing::RoundRobin => in_turn.next(),
         };
-        let backend = Arc::clone(chosen.ok_or_else(|| line.excuse.clone())?);
+        let backend = Arc::clone(chosen.ok_or_else(|| line.why_empty.clone())?);
         backend.in_flight.fetch_add(1, Ordering::SeqCst);
         Ok(Lease { backend, connection: None })
     }

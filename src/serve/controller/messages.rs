@@ -33,10 +33,8 @@ pub enum ServiceOrder {
         replica: u32,
         reply: Reply<()>,
     },
-    /// A pool that has unfinished jobs is refused, unless they are to be cancelled.
     Down {
         name: String,
-        cancel_jobs: bool,
         reply: Reply<()>,
     },
     List {

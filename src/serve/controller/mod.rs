@@ -1,162 +1,191 @@
 //! The service controller: owns every service and pool, and their load balancers.
 //!
-//! It receives `ServiceOrder`s from the facade, and feeds what it hears of replicas to the pure
-//! [`Service`]. A replica is a job like any other, so the supervisor starts, ends and adopts it. If
-//! this actor panics, the agent stops, and the next one carries on from the stored records.
+//! It receives `ServiceOrder`s from the facade and `TableChanged` from the supervisor, and feeds what it hears
+//! of replicas to the pure [`Service`]. It starts and ends their jobs through the facade. If this actor panics,
+//! the agent stops, and the next one carries on from the stored records.
 
+mod jobs;
 mod messages;
 mod orders;
 mod steps;
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, Addr, AsyncContext, Context, Recipient, SpawnHandle};
-use tokio::sync::watch;
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Recipient, SpawnHandle};
+use futures::future::OptionFuture;
+use tokio::sync::{oneshot, watch};
 
+use self::jobs::{KnownJobs, Surroundings};
 pub use self::messages::*;
-use super::balancer::{Backend, Balancer, Rotation, ports};
-use super::model::{Room, Service, ServiceSpec, ServiceState, ServiceStatus, World};
-use crate::actors::store::{SaveService, Store};
-use crate::actors::supervisor::Supervisor;
-use crate::actors::view::View;
-use crate::actors::{ask, watched};
+use super::balancer::{Backend, Balancer, Rotation};
+use super::model::{Service, ServiceState, ServiceStatus};
+use super::network::Network;
+use crate::actors::facade::Requester;
+use crate::actors::store::Store;
+use crate::actors::supervisor::{Acknowledgement, Commit};
+use crate::actors::watched;
 use crate::autostop::AutostopOrder;
-use crate::model::error::{Doing, Result};
-use crate::model::ids::JobId;
-use crate::model::job::JobState;
-use crate::process::clock;
+use crate::model::error::Doing;
+use crate::process::clock::Clock;
+use crate::store::{RecordKey, encode};
 
 /// After a failure that may pass, such as a full disk or a port that is taken.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
 pub struct Peers {
-    pub store: Addr<Store>,
-    pub supervisor: Addr<Supervisor>,
+    pub facade: Requester,
+    pub commits: Recipient<Commit>,
+    pub store: Store,
     pub autostop: Recipient<AutostopOrder>,
-    pub view: Arc<View>,
+    pub network: Rc<dyn Network>,
+    pub clock: Clock,
 }
 
 pub struct ServiceController {
     peers: Peers,
-    services: BTreeMap<String, Kept>,
+    services: BTreeMap<String, Managed>,
+    jobs: KnownJobs,
 }
 
 /// A service, with what this agent holds for it.
-struct Kept {
+struct Managed {
     service: Service,
-    /// The record as it was last sent to the store.
-    saved: Vec<u8>,
+    /// The record as it was last sent to be stored.
+    saved: Option<Vec<u8>>,
+    is_listening: bool,
     balancer: Option<Balancer>,
-    /// Why there is no balancer, if there should be one.
+    /// Why it is not listening, if it should be.
     problem: Option<String>,
     rotation: Arc<Rotation>,
     backends: HashMap<u32, Arc<Backend>>,
-    timer: Option<SpawnHandle>,
+    wake_up: Option<SpawnHandle>,
     changed: watch::Sender<()>,
 }
 
 impl Actor for ServiceController {
     type Context = Context<Self>;
-
-    fn started(&mut self, ctx: &mut Context<Self>) {
-        Vec::from_iter(self.services.keys().cloned()).iter().for_each(|name| self.advance(name, ctx));
-    }
 }
 
 impl ServiceController {
     pub fn new(peers: Peers, stored: Vec<Service>) -> Self {
-        Self { peers, services: stored.into_iter().map(|service| (service.name.clone(), Kept::new(service))).collect() }
+        let services = stored.into_iter().map(|service| (service.name.clone(), Managed::new(service))).collect();
+        Self { peers, services, jobs: KnownJobs::default() }
     }
 
     /// Follows every event: lets the service decide, and does what it says.
     fn advance(&mut self, name: &str, ctx: &mut Context<Self>) {
-        let Some(kept) = self.services.get_mut(name) else { return };
-        let (now, demand) = (clock::now(), kept.demand(&self.peers.view));
-        let steps = kept.service.advance(&Surroundings { view: &self.peers.view, demand }, now);
+        let Some(managed) = self.services.get_mut(name) else { return };
+        let now = (self.peers.clock)();
+        let world = Surroundings { jobs: &self.jobs, demand: managed.demand(&self.jobs) };
+        let steps = managed.service.advance(&world, now);
         // Replicas leave the rotation before anyone waits for them to drain.
-        kept.rotate();
-        kept.problem = kept.listen().err().map(|error| error.to_string());
-        kept.changed.send_replace(());
-        kept.timer.take().into_iter().for_each(|timer| _ = ctx.cancel_future(timer));
-        let pause = kept.service.next_due().map(|due| due.saturating_sub(now.uptime));
-        let (again, pause) =
-            (name.to_owned(), pause.into_iter().chain(kept.problem.as_ref().map(|_| RETRY_AFTER)).min());
-        kept.timer = pause.map(|pause| ctx.run_later(pause, move |controller, ctx| controller.advance(&again, ctx)));
-        if kept.service.is_gone() {
+        managed.rotate();
+        if let Some(address) = managed.service.endpoint.filter(|_| !managed.is_listening) {
+            let listening =
+                managed.listen(address, &[], &*self.peers.network).doing(format_args!("listen on {address}"));
+            managed.problem = listening.err().map(|error| error.to_string());
+        }
+        managed.changed.send_replace(());
+        managed.set_wake_up(now.uptime, ctx);
+        if managed.service.is_gone() {
             self.remove(name);
         } else {
-            steps.into_iter().for_each(|step| self.take(name, step, ctx));
-            self.save_if_changed(name);
+            for step in steps {
+                self.take(name, step, ctx);
+            }
+            self.save(name, None);
         }
-        let live = self.services.values().filter(|kept| kept.service.is_live()).count();
+        let live = self.services.values().filter(|managed| managed.service.is_live()).count();
         self.peers.autostop.do_send(AutostopOrder::Services(live));
     }
 
-    fn save_if_changed(&mut self, name: &str) {
-        let Some(kept) = self.services.get_mut(name) else { return };
-        let record = crate::store::encode(&kept.service).unwrap_or_default();
-        if std::mem::replace(&mut kept.saved, record) != kept.saved {
-            let saved = self.peers.save(&kept.service);
-            // Nothing is launched or acknowledged on the strength of this write, and the next repeats it.
-            watched::spawn("save a service", async {
-                saved.await.err().inspect(|error| tracing::warn!(%error, "a service's record is out of date"));
-            });
+    /// Has the service's record stored if it has changed, or erased if there is no such service.
+    fn save(&mut self, name: &str, acknowledgement: Option<Acknowledgement>) {
+        let mut record = None;
+        if let Some(managed) = self.services.get_mut(name) {
+            record = Some(encode(&managed.service).unwrap_or_default());
+            if record == managed.saved && acknowledgement.is_none() {
+                return;
+            }
+            managed.saved.clone_from(&record);
         }
+        let acknowledgement = acknowledgement.unwrap_or_else(Acknowledgement::unwanted);
+        self.peers.commits.do_send(Commit { record: Some((RecordKey::Named(name.into()), record)), acknowledgement });
     }
 
     fn remove(&mut self, name: &str) {
-        let Some(Kept { balancer, changed, .. }) = self.services.remove(name) else { return };
-        let name = name.to_owned();
-        let erased = ask(&self.peers.store, |reply| SaveService { name, service: None, reply });
+        let Some(Managed { balancer, changed, .. }) = self.services.remove(name) else { return };
+        let (reply, erased) = oneshot::channel();
+        self.save(name, Some(Acknowledgement::new(reply, ())));
         watched::spawn("remove a service", async move {
-            erased.await.err().inspect(|error| tracing::warn!(%error, "a service's record is left for the next agent"));
-            if let Some(balancer) = balancer {
-                balancer.stop().await;
-            }
+            let _ = erased.await;
+            OptionFuture::from(balancer.map(Balancer::stop)).await;
             drop(changed);
         });
     }
 
     /// The ports of all replicas and endpoints, whether or not they are open yet.
     fn promised_ports(&self) -> Vec<u16> {
-        let services = self.services.values().map(|kept| &kept.service);
-        let ports = |service: &Service| {
-            let replicas = service.replicas.iter().filter_map(|replica| replica.port);
-            replicas.chain(service.endpoint.map(|address| address.port())).collect::<Vec<_>>()
-        };
-        services.flat_map(ports).collect()
+        let mut ports = Vec::new();
+        for Managed { service, .. } in self.services.values() {
+            ports.extend(service.replicas.iter().filter_map(|replica| replica.port));
+            ports.extend(service.endpoint.map(|address| address.port()));
+        }
+        ports
     }
 }
 
-impl Peers {
-    fn save(&self, service: &Service) -> impl Future<Output = Result<()>> + use<> {
-        let (name, service) = (service.name.clone(), Some(Box::new(service.clone())));
-        ask(&self.store, move |reply| SaveService { name, service, reply })
-    }
-}
-
-impl Kept {
+impl Managed {
     fn new(service: Service) -> Self {
-        let (saved, balancer, problem, rotation, backends, timer, changed) = Default::default();
-        Self { service, saved, balancer, problem, rotation, backends, timer, changed }
-    }
-
-    fn demand(&self, view: &View) -> u64 {
-        match self.service.is_pool() {
-            true => view.with_pressure(|pressure| pressure.pool_queues.get(&self.service.name).copied().unwrap_or(0)),
-            false => self.rotation.requests(),
+        Self {
+            service,
+            saved: None,
+            is_listening: false,
+            balancer: None,
+            problem: None,
+            rotation: Arc::default(),
+            backends: HashMap::new(),
+            wake_up: None,
+            changed: watch::Sender::default(),
         }
     }
 
-    /// Opens the stored endpoint again, for a service that an earlier agent began.
-    fn listen(&mut self) -> Result<()> {
-        let Some(address) = self.service.endpoint.filter(|_| self.balancer.is_none()) else { return Ok(()) };
-        let listener = ports::listen(address, &[]).doing(format_args!("listen on {address}"))?;
-        self.balancer = Some(Balancer::start(listener, Arc::clone(&self.rotation))?);
+    fn demand(&self, jobs: &KnownJobs) -> u64 {
+        if self.service.is_pool() { jobs.waiting_for(&self.service.name) } else { self.rotation.requests() }
+    }
+
+    fn listen(&mut self, address: SocketAddr, promised: &[u16], network: &dyn Network) -> std::io::Result<()> {
+        let (address, balancer) = network.listen(address, promised, Arc::clone(&self.rotation))?;
+        self.service.endpoint = Some(address);
+        self.balancer = balancer;
+        self.is_listening = true;
         Ok(())
+    }
+
+    /// Advances the service again when something is due, or when a request ends a quiet spell.
+    fn set_wake_up(&mut self, now: Duration, ctx: &mut Context<ServiceController>) {
+        let due = self.service.next_due().map(|due| due.saturating_sub(now));
+        let pause = due.into_iter().chain(self.problem.as_ref().map(|_| RETRY_AFTER)).min();
+        let quiet_at = self.service.quiet_at();
+        let rotation = Arc::clone(&self.rotation);
+        let event = async move {
+            tokio::select! {
+                biased;
+                Some(()) = OptionFuture::from(pause.map(tokio::time::sleep)) => {}
+                Some(()) = OptionFuture::from(quiet_at.map(|count| rotation.requests_exceed(count))) => {}
+            }
+        };
+        let name = self.service.name.clone();
+        let advance = move |(), controller: &mut ServiceController, ctx: &mut _| controller.advance(&name, ctx);
+        let next =
+            (pause.is_some() || quiet_at.is_some()).then(|| ctx.spawn(actix::fut::wrap_future(event).map(advance)));
+        if let Some(earlier) = std::mem::replace(&mut self.wake_up, next) {
+            ctx.cancel_future(earlier);
+        }
     }
 
     fn rotate(&mut self) {
@@ -173,43 +202,12 @@ impl Kept {
             ServiceState::Idle => "it has scaled to zero, and requests wake it",
             ServiceState::Starting | ServiceState::Ready => "they are starting or failing their probes",
         };
-        let excuse = format!("no replica of the service {} is ready: {why}", service.name);
-        self.rotation.set(serving.collect(), service.spec().balancing, excuse);
+        let why_empty = format!("no replica of the service {} is ready: {why}", service.name);
+        self.rotation.set(serving.collect(), service.spec().balancing, why_empty);
     }
 
-    fn status(&self, view: &View) -> ServiceStatus {
-        let tenant = |job| view.with_pressure(|pressure| pressure.tenants.get(&job).copied());
-        let status = self.service.status(|job| Some((view.job(job.into())?, tenant(job))));
+    fn status(&self, jobs: &KnownJobs) -> ServiceStatus {
+        let status = self.service.status(|job| jobs.with_tenant(job));
         ServiceStatus { reason: self.problem.clone().or(status.reason), ..status }
-    }
-}
-
-struct Surroundings<'a> {
-    view: &'a View,
-    demand: u64,
-}
-
-impl World for Surroundings<'_> {
-    fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room {
-        let (mut ledger, paused) = self.view.with_pressure(|pressure| (pressure.ledger.clone(), pressure.paused));
-        let wanted = version.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default();
-        if ledger.offer(&wanted, |_| true).is_some() {
-            return Room::Now;
-        }
-        let runs = instead_of.iter().filter_map(|&job| self.view.row(job.into())?.run.clone());
-        runs.for_each(|run| ledger.release(&run.grant));
-        if ledger.offer(&wanted, |_| true).is_some() && !paused { Room::InPlace } else { Room::Later }
-    }
-
-    fn demand(&self) -> u64 {
-        self.demand
-    }
-
-    fn is_waiting(&self, job: JobId) -> bool {
-        self.view.row(job.into()).is_some_and(|row| row.job.state == JobState::Pending)
-    }
-
-    fn is_busy(&self, worker: JobId) -> bool {
-        self.view.with_pressure(|pressure| pressure.tenants.contains_key(&worker))
     }
 }

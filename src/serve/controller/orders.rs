@@ -1,26 +1,21 @@
 //! What users ask of the service controller.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 
-use actix::{ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use actix::{ActorFutureExt, Context, Handler};
 
-use super::{Intent, Kept, ServiceController, ServiceOrder};
-use crate::actors::supervisor::{Adjust, CancelJob};
-use crate::actors::{Reply, ask, watched};
+use super::{Intent, Managed, ServiceController, ServiceOrder};
+use crate::actors::Reply;
+use crate::actors::supervisor::Acknowledgement;
 use crate::model::error::{Doing, Error, Result};
-use crate::model::ids::JobId;
 use crate::model::limits;
-use crate::model::text::{counted, some_of};
-use crate::process::clock;
-use crate::serve::balancer::{Balancer, ports};
 use crate::serve::model::{Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
+use crate::snapshot::ListSnapshots;
 
 impl Handler<ServiceOrder> for ServiceController {
     type Result = ();
 
     fn handle(&mut self, order: ServiceOrder, ctx: &mut Context<Self>) {
-        let view = Arc::clone(&self.peers.view);
         match order {
             ServiceOrder::Check { name, spec, intent, reply } => {
                 _ = reply.send(self.check(&name, &spec, intent).map(drop))
@@ -30,7 +25,7 @@ impl Handler<ServiceOrder> for ServiceController {
                 self.acknowledge(&name, deployed, reply, ctx);
             }
             ServiceOrder::ReserveVersion { name, reply } => {
-                let reserved = self.named(&name).map(|Kept { service, .. }| {
+                let reserved = self.named(&name).map(|Managed { service, .. }| {
                     service.highest_version += 1;
                     service.highest_version
                 });
@@ -44,26 +39,26 @@ impl Handler<ServiceOrder> for ServiceController {
                 };
                 let ended = self
                     .named(&name)
-                    .and_then(|kept| kept.service.end_replica(replica).then_some(()).ok_or_else(unknown));
+                    .and_then(|managed| managed.service.end_replica(replica).then_some(()).ok_or_else(unknown));
                 self.acknowledge(&name, ended, reply, ctx);
             }
-            ServiceOrder::Down { name, cancel_jobs, reply } => {
-                let pool = name.clone();
-                let jobs = ask(&self.peers.supervisor, move |reply| Adjust::JobsOfPool { pool, reply });
-                ctx.spawn(jobs.into_actor(self).map(move |jobs, controller, ctx| {
-                    let closed = jobs.and_then(|jobs| controller.close(&name, &jobs, cancel_jobs));
-                    controller.acknowledge(&name, closed, reply, ctx);
-                }));
+            ServiceOrder::Down { name, reply } => {
+                let closed = self.named(&name).map(|managed| managed.service.is_closing = true);
+                self.acknowledge(&name, closed, reply, ctx);
             }
             ServiceOrder::List { reply } => {
-                _ = reply.send(Ok(self.services.values().map(|kept| kept.status(&view)).collect()))
+                _ = reply.send(Ok(self.services.values().map(|managed| managed.status(&self.jobs)).collect()))
             }
             ServiceOrder::Get { name, reply } => {
-                let _ = reply.send(self.named(&name).map(|kept| (kept.status(&view), kept.changed.subscribe())));
+                let changes = self.named(&name).map(|managed| managed.changed.subscribe());
+                let _ = reply.send(changes.and_then(|changes| Ok((self.status(&name)?, changes))));
             }
             ServiceOrder::Pool { name, reply } => {
-                let pool =
-                    self.services.get(&name).map(|kept| &kept.service).filter(|it| it.is_pool() && !it.is_closing);
+                let pool = self
+                    .services
+                    .get(&name)
+                    .map(|managed| &managed.service)
+                    .filter(|it| it.is_pool() && !it.is_closing);
                 let unknown =
                     || Error::invalid(format_args!("there is no pool {name:?}; `headlet pool status` lists them"));
                 let _ = reply.send(pool.map(|pool| pool.wanted.clone()).ok_or_else(unknown));
@@ -73,18 +68,28 @@ impl Handler<ServiceOrder> for ServiceController {
 }
 
 impl ServiceController {
-    fn named(&mut self, name: &str) -> Result<&mut Kept> {
+    fn named(&mut self, name: &str) -> Result<&mut Managed> {
         self.services.get_mut(name).ok_or_else(|| Error::UnknownService { name: name.into() })
     }
 
     /// Acts on a change, and answers once it is stored.
-    fn acknowledge<T: 'static>(&mut self, name: &str, result: Result<T>, reply: Reply<T>, ctx: &mut Context<Self>) {
-        let saved = self.services.get(name).filter(|_| result.is_ok()).map(|kept| self.peers.save(&kept.service));
+    fn acknowledge<T: Send + 'static>(
+        &mut self,
+        name: &str,
+        result: Result<T>,
+        reply: Reply<T>,
+        ctx: &mut Context<Self>,
+    ) {
+        match result {
+            Ok(answer) => self.save(name, Some(Acknowledgement::new(reply, answer))),
+            Err(refusal) => _ = reply.send(Err(refusal)),
+        }
         self.advance(name, ctx);
-        watched::spawn("change a service", async move {
-            let saved = futures::future::OptionFuture::from(saved).await.unwrap_or(Ok(()));
-            let _ = reply.send(saved.and(result));
-        });
+    }
+
+    fn status(&self, name: &str) -> Result<ServiceStatus> {
+        let managed = self.services.get(name).ok_or_else(|| Error::UnknownService { name: name.into() })?;
+        Ok(managed.status(&self.jobs))
     }
 
     /// Says whether the order is new, and not one that is being repeated after a lost answer.
@@ -93,20 +98,20 @@ impl ServiceController {
         let holds_port = |other: &&Service| {
             other.name != name && spec.fixed_port.is_some() && other.spec().fixed_port == spec.fixed_port
         };
-        if let Some(other) = self.services.values().map(|kept| &kept.service).find(holds_port) {
+        if let Some(other) = self.services.values().map(|managed| &managed.service).find(holds_port) {
             return refuse(format!(
                 "the service {} has the same fixed port; make `run` listen on $HEADLET_PORT and remove `ports`",
                 other.name
             ));
         }
-        let endpoints = self.services.values().filter_map(|kept| kept.service.endpoint).chain(spec.listen);
+        let endpoints = self.services.values().filter_map(|managed| managed.service.endpoint).chain(spec.listen);
         if let Some(port) = endpoints.map(|address| address.port()).find(|&port| Some(port) == spec.fixed_port) {
             return refuse(format!(
                 "the replica and a load balancer cannot both listen on port {port}; give --listen another, or make \
                  `run` listen on $HEADLET_PORT and remove `ports`"
             ));
         }
-        let Some(Kept { service, .. }) = self.services.get(name) else {
+        let Some(Managed { service, .. }) = self.services.get(name) else {
             return match intent {
                 Intent::Create if self.services.len() < limits::SERVICES => Ok(true),
                 Intent::Create => refuse(format!("there are {} services and pools; take one down", limits::SERVICES)),
@@ -152,35 +157,33 @@ impl ServiceController {
             }
         }
         self.advance(name, ctx);
-        let view = Arc::clone(&self.peers.view);
-        Ok(self.named(name)?.status(&view))
+        self.status(name)
     }
 
     fn create(&mut self, name: &str, first: Version) -> Result<()> {
         let wanted = first.spec.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let is_served = first.spec.kind == ServiceKind::Service;
-        let mut kept =
-            Kept::new(Service::new(name.into(), uuid::Uuid::now_v7().to_string(), None, first, clock::now()));
+        let mut managed = Managed::new(Service::new(
+            name.into(),
+            uuid::Uuid::now_v7().to_string(),
+            None,
+            first,
+            (self.peers.clock)(),
+        ));
         if is_served {
             let action = format!("listen on {wanted} (--listen chooses another address)");
-            let listener = ports::listen(wanted, &self.promised_ports()).doing(&action)?;
-            kept.service.endpoint = Some(listener.local_addr().doing(&action)?);
-            kept.balancer = Some(Balancer::start(listener, Arc::clone(&kept.rotation))?);
+            managed.listen(wanted, &self.promised_ports(), &*self.peers.network).doing(action)?;
         }
-        self.services.insert(name.into(), kept);
+        self.services.insert(name.into(), managed);
         Ok(())
     }
+}
 
-    fn close(&mut self, name: &str, jobs: &[JobId], cancel_jobs: bool) -> Result<()> {
-        if !jobs.is_empty() && !cancel_jobs {
-            let (count, some) = (counted(jobs.len(), "unfinished job"), some_of(jobs.iter()));
-            return Err(Error::invalid(format_args!(
-                "the pool {name} has {count} ({some}); wait for them, or add --cancel"
-            )));
-        }
-        self.named(name)?.service.is_closing = true;
-        let jobs = Some(jobs.iter().map(|&job| job.into()).collect());
-        drop(ask(&self.peers.supervisor, |reply| CancelJob { jobs, cancel: Default::default(), reply }));
-        Ok(())
+impl Handler<ListSnapshots> for ServiceController {
+    type Result = ();
+
+    fn handle(&mut self, ListSnapshots(reply): ListSnapshots, _: &mut Context<Self>) {
+        let _ =
+            reply.send(Ok(self.services.values().flat_map(|managed| managed.service.snapshots().cloned()).collect()));
     }
 }

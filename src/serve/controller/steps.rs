@@ -1,17 +1,20 @@
 //! Carrying out a service's steps, and bringing back what came of them.
 
-use actix::{AsyncContext, Context, Handler, Message, Recipient};
+use std::rc::Rc;
 
-use super::{Peers, RETRY_AFTER, ServiceController};
-use crate::actors::store::{FindKey, ReadJob};
-use crate::actors::supervisor::{Adjust, CancelJob, SubmitJob, Until, WatchJob};
-use crate::actors::{ask, watched};
-use crate::model::error::{Error, Result};
+use actix::{AsyncContext, Context, Handler, Message, Recipient};
+use tokio::sync::oneshot;
+
+use super::{RETRY_AFTER, ServiceController};
+use crate::actors::supervisor::Acknowledgement;
+use crate::actors::watched;
+use crate::model::environment::Environment;
+use crate::model::error::Error;
 use crate::model::ids::JobId;
-use crate::model::job::Job;
-use crate::process::clock;
-use crate::serve::balancer::{self, ports};
+use crate::model::operation::Operation;
 use crate::serve::model::{Fact, Replica, Step};
+use crate::serve::mutations::StartReplica;
+use crate::store::crash;
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -40,35 +43,35 @@ impl Handler<Heard> for ServiceController {
     type Result = ();
 
     fn handle(&mut self, Heard { about, fact }: Heard, ctx: &mut Context<Self>) {
-        let kept = self.services.get_mut(&about.service).filter(|kept| kept.service.incarnation == about.incarnation);
-        if let Some(kept) = kept {
-            kept.service.learn(about.replica, fact, clock::now());
-            self.advance(&about.service, ctx);
+        let service = self.services.get_mut(&about.service).map(|managed| &mut managed.service);
+        let Some(service) = service.filter(|service| service.incarnation == about.incarnation) else { return };
+        let new_job = if let Fact::Submitted(job) = fact { Some(job) } else { None };
+        service.learn(about.replica, fact, (self.peers.clock)());
+        match new_job {
+            Some(job) => self.look_up(job, Reporter(ctx.address().recipient(), about)),
+            None => self.advance(&about.service, ctx),
         }
     }
 }
 
 impl ServiceController {
     pub(super) fn take(&mut self, name: &str, step: Step, ctx: &mut Context<Self>) {
-        let Some(kept) = self.services.get_mut(name) else { return };
-        let (supervisor, incarnation) = (&self.peers.supervisor, kept.service.incarnation.clone());
+        let Some(managed) = self.services.get_mut(name) else { return };
+        let incarnation = managed.service.incarnation.clone();
         let reporter =
             |replica| Reporter(ctx.address().recipient(), Subject { service: name.into(), incarnation, replica });
         match step {
             Step::Launch(id) => self.launch(name, reporter(id)),
             Step::Probe(id) => {
-                let Some(Replica { port: Some(port), probe: Some(probe), .. }) = kept.service.replica(id).cloned()
-                else {
-                    return;
-                };
+                let replica = managed.service.replica(id).cloned();
+                let Some(Replica { port: Some(port), probe: Some(probe), .. }) = replica else { return };
+                let network = Rc::clone(&self.peers.network);
                 let reporter = reporter(id);
-                watched::spawn(
-                    "probe",
-                    async move { reporter.tell(Fact::Probed(balancer::probe(port, &probe).await)) },
-                );
+                watched::spawn("probe", async move { reporter.tell(Fact::Probed(network.probe(port, &probe).await)) });
             }
             Step::Drain(id, limit) => {
-                let (backend, reporter) = (kept.backends.get(&id).cloned(), reporter(id));
+                let backend = managed.backends.get(&id).cloned();
+                let reporter = reporter(id);
                 watched::spawn("drain", async move {
                     if let Some(backend) = backend {
                         let _ = tokio::time::timeout(limit, backend.drained()).await;
@@ -76,26 +79,27 @@ impl ServiceController {
                     reporter.tell(Fact::Drained);
                 });
             }
-            Step::Open(host) => supervisor.do_send(Adjust::OpenHost { host, pool: name.into() }),
-            Step::Close(host) => supervisor.do_send(Adjust::CloseHost { host }),
-            Step::Cancel(job) => {
-                drop(ask(supervisor, |reply| CancelJob {
-                    jobs: Some(vec![job.into()]),
-                    cancel: Default::default(),
-                    reply,
-                }));
+            Step::Open(job) | Step::Close(job) => {
+                let id = managed.service.replica_with_job(job).unwrap_or_default().to_string();
+                let variables = Environment::from_iter([("HEADLET_POOL", name), ("HEADLET_REPLICA_ID", &id)]);
+                let open = step == Step::Open(job);
+                drop(self.peers.facade.perform(Operation::Host { job, pool: name.into(), variables, open }));
             }
+            Step::Cancel(job) => drop(self.peers.facade.perform(Operation::Retire { job })),
         }
     }
 
     fn launch(&mut self, name: &str, reporter: Reporter) {
         let promised = self.promised_ports();
-        let Some(service) = self.services.get_mut(name).map(|kept| &mut kept.service) else { return };
+        let Some(service) = self.services.get_mut(name).map(|managed| &mut managed.service) else { return };
         let fixed = service.spec().fixed_port;
         let Some(replica) = service.replica(reporter.1.replica) else { return };
+        if let Some(job) = replica.job {
+            return self.look_up(job, reporter);
+        }
         if replica.probe.is_some() && replica.port.is_none() {
             // A stranger on the port would answer the probes, and get the requests.
-            match ports::for_replica(fixed, &promised) {
+            match self.peers.network.port_for_replica(fixed, &promised) {
                 Ok(port) => replica.port = Some(port),
                 Err(error) => {
                     let port = fixed.map_or("a port".into(), |port| format!("port {port}"));
@@ -103,55 +107,49 @@ impl ServiceController {
                 }
             }
         }
-        let (peers, replica) = (self.peers.clone(), replica.clone());
-        let (key, spec, snapshot) =
-            (service.key_of(&replica), service.job_for(&replica), service.wanted.snapshot.clone());
+        let replica = replica.clone();
+        let key = service.key_of(&replica);
+        let snapshot = service.wanted.snapshot.clone();
+        let start = service.job_for(&replica).map(|spec| StartReplica {
+            name: name.into(),
+            replica: replica.id,
+            spec,
+            snapshot,
+        });
         // The replica is stored before its job exists, so no crash leaves a job that no service knows.
-        let saved = replica.job.is_none().then(|| peers.save(service));
-        watched::spawn("follow a replica", async move {
-            let submit = async {
-                saved.ok_or_else(Error::stopped)?.await?;
-                crate::store::crash::point("before-replica");
-                match spec {
-                    Some(spec) => ask(&peers.supervisor, |reply| SubmitJob { spec, snapshot, reply }).await,
-                    None => ask(&peers.store, |reply| FindKey { key, reply })
-                        .await?
-                        .ok_or(Error::invalid("it is not wanted any more")),
-                }
-            };
-            let job = match replica.job {
-                Some(job) => Ok(job),
-                None => submit.await,
-            };
-            match job {
-                Ok(job) => follow(&peers, job, &reporter).await,
-                Err(error) => reporter.tell(Fact::CannotRun(error.to_string())),
+        let (reply, saved) = oneshot::channel();
+        self.save(name, Some(Acknowledgement::new(reply, ())));
+        let (facade, store) = (self.peers.facade.clone(), self.peers.store.clone());
+        let submit = async move {
+            saved.await.map_err(|_| Error::stopped())??;
+            crash::point("before-replica");
+            if let Some(start) = start {
+                return facade.perform(start).await;
             }
+            let earlier = store.read(move |database| database.job_with_key(&key)).await?;
+            earlier.ok_or(Error::invalid("it is not wanted any more"))
+        };
+        watched::spawn("start a replica", async move {
+            reporter.tell(submit.await.map_or_else(|error| Fact::CannotRun(error.to_string()), Fact::Submitted));
         });
     }
-}
 
-/// Reports each state of the job until it is final.
-async fn follow(peers: &Peers, id: JobId, reporter: &Reporter) {
-    let mut seen = None;
-    loop {
-        match next_state(peers, id, Until::Leaves(seen)).await {
-            Ok(job) => {
-                seen = Some(job.state);
-                reporter.tell(Fact::Job(job.into()));
+    /// Reports how a job stands that may have changed before the controller knew whose it is.
+    fn look_up(&self, job: JobId, reporter: Reporter) {
+        if let Some(row) = self.jobs.rows.get(&job) {
+            return reporter.tell(Fact::Job(Box::new(row.job.clone())));
+        }
+        let store = self.peers.store.clone();
+        watched::spawn("look up a replica's job", async move {
+            loop {
+                match store.read(move |database| database.job(job.into())).await {
+                    Ok(job) => return reporter.tell(Fact::Job(job.into())),
+                    Err(pruned @ Error::UnknownJob { .. }) => {
+                        return reporter.tell(Fact::CannotRun(pruned.to_string()));
+                    }
+                    Err(_) => tokio::time::sleep(RETRY_AFTER).await,
+                }
             }
-            Err(pruned @ Error::UnknownJob { .. }) => return reporter.tell(Fact::CannotRun(pruned.to_string())),
-            Err(_) => tokio::time::sleep(RETRY_AFTER).await,
-        }
-        if seen.is_some_and(|state| state.is_final()) {
-            return;
-        }
-    }
-}
-
-async fn next_state(peers: &Peers, id: JobId, until: Until) -> Result<Job> {
-    match ask(&peers.supervisor, |reply| WatchJob { job: id.into(), until, reply }).await? {
-        Some(job) => Ok(job),
-        None => ask(&peers.store, |reply| ReadJob { job: id.into(), reply }).await,
+        });
     }
 }

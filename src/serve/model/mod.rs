@@ -3,6 +3,7 @@
 //! A [`Service`] is one state machine. It takes in [`Fact`]s about its replicas, and
 //! [`advance`](Service::advance) says what must happen outside, as [`Step`]s.
 
+pub mod admission;
 mod replica;
 mod rollout;
 mod scaling;
@@ -31,7 +32,7 @@ use crate::model::time::{Now, Timestamp};
 /// What a service's controller must do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Step {
-    /// Submit the replica's job unless it has one, and report on that job until it is over.
+    /// Submit the replica's job unless it has one, and report how that job stands.
     Launch(u32),
     Probe(u32),
     /// Let the pool's jobs run on this worker.
@@ -98,6 +99,9 @@ pub struct Service {
     autoscaler: Autoscaler,
     #[serde(skip)]
     look_again_at: Option<Duration>,
+    /// A new replica cannot start, so any change among other jobs may matter.
+    #[serde(skip)]
+    pub waits_for_room: bool,
 }
 
 impl Service {
@@ -125,6 +129,7 @@ impl Service {
             ready_at: None,
             autoscaler: Autoscaler::default(),
             look_again_at: None,
+            waits_for_room: false,
         }
     }
 
@@ -160,6 +165,10 @@ impl Service {
         self.replicas.iter_mut().find(|replica| replica.id == id)
     }
 
+    pub fn replica_with_job(&self, job: JobId) -> Option<u32> {
+        self.replicas.iter().find(|replica| replica.job == Some(job)).map(|replica| replica.id)
+    }
+
     pub fn learn(&mut self, id: u32, fact: Fact, now: Now) {
         let Some(replica) = self.replica(id) else { return };
         replica.learn(fact, now);
@@ -173,6 +182,7 @@ impl Service {
         self.failed.extend(ended.filter(|replica| replica.state == ReplicaState::Failed));
         self.failed.drain(..self.failed.len().saturating_sub(FAILURES_KEPT));
         self.look_again_at = None;
+        self.waits_for_room = false;
         if self.is_closing {
             self.replicas.iter_mut().for_each(Replica::retire);
         } else {

@@ -9,7 +9,8 @@ use super::{Probe, Service, ServiceKind, ServiceSpec, Step};
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobState, SERVICE_LABEL};
 use crate::model::named_enum;
-use crate::model::spec::{Command, JobSpec, RetryPolicy};
+use crate::model::spec::JobSpec;
+use crate::model::task_spec::{Command, RetryPolicy};
 use crate::model::time::{Now, Timestamp, brief};
 use crate::model::units::MIB;
 
@@ -59,6 +60,7 @@ impl ReplicaState {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fact {
+    Submitted(JobId),
     /// How its job stands.
     Job(Box<Job>),
     /// It has no job, and will get none.
@@ -132,6 +134,7 @@ impl Replica {
 
     pub(super) fn learn(&mut self, fact: Fact, now: Now) {
         match fact {
+            Fact::Submitted(job) => self.job = Some(job),
             Fact::Job(job) => self.follow(&job, now),
             Fact::CannotRun(why) => self.end(why),
             Fact::Probed(answer) => self.hear(answer, now),
@@ -238,7 +241,7 @@ impl Service {
         job = job.env("HEADLET_SERVICE", name).env("HEADLET_REPLICA_ID", &id).env("SKYPILOT_SERVE_REPLICA_ID", &id);
         job = replica.port.iter().fold(job, |job, port| job.env("HEADLET_PORT", port.to_string()));
         job.labels.insert(SERVICE_LABEL.into(), name.clone());
-        job.steering.is_endless = true;
+        job.controller.is_endless = true;
         Some(job.each_task(|task| {
             task.retry = RetryPolicy::default();
             task.log_limit.get_or_insert(DEFAULT_LOG_LIMIT);

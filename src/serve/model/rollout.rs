@@ -18,8 +18,6 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const STABLE_AFTER: Duration = Duration::from_secs(60);
 /// Failures this far apart are not one after another.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
-/// Nothing announces that other jobs have made room, or taken it.
-const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_secs(1);
 
 /// Whether another replica could start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -185,8 +183,8 @@ impl Service {
         if needs_the_port || (waits && !has_had_its_room && would_fit()) {
             self.in_place = true;
             self.retire(false, 1, world, |_| true);
-        } else if waits {
-            self.look_again_at = Some(now.uptime + LOOK_FOR_ROOM_EVERY);
+        } else {
+            self.waits_for_room = waits;
         }
     }
 

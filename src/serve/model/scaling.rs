@@ -10,8 +10,6 @@ use crate::model::time::Now;
 /// The request rate is averaged over the shorter of the two delays, kept between these.
 const WINDOW: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 const SAMPLES_PER_WINDOW: u32 = 8;
-/// With no replica, whoever comes first is kept waiting for this long at most.
-const SAMPLE_WHEN_EMPTY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Autoscaler {
@@ -20,6 +18,8 @@ pub struct Autoscaler {
     /// Since when more replicas have been called for without a break, or fewer.
     leaning: Option<(Ordering, Duration)>,
     due: Option<Duration>,
+    /// The count of requests, if none has come for a whole window. No samples are taken until one does.
+    quiet_at: Option<u64>,
 }
 
 impl Autoscaler {
@@ -28,6 +28,9 @@ impl Autoscaler {
     }
 
     fn rate(&mut self, count: u64, window: Duration, now: Duration) -> f64 {
+        if let Some(before) = self.quiet_at.take() {
+            self.samples = [(now, before)].into();
+        }
         while self.samples.get(1).is_some_and(|(at, _)| *at + window <= now) {
             self.samples.pop_front();
         }
@@ -39,25 +42,37 @@ impl Autoscaler {
     /// Whether a change in this direction has been called for long enough.
     fn has_waited(&mut self, direction: Ordering, scaling: &Scaling, now: Duration) -> bool {
         let since = self.leaning.filter(|(earlier, _)| *earlier == direction).map_or(now, |(_, since)| since);
-        let delay = if direction.is_gt() { scaling.upscale_delay } else { scaling.downscale_delay };
-        self.leaning = (now - since < delay).then_some((direction, since));
+        self.leaning = (now - since < scaling.delay(direction)).then_some((direction, since));
         self.leaning.is_none()
     }
 }
 
 impl Service {
+    pub fn scales(&self) -> bool {
+        self.spec().scaling.min < self.spec().scaling.max && !self.given_up
+    }
+
+    /// If set, `advance` must be called once more requests than this have come.
+    pub fn quiet_at(&self) -> Option<u64> {
+        self.autoscaler.quiet_at.filter(|_| !self.is_closing)
+    }
+
     pub(super) fn rescale(&mut self, world: &impl World, now: Now) {
-        let (scaling, now) = (self.spec().scaling.clone(), now.uptime);
+        let scaling = self.spec().scaling.clone();
+        let now = now.uptime;
         self.needed = self.needed.clamp(scaling.min, scaling.max);
-        if scaling.min == scaling.max || self.given_up {
-            return self.autoscaler = Autoscaler::default();
-        }
-        if self.autoscaler.due.is_some_and(|due| now < due) {
+        if !self.scales() {
+            self.autoscaler = Autoscaler::default();
             return;
         }
+        let target = scaling.target_per_replica.unwrap_or(1.0);
         let window = scaling.upscale_delay.min(scaling.downscale_delay).clamp(WINDOW.0, WINDOW.1);
-        let (demand, target) = (world.demand(), scaling.target_per_replica.unwrap_or(1.0));
-        let called_for = if self.is_pool() {
+        let is_sampling = !self.is_pool() && self.autoscaler.quiet_at.is_none();
+        if is_sampling && self.autoscaler.due.is_some_and(|due| now < due) {
+            return;
+        }
+        let demand = world.demand();
+        let load = if self.is_pool() {
             let busy = self.replicas.iter().filter(|worker| worker.job.is_some_and(|job| world.is_busy(job))).count();
             match demand {
                 0 => busy as f64,
@@ -66,12 +81,22 @@ impl Service {
         } else {
             (self.autoscaler.rate(demand, window, now) / target).ceil()
         };
-        let called_for = (called_for as u32).clamp(scaling.min, scaling.max);
+        let called_for = (load as u32).clamp(scaling.min, scaling.max);
         // From none, any delay would only keep the first comer waiting.
         if self.autoscaler.has_waited(called_for.cmp(&self.needed), &scaling, now) || self.target() == 0 {
             self.needed = called_for;
         }
-        let pause = window / SAMPLES_PER_WINDOW;
-        self.autoscaler.due = Some(now + if self.target() == 0 { pause.min(SAMPLE_WHEN_EMPTY) } else { pause });
+        self.autoscaler.quiet_at = (!self.is_pool() && load == 0.0).then_some(demand);
+        self.autoscaler.due = match self.autoscaler.leaning {
+            _ if !self.is_pool() && load > 0.0 => Some(now + window / SAMPLES_PER_WINDOW),
+            Some((direction, since)) if called_for != self.needed => Some(since + scaling.delay(direction)),
+            _ => None,
+        };
+    }
+}
+
+impl Scaling {
+    fn delay(&self, direction: Ordering) -> Duration {
+        if direction.is_gt() { self.upscale_delay } else { self.downscale_delay }
     }
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::admission::{at_most, require};
-use crate::model::error::Error;
+use crate::model::error::{Error, at_most, require};
 use crate::model::spec::{JobSpec, Layout};
 use crate::model::time::{optional_seconds, seconds};
 use crate::model::{limits, named_enum};

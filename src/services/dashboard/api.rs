@@ -12,10 +12,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::agent::Agent;
+use crate::agent::info::Info;
 use crate::model::calls::{Filter, Listing};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
-use crate::model::info::Info;
 use crate::model::job::{JobKind, JobState};
 use crate::model::limits;
 use crate::model::summary::Summary;
@@ -41,7 +41,7 @@ impl IntoResponse for Error {
 }
 
 pub async fn metrics(State(agent): State<Agent>) -> Result<Response> {
-    let text = agent.metrics().render(&agent.info().await?, &agent.services().await?);
+    let text = super::metrics::render(agent.metrics(), &agent.info().await?, &agent.services().await?);
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }
 

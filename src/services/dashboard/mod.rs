@@ -2,6 +2,7 @@
 
 mod api;
 mod guard;
+mod metrics;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tonic::codegen::Service;
 
 use crate::agent::Agent;
 use crate::model::error::Result;
+use crate::model::operation::Channel;
 use crate::wire::net::{Pass, Socket, Token};
 
 const PAGE: &str = include_str!("assets/page.html");
@@ -38,10 +40,10 @@ pub fn routes(agent: Agent) -> Router {
         .route("/api/jobs/{job}", get(api::job))
         .route("/api/jobs/{job}/log", get(api::log))
         .route("/api/jobs/{job}/cancel", post(api::cancel))
-        .with_state(agent)
+        .with_state(agent.on_behalf_of(Channel::Dashboard.into()))
 }
 
-pub async fn converse(socket: Socket, pass: Arc<Pass>, routes: Router) {
+pub async fn serve_connection(socket: Socket, pass: Arc<Pass>, routes: Router) {
     let answer = move |request: http::Request<Incoming>| {
         let (admitted, mut routes) = (guard::admit(&request, &pass), routes.clone());
         async move {

@@ -5,10 +5,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::environment::Environment;
-use super::spec::TaskSpec;
-use super::task::{Phase, Programs, Step};
-use super::text::OsText;
+use crate::model::environment::Environment;
+use crate::model::site::ClusterLaunch;
+use crate::model::task::{Phase, Programs, Step};
+use crate::model::task_spec::TaskSpec;
+use crate::model::text::OsText;
 
 /// Follows what the job needs.
 pub const WITHOUT_RAY: &str =
@@ -30,23 +31,8 @@ pub struct RayLink {
     pub env: Environment,
 }
 
-/// One node's part in a gang job.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Rank {
-    /// Its number, from 0.
-    pub rank: u32,
-    /// Its node's address.
-    pub address: String,
-    /// Its GPUs on that node.
-    pub gpus: Vec<String>,
-    /// How it ended, if that is known.
-    pub exit_code: Option<i32>,
-}
-
 #[derive(Default, Serialize)]
-struct Plan<'a> {
+struct DriverPlan<'a> {
     address: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     report: Option<OsText>,
@@ -76,29 +62,23 @@ struct RankWork<'a> {
 
 impl RayLink {
     pub fn survey(&self) -> Step {
-        self.step("survey", Phase::Run, &Plan { address: &self.address, ..Plan::default() })
+        self.step("survey", Phase::Run, &DriverPlan { address: &self.address, ..DriverPlan::default() })
     }
 
     /// Turns the programs that would run here into a driver that runs them on each node, in `env`.
-    pub fn spread(
-        &self,
-        task: &TaskSpec,
-        programs: &mut Programs,
-        env: Environment,
-        snapshot: Option<&OsText>,
-        log: &OsText,
-    ) {
+    pub fn spread(&self, launch: ClusterLaunch<'_>, env: Environment, snapshot: Option<&OsText>) {
+        let ClusterLaunch { task, programs, log } = launch;
         let of =
             |phase| programs.steps.iter().filter(|step| step.phase == phase).map(|step| step.argv.clone()).collect();
         let (cwd, umask, setup, run) =
             (programs.cwd.clone(), programs.umask.unwrap_or(0o022), of(Phase::Setup), of(Phase::Run));
         let work = Some(RankWork { program: &self.program, snapshot, cwd, umask, env, setup, run });
-        programs.steps = vec![self.step("run", Phase::Place, &Plan { work, ..self.plan(task, log) })];
+        programs.steps = vec![self.step("run", Phase::Place, &DriverPlan { work, ..self.plan(task, log) })];
         self.settle_with(task, programs, log, 0);
     }
 
     /// Has the programs wait for their GPUs from Ray.
-    pub fn claim(&self, task: &TaskSpec, programs: &mut Programs, log: &OsText) {
+    pub fn claim(&self, ClusterLaunch { task, programs, log }: ClusterLaunch<'_>) {
         programs.steps.insert(0, self.step("claim", Phase::Place, &self.plan(task, log)));
         self.settle_with(task, programs, log, programs.cleanups.len());
     }
@@ -111,9 +91,9 @@ impl RayLink {
         programs.report = plan.report;
     }
 
-    fn plan<'a>(&'a self, task: &'a TaskSpec, log: &OsText) -> Plan<'a> {
+    fn plan<'a>(&'a self, task: &'a TaskSpec, log: &OsText) -> DriverPlan<'a> {
         let (beside_log, gpus) = (|kind| log.as_path().with_extension(kind).into(), task.resources.wanted_gpus());
-        Plan {
+        DriverPlan {
             address: &self.address,
             report: Some(beside_log("report")),
             state: beside_log("ray"),
@@ -128,7 +108,7 @@ impl RayLink {
         }
     }
 
-    fn step(&self, action: &str, phase: Phase, plan: &Plan<'_>) -> Step {
+    fn step(&self, action: &str, phase: Phase, plan: &DriverPlan<'_>) -> Step {
         let (json, mut env) = (serde_json::to_string(plan).unwrap_or_default(), self.env.clone());
         let mut rest = json.as_str();
         for number in 0.. {

@@ -7,7 +7,7 @@ use super::text::OsText;
 /// It is stored with the spec, and is neither on the wire nor shown to the admin policy.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Steering {
+pub struct ControllerOptions {
     /// The job waits, with this for its reason, until its controller releases it.
     pub hold: Option<String>,
     /// Where its log is kept. The state directory then has only a link.
@@ -19,7 +19,7 @@ pub struct Steering {
     pub is_endless: bool,
 }
 
-impl Steering {
+impl ControllerOptions {
     pub fn is_unused(&self) -> bool {
         *self == Self::default()
     }

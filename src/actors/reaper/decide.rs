@@ -1,0 +1,118 @@
+//! What a reaper does next, as a pure function of what it hears.
+
+use super::{Fact, Order};
+use crate::model::ids::{TaskId, WorkerId};
+use crate::model::plan::Cancel;
+use crate::model::task::{End, Outcome};
+use crate::model::time::Timestamp;
+use crate::process::protocol::{FromWorker, ToWorker};
+
+pub enum Input {
+    Order(Order),
+    Leased(WorkerId),
+    LeaseFailed(String),
+    Said(FromWorker),
+    /// The connection to the worker has closed.
+    Lost,
+    /// These two end a search.
+    Adopted,
+    FoundOver(Outcome),
+}
+
+pub enum Action {
+    Report(Fact),
+    /// To the worker, if it is connected.
+    Send(ToWorker),
+    WithdrawLease,
+    CheckWorker,
+    Search,
+    GiveBack {
+        is_reusable: bool,
+    },
+    Stop,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Stage {
+    Leasing,
+    /// It has a worker, which has been told nothing.
+    Ready,
+    Running,
+    /// It is out of touch with a worker that may have the task.
+    Searching,
+    Finished,
+    Released,
+}
+
+pub struct ReaperState {
+    pub task: TaskId,
+    /// The current step's session. An earlier step's id may belong to a stranger by now.
+    pub session: Option<i32>,
+    stage: Stage,
+    /// A lease that was withdrawn may be granted all the same, and then the worker must go back.
+    awaits_lease: bool,
+    cancel: Option<Cancel>,
+    has_guests: bool,
+}
+
+impl ReaperState {
+    pub fn new(task: TaskId, adopts: bool) -> Self {
+        let stage = if adopts { Stage::Searching } else { Stage::Leasing };
+        Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, has_guests: false }
+    }
+
+    pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<Action> {
+        use Stage::{Finished, Leasing, Ready, Released, Running, Searching};
+        let never_started = |problem| Outcome::new(End::NeverStarted { problem }, now);
+        self.awaits_lease &= !matches!(input, Input::Leased(_) | Input::LeaseFailed(_));
+        match (self.stage, input) {
+            (Leasing, Input::Leased(worker)) => self.enter(Ready, Action::Report(Fact::WorkerLeased(worker))),
+            (Leasing, Input::LeaseFailed(problem)) => self.finish(never_started(Some(problem))),
+            (Leasing | Ready, Input::Order(Order::Terminate(_))) => {
+                [Action::WithdrawLease].into_iter().chain(self.finish(never_started(None))).collect()
+            }
+            (Ready, Input::Order(Order::Launch(task))) => self.enter(Running, Action::Send(ToWorker::Run(task))),
+            (Ready, Input::Lost) => self.finish(never_started(None)),
+            (Running | Searching, Input::Order(Order::Terminate(cancel))) => {
+                self.cancel = Some(self.cancel.map_or(cancel, |first| first.and(cancel)));
+                self.pass_cancel_on()
+            }
+            (Running, Input::Order(Order::Verify)) => vec![Action::CheckWorker],
+            (Running, Input::Said(FromWorker::Began(progress))) => {
+                self.session = Some(progress.pid);
+                vec![Action::Report(Fact::Began(progress))]
+            }
+            (Running, Input::Said(FromWorker::Reported(report))) => vec![Action::Report(Fact::Reported(report))],
+            (Running, Input::Said(FromWorker::Stalled(survivors))) => vec![Action::Report(Fact::Stalled(survivors))],
+            (Running, Input::Said(FromWorker::TreeEmpty(outcome))) | (Searching, Input::FoundOver(outcome)) => {
+                self.finish(outcome)
+            }
+            (Running, Input::Lost) => self.enter(Searching, Action::Search),
+            (Searching, Input::Adopted) => {
+                self.stage = Running;
+                self.pass_cancel_on()
+            }
+            (Leasing | Ready | Finished, Input::Order(Order::Release))
+            | (Released, Input::Leased(_) | Input::LeaseFailed(_)) => {
+                let mut actions = self.enter(Released, Action::GiveBack { is_reusable: !self.has_guests });
+                actions.extend((!self.awaits_lease).then_some(Action::Stop));
+                actions
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn enter(&mut self, stage: Stage, action: Action) -> Vec<Action> {
+        self.stage = stage;
+        vec![action]
+    }
+
+    fn finish(&mut self, outcome: Outcome) -> Vec<Action> {
+        self.has_guests = outcome.has_guests;
+        self.enter(Stage::Finished, Action::Report(Fact::Finished(outcome)))
+    }
+
+    fn pass_cancel_on(&self) -> Vec<Action> {
+        Vec::from_iter(self.cancel.map(|Cancel { grace }| Action::Send(ToWorker::Kill { task: self.task, grace })))
+    }
+}

@@ -1,0 +1,63 @@
+//! Running the clean-up that a dead worker could not, before its attempt counts as over.
+
+use std::time::Duration;
+
+use actix::{ActorFutureExt, AsyncContext, Context, Recipient, WrapFuture};
+use tokio::task::spawn_blocking;
+
+use super::Supervisor;
+use crate::actors::requests::{NewRequest, RequestOrder};
+use crate::model::error::Error;
+use crate::model::ids::AttemptId;
+use crate::model::lanes::Lane;
+use crate::model::operation::OperationName;
+use crate::model::request::RequestFailure;
+use crate::model::task::{Outcome, Programs, Report, Task, Work};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+impl Supervisor {
+    /// If the agent stops first, the next one finds the same dead worker, and starts over.
+    pub(super) fn clean_up_after(&mut self, attempt: AttemptId, mut outcome: Outcome, ctx: &mut Context<Self>) {
+        let spec = self.peers.store.read(move |database| database.spec(attempt.job.id));
+        let cleaning = spec.into_actor(self).then(move |spec, supervisor, _| {
+            let task = spec.and_then(|spec| supervisor.task(attempt, &spec));
+            actix::fut::wrap_future::<_, Self>(run_cleanups(attempt, task.ok(), supervisor.peers.requests.clone()))
+        });
+        ctx.spawn(cleaning.map(move |report, supervisor, ctx| {
+            outcome.report = report;
+            supervisor.finish(attempt, &outcome);
+            supervisor.step(ctx);
+        }));
+    }
+}
+
+/// Returns what they reported, if anything.
+async fn run_cleanups(
+    attempt: AttemptId,
+    task: Option<Task>,
+    requests: Recipient<RequestOrder>,
+) -> Option<Box<Report>> {
+    let Work::Programs(mut programs) = task?.work else { return None };
+    let report_file = programs.report.take();
+    let work = Work::Programs(Programs { steps: Vec::new(), ..programs });
+    let request = NewRequest::built_in(OperationName::JobsCleanup, Lane::Long, work).about(attempt.job);
+    let was_cut_short = |error: Error| {
+        matches!(
+            error,
+            Error::PoolFull { .. }
+                | Error::Unavailable { .. }
+                | Error::Request { failure: RequestFailure::Cancelled, .. }
+        )
+    };
+    while request.clone().run(&requests).await.is_err_and(was_cut_short) {
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
+    let report_file = report_file?;
+    let take_report = move || {
+        let json = std::fs::read(report_file.as_path()).ok()?;
+        let _ = std::fs::remove_file(report_file.as_path());
+        serde_json::from_slice(&json).ok()
+    };
+    spawn_blocking(take_report).await.ok()?
+}

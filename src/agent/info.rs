@@ -1,0 +1,67 @@
+//! How the whole agent stands.
+
+use serde::{Deserialize, Serialize};
+
+use crate::autostop::AutostopStatus;
+use crate::model::info::{ExecutorStatus, Load};
+use crate::model::named_enum;
+use crate::model::resources::Capacity;
+use crate::model::text::OsText;
+use crate::model::ticks::EventStatus;
+use crate::model::time::Timestamp;
+
+named_enum! {
+    /// How the processes of a killed worker are found.
+    #[derive(Default)]
+    Containment, "a kind of containment" {
+        /// Each worker has a cgroup.
+        Cgroup = "cgroup",
+        /// By ancestry, session and a marker in their environment.
+        #[default]
+        Subreaper = "subreaper",
+    }
+}
+
+/// How the agent stands.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Info {
+    /// The agent's process.
+    pub pid: i32,
+    /// Its version.
+    pub version: String,
+    /// Its state directory.
+    pub home: OsText,
+    /// When it started.
+    pub started_at: Timestamp,
+    /// How the processes of a killed worker are found.
+    pub containment: Containment,
+    /// What it may hand out.
+    pub capacity: Capacity,
+    /// How much of that is in use.
+    pub load: Load,
+    /// The executor pool.
+    pub executor: ExecutorStatus,
+    /// The ticker's events.
+    pub events: Vec<EventStatus>,
+    /// Autostop.
+    pub autostop: AutostopStatus,
+    /// Where the dashboard is, with its token, if one is served.
+    pub dashboard_url: Option<String>,
+    /// Where remote clients reach the API, if they can.
+    pub api_url: Option<String>,
+    /// What was wrong when the agent started.
+    pub notices: Vec<String>,
+    /// The cluster that runs gang jobs, if there is one.
+    pub ray: Option<RayCluster>,
+}
+
+/// How the agent reaches Ray.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RayCluster {
+    /// `HOST:PORT`, or `auto`.
+    pub address: String,
+    /// The Python that has Ray.
+    pub python: OsText,
+}

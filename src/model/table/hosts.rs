@@ -1,0 +1,120 @@
+//! Jobs that run on a pool's workers.
+//!
+//! A *host* is a job that holds resources and does nothing with them. A *tenant* is an attempt that
+//! runs on what one host holds, and reserves nothing itself. Hosts take one tenant at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Table;
+use crate::model::environment::Environment;
+use crate::model::ids::{JobId, JobRef};
+use crate::model::job::JobState;
+use crate::model::ledger::Grant;
+use crate::model::plan::Cancel;
+use crate::model::queue::QueuePosition;
+use crate::model::time::Now;
+
+/// How many waiting jobs have their members counted. The rest count as one each.
+const COUNTED_IN_FULL: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Hosts {
+    /// By pool, the jobs that could start if it had a vacant host.
+    waiting: BTreeMap<String, BTreeSet<QueuePosition>>,
+    /// The hosts that take tenants, each with its pool.
+    open: BTreeMap<JobId, String>,
+    /// The hosts that are to end once they are vacant.
+    closing: BTreeSet<JobId>,
+    /// What each host adds to the environment of its tenants.
+    pub variables: BTreeMap<JobId, Environment>,
+    /// By host.
+    pub tenants: BTreeMap<JobId, JobRef>,
+}
+
+impl Hosts {
+    pub fn join_line(&mut self, pool: &str, position: QueuePosition) {
+        self.waiting.entry(pool.into()).or_default().insert(position);
+    }
+
+    pub fn first_waiting(&self, pool: &str) -> Option<JobId> {
+        Some(self.waiting.get(pool)?.first()?.job)
+    }
+
+    pub fn leave_line(&mut self, pool: &str, position: QueuePosition) {
+        if self.waiting.get_mut(pool).is_some_and(|line| line.remove(&position) && line.is_empty()) {
+            self.waiting.remove(pool);
+        }
+    }
+}
+
+impl Table {
+    /// Lets a running job take the pool's jobs, or ends it as soon as it has none. It is not stored: the
+    /// pool's controller repeats it for each agent.
+    pub fn set_host(&mut self, host: JobId, pool: String, variables: Environment, is_open: bool, now: Now) {
+        let hosts = &mut self.sites.hosts;
+        if self.grants.contains_key(&host.into()) {
+            hosts.variables.insert(host, variables);
+            if is_open && !hosts.closing.contains(&host) {
+                hosts.open.insert(host, pool);
+            }
+        }
+        if is_open {
+            return;
+        }
+        hosts.open.remove(&host);
+        match hosts.tenants.contains_key(&host) {
+            true => _ = hosts.closing.insert(host),
+            false => self.cancel(host.into(), Cancel::default(), now),
+        }
+    }
+
+    /// The pool's unfinished jobs.
+    pub fn jobs_of_pool(&self, pool: &str) -> Vec<JobRef> {
+        self.jobs.iter().filter(|(_, live)| live.whole.job.pool() == Some(pool)).map(|(&id, _)| id.into()).collect()
+    }
+
+    /// By pool, at least how many jobs and members wait for a host.
+    pub(super) fn pool_queues(&self) -> BTreeMap<String, u64> {
+        let members = |position: &QueuePosition| {
+            self.jobs.get(&position.job)?.whole.job.members.map(|counts| counts.pending.max(1) - 1)
+        };
+        let length = |line: &BTreeSet<QueuePosition>| {
+            line.len() as u64 + line.iter().take(COUNTED_IN_FULL).filter_map(members).sum::<u64>()
+        };
+        self.sites.hosts.waiting.iter().map(|(pool, line)| (pool.clone(), length(line))).collect()
+    }
+
+    /// A job that waits for a pool, and a vacant host for it.
+    pub(super) fn next_tenant(&self) -> Option<(JobId, JobId)> {
+        let is_running =
+            |host: &JobId| self.jobs.get(host).is_some_and(|live| live.whole.job.state == JobState::Running);
+        self.sites.hosts.open.iter().find_map(|(host, pool)| {
+            let first = self.sites.hosts.first_waiting(pool)?;
+            (!self.sites.hosts.tenants.contains_key(host) && is_running(host)).then_some((first, *host))
+        })
+    }
+
+    /// An attempt has ended. If it was a host with a tenant, what it held is still in use, and
+    /// passes to the tenant. Otherwise it is given back.
+    pub(super) fn pass_on(&mut self, ended: JobRef, grant: Grant) -> Option<Grant> {
+        self.sites.hosts.open.remove(&ended.id);
+        self.sites.hosts.closing.remove(&ended.id);
+        self.sites.hosts.variables.remove(&ended.id);
+        let Some(tenant) = self.sites.hosts.tenants.remove(&ended.id) else { return Some(grant) };
+        self.grants.insert(tenant, grant.clone());
+        self.change(tenant.id, tenant.member.unwrap_or(0), true, |member| {
+            if let Some(run) = &mut member.run {
+                run.grant = grant;
+                run.host = None;
+            }
+        });
+        None
+    }
+
+    pub(super) fn vacate(&mut self, host: JobId, now: Now) {
+        self.sites.hosts.tenants.remove(&host);
+        if self.sites.hosts.closing.contains(&host) {
+            self.cancel(host.into(), Cancel::default(), now);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The one place where the table tells the [`Site`]s apart.
+//!
+//! Each has a line of its own. An attempt that needs something from the cluster's scheduler is in flight, with
+//! a worker, while its job still reads as pending.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Table;
+use super::hosts::Hosts;
+use crate::model::ids::{JobId, JobRef};
+use crate::model::ledger::Grant;
+use crate::model::plan::Plan;
+use crate::model::queue::{Queue, QueuePosition};
+use crate::model::resources::Capacity;
+use crate::model::site::{ClusterScheduler, Site};
+
+#[derive(Debug)]
+pub struct Sites {
+    pub queue: Queue,
+    pub hosts: Hosts,
+    pub cluster: Arc<dyn ClusterScheduler>,
+    cluster_line: BTreeSet<QueuePosition>,
+    /// The attempt that the cluster is finding nodes for. The others wait in line, and cost nothing.
+    pub placing: Option<JobRef>,
+}
+
+/// A job that can start now.
+pub struct Start {
+    pub job: JobId,
+    pub grant: Grant,
+    pub host: Option<JobId>,
+}
+
+impl Sites {
+    pub fn new(cluster: Arc<dyn ClusterScheduler>) -> Self {
+        Self { queue: Queue::default(), hosts: Hosts::default(), cluster, cluster_line: BTreeSet::new(), placing: None }
+    }
+
+    pub fn join_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
+        match plan.site(index) {
+            Site::Here => self.queue.insert(position, &plan.task(index).resources),
+            Site::Pool(pool) => self.hosts.join_line(pool, position),
+            Site::Cluster => _ = self.cluster_line.insert(position),
+        }
+    }
+
+    pub fn leave_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
+        match plan.site(index) {
+            Site::Here => self.queue.remove(position, &plan.task(index).resources),
+            Site::Pool(pool) => self.hosts.leave_line(pool, position),
+            Site::Cluster => _ = self.cluster_line.remove(&position),
+        }
+    }
+
+    /// A task that is too large for this agent stays out of the line, where it would hold up the rest.
+    pub fn could_ever_start(plan: &Plan, index: u32, capacity: &Capacity) -> bool {
+        plan.site(index) != Site::Here || capacity.could_hold(&plan.task(index).resources)
+    }
+
+    /// What an attempt must get from the cluster's scheduler before it begins, as the reason that it waits.
+    pub fn must_first_get(&self, plan: &Plan, index: u32) -> Option<String> {
+        let task = plan.task(index);
+        let asks = match plan.site(index) {
+            Site::Here => self.cluster.is_connected() && task.resources.wanted_gpus().is_some(),
+            Site::Pool(_) => false,
+            Site::Cluster => true,
+        };
+        asks.then(|| self.cluster.why_unplaced(task))
+    }
+
+    /// An attempt is in flight.
+    pub fn occupy(&mut self, job: JobRef, plan: &Plan, host: Option<JobId>, has_begun: bool) {
+        if plan.site(job.member.unwrap_or(0)) == Site::Cluster && !has_begun {
+            self.placing.get_or_insert(job);
+        }
+        if let Some(host) = host {
+            self.hosts.tenants.insert(host, job);
+        }
+    }
+
+    /// An attempt has begun, or has ended without beginning.
+    pub fn stop_placing(&mut self, job: JobRef) {
+        self.placing.take_if(|placing| *placing == job);
+    }
+}
+
+impl Table {
+    pub(super) fn next_start(&mut self) -> Option<Start> {
+        if let Some((job, host)) = self.next_tenant() {
+            return Some(Start { job, grant: Grant::default(), host: Some(host) });
+        }
+        let cluster_is_free = self.sites.placing.is_none() && self.sites.cluster.is_connected();
+        if cluster_is_free && let Some(first) = self.sites.cluster_line.first() {
+            return Some(Start { job: first.job, grant: Grant::default(), host: None });
+        }
+        let held_after = |first: QueuePosition| {
+            let later = self.grants.iter().filter(|(job, _)| {
+                let live = self.jobs.get(&job.id);
+                live.is_some_and(|live| live.position() > first || live.must_finish() || live.plan.is_endless)
+            });
+            later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
+        };
+        let (job, grant) = self.sites.queue.decide(&self.ledger, &self.endless_ledger, held_after)?;
+        Some(Start { job, grant, host: None })
+    }
+
+    /// Whether anything must run after the attempt, however it ends.
+    pub fn has_cleanup(&self, job: JobRef) -> bool {
+        let index = job.member.unwrap_or(0);
+        let plan = self.jobs.get(&job.id).map(|live| &live.plan);
+        plan.is_some_and(|plan| plan.task(index).has_cleanup || self.sites.must_first_get(plan, index).is_some())
+    }
+}

@@ -1,0 +1,115 @@
+//! Whatever can fail as an agent starts: the database, finding out about the machine, and the spawner.
+
+use std::rc::Rc;
+use std::sync::mpsc;
+
+use super::assembly::{Configuration, Outside, Stored, assemble};
+use super::settings::Settings;
+use super::{AgentBuilder, events, init};
+use crate::actors::facade::policy::PolicySource;
+use crate::actors::pool::{LaunchedSpawner, SpawnedWorkers, SpawnerCommand};
+use crate::actors::store::Store;
+use crate::agent::info::{Containment, Info, RayCluster};
+use crate::agent::{Agent, Life};
+use crate::model::error::{Error, Result};
+use crate::model::lanes::{LaneSize, PoolSize};
+use crate::model::operation::OperationName;
+use crate::model::units::MIB;
+use crate::process::protocol::{Recycling, SpawnerSetup};
+use crate::process::{clock, inheritance, machine};
+use crate::ray;
+use crate::ray::gang::RayLink;
+use crate::serve::network::RealNetwork;
+use crate::store::Database;
+use crate::store::home::Home;
+
+pub struct Prepared {
+    pub configuration: Configuration,
+    database: Database,
+    spawner_command: SpawnerCommand,
+    spawner: LaunchedSpawner,
+}
+
+impl Prepared {
+    /// The caller holds the state directory's lock.
+    pub fn new(builder: AgentBuilder, home: Home) -> Result<Self> {
+        let settings = builder.settings;
+        // Through /proc, this is the running program even after an upgrade has replaced its file.
+        let own_program = || init::was_called().then(|| "/proc/self/exe".into());
+        let program = builder.worker_program.or_else(own_program).ok_or(Error::NotInitialized)?;
+        let database = Database::open(&home)?;
+        let stored = Stored::read(&database)?;
+        let capacity = settings.capacity();
+        let link = |address| ray::link(address, settings.ray_python.as_deref(), &home);
+        let ray = settings.ray.as_deref().map(link).transpose()?;
+        let (_, free_memory) = machine::memory();
+        let detected = PoolSize::for_machine(settings.pool_profile.unwrap_or_default(), capacity.cpus, free_memory);
+        let pool_size = pool_size(&settings, detected)?;
+        let boot = machine::boot_id()?;
+        let setup = SpawnerSetup {
+            home: home.path().into(),
+            boot: boot.clone(),
+            cgroups: settings.cgroups.unwrap_or(true),
+            open_files: builder.job_open_files,
+            recycling: Recycling {
+                tasks: settings.recycle_after.unwrap_or(10_000) as u64,
+                memory: settings.recycle_memory.unwrap_or(256 * MIB),
+            },
+        };
+        let spawner_command = SpawnerCommand { program, setup };
+        let spawner = spawner_command.launch()?;
+        // Requests end with their agent, so these logs belong to none.
+        let _ = std::fs::remove_dir_all(home.request_logs());
+        let identity = Info {
+            pid: std::process::id() as i32,
+            version: env!("CARGO_PKG_VERSION").into(),
+            home: home.path().into(),
+            started_at: clock::wall(),
+            containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },
+            capacity,
+            ray: ray.clone().map(|RayLink { address, python, .. }| RayCluster { address, python }),
+            notices: database.loss.iter().inspect(|loss| tracing::error!("{loss}")).cloned().collect(),
+            ..Info::default()
+        };
+        let users_handlers = spawner.handlers.iter().filter(|(name, _)| name.parse::<OperationName>().is_err());
+        let configuration = Configuration {
+            policy: builder.policy.map(PolicySource::Embedded).or(settings.policy.clone().map(PolicySource::Program)),
+            events: events::built_in(&settings).into_iter().chain(builder.events).collect(),
+            ceiling: inheritance::ceiling(),
+            handlers: users_handlers.cloned().collect(),
+            settings,
+            home,
+            boot,
+            identity,
+            pool_size,
+            ray,
+            stored,
+        };
+        Ok(Self { configuration, database, spawner_command, spawner })
+    }
+
+    /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
+    pub fn start(self, life: Life) -> (Agent, mpsc::Receiver<()>) {
+        let (store, store_closed) = Store::start(self.database);
+        let workers = |deaths| Rc::new(SpawnedWorkers::start(self.spawner_command, self.spawner, deaths)) as _;
+        let outside = Outside { store, workers, network: Rc::new(RealNetwork), clock: clock::now };
+        (assemble(self.configuration, outside, life), store_closed)
+    }
+}
+
+fn pool_size(settings: &Settings, detected: PoolSize) -> Result<PoolSize> {
+    let lane = |name: &str, detected: LaneSize, guaranteed: Option<usize>, burst: Option<usize>| {
+        let (guaranteed, burst) = (guaranteed.unwrap_or(detected.guaranteed), burst.unwrap_or(detected.burst));
+        match (guaranteed, burst) {
+            (0, 0) => Err(Error::invalid(format_args!(
+                "the {name} lane has no workers; raise {name}_workers or {name}_burst"
+            ))),
+            _ => Ok(LaneSize { guaranteed, burst, queue: settings.lane_queue.unwrap_or(detected.queue) }),
+        }
+    };
+    Ok(PoolSize {
+        long: lane("long", detected.long, settings.long_workers, settings.long_burst)?,
+        short: lane("short", detected.short, settings.short_workers, settings.short_burst)?,
+        ..detected
+    })
+}

@@ -1,0 +1,104 @@
+//! What the controller has been told of the job table.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use actix::{Context, Handler};
+
+use super::ServiceController;
+use crate::actors::supervisor::TableChanged;
+use crate::model::explain::{Pressure, with_reason};
+use crate::model::ids::{JobId, JobRef};
+use crate::model::job::{Job, JobState};
+use crate::model::plan::Row;
+use crate::serve::model::{Fact, Room, ServiceSpec, World};
+
+#[derive(Default)]
+pub struct KnownJobs {
+    /// Those of replicas, while they are unfinished.
+    pub rows: HashMap<JobId, Arc<Row>>,
+    pressure: Arc<Pressure>,
+    has_been_told: bool,
+}
+
+impl KnownJobs {
+    pub fn waiting_for(&self, pool: &str) -> u64 {
+        self.pressure.pool_queues.get(pool).copied().unwrap_or(0)
+    }
+
+    /// An unfinished job, and the one that is running on it.
+    pub fn with_tenant(&self, id: JobId) -> Option<(Job, Option<JobRef>)> {
+        let row = self.rows.get(&id)?;
+        Some((with_reason(row.job.clone(), row, &self.pressure, |_| None), self.pressure.tenants.get(&id).copied()))
+    }
+}
+
+impl Handler<TableChanged> for ServiceController {
+    type Result = ();
+
+    fn handle(&mut self, TableChanged { rows, pressure, .. }: TableChanged, ctx: &mut Context<Self>) {
+        let is_first = !std::mem::replace(&mut self.jobs.has_been_told, true);
+        let before = std::mem::replace(&mut self.jobs.pressure, Arc::clone(&pressure));
+        let mut affected = BTreeSet::new();
+        for row in rows.iter() {
+            let Some(name) = row.job.service() else { continue };
+            let earlier = match row.job.state.is_final() {
+                true => self.jobs.rows.remove(&row.job.id),
+                false => self.jobs.rows.insert(row.job.id, Arc::clone(row)),
+            };
+            if earlier.is_none_or(|earlier| earlier.job.state != row.job.state)
+                && let Some(service) = self.services.get_mut(name).map(|managed| &mut managed.service)
+                && let Some(replica) = service.replica_with_job(row.job.id)
+            {
+                service.learn(replica, Fact::Job(Box::new(row.job.clone())), (self.peers.clock)());
+                affected.insert(name.to_owned());
+            }
+        }
+        for (name, managed) in &self.services {
+            let has_new_demand = managed.service.is_pool()
+                && (before.pool_queues.get(name) != pressure.pool_queues.get(name)
+                    || before.tenants != pressure.tenants);
+            if is_first || managed.service.waits_for_room || (has_new_demand && managed.service.scales()) {
+                affected.insert(name.clone());
+            }
+        }
+        for name in affected {
+            self.advance(&name, ctx);
+        }
+    }
+}
+
+pub struct Surroundings<'a> {
+    pub jobs: &'a KnownJobs,
+    pub demand: u64,
+}
+
+impl World for Surroundings<'_> {
+    fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room {
+        let mut ledger = self.jobs.pressure.ledger.clone();
+        let wanted = version.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default();
+        if ledger.offer(&wanted, |_| true).is_some() {
+            return Room::Now;
+        }
+        for run in instead_of.iter().filter_map(|job| self.jobs.rows.get(job)?.run.as_ref()) {
+            ledger.release(&run.grant);
+        }
+        if ledger.offer(&wanted, |_| true).is_some() && !self.jobs.pressure.paused {
+            Room::InPlace
+        } else {
+            Room::Later
+        }
+    }
+
+    fn demand(&self) -> u64 {
+        self.demand
+    }
+
+    fn is_waiting(&self, job: JobId) -> bool {
+        self.jobs.rows.get(&job).is_some_and(|row| row.job.state == JobState::Pending)
+    }
+
+    fn is_busy(&self, worker: JobId) -> bool {
+        self.jobs.pressure.tenants.contains_key(&worker)
+    }
+}

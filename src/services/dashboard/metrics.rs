@@ -1,0 +1,55 @@
+//! What Prometheus is told.
+
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::actors::metrics::{Labels, Metrics};
+use crate::agent::info::Info;
+use crate::serve::model::ServiceStatus;
+
+/// In the OpenMetrics text format.
+pub fn render(counted: &Metrics, info: &Info, services: &[ServiceStatus]) -> String {
+    let mut registry = Registry::with_prefix("headlet");
+    counted.register_in(&mut registry);
+    let mut gauge = |name, help, values: Vec<(Labels, f64)>| {
+        let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
+        values.into_iter().for_each(|(labels, value)| _ = family.get_or_create_owned(&labels).set(value));
+        registry.register(name, help, family);
+    };
+    let (load, capacity, one) = (&info.load, &info.capacity, |value| vec![(Vec::new(), value)]);
+    let by_resource = |values: [f64; 3]| {
+        ["cpus", "memory_bytes", "gpus"]
+            .into_iter()
+            .zip(values)
+            .map(|(name, value)| (vec![("resource", name.into())], value))
+            .collect()
+    };
+    gauge("jobs_unfinished", "Jobs that are not final; an array counts once", one(load.unfinished as f64));
+    gauge("queue_depth", "Jobs, array elements and pipeline tasks that wait", one(load.waiting as f64));
+    gauge("jobs_running", "Attempts that hold resources", one(load.running as f64));
+    gauge(
+        "capacity",
+        "What the agent may hand out",
+        by_resource([capacity.cpus.as_f64(), capacity.memory as f64, capacity.gpus.len() as f64]),
+    );
+    gauge(
+        "free",
+        "What it has not",
+        by_resource([load.free_cpus.as_f64(), load.free_memory as f64, load.free_gpus.as_f64()]),
+    );
+    let lanes = info.executor.lanes.iter().flat_map(|status| {
+        let counts = [
+            ("idle", status.using.idle),
+            ("busy", status.using.busy + status.using.bursting),
+            ("waiting", status.using.waiting),
+        ];
+        counts.map(|(state, count)| (vec![("lane", status.lane.to_string()), ("state", state.into())], count as f64))
+    });
+    gauge("pool_workers", "The executor pool's workers, and the requests that wait for one", lanes.collect());
+    let ready = services.iter().map(|service| (vec![("service", service.name.clone())], f64::from(service.ready)));
+    gauge("replicas_ready", "By service or pool", ready.collect());
+    let mut text = String::new();
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
