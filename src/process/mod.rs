@@ -19,6 +19,7 @@ pub mod init;
 pub mod interrupt;
 pub mod machine;
 mod output;
+pub mod outsiders;
 mod port;
 mod program;
 pub mod protocol;

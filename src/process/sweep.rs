@@ -1,11 +1,10 @@
 //! Ending what a dead worker left, from outside its tree.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nix::sys::signal::Signal;
-
-use super::identity::{self, Process};
+use super::identity::{self};
+use super::outsiders::Outsiders;
 use super::record::Record;
 use super::tree::{self, Tree};
 use super::{MARKER, cgroup};
@@ -13,33 +12,20 @@ use crate::model::ids::{ProcessId, WorkerId, WorkerName};
 use crate::model::task::Survivor;
 use crate::store::home::Home;
 
-/// How many processes are held by pidfd at once.
-const BATCH: usize = 256;
-
 /// Kills until nothing is found, for at most `patience`. Returns what is left. This blocks.
 ///
 /// `session` must be known to have been the task's a moment ago: a session's id can be reused.
 pub fn kill_leftovers(worker: &WorkerId, session: Option<i32>, patience: Duration) -> Vec<Survivor> {
-    let give_up = Instant::now() + patience;
-    loop {
-        worker.cgroup.iter().for_each(|cgroup| drop(cgroup::kill(cgroup)));
-        let found = find(worker, session);
-        if found.is_empty() {
-            worker.cgroup.iter().for_each(|cgroup| cgroup::remove(cgroup));
-            return Vec::new();
+    let left = Outsiders::without_grace(patience).end(|_| {
+        if let Some(cgroup) = &worker.cgroup {
+            let _ = cgroup::kill(cgroup);
         }
-        if Instant::now() >= give_up {
-            return tree::survivors(found.iter().map(|process| process.pid));
-        }
-        for batch in found.chunks(BATCH) {
-            let mut held: Vec<Process> = batch.iter().copied().filter_map(Process::open).collect();
-            held.iter().for_each(|process| process.signal(Signal::SIGKILL));
-            while let Some(left) = give_up.checked_duration_since(Instant::now()).filter(|_| !held.is_empty()) {
-                Process::wait_for_any(held.iter(), left);
-                held.retain(Process::is_alive);
-            }
-        }
+        find(worker, session)
+    });
+    if let Some(cgroup) = &worker.cgroup {
+        cgroup::remove(cgroup);
     }
+    tree::survivors(left.iter().map(|process| process.pid))
 }
 
 /// Removes a dead worker's files and cgroup.

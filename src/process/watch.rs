@@ -5,11 +5,12 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use super::identity::{Group, Process};
+use super::outsiders::Outsiders;
 use super::sys::{self, SingleThreaded};
 use super::tree::{self, Tree};
 
@@ -34,30 +35,30 @@ pub fn start(watch: &Watch) -> io::Result<()> {
     let open = |pid| Process::open_if(pid, |_| true);
     let (parent, target) = (open(watch.parent), open(watch.target));
     let led = Group::led_by(watch.target).filter(|group| target.is_some() && group.contains(watch.target));
-    let mut family = Family { members: HashMap::new(), group: led.filter(|_| watch.by_group) };
-    family
+    let mut watched = Watched { members: HashMap::new(), group: led.filter(|_| watch.by_group) };
+    watched
         .members
         .extend(watch.known_children.iter().chain([&watch.target]).filter_map(|&pid| Some((pid, open(pid)?))));
-    family.refresh();
+    watched.refresh();
     alone.fork_detached(|| {
         let _ = sys::drop_stdio().and_then(|()| std::env::set_current_dir("/"));
         if let (Some(parent), Some(target)) = (&parent, &target) {
             while parent.is_alive() && target.is_alive() {
                 Process::wait_for_any([parent, target].into_iter(), LIST_EVERY);
-                family.refresh();
+                watched.refresh();
             }
         }
-        family.end(watch.grace);
+        watched.end(watch.grace);
         0
     })
 }
 
-struct Family {
+struct Watched {
     members: HashMap<i32, Process>,
     group: Option<Group>,
 }
 
-impl Family {
+impl Watched {
     /// Forgets the dead, and takes hold of new descendants of the living.
     fn refresh(&mut self) {
         self.members.retain(|_, process| process.is_alive());
@@ -81,32 +82,16 @@ impl Family {
             in_group.filter_map(|pid| Some((pid, Process::open_if(pid, |_| group.contains(pid))?))).collect();
     }
 
-    fn look(&mut self) {
-        match self.group {
-            Some(group) => self.narrow_to_group(group),
-            None => self.refresh(),
-        }
-    }
-
-    fn signal(&self, signal: Signal) {
-        match self.group {
-            Some(group) if !self.members.is_empty() => group.signal(signal),
-            _ => self.members.values().for_each(|process| process.signal(signal)),
-        }
-    }
-
     fn end(&mut self, grace: Duration) {
-        self.look();
-        self.signal(Signal::SIGTERM);
-        self.signal(Signal::SIGCONT);
-        let kill_at = Instant::now() + grace;
-        while !self.members.is_empty() && Instant::now() < kill_at + KILL_PATIENCE {
-            let left = kill_at.checked_duration_since(Instant::now());
-            if left.is_none() {
-                self.signal(Signal::SIGKILL);
+        Outsiders { grace, asks_latecomers: false, patience: KILL_PATIENCE }.end(|is_killing| {
+            match self.group {
+                Some(group) => self.narrow_to_group(group),
+                None => self.refresh(),
             }
-            Process::wait_for_any(self.members.values(), left.unwrap_or(LIST_EVERY).min(LIST_EVERY));
-            self.look();
-        }
+            if let Some(group) = self.group.filter(|_| is_killing && !self.members.is_empty()) {
+                group.signal(Signal::SIGKILL);
+            }
+            self.members.values().map(|process| process.id).collect()
+        });
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
@@ -14,6 +14,7 @@ use super::model::job::{SkyJob, driver_mark};
 use super::node::boot_time;
 use crate::model::ids::ProcessId;
 use crate::process::identity::{self, Process};
+use crate::process::outsiders::Outsiders;
 use crate::process::tree::{self, Tree};
 
 pub const JOB_VARIABLE: &str = "SKYPILOT_INTERNAL_JOB_ID";
@@ -21,10 +22,7 @@ pub const JOB_VARIABLE: &str = "SKYPILOT_INTERNAL_JOB_ID";
 const RAYS_FOLDER: &str = "/ray_skypilot";
 /// The boot time is in whole seconds, and the wall clock may have been set since.
 const CLOCK_SLACK: f64 = 2.0;
-const LOOK_EVERY: Duration = Duration::from_millis(500);
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
-/// How many processes are held by pidfd at once.
-const WATCHED: usize = 64;
 
 /// A driver's shell, and the process group that it shares with Python.
 pub struct Driver {
@@ -61,22 +59,12 @@ impl Driver {
 /// Sends TERM to the driver's group and to the job's processes on this node, and KILL after
 /// `grace`. Returns when they are gone, or when KILL has had its time.
 pub fn end(job: &SkyJob, driver: Option<&Driver>, grace: Duration) {
-    let (kill_at, mut told) = (Instant::now() + grace, HashSet::new());
-    while Instant::now() < kill_at + KILL_PATIENCE {
-        let (found, left) = (find(job, driver, &told), kill_at.checked_duration_since(Instant::now()));
-        if found.is_empty() {
-            return;
-        }
-        // A second TERM makes many programs skip their clean-up.
-        for process in found.iter().filter(|id| told.insert(**id) || left.is_none()).filter_map(|id| Process::open(*id))
-        {
-            let signals: &[_] = if left.is_some() { &[Signal::SIGTERM, Signal::SIGCONT] } else { &[Signal::SIGKILL] };
-            signals.iter().for_each(|&signal| process.signal(signal));
-        }
-        let watched: Vec<Process> = found.iter().take(WATCHED).filter_map(|id| Process::open(*id)).collect();
-        let until = Instant::now() + left.unwrap_or(LOOK_EVERY).min(LOOK_EVERY);
-        watched.iter().for_each(|process| process.wait(Some(until)));
-    }
+    let mut known = HashSet::new();
+    Outsiders { grace, asks_latecomers: true, patience: KILL_PATIENCE }.end(|_| {
+        let found = find(job, driver, &known);
+        known.extend(&found);
+        found
+    });
 }
 
 /// `known` were found before, and stay the job's even if their parents have gone since.

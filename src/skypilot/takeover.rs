@@ -7,13 +7,13 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::files::{JobsDb, controller};
 use super::node::Node;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::identity::{self, Process};
+use crate::process::outsiders::Outsiders;
 use crate::process::tree;
 
 pub const MODULE: &str = "sky.skylet.skylet";
@@ -66,8 +66,8 @@ fn python_skylets(node: &Node) -> Vec<Process> {
 pub fn take(node: &Node, port: u16) -> Result<Vec<TcpListener>> {
     let skylets = python_skylets(node);
     // On Kubernetes, TERM would run the preemption hooks.
-    skylets.iter().for_each(|skylet| skylet.signal(Signal::SIGKILL));
-    skylets.iter().for_each(|skylet| skylet.wait(Some(Instant::now() + DEATH_PATIENCE)));
+    Outsiders::without_grace(DEATH_PATIENCE)
+        .end(|_| skylets.iter().filter(|skylet| skylet.is_alive()).map(|skylet| skylet.id).collect());
     let taken = listen(port).and_then(|(listeners, port)| {
         let files = [("pid", std::process::id()), ("port", port.into()), ("version", node.runtime.version())];
         std::fs::create_dir_all(&node.state).doing(format_args!("create {}", node.state.display()))?;
