@@ -170,7 +170,8 @@ impl Requests {
         let Some(Live { mut request, reaper, is_cancelled, waiters, .. }) = self.live.remove(&id) else { return };
         reaper.do_send(Order::Release);
         *self.room.entry(request.lane).or_default() += 1;
-        (request.pid, request.ended_at) = (None, Some(outcome.ended_at));
+        request.pid = None;
+        request.ended_at = Some(outcome.ended_at);
         let result = match outcome.end {
             End::NeverStarted { .. } if is_cancelled => Err(RequestFailure::Cancelled),
             _ => result_of(outcome),
@@ -182,7 +183,9 @@ impl Requests {
         };
         request.failure = result.as_ref().err().cloned();
         let standing = Standing { request, value: result.ok() };
-        waiters.into_iter().for_each(|waiter| _ = waiter.send(Ok(standing.clone())));
+        for waiter in waiters {
+            let _ = waiter.send(Ok(standing.clone()));
+        }
         self.remember(standing);
         self.answer_drain();
     }
@@ -201,13 +204,19 @@ impl Requests {
                 self.finished_bytes -= size(&old);
                 logs.push(self.home.request_log(old.request.id));
             }
-            drop(spawn_blocking(move || logs.into_iter().for_each(|log| _ = std::fs::remove_file(log))));
+            spawn_blocking(move || {
+                for log in logs {
+                    let _ = std::fs::remove_file(log);
+                }
+            });
         }
     }
 
     fn answer_drain(&mut self) {
         if self.live.is_empty() {
-            self.drained.drain(..).for_each(|reply| _ = reply.send(Ok(())));
+            for reply in self.drained.drain(..) {
+                let _ = reply.send(Ok(()));
+            }
         }
     }
 }
@@ -226,7 +235,9 @@ impl Handler<RequestOrder> for Requests {
         match order {
             RequestOrder::Start { request, reply } => _ = reply.send(self.start(*request, ctx)),
             RequestOrder::Cancel { id, reply } => {
-                self.live.get_mut(&id).into_iter().for_each(|live| live.cancel(None));
+                if let Some(live) = self.live.get_mut(&id) {
+                    live.cancel(None);
+                }
                 self.wait(id, reply);
             }
             RequestOrder::Get { id, reply } => _ = reply.send(self.get(id)),
@@ -240,7 +251,9 @@ impl Handler<RequestOrder> for Requests {
             }
             RequestOrder::Drain { reply } => {
                 self.is_draining = true;
-                self.live.values_mut().for_each(|live| live.cancel(Some(SHUTDOWN_GRACE)));
+                for live in self.live.values_mut() {
+                    live.cancel(Some(SHUTDOWN_GRACE));
+                }
                 self.drained.push(reply);
                 self.answer_drain();
             }
@@ -257,8 +270,11 @@ impl Handler<Report> for Requests {
         match fact {
             Fact::WorkerLeased(_) if live.is_cancelled => {}
             Fact::WorkerLeased(_) => {
-                (live.request.state, live.request.started_at) = (RequestState::Running, Some((self.clock)().wall));
-                live.task.take().into_iter().for_each(|task| live.reaper.do_send(Order::Launch(task)));
+                live.request.state = RequestState::Running;
+                live.request.started_at = Some((self.clock)().wall);
+                if let Some(task) = live.task.take() {
+                    live.reaper.do_send(Order::Launch(task));
+                }
             }
             Fact::Began(progress) => live.request.pid = Some(progress.pid),
             Fact::Stalled(survivors) => tracing::warn!(request = %id, ?survivors, "KILL has not emptied the tree"),

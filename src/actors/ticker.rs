@@ -74,7 +74,9 @@ impl Ticker {
         let _ = std::thread::Builder::new().name("headlet-event".into()).spawn(run);
         ctx.spawn(result.into_actor(self).map(move |result, ticker, ctx| {
             let status = &mut ticker.events[event].1;
-            (status.running, status.runs, status.last_run_at) = (false, status.runs + 1, Some(clock::wall()));
+            status.running = false;
+            status.runs = status.runs + 1;
+            status.last_run_at = Some(clock::wall());
             status.last_error = result.unwrap_or_else(|_| Err("no thread could be started for it".into())).err();
             if let Some(error) = &status.last_error {
                 tracing::warn!(event = status.name, error, "a periodic event failed");

@@ -34,7 +34,9 @@ impl Agent {
     pub(crate) async fn each_job(&self, mut listing: Listing, mut visit: impl FnMut(Job)) -> Result<()> {
         loop {
             let page = self.list(listing.clone()).await?;
-            page.jobs.into_iter().for_each(&mut visit);
+            for job in page.jobs {
+                visit(job);
+            }
             listing.after = page.next;
             if listing.after.is_none() {
                 return Ok(());

@@ -78,10 +78,12 @@ impl Agent {
 
     /// A line for each job, in batches. [`Listing::limit`] bounds them all together, and 0 is no bound.
     pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
-        let (agent, most) = (self.clone(), if listing.limit == 0 { usize::MAX } else { listing.limit });
+        let agent = self.clone();
+        let most = if listing.limit == 0 { usize::MAX } else { listing.limit };
         let first = self.read_summaries(&listing, listing.after, most);
         futures::stream::try_unfold((Some(first), most), move |(reading, left)| {
-            let (agent, listing) = (agent.clone(), listing.clone());
+            let agent = agent.clone();
+            let listing = listing.clone();
             async move {
                 let Some(reading) = reading else { return Ok(None) };
                 let mut batch = reading.await?;
@@ -104,9 +106,11 @@ impl Agent {
         after: Option<JobRef>,
         most: usize,
     ) -> BoxFuture<'static, Result<Vec<Summary>>> {
-        let (filter, limit) = (listing.filter, most.min(limits::PAGE_JOBS));
+        let filter = listing.filter;
+        let limit = most.min(limits::PAGE_JOBS);
         if let Some(id) = listing.members_of {
-            let (agent, listing) = (self.clone(), Listing { after, limit, ..Listing::members(id) });
+            let agent = self.clone();
+            let listing = Listing { after, limit, ..Listing::members(id) };
             return async move { Ok(agent.list(listing).await?.jobs.iter().map(Summary::from).collect()) }.boxed();
         }
         let after = after.map(|after| after.id).unwrap_or_default();
@@ -147,7 +151,8 @@ impl Agent {
         jobs: impl IntoIterator<Item = impl Into<JobRef>>,
         grace: Option<Duration>,
     ) -> Result<Vec<Job>> {
-        let (jobs, mut ended) = (jobs.into_iter().map(Into::into).collect(), Vec::new());
+        let jobs = jobs.into_iter().map(Into::into).collect();
+        let mut ended = Vec::new();
         for job in self.order_cancel(Some(jobs), grace).await? {
             ended.push(self.watch(job, Until::Settled).await?);
         }

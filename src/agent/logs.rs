@@ -23,13 +23,15 @@ use crate::store::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, Reader, find
 impl Agent {
     /// A job's log: the bytes that it wrote to stdout and stderr, unchanged.
     pub fn log(&self, job: impl Into<JobRef>, query: LogQuery) -> Log {
-        let (agent, job) = (self.clone(), job.into());
+        let agent = self.clone();
+        let job = job.into();
         self.stream(query, |reader| async move { agent.send_job_log(job, query, reader).await })
     }
 
     /// What a request's handler printed.
     pub fn request_log(&self, id: RequestId, query: LogQuery) -> Log {
-        let (agent, path) = (self.clone(), self.parts.home.request_log(id));
+        let agent = self.clone();
+        let path = self.parts.home.request_log(id);
         self.stream(query, |mut reader| async move {
             ask(&agent.parts.requests, |reply| RequestOrder::Get { id, reply }).await?;
             seek_tail(&mut reader, vec![path.clone()], query.tail, None).await?;
@@ -46,7 +48,8 @@ impl Agent {
         query: LogQuery,
         send: impl FnOnce(Reader) -> F,
     ) -> Log {
-        let ((out, parts), (done, result)) = (mpsc::channel(1), oneshot::channel());
+        let (out, parts) = mpsc::channel(1);
+        let (done, result) = oneshot::channel();
         let sending =
             send(Reader { out: out.clone(), changes: self.parts.changes.clone(), base: 0, position: query.offset });
         let place = std::sync::Arc::clone(&self.parts.followers).try_acquire_owned();
@@ -77,7 +80,8 @@ impl Agent {
             });
         }
         if let Some(attempt) = query.attempt {
-            let (range, path) = (attempt_range(&job, attempt, query.follow)?, self.parts.home.job_log(target));
+            let range = attempt_range(&job, attempt, query.follow)?;
+            let path = self.parts.home.job_log(target);
             let mut file = LogFile::at(path.clone());
             if range.0 < range.1 && file.size().is_ok() && range.1 <= file.kept_from() {
                 let problem = format!("no longer has the output of attempt {attempt}, which its log limit has dropped");

@@ -82,8 +82,10 @@ impl Agent {
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
         let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.parts;
-        let (load, pool, events, autostop) =
-            (ask(supervisor, Inspect), ask(pool, Inspect), ask(ticker, Inspect), ask(autostop, Inspect));
+        let load = ask(supervisor, Inspect);
+        let pool = ask(pool, Inspect);
+        let events = ask(ticker, Inspect);
+        let autostop = ask(autostop, Inspect);
         Ok(Info {
             load: load.await?,
             executor: pool.await?,

@@ -42,9 +42,11 @@ impl Agent {
 
     /// How it stands now, and after each change. The stream ends once it has been taken down.
     pub fn watch_service(&self, name: &str) -> impl Stream<Item = Result<ServiceStatus>> + Send + use<> {
-        let (services, name) = (self.parts.services.clone(), name.to_owned());
+        let services = self.parts.services.clone();
+        let name = name.to_owned();
         futures::stream::try_unfold(None, move |mut last: Option<(ServiceStatus, tokio::sync::watch::Receiver<()>)>| {
-            let (services, name) = (services.clone(), name.clone());
+            let services = services.clone();
+            let name = name.clone();
             async move {
                 loop {
                     if let Some((_, changes)) = &mut last {

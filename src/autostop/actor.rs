@@ -126,7 +126,9 @@ impl Autostop {
 
     /// Makes this the one thing that is under way.
     fn next(&mut self, step: impl ActorFuture<Self, Output = ()> + 'static, ctx: &mut Context<Self>) {
-        self.pending.replace(ctx.spawn(step)).into_iter().for_each(|earlier| _ = ctx.cancel_future(earlier));
+        if let Some(earlier) = self.pending.replace(ctx.spawn(step)) {
+            let _ = ctx.cancel_future(earlier);
+        }
     }
 
     fn look_after(&mut self, pause: Duration, ctx: &mut Context<Self>) {
@@ -147,7 +149,9 @@ impl Autostop {
 
     /// Brings the idle clock up to date, and returns the time left if it is running.
     fn observe(&mut self) -> Option<Duration> {
-        let (rule, before, now) = (self.rule()?.clone(), self.saved.countdown, self.now());
+        let rule = self.rule()?.clone();
+        let before = self.saved.countdown;
+        let now = self.now();
         let left = self.saved.countdown.observe(&rule, self.activity, self.expected, now);
         if self.saved.countdown != before {
             self.saved.hooks_ran &= left.is_some();
@@ -176,8 +180,12 @@ impl Autostop {
 
     fn start_afresh(&mut self) {
         self.peers.gate.do_send(Gate::Open);
-        (self.saved.countdown, self.saved.hooks_ran) = (Countdown::default(), false);
-        (self.stage, self.failures, self.not_before, self.last_error) = (StopStage::Counting, 0, Duration::ZERO, None);
+        self.saved.countdown = Countdown::default();
+        self.saved.hooks_ran = false;
+        self.stage = StopStage::Counting;
+        self.failures = 0;
+        self.not_before = Duration::ZERO;
+        self.last_error = None;
     }
 
     fn begin_stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
@@ -210,7 +218,9 @@ impl Autostop {
 
     fn stop(&mut self, rule: AutostopRule, ctx: &mut Context<Self>) {
         tracing::info!(operation = %OperationName::AutostopStop, event = %rule.event(), "the machine is idle");
-        let (hooks, requests, event) = (self.hooks_once(rule.event()), self.peers.requests.clone(), rule.event());
+        let hooks = self.hooks_once(rule.event());
+        let requests = self.peers.requests.clone();
+        let event = rule.event();
         let owner = self.delegation.as_ref().map(|delegation| delegation.owner.clone());
         let stopping = async move {
             hooks.await;
@@ -226,8 +236,8 @@ impl Autostop {
                 tracing::error!(%error, "the stop failed, and will be tried again; `headlet requests` has its log");
                 autostop.peers.gate.do_send(Gate::Open);
                 autostop.failures += 1;
-                (autostop.stage, autostop.not_before) =
-                    (StopStage::Counting, now.uptime + stop_retry_delay(autostop.failures));
+                autostop.stage = StopStage::Counting;
+                autostop.not_before = now.uptime + stop_retry_delay(autostop.failures);
             } else {
                 autostop.stage = StopStage::Stopped(now.uptime, now.slept);
             }
@@ -263,10 +273,14 @@ impl Autostop {
             let given = if let AutostopChange::Set(rule) = &change { rule.stop_command.clone() } else { None };
             self.saved.rule = self.resolve(change)?;
             self.saved.last_stop_command = given.or(self.saved.last_stop_command.take());
-            self.delegation.take().into_iter().for_each(|delegation| _ = delegation.owner.send(ToOwner::Overruled));
+            if let Some(delegation) = self.delegation.take() {
+                let _ = delegation.owner.send(ToOwner::Overruled);
+            }
             self.restart(ctx);
         }
-        hooks.into_iter().for_each(|hooks| self.saved.hooks = hooks);
+        if let Some(hooks) = hooks {
+            self.saved.hooks = hooks;
+        }
         Ok(())
     }
 

@@ -118,7 +118,8 @@ mod tests {
 
     #[test]
     fn activity_restarts_the_countdown() {
-        let (rule, mut countdown) = (AutostopRule::after(secs(60)), Countdown::default());
+        let rule = AutostopRule::after(secs(60));
+        let mut countdown = Countdown::default();
         assert_eq!(countdown.observe(&rule, IDLE, None, at(0)), Some(secs(60)));
         assert_eq!(countdown.observe(&rule, Activity { ssh_sessions: 1, ..IDLE }, None, at(50)), None);
         assert_eq!(countdown.observe(&rule, IDLE, None, at(70)), Some(secs(60)));
@@ -135,7 +136,8 @@ mod tests {
 
     #[test]
     fn the_wall_clock_moves_nothing() {
-        let (rule, mut countdown) = (AutostopRule::after(secs(60)), Countdown::default());
+        let rule = AutostopRule::after(secs(60));
+        let mut countdown = Countdown::default();
         for (uptime, wall) in [(0, 7200), (10, 3610), (20, 90_020)] {
             let now = Now { wall: Timestamp::default().plus(secs(wall)), ..at(uptime) };
             assert_eq!(countdown.observe(&rule, IDLE, None, now), Some(secs(60 - uptime)));
@@ -144,7 +146,8 @@ mod tests {
 
     #[test]
     fn a_resume_starts_afresh() {
-        let (rule, mut countdown) = (AutostopRule::after(secs(60)), Countdown::default());
+        let rule = AutostopRule::after(secs(60));
+        let mut countdown = Countdown::default();
         countdown.observe(&rule, IDLE, None, at(0));
         let resumed = Now { slept: secs(6000), ..at(59) };
         assert_eq!(countdown.observe(&rule, IDLE, Some(secs(60)), resumed), Some(secs(60)));

@@ -20,7 +20,8 @@ pub struct Args {
 }
 
 pub fn run(Args { flags, background }: Args) -> Outcome {
-    let (home, alone) = (Home::from_env()?, SingleThreaded::check().doing("start the agent")?);
+    let home = Home::from_env()?;
+    let alone = SingleThreaded::check().doing("start the agent")?;
     match background {
         true => daemon::in_background(alone, |ready| serve(&home, background_settings(&home)?, ready)),
         false => daemon::in_foreground(alone, || {

@@ -55,7 +55,9 @@ pub async fn run(
     let mut fields = Fields::default();
     fields.add("autostop", summary(&status));
     fields.maybe("command", status.rule.as_ref().and_then(|rule| rule.stop_command.as_ref()));
-    status.hooks.iter().for_each(|hook| fields.add("hook", hook.run.trim()));
+    for hook in &status.hooks {
+        fields.add("hook", hook.run.trim());
+    }
     fields.print()
 }
 

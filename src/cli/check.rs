@@ -34,8 +34,12 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
     let TaskFile { spec, service, notes } =
         TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
     admission::validate(&spec)?;
-    notes.iter().for_each(note);
-    service.iter().filter_map(|service| service.validate().err()).for_each(note);
+    for text in &notes {
+        note(text);
+    }
+    for text in service.iter().filter_map(|service| service.validate().err()) {
+        note(text);
+    }
     let spec = spec.each_task(hide_secrets);
     if json {
         return output::json(&Understood { job: &spec, service: service.as_ref().map(shown) });
@@ -47,7 +51,9 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
         Layout::Parallel => fields.add("pipeline", format_args!("{} tasks, side by side", spec.tasks.len())),
         _ => {}
     }
-    service.iter().for_each(|service| describe_service(service, &mut fields));
+    if let Some(service) = &service {
+        describe_service(service, &mut fields);
+    }
     fields.maybe("priority", Some(spec.priority).filter(|&priority| priority != 0));
     fields.list("labels", spec.labels.iter().map(|(name, value)| format!("{name}={value}")));
     match &spec.autostop {
@@ -58,7 +64,9 @@ pub fn run(Args { file, variables, json }: Args) -> Outcome {
         Some(AutostopChange::Off) => fields.add("autostop", "off"),
         None => {}
     }
-    spec.hooks.iter().for_each(|hook| fields.add("hook", hook.run.trim()));
+    for hook in &spec.hooks {
+        fields.add("hook", hook.run.trim());
+    }
     for (position, task) in spec.tasks.iter().enumerate() {
         if spec.layout.is_pipeline() {
             fields.add(&format!("task {position}"), task.name.as_deref().unwrap_or("-"));
@@ -100,7 +108,9 @@ fn describe_service(
 fn describe(task: &TaskSpec, fields: &mut Fields) {
     fields.add("reserves", &task.resources);
     fields.maybe("nodes", Some(task.nodes).filter(|&nodes| nodes > 1));
-    task.fallbacks.iter().for_each(|fallback| fields.add("or else", fallback));
+    for fallback in &task.fallbacks {
+        fields.add("or else", fallback);
+    }
     match &task.workdir {
         Some(Workdir::Path(path)) => fields.add("workdir", format_args!("a copy of {path}")),
         Some(Workdir::Git { url, reference }) => {
@@ -108,7 +118,9 @@ fn describe(task: &TaskSpec, fields: &mut Fields) {
         }
         None => {}
     }
-    task.mounts.iter().for_each(|mount| fields.add("mount", format_args!("{} at {}", mount.source, mount.destination)));
+    for mount in &task.mounts {
+        fields.add("mount", format_args!("{} at {}", mount.source, mount.destination));
+    }
     fields.list("envs", task.env.iter().map(|(name, _)| name.display()));
     fields.list("secrets", task.secrets.iter().map(|(name, _)| name.display()));
     fields.maybe("retries", Some(task.retry.retries).filter(|&retries| retries > 0));
@@ -120,11 +132,8 @@ fn describe(task: &TaskSpec, fields: &mut Fields) {
         ("callback", task.event_callback.as_ref().map(ToString::to_string)),
     ];
     for (name, script) in scripts {
-        script
-            .unwrap_or_default()
-            .trim()
-            .lines()
-            .enumerate()
-            .for_each(|(number, line)| fields.add(if number == 0 { name } else { "" }, line));
+        for (number, line) in script.unwrap_or_default().trim().lines().enumerate() {
+            fields.add(if number == 0 { name } else { "" }, line);
+        }
     }
 }

@@ -54,7 +54,8 @@ pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: Prune
     let pruned = session.call(async |client| client.prune(Prune { older_than, snapshots }).await).await?;
     note(format_args!("removed {} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot")));
     if pruned.snapshots_kept > 0 {
-        let (kept, folder) = (counted(pruned.snapshots_kept, "snapshot"), session.home.snapshots());
+        let kept = counted(pruned.snapshots_kept, "snapshot");
+        let folder = session.home.snapshots();
         note(format_args!("kept {kept} in {}; --snapshots deletes them, outputs and all", folder.display()));
     }
     Ok(0)

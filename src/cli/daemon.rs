@@ -71,7 +71,8 @@ fn absolute(path: &str) -> std::io::Result<String> {
 impl Flags {
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::load(self.config.as_deref())?;
-        let (cgroups, log_json) = (self.no_cgroups.then(|| "off".to_owned()), self.log_json.then(|| "on".to_owned()));
+        let cgroups = self.no_cgroups.then(|| "off".to_owned());
+        let log_json = self.log_json.then(|| "on".to_owned());
         let Self { cpus, memory, gpus, listen, http, tls_cert, tls_key, token_file, ray, .. } = self;
         let keys = "cpus memory gpus listen http tls_cert tls_key token_file ray cgroups log_json".split(' ');
         for (key, text) in
@@ -174,7 +175,8 @@ pub fn await_background(mut command: std::process::Command, log: &Path) -> Resul
     use std::process::Stdio;
     let action = "start an agent";
     command.stdin(Stdio::null()).stdout(Stdio::piped());
-    let (mut child, mut said) = (command.spawn().doing(action)?, Vec::new());
+    let mut child = command.spawn().doing(action)?;
+    let mut said = Vec::new();
     child.stdout.take().map(|mut stdout| stdout.read_to_end(&mut said)).transpose().doing(action)?;
     child.wait().doing(action)?;
     serde_json::from_slice::<Result<()>>(&said)

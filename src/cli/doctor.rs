@@ -41,7 +41,8 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
     );
     let capacity = info.as_ref().map_or_else(|| settings.capacity(), |info| info.capacity.clone());
     if let Some(ray) = info.as_ref().and_then(|info| info.ray.clone()) {
-        (settings.ray, settings.ray_python) = (Some(ray.address), Some(ray.python.as_path().into()));
+        settings.ray = Some(ray.address);
+        settings.ray_python = Some(ray.python.as_path().into());
     }
     let cluster = settings
         .ray

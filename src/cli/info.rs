@@ -21,7 +21,8 @@ pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
     if json {
         return output::json(&info);
     }
-    let (mut fields, load) = (Fields::default(), &info.load);
+    let mut fields = Fields::default();
+    let load = &info.load;
     fields.add("pid", info.pid);
     fields.add("version", &info.version);
     fields.add("home", &info.home);

@@ -130,7 +130,8 @@ impl Reservation {
 }
 
 pub fn wrong_command(file: &Path, kind: ServiceKind) -> Error {
-    let (file, command) = (file.display(), if kind == ServiceKind::Pool { "pool apply" } else { "serve up" });
+    let file = file.display();
+    let command = if kind == ServiceKind::Pool { "pool apply" } else { "serve up" };
     Error::invalid(format_args!("{file} is a {kind}; start it with `headlet {command} {file}`"))
 }
 
@@ -253,7 +254,10 @@ impl JobArgs {
     fn work(&mut self, options: &TaskFileOptions) -> Result<JobSpec> {
         let Some(file) = self.files.first() else {
             let spec = self.script.take().map_or_else(|| JobSpec::argv(&self.argv), JobSpec::shell);
-            return Ok(spec.each_task(|task| (task.env, task.secrets) = (options.env.clone(), options.secrets.clone())));
+            return Ok(spec.each_task(|task| {
+                task.env = options.env.clone();
+                task.secrets = options.secrets.clone();
+            }));
         };
         let meant = |otherwise: Error| hints::meant_a_program().map_or(otherwise, Error::invalid);
         if self.files.len() > 1 {
@@ -267,7 +271,11 @@ impl JobArgs {
             Some(ServiceSpec { kind: ServiceKind::Pool, .. })
                 if self.pool.is_some() && spec.tasks.iter().any(|task| task.run.is_some()) => {}
             Some(ServiceSpec { kind, .. }) => return Err(wrong_command(file, kind)),
-            None => notes.iter().for_each(note),
+            None => {
+                for text in &notes {
+                    note(text);
+                }
+            }
         }
         Ok(spec)
     }

@@ -51,7 +51,8 @@ pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Ar
     let mut filter = RankFilter::new(rank);
     if let Some(lines) = tail {
         // The rank's last lines can lie anywhere among the others'.
-        let (mut last, mut read) = (VecDeque::<Vec<u8>>::new(), 0);
+        let mut last = VecDeque::<Vec<u8>>::new();
+        let mut read = 0;
         let keep = async |offset: u64, bytes: &[u8]| {
             read = offset + bytes.len() as u64;
             for piece in filter.apply(bytes).split_inclusive(|&byte| byte == b'\n') {
@@ -116,7 +117,9 @@ pub async fn copy_parts(
         expected = Some(offset + bytes.len() as u64);
         out(offset, bytes).await
     };
-    let (began, path, changes) = (Instant::now(), session.home.job_log(job), Changes::default());
+    let began = Instant::now();
+    let path = session.home.job_log(job);
+    let changes = Changes::default();
     // An array or a pipeline has no one file, and the user's inotify instances may have run out.
     let can_watch = std::cell::LazyCell::new(|| {
         session.remote.is_none() && path.exists() && changes.subscribe(&path).is_watching()
@@ -128,7 +131,8 @@ pub async fn copy_parts(
                 LogPart::Bytes { offset, data } => (offset, data),
                 LogPart::Ended(job) => return Ok(Relayed::ToTheEnd(Some(job))),
             };
-            (query.offset, query.tail) = (offset + data.len() as u64, None);
+            query.offset = offset + data.len() as u64;
+            query.tail = None;
             if let Err(failure) = out(offset, &data).await {
                 return Ok(Relayed::Refused(failure));
             }
@@ -145,7 +149,8 @@ pub async fn copy_parts(
     }
     let (sender, mut parts) = mpsc::channel(1);
     let mut reader = Reader { out: sender, changes: changes.clone(), base: 0, position: query.offset };
-    let (file, ended) = (path.clone(), session.wait(async |client| client.wait(job).await));
+    let file = path.clone();
+    let ended = session.wait(async |client| client.wait(job).await);
     let reading = async move { Ok(Some(reader.follow_file(file, ended).await?)) };
     let writing = async {
         while let Some(Ok(LogPart::Bytes { offset, data })) = parts.recv().await {

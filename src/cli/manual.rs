@@ -25,15 +25,16 @@ pub fn completions(CompletionArgs { shell }: CompletionArgs) -> Outcome {
 
 /// One page: the program's, then a section for each command with its help.
 pub fn man(_: ManArgs) -> Outcome {
-    let (mut page, mut command) = (Vec::new(), Cli::command().disable_help_subcommand(true));
+    let mut page = Vec::new();
+    let mut command = Cli::command().disable_help_subcommand(true);
     command.build();
     let top = clap_mangen::Man::new(command.clone());
     let head = top.render_title(&mut page).and_then(|()| top.render_name_section(&mut page));
     head.and_then(|()| top.render_synopsis_section(&mut page)).doing("write the manual")?;
     page.extend(b".SH COMMANDS\n");
     for mut command in leaves(&command) {
-        let (name, help) =
-            (command.get_bin_name().unwrap_or_default().to_owned(), command.render_long_help().to_string());
+        let name = command.get_bin_name().unwrap_or_default().to_owned();
+        let help = command.render_long_help().to_string();
         let lines: String =
             help.lines().map(|line| format!("\\&{}\n", line.replace('\\', r"\e").replace('-', r"\-"))).collect();
         page.extend(format!(".SS {name}\n.nf\n{lines}.fi\n").bytes());

@@ -71,7 +71,9 @@ impl Fields {
     }
 
     pub fn maybe(&mut self, name: &str, value: Option<impl Display>) {
-        value.into_iter().for_each(|value| self.add(name, value));
+        if let Some(value) = value {
+            self.add(name, value);
+        }
     }
 
     /// Leaves the line out if there are no items.

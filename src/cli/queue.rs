@@ -61,11 +61,14 @@ pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) 
 
 /// Up to `most` rows, and whether there are more.
 async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(Table<7>, bool)> {
-    let (mut table, mut found) = (Table::new(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]), 0);
-    let (mut batches, now) =
-        (pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() })), clock::wall());
+    let mut table = Table::new(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]);
+    let mut found = 0;
+    let mut batches = pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() }));
+    let now = clock::wall();
     while let Some(batch) = batches.try_next().await? {
-        batch.iter().take(most.saturating_sub(found)).for_each(|job| add_row(&mut table, job, now));
+        for job in batch.iter().take(most.saturating_sub(found)) {
+            add_row(&mut table, job, now);
+        }
         found += batch.len();
     }
     Ok((table, found > most))
@@ -78,8 +81,8 @@ async fn keep_showing(session: &Session, listing: Listing, most: usize) -> Outco
         let rows = window().map(|(_, rows)| rows.saturating_sub(3).max(1));
         let most = rows.map_or(most, |rows| rows.min(most));
         let (table, has_more) = session.wait(async |client| tabulate(client, &listing, most).await).await?;
-        let (states, more) =
-            (Some([0, 2, 6].map(|column| table.column(column))), if has_more { "and more\n" } else { "" });
+        let states = Some([0, 2, 6].map(|column| table.column(column)));
+        let more = if has_more { "and more\n" } else { "" };
         match rows {
             Some(_) => output::write(&[b"\x1b[H\x1b[J", &table.render()[..], more.as_bytes()].concat())?,
             None if states != shown => output::write(&[&table.render()[..], more.as_bytes(), b"\n"].concat())?,

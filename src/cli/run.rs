@@ -58,8 +58,8 @@ pub async fn run(session: &Session, args: JobArgs) -> Outcome {
 
 /// Tasks that run side by side are shown as they go, each line marked with its task.
 async fn follow_labelled(session: &Session, task: JobRef, name: Option<&str>) -> Result<(), Failure> {
-    let (label, mut line) =
-        (format!("({}) ", name.map_or_else(|| task.to_string(), Into::into)).into_bytes(), Vec::new());
+    let label = format!("({}) ", name.map_or_else(|| task.to_string(), Into::into)).into_bytes();
+    let mut line = Vec::new();
     let show = |line: &mut Vec<u8>| output::write(&[&label[..], &std::mem::take(line)].concat());
     let labelled = |bytes: &[u8]| {
         bytes.split_inclusive(|&byte| byte == b'\n').try_for_each(|piece| {
@@ -85,7 +85,8 @@ async fn cancel_on_interrupt(
     mut interrupts: Signal,
     mut is_interrupted: bool,
 ) -> Infallible {
-    let (mut cancels, mut grace) = (FuturesUnordered::new(), None);
+    let mut cancels = FuturesUnordered::new();
+    let mut grace = None;
     loop {
         if std::mem::take(&mut is_interrupted) {
             match grace {
@@ -101,7 +102,7 @@ async fn cancel_on_interrupt(
                 Ok(jobs) if jobs.iter().all(|job| job.state.is_final()) => {}
                 // The job will not end soon, and Ctrl-C must still get the terminal back.
                 stuck => {
-                    stuck.map(|jobs| jobs.iter().for_each(note_failure)).unwrap_or_else(note);
+                    for job in stuck.inspect_err(|error| note(error)).iter().flatten() { note_failure(job); }
                     std::process::exit(INTERRUPTED.into());
                 }
             },

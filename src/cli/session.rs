@@ -106,7 +106,9 @@ impl Session {
     }
 
     async fn await_agent(&self) -> Result<()> {
-        let (lost_at, mut pause, mut has_said) = (Instant::now(), Duration::from_millis(5), false);
+        let lost_at = Instant::now();
+        let mut pause = Duration::from_millis(5);
+        let mut has_said = false;
         loop {
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(LONGEST_PAUSE);

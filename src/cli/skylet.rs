@@ -45,7 +45,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let (node, session) = (Node::find()?, Session::new()?);
+    let node = Node::find()?;
+    let session = Session::new()?;
     if args.give_back {
         return block_on(give_back(&node, &session))?;
     }
@@ -100,7 +101,8 @@ fn prepare(args: &Args, node: &Node, session: &Session) -> Outcome {
 }
 
 fn serve(Args { port, grace, flags, .. }: Args, node: Node, session: &Session, on_ready: &dyn Fn()) -> Result<()> {
-    let (home, program) = (&session.home, myself()?);
+    let home = &session.home;
+    let program = myself()?;
     let flags = if flags == Flags::default() { Flags::remembered(home) } else { flags };
     let mut settings = flags.settings()?;
     settings.stop_command.get_or_insert_with(|| skypilot::stop_command(&node));
@@ -151,7 +153,9 @@ async fn withdraw(node: &Node, client: &Client) -> Result<usize> {
     if rule.is_some_and(|rule| rule.stop_command == Some(skypilot::stop_command(node))) {
         client.set_autostop(AutostopChange::Off, None).await?;
     }
-    let (mut listing, mut waiting, mut native) = (Some(Listing::of(Filter::Unfinished)), Vec::new(), 0);
+    let mut listing = Some(Listing::of(Filter::Unfinished));
+    let mut waiting = Vec::new();
+    let mut native = 0;
     while let Some(asked) = listing {
         let page = client.list(asked.clone()).await?;
         let (keepers, others): (Vec<_>, Vec<_>) = page.jobs.iter().partition(|job| job.labels.contains_key(LABEL));

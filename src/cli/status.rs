@@ -65,10 +65,8 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> Outcome {
     }
     if job.worker_pid.is_some() {
         for (position, process) in session.call(async |client| client.processes(id).await).await?.iter().enumerate() {
-            let (cost, indent) = (
-                format!("{}, {}", brief(process.cpu_time), format_size(process.memory)),
-                "  ".repeat(process.depth as usize),
-            );
+            let cost = format!("{}, {}", brief(process.cpu_time), format_size(process.memory));
+            let indent = "  ".repeat(process.depth as usize);
             fields.add(
                 if position == 0 { "processes" } else { "" },
                 format_args!("{indent}{} {} ({cost})", process.pid, shorten(&process.command, 80)),

@@ -76,7 +76,9 @@ pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -
 }
 
 fn announce(Submitted { id, notes }: Submitted) -> JobId {
-    notes.iter().for_each(note);
+    for text in &notes {
+        note(text);
+    }
     id
 }
 

@@ -68,9 +68,11 @@ impl<const N: usize> Table<N> {
         let widths = window.map_or(self.widths, |(columns, _)| fitted(self.widths, columns));
         let has_colour =
             window.is_some() && env_path("NO_COLOR").is_none() && env_path("TERM").is_none_or(|term| term != *"dumb");
-        let (mut out, mut start) = (Vec::with_capacity(2 * self.text.len()), 0);
+        let mut out = Vec::with_capacity(2 * self.text.len());
+        let mut start = 0;
         for (position, &(end, width)) in self.cells.iter().enumerate() {
-            let (cell, column) = (&self.text[std::mem::replace(&mut start, end)..end], position % N);
+            let cell = &self.text[std::mem::replace(&mut start, end)..end];
+            let column = position % N;
             let style = match has_colour {
                 true if position < N => Some("1"),
                 true if Some(column) == self.states => colour(cell),

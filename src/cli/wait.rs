@@ -33,7 +33,9 @@ pub async fn run(session: &Session, Args { ids, all }: Args) -> Outcome {
         session.wait(async |client| client.wait_idle().await).await?;
         let (failed, has_more) =
             queue::list(session, Listing::of(Filter::Unsuccessful), FAILURES_NAMED, |job| job).await?;
-        failed.iter().for_each(note_failure);
+        for job in &failed {
+            note_failure(job);
+        }
         if has_more {
             note("and more; `headlet queue --all` lists them, and `headlet prune` forgets them");
         }
@@ -67,7 +69,8 @@ async fn show_progress(session: &Session, id: JobRef) -> Infallible {
         // It never starts an agent: the wait itself sees to that.
         match async { session.connected()?.job(id).await.ok() }.await {
             Some(Job { members: Some(counts), started_at, .. }) => {
-                let (done, total) = (counts.finished(), counts.total());
+                let done = counts.finished();
+                let total = counts.total();
                 let spent = started_at.filter(|_| done > 0).map(|start| clock::wall().since(start));
                 let left = spent.map(|spent| {
                     Duration::from_secs((spent.as_secs_f64() * (total - done) as f64 / done as f64).ceil() as u64)

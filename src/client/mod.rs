@@ -120,7 +120,8 @@ impl Client {
 
     /// A line for each job, in batches.
     pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
-        let (mut jobs, request) = (self.jobs(), listing.encode());
+        let mut jobs = self.jobs();
+        let request = listing.encode();
         async move { Ok(items(jobs.summaries(request).await?)) }.try_flatten_stream()
     }
 
@@ -182,8 +183,8 @@ impl Client {
 
     /// A job's log.
     pub fn log(&self, job: impl Into<JobRef>, query: LogQuery) -> Log {
-        let (mut jobs, request) =
-            (self.jobs(), proto::LogsRequest { job: Some(wire(job)), query: Some(query.encode()) });
+        let mut jobs = self.jobs();
+        let request = proto::LogsRequest { job: Some(wire(job)), query: Some(query.encode()) };
         Log::new(async move { Ok(items(jobs.logs(request).await?)) }.try_flatten_stream())
     }
 
@@ -217,8 +218,8 @@ impl Client {
 
     /// A request's log.
     pub fn request_log(&self, id: RequestId, query: LogQuery) -> Log {
-        let (mut calls, request) =
-            (self.calls(), proto::RequestLogsRequest { id: id.to_string(), query: Some(query.encode()) });
+        let mut calls = self.calls();
+        let request = proto::RequestLogsRequest { id: id.to_string(), query: Some(query.encode()) };
         Log::new(async move { Ok(items(calls.logs(request).await?)) }.try_flatten_stream())
     }
 

@@ -37,7 +37,8 @@ impl Client {
 
     /// How it stands now, and after each change.
     pub fn watch_service(&self, name: &str) -> impl Stream<Item = Result<ServiceStatus>> + Send + use<> {
-        let (mut serving, request) = (self.serving(), proto::ServiceName { name: name.into() });
+        let mut serving = self.serving();
+        let request = proto::ServiceName { name: name.into() };
         async move { Ok(items(serving.watch(request).await?)) }.try_flatten_stream()
     }
 

@@ -99,7 +99,8 @@ fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Er
         return Ok(());
     }
     primaries.into_iter().try_for_each(|primary| {
-        let (mut ledger, together) = (Ledger::new(capacity.clone()), || helpers.iter().copied().chain([primary]));
+        let mut ledger = Ledger::new(capacity.clone());
+        let together = || helpers.iter().copied().chain([primary]);
         let fit =
             together().try_for_each(|task| ledger.offer(&task.resources, |_| true).map(|grant| ledger.hold(&grant)));
         fit.ok_or_else(|| {

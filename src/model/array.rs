@@ -56,7 +56,9 @@ impl Span {
         let (range, step) = text.split_once(':').unwrap_or((text, "1"));
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
-        let (first, last, step) = (first?, last?, step?);
+        let first = first?;
+        let last = last?;
+        let step = step?;
         let last = last - last.checked_sub(first)?.checked_rem(step)?;
         Some(Self { first, last, step: if first == last { 1 } else { step } })
     }

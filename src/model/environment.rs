@@ -72,7 +72,9 @@ impl Environment {
     fn edited(&self, drop: impl Fn(&OsStr) -> bool, added: &[u8]) -> Self {
         let mut block = Vec::with_capacity(self.0.len() + added.len());
         let kept = self.entries().filter(|entry| split(entry).is_some_and(|(name, _)| !drop(name)));
-        kept.chain([added]).for_each(|bytes| block.extend_from_slice(bytes));
+        for bytes in kept.chain([added]) {
+            block.extend_from_slice(bytes);
+        }
         Self(block.into())
     }
 

@@ -48,7 +48,9 @@ pub enum Wait {
 
 /// Why `job`, which is `whole` or one of its members, has not started.
 pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
-    let (ledger, wanted, counts) = (&pressure.ledger, &job.resources, whole.job.members.unwrap_or_default());
+    let ledger = &pressure.ledger;
+    let wanted = &job.resources;
+    let counts = whole.job.members.unwrap_or_default();
     if !whole.blocked_by.is_empty() {
         return Wait::Dependencies(whole.blocked_by.iter().map(|dependency| dependency.on).collect());
     }
@@ -99,7 +101,8 @@ pub fn with_reason(mut job: Job, whole: &Row, pressure: &Pressure, find: impl Fn
 
 /// An array or a pipeline waits for what its next member does.
 fn explain_members(whole: &Row, pressure: &Pressure, find: impl Fn(JobRef) -> Option<Job>) -> Option<String> {
-    let (plan, has_begun) = (whole.plan.as_ref()?, whole.job.state != JobState::Pending);
+    let plan = whole.plan.as_ref()?;
+    let has_begun = whole.job.state != JobState::Pending;
     let index = pressure.stalled.get(&whole.job.id).copied().or(plan.first_from(0).filter(|_| !has_begun))?;
     let reference = whole.job.id.member(index);
     let next = find(reference).or_else(|| whole.untouched_member(index))?;

@@ -129,7 +129,9 @@ impl Row {
         };
         job.labels.extend(spec.pool.clone().map(|pool| (POOL_LABEL.into(), pool)));
         if let Some(first) = plan.tasks.first() {
-            (job.command, job.cwd, job.resources) = (first.command.clone(), first.cwd.clone(), first.resources.clone());
+            job.command = first.command.clone();
+            job.cwd = first.cwd.clone();
+            job.resources = first.resources.clone();
             job.nodes = plan.tasks.iter().map(|task| task.nodes).max().unwrap_or(1);
         }
         job.kind = match plan.layout {
@@ -151,7 +153,8 @@ impl Row {
     /// A member that has no row of its own: members get one only when something happens to them.
     pub fn untouched_member(&self, index: u32) -> Option<Job> {
         let plan = self.plan.as_ref().filter(|plan| plan.layout != Layout::Single && plan.has(index))?;
-        let (whole, task) = (&self.job, plan.task(index));
+        let whole = &self.job;
+        let task = plan.task(index);
         let (state, reason) = match whole.state {
             JobState::Cancelling | JobState::Cancelled => (JobState::Cancelled, Some("cancelled before it started")),
             JobState::Skipped => (JobState::Skipped, whole.reason.as_deref()),

@@ -90,7 +90,8 @@ impl Queue {
         for (position, wants) in fronts {
             let Some(grant) = ledger.offer(wants, |_| true) else { continue };
             let (spare_cpus, spare_memory) = *spare.get_or_insert_with(|| {
-                let (capacity, (cpus, memory)) = (ledger.capacity(), held_after(first));
+                let capacity = ledger.capacity();
+                let (cpus, memory) = held_after(first);
                 (
                     capacity.cpus.millis().saturating_sub(first_wants.cpus.millis() + cpus),
                     capacity.memory.saturating_sub(first_wants.memory + memory),

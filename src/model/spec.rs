@@ -133,8 +133,10 @@ impl JobSpec {
     }
 
     /// Changes any option of every task.
-    pub fn each_task(mut self, change: impl FnMut(&mut TaskSpec)) -> Self {
-        self.tasks.iter_mut().for_each(change);
+    pub fn each_task(mut self, mut change: impl FnMut(&mut TaskSpec)) -> Self {
+        for task in &mut self.tasks {
+            change(task);
+        }
         self
     }
 
@@ -166,7 +168,11 @@ impl JobSpec {
     }
 
     fn each_choice(self, change: impl Fn(&mut Resources)) -> Self {
-        self.each_task(|task| std::iter::once(&mut task.resources).chain(&mut task.fallbacks).for_each(&change))
+        self.each_task(|task| {
+            for choice in std::iter::once(&mut task.resources).chain(&mut task.fallbacks) {
+                change(choice);
+            }
+        })
     }
 
     /// Runs on this many nodes at once.

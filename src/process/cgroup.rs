@@ -74,7 +74,9 @@ pub fn members(cgroup: &Path) -> Vec<i32> {
 /// Removes the group, if it is empty.
 pub fn remove(cgroup: &Path) {
     if fs::remove_dir(cgroup).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
-        subgroups(cgroup).for_each(|below| remove(&below));
+        for below in subgroups(cgroup) {
+            remove(&below);
+        }
         let _ = fs::remove_dir(cgroup);
     }
 }

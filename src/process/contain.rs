@@ -30,7 +30,10 @@ pub fn run(task: Task, mut on_stall: impl FnMut(&[crate::model::task::Survivor])
     let FromWorker::Hello { worker, .. } = protocol::receive(&socket)? else {
         return Err(io::Error::other("its worker could not be set up"));
     };
-    let (id, mut session, mut watched, mut asked) = (task.id, None, caller, false);
+    let id = task.id;
+    let mut session = None;
+    let mut watched = caller;
+    let mut asked = false;
     protocol::send(&socket, &ToWorker::Run(Box::new(task)))?;
     loop {
         let pidfd = watched.as_ref().and_then(Process::pidfd);
@@ -44,7 +47,9 @@ pub fn run(task: Task, mut on_stall: impl FnMut(&[crate::model::task::Survivor])
             }
             None => watched.take_if(|caller| !caller.is_alive()).map(|_| ToWorker::Kill { task: id, grace: None }),
         };
-        order.iter().for_each(|order| drop(protocol::send(&socket, order)));
+        if let Some(order) = &order {
+            let _ = protocol::send(&socket, order);
+        }
         match told.then(|| protocol::receive(&socket)) {
             Some(Ok(FromWorker::TreeEmpty(outcome))) => return Ok(outcome),
             Some(Ok(FromWorker::Began(progress))) => session = Some(progress.pid),
@@ -69,8 +74,9 @@ fn start_worker() -> io::Result<UnixStream> {
         // Were this end open in the worker too, it would never see it close.
         ours.take();
         alone.reset_signals();
-        let (name, handlers, recycling) =
-            (WorkerName(fastrand::u64(..)), &Handlers::new(), Recycling { tasks: 1, memory: 0 });
+        let name = WorkerName(fastrand::u64(..));
+        let handlers = &Handlers::new();
+        let recycling = Recycling { tasks: 1, memory: 0 };
         worker::serve(Birth { alone, name, boot: "", cgroup: None, home: None, handlers, recycling }, theirs)
     })?;
     ours.ok_or_else(|| io::ErrorKind::NotConnected.into())

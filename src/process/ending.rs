@@ -83,8 +83,14 @@ impl Ending {
                 .filter(|process| !whole.is_some_and(|group| group.contains(process.pid)))
                 .collect();
             // One signal to the group also reaches whatever its members fork meanwhile.
-            whole.into_iter().for_each(|group| ASK.iter().for_each(|&signal| group.signal(signal)));
-            apart.into_iter().for_each(|process| ending.ask(process, job));
+            if let Some(group) = whole {
+                for &signal in ASK {
+                    group.signal(signal);
+                }
+            }
+            for process in apart {
+                ending.ask(process, job);
+            }
         }
         ending
     }
@@ -174,14 +180,18 @@ impl Ending {
         let spent = now - *self.killing_since.get_or_insert(now);
         self.due = now + spent.clamp(FIRST_REPEAT, LONGEST_REPEAT);
         self.told.clear();
-        job.signallable().into_iter().for_each(|group| group.signal(Signal::SIGKILL));
+        if let Some(group) = job.signallable() {
+            group.signal(Signal::SIGKILL);
+        }
         self.greet_orphans(tree, job);
         if spent.is_zero() {
             return None;
         }
         // Someone lived through a round, and shields its children from being orphaned to us.
         let everyone = tree.descendants(self.me);
-        everyone.iter().for_each(|process| process.signal(self.me, &[Signal::SIGKILL]));
+        for process in &everyone {
+            process.signal(self.me, &[Signal::SIGKILL]);
+        }
         if let Some(cgroup) = cgroup {
             let _ = cgroup::kill_all_but_me(cgroup);
         }

@@ -61,7 +61,9 @@ impl Handlers {
         };
         let result = catch_unwind(AssertUnwindSafe(|| {
             let due = self.initializers.iter().filter(|(of, _)| is_first && of == lane);
-            due.for_each(|(_, initializer)| initializer());
+            for (_, initializer) in due {
+                initializer();
+            }
             function(&call.input)
         }));
         match result {

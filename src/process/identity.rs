@@ -23,7 +23,8 @@ pub fn stat(pid: i32) -> Option<Stat> {
 pub fn parse_stat(line: &[u8]) -> Option<Stat> {
     // procfs trims it and slices it by these brackets, without checking that it is as the kernel writes it.
     let line = line.trim_ascii();
-    let (open, close) = (memchr::memchr(b'(', line)?, memchr::memrchr(b')', line)?);
+    let open = memchr::memchr(b'(', line)?;
+    let close = memchr::memrchr(b')', line)?;
     let is_whole = [line.first()?, line.last()?].iter().all(|end| end.is_ascii_digit())
         && line[..open].ends_with(b" ")
         && open < close

@@ -161,7 +161,8 @@ impl Run {
 
     /// Takes a process that is already running the task as its main one.
     pub fn follow(&mut self, pid: i32) {
-        (self.main, self.job) = (Some(pid), JobGroup { group: Group::led_by(pid), leader_alive: true });
+        self.main = Some(pid);
+        self.job = JobGroup { group: Group::led_by(pid), leader_alive: true };
         self.sessions.push(pid);
         self.announce();
     }
@@ -198,7 +199,9 @@ impl Run {
             return;
         }
         if let Some(gpus) = &report.gpus {
-            self.steps.iter_mut().chain(&mut self.cleanups).for_each(|step| launch::reassign_gpus(step, gpus));
+            for step in self.steps.iter_mut().chain(&mut self.cleanups) {
+                launch::reassign_gpus(step, gpus);
+            }
         }
         if let Some(phase) = report.phase.filter(|&phase| phase.counts_towards_time_limit() && self.cleaning.is_none())
         {
@@ -263,7 +266,9 @@ impl Run {
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.job.group.filter(|_| self.job.leader_alive).into_iter().for_each(|group| group.signal(signal));
+        if let Some(group) = self.job.group.filter(|_| self.job.leader_alive) {
+            group.signal(signal);
+        }
     }
 
     /// When `advance` must be called even if no child ends.
@@ -296,7 +301,8 @@ impl Run {
             self.outcome.needed_kill |= needed_kill;
             let Some(cleanup) = self.next_cleanup(needed_kill) else { return Some(self.conclude()) };
             let limit = if cleanup.phase.must_complete() { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
-            (self.cleaning, self.deadline) = (Some(cleanup.clone()), Some(Instant::now() + limit));
+            self.cleaning = Some(cleanup.clone());
+            self.deadline = Some(Instant::now() + limit);
             self.pass_output_on();
             let _ = self.spawn(&cleanup, around);
         }
@@ -349,7 +355,9 @@ impl Run {
                 }
             };
             self.outcome.usage.add(usage);
-            self.ending.iter_mut().for_each(|ending| ending.forget(pid));
+            if let Some(ending) = &mut self.ending {
+                ending.forget(pid);
+            }
             if self.main.take_if(|main| *main == pid).is_some() {
                 self.job.leader_alive = false;
                 self.read_report();

@@ -94,7 +94,8 @@ fn kill_leftovers() -> io::Result<bool> {
     if is_empty() {
         return Ok(true);
     }
-    let (signals, job) = (Signals::take(&[Signal::SIGCHLD])?, JobGroup { group: None, leader_alive: false });
+    let signals = Signals::take(&[Signal::SIGCHLD])?;
+    let job = JobGroup { group: None, leader_alive: false };
     let mut ending = Ending::begin(&Tree::now(), job, KillMode::Tree, Duration::ZERO);
     ending.press(&Tree::now(), job, None);
     let give_up = ending.due();

@@ -59,7 +59,8 @@ pub fn launch(program: &Path, setup: &SpawnerSetup) -> io::Result<(UnixStream, F
 
 /// Asks for a worker that will talk on `theirs`.
 pub fn request_worker(spawner: BorrowedFd<'_>, name: WorkerName, theirs: BorrowedFd<'_>) -> io::Result<()> {
-    let (mut space, fds) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [theirs]);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let fds = [theirs];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     attached.push(SendAncillaryMessage::ScmRights(&fds));
     rustix::net::sendmsg(spawner, &[IoSlice::new(&name.0.to_le_bytes())], &mut attached, SendFlags::NOSIGNAL)?;
@@ -118,7 +119,8 @@ impl<'a> Spawner<'a> {
         protocol::send(&agent, &ready)?;
         // A stopped agent must not stop the spawner too.
         agent.set_nonblocking(true)?;
-        let (home, agent) = (Home::at(setup.home.as_path()), Some(agent));
+        let home = Home::at(setup.home.as_path());
+        let agent = Some(agent);
         Ok(Self {
             alone,
             setup,
@@ -148,7 +150,8 @@ impl<'a> Spawner<'a> {
 
     fn fork_worker(&mut self) -> io::Result<()> {
         let Some(agent) = &self.agent else { return Ok(()) };
-        let (mut name, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut name = [0; 8];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         if rustix::net::recvmsg(agent, &mut [IoSliceMut::new(&mut name)], &mut attached, RecvFlags::CMSG_CLOEXEC)?.bytes
             != 8
@@ -196,10 +199,14 @@ impl<'a> Spawner<'a> {
             match (self.workers.remove(&pid), status) {
                 (None, _) => {}
                 (Some(name), Status::Exited(0)) => {
-                    self.cgroup_of(name).iter().for_each(|cgroup| cgroup::remove(cgroup))
+                    if let Some(cgroup) = &self.cgroup_of(name) {
+                        cgroup::remove(cgroup);
+                    }
                 }
                 (Some(name), _) => {
-                    self.cgroup_of(name).iter().for_each(|cgroup| drop(cgroup::kill(cgroup)));
+                    if let Some(cgroup) = &self.cgroup_of(name) {
+                        let _ = cgroup::kill(cgroup);
+                    }
                     self.dead.push((name, if let Status::Signaled(signal) = status { Some(signal) } else { None }));
                     self.sweeping_until = Some(Instant::now() + ORPHAN_PATIENCE);
                 }
@@ -215,17 +222,21 @@ impl<'a> Spawner<'a> {
         let me = std::process::id() as i32;
         let mut orphans = Tree::now().children(me);
         orphans.retain(|child| !self.workers.contains_key(&child.pid));
-        orphans.iter().for_each(|orphan| orphan.signal(me, &[Signal::SIGKILL]));
+        for orphan in &orphans {
+            orphan.signal(me, &[Signal::SIGKILL]);
+        }
         if orphans.is_empty() {
             self.sweeping_until = None;
         } else if Instant::now() < until {
             return;
         }
         for (worker, signal) in std::mem::take(&mut self.dead) {
-            self.cgroup_of(worker).iter().for_each(|cgroup| cgroup::remove(cgroup));
-            self.agent
-                .iter()
-                .for_each(|agent| drop(protocol::send(agent, &FromSpawner::WorkerDied { worker, signal })));
+            if let Some(cgroup) = &self.cgroup_of(worker) {
+                cgroup::remove(cgroup);
+            }
+            if let Some(agent) = &self.agent {
+                let _ = protocol::send(agent, &FromSpawner::WorkerDied { worker, signal });
+            }
         }
     }
 }

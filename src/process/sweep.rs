@@ -31,7 +31,9 @@ pub fn kill_leftovers(worker: &WorkerId, session: Option<i32>, patience: Duratio
 /// Removes a dead worker's files and cgroup.
 pub fn remove_files(home: &Home, worker: &WorkerId) {
     home.remove_worker_files(worker.name);
-    worker.cgroup.iter().for_each(|cgroup| cgroup::remove(cgroup));
+    if let Some(cgroup) = &worker.cgroup {
+        cgroup::remove(cgroup);
+    }
 }
 
 /// Removes the files of dead workers that no job needs any more. `is_needed` is asked after the death is seen.

@@ -139,7 +139,8 @@ pub enum Reaped {
 
 /// Reaps one child, if one has ended. nix's `waitpid` would lose real-time signals and usage.
 pub fn reap() -> Reaped {
-    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    let mut status = 0;
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
     // SAFETY: both pointers are to live memory of the right type.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, usage.as_mut_ptr()) };
     if pid <= 0 {

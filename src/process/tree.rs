@@ -26,9 +26,13 @@ impl Descendant {
     pub fn signal(self, me: i32, signals: &[Signal]) {
         if self.parent == me {
             // Only we can reap our own child, so its pid is still its own.
-            signals.iter().for_each(|&signal| _ = kill(Pid::from_raw(self.pid), signal));
+            for &signal in signals {
+                let _ = kill(Pid::from_raw(self.pid), signal);
+            }
         } else if let Some(process) = Process::open_if(self.pid, |stat| stat.ppid == self.parent || stat.ppid == me) {
-            signals.iter().for_each(|&signal| process.signal(signal));
+            for &signal in signals {
+                process.signal(signal);
+            }
         }
     }
 }
@@ -51,7 +55,9 @@ impl Tree {
 
     fn scanned() -> Self {
         let mut by_parent: HashMap<i32, Vec<i32>> = HashMap::new();
-        all_processes().for_each(|stat| by_parent.entry(stat.ppid).or_default().push(stat.pid));
+        for stat in all_processes() {
+            by_parent.entry(stat.ppid).or_default().push(stat.pid);
+        }
         Self { scanned: Some(by_parent), hidden_sessions: HashSet::new() }
     }
 
@@ -119,7 +125,8 @@ pub fn all_processes() -> impl Iterator<Item = Stat> {
 
 /// Up to `most` of the processes below `root`, each before its children.
 pub fn describe(root: i32, most: usize) -> Vec<ProcessInfo> {
-    let (tree, mut found) = (Tree::now(), Vec::new());
+    let tree = Tree::now();
+    let mut found = Vec::new();
     let below = |parent, depth| tree.children(parent).into_iter().rev().map(move |child| (child.pid, depth));
     let mut next: Vec<(i32, u32)> = below(root, 0).collect();
     while let Some((pid, depth)) = next.pop().filter(|_| found.len() < most) {
@@ -156,7 +163,8 @@ mod tests {
         let mut line = String::new();
         BufReader::new(shell.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         let root = shell.id() as i32;
-        let (listed, scanned) = (Tree::now().descendants(root), Tree::scanned().descendants(root));
+        let listed = Tree::now().descendants(root);
+        let scanned = Tree::scanned().descendants(root);
         shell.wait().unwrap();
         assert_eq!(listed, scanned);
         assert_eq!(listed.last().unwrap().pid.to_string(), line.trim());

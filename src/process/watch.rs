@@ -33,7 +33,8 @@ pub fn start(watch: &Watch) -> io::Result<()> {
     alone.close_all_but(None);
     super::raise_open_files();
     let open = |pid| Process::open_if(pid, |_| true);
-    let (parent, target) = (open(watch.parent), open(watch.target));
+    let parent = open(watch.parent);
+    let target = open(watch.target);
     let led = Group::led_by(watch.target).filter(|group| target.is_some() && group.contains(watch.target));
     let mut watched = Watched { members: HashMap::new(), group: led.filter(|_| watch.by_group) };
     watched
@@ -62,7 +63,8 @@ impl Watched {
     /// Forgets the dead, and takes hold of new descendants of the living.
     fn refresh(&mut self) {
         self.members.retain(|_, process| process.is_alive());
-        let (tree, me) = (Tree::now(), std::process::id() as i32);
+        let tree = Tree::now();
+        let me = std::process::id() as i32;
         let mut parents: Vec<i32> = self.members.keys().copied().collect();
         while let Some(parent) = parents.pop() {
             for child in tree.children(parent) {

@@ -65,14 +65,17 @@ struct Worker<'a> {
 
 /// The worker's whole life. Returns its exit code.
 pub fn serve(birth: Birth<'_>, agent: UnixStream) -> i32 {
-    let (home, name) = (birth.home, birth.name);
+    let home = birth.home;
+    let name = birth.name;
     match Worker::set_up(birth) {
         Ok(mut worker) => {
             worker.greet(agent);
             worker.work();
         }
         Err(error) => {
-            home.into_iter().for_each(|home| home.remove_worker_files(name));
+            if let Some(home) = home {
+                home.remove_worker_files(name);
+            }
             let _ = protocol::send(&agent, &FromWorker::Stillborn { problem: error.to_string() });
         }
     }
@@ -164,7 +167,8 @@ impl<'a> Worker<'a> {
                 let _ = files.record.sync();
             }
         }
-        (self.agent, self.files) = (None, None);
+        self.agent = None;
+        self.files = None;
         // Only guests can be left. Were they orphaned, the spawner would take them for remains.
         while nix::sys::wait::wait() != Err(nix::errno::Errno::ECHILD) {}
     }
@@ -200,10 +204,14 @@ impl<'a> Worker<'a> {
             (ToWorker::Run(task), None) if !self.leaving => self.begin(*task),
             (ToWorker::Kill { task, grace }, Some(run)) if run.task.id == task => run.stop(Stop::Cancelled, grace),
             (ToWorker::Signal(signal), Some(run)) => {
-                Signal::try_from(signal).into_iter().for_each(|signal| run.signal(signal))
+                if let Ok(signal) = Signal::try_from(signal) {
+                    run.signal(signal);
+                }
             }
             (ToWorker::Exit, None) => {
-                self.files.take().into_iter().for_each(|files| files.home.remove_worker_files(self.id.name));
+                if let Some(files) = self.files.take() {
+                    files.home.remove_worker_files(self.id.name);
+                }
                 self.leaving = true;
             }
             _ => {}
@@ -220,9 +228,15 @@ impl<'a> Worker<'a> {
             (Some(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT)), _) => {
                 self.leaving = true;
                 let grace = (signal == Signal::SIGQUIT).then_some(Duration::ZERO);
-                self.run.iter_mut().for_each(|run| run.stop(Stop::WorkerStopped, grace));
+                if let Some(run) = &mut self.run {
+                    run.stop(Stop::WorkerStopped, grace);
+                }
             }
-            (Some(Signal::SIGUSR1), _) => self.run.iter_mut().for_each(Run::read_report),
+            (Some(Signal::SIGUSR1), _) => {
+                if let Some(run) = &mut self.run {
+                    run.read_report();
+                }
+            }
             _ => {}
         }
     }

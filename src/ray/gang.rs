@@ -70,8 +70,10 @@ impl RayLink {
         let ClusterLaunch { task, programs, log } = launch;
         let of =
             |phase| programs.steps.iter().filter(|step| step.phase == phase).map(|step| step.argv.clone()).collect();
-        let (cwd, umask, setup, run) =
-            (programs.cwd.clone(), programs.umask.unwrap_or(0o022), of(Phase::Setup), of(Phase::Run));
+        let cwd = programs.cwd.clone();
+        let umask = programs.umask.unwrap_or(0o022);
+        let setup = of(Phase::Setup);
+        let run = of(Phase::Run);
         let work = Some(RankWork { program: &self.program, snapshot, cwd, umask, env, setup, run });
         programs.steps = vec![self.step("run", Phase::Place, &DriverPlan { work, ..self.plan(task, log) })];
         self.settle_with(task, programs, log, 0);
@@ -92,7 +94,8 @@ impl RayLink {
     }
 
     fn plan<'a>(&'a self, task: &'a TaskSpec, log: &OsText) -> DriverPlan<'a> {
-        let (beside_log, gpus) = (|kind| log.as_path().with_extension(kind).into(), task.resources.wanted_gpus());
+        let beside_log = |kind| log.as_path().with_extension(kind).into();
+        let gpus = task.resources.wanted_gpus();
         DriverPlan {
             address: &self.address,
             report: Some(beside_log("report")),
@@ -109,11 +112,12 @@ impl RayLink {
     }
 
     fn step(&self, action: &str, phase: Phase, plan: &DriverPlan<'_>) -> Step {
-        let (json, mut env) = (serde_json::to_string(plan).unwrap_or_default(), self.env.clone());
+        let json = serde_json::to_string(plan).unwrap_or_default();
+        let mut env = self.env.clone();
         let mut rest = json.as_str();
         for number in 0.. {
-            let piece;
-            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE));
+            let (piece, later) = rest.split_at(rest.floor_char_boundary(PIECE));
+            rest = later;
             env.set(format!("HEADLET_PLAN_{number:03}"), piece);
             if rest.is_empty() {
                 break;

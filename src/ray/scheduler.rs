@@ -109,7 +109,8 @@ fn choose_resources(task: &mut TaskSpec, cluster: &Cluster) -> Result<Option<Str
     }
     // Ray knows a model only by its own spelling.
     let model = cluster.name_for_model(&fit.wanted);
-    (task.resources, task.fallbacks) = (fit.wanted.clone(), Vec::new());
+    task.resources = fit.wanted.clone();
+    task.fallbacks = Vec::new();
     task.resources.gpus = task.resources.gpus.take().map(|gpus| gpus.narrowed_to(model));
     Ok((fit.verdict != Verdict::FitsNow).then_some(fit.reason))
 }

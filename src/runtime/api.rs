@@ -124,7 +124,8 @@ impl Server {
 
     async fn serve_connection(self, socket: Socket, origin: Origin, pass: Option<Arc<Pass>>) {
         let place = Arc::clone(&self.room).try_acquire_owned().ok();
-        let (has_place, server) = (place.is_some(), self.clone());
+        let has_place = place.is_some();
+        let server = self.clone();
         let call = move |mut request: http::Request<Incoming>| {
             request.extensions_mut().insert(origin);
             let refusal = match &pass {
@@ -158,7 +159,8 @@ impl Server {
         if let Some(refusal) = refusal {
             return Ok(Status::from(refusal).into_http());
         }
-        let (began, uri) = (Instant::now(), request.uri().clone());
+        let began = Instant::now();
+        let uri = request.uri().clone();
         let response = self.routes.call(request).await?;
         // A method that does not exist is the caller's text, and must not become a label.
         if response.headers().get("grpc-status").is_none_or(|code| code != "12") {
@@ -170,7 +172,8 @@ impl Server {
 
 /// Never returns if the file cannot be watched: an idle agent does not look around.
 async fn deleted(changes: &Changes, path: &std::path::Path) {
-    let (mut subscription, identity) = (changes.subscribe(path), || path.metadata().map(|file| file.ino()).ok());
+    let mut subscription = changes.subscribe(path);
+    let identity = || path.metadata().map(|file| file.ino()).ok();
     let first = identity();
     while first.is_some() && identity() == first {
         match subscription.is_watching() {

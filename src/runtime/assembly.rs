@@ -99,7 +99,8 @@ pub fn assemble(
     let autostop_context = Context::<Autostop>::new();
     let services_context = Context::<ServiceController>::new();
     let ticker_context = Context::<Ticker>::new();
-    let (autostop, services) = (autostop_context.address(), services_context.address());
+    let autostop = autostop_context.address();
+    let services = services_context.address();
 
     let workers = workers(pool_context.address().recipient());
     let pool = watched::start_in(pool_context, ExecutorPool::new(pool_size, Rc::clone(&workers)));

@@ -94,7 +94,8 @@ async fn reconcile(agent: &Agent) -> Result<()> {
 
 async fn heartbeat(agent: &Agent, command: Option<&str>) -> Result<()> {
     let info = agent.info().await?;
-    let (load, operation) = (&info.load, OperationName::Heartbeat);
+    let load = &info.load;
+    let operation = OperationName::Heartbeat;
     tracing::info!(%operation, load.unfinished, load.running, free_cpus = %load.free_cpus, load.free_memory, free_gpus = %load.free_gpus, "heartbeat");
     let Some(command) = command else { return Ok(()) };
     let mut env = crate::process::machine::environment();

@@ -52,11 +52,12 @@ impl Port {
     ) -> Result<()> {
         let Self { listener, tls, token, .. } = self;
         let listener = tokio::net::TcpListener::from_std(listener).doing("listen")?;
-        let (mut callers, room) =
-            (pin!(accepted(TcpListenerStream::new(listener))), Arc::new(Semaphore::new(limits::PORT_CONNECTIONS)));
+        let mut callers = pin!(accepted(TcpListenerStream::new(listener)));
+        let room = Arc::new(Semaphore::new(limits::PORT_CONNECTIONS));
         while let Some(caller) = callers.next().await {
             let Ok(place) = Arc::clone(&room).try_acquire_owned() else { continue };
-            let (tls, serve_connection) = (tls.clone(), serve_connection.clone());
+            let tls = tls.clone();
+            let serve_connection = serve_connection.clone();
             let pass =
                 Arc::new(Pass { token: token.clone(), is_secure: tls.is_some(), was_shown: AtomicBool::new(false) });
             let shown = Arc::clone(&pass);
@@ -70,7 +71,8 @@ impl Port {
                 Ok::<_, std::io::Error>(())
             };
             tokio::spawn(async move {
-                let (_place, mut talk) = (place, pin!(talk));
+                let _place = place;
+                let mut talk = pin!(talk);
                 if tokio::time::timeout(TIME_TO_SHOW_THE_TOKEN, &mut talk).await.is_err()
                     && pass.was_shown.load(Ordering::Relaxed)
                 {

@@ -99,7 +99,8 @@ impl Prepared {
 
 fn pool_size(settings: &Settings, detected: PoolSize) -> Result<PoolSize> {
     let lane = |name: &str, detected: LaneSize, guaranteed: Option<usize>, burst: Option<usize>| {
-        let (guaranteed, burst) = (guaranteed.unwrap_or(detected.guaranteed), burst.unwrap_or(detected.burst));
+        let guaranteed = guaranteed.unwrap_or(detected.guaranteed);
+        let burst = burst.unwrap_or(detected.burst);
         match (guaranteed, burst) {
             (0, 0) => Err(Error::invalid(format_args!(
                 "the {name} lane has no workers; raise {name}_workers or {name}_burst"

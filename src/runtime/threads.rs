@@ -82,7 +82,8 @@ fn run(
     identity.dashboard_url = dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal()));
     let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
     let listeners = Listeners { socket, socket_path: home.socket(), port, most_connections };
-    let (actors, edge) = (runtime()?, runtime()?);
+    let actors = runtime()?;
+    let edge = runtime()?;
     let life = Life {
         edge: edge.handle().clone(),
         shutdown_asked: Default::default(),

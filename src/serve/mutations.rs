@@ -77,7 +77,8 @@ impl Mutation for TakeDown {
         }
         let jobs = ask(&core.supervisor, |reply| FindJobs::UnfinishedOfPool { pool: name.clone(), reply }).await?;
         if !jobs.is_empty() && !self.cancel_jobs {
-            let (count, some) = (counted(jobs.len(), "unfinished job"), some_of(jobs.iter()));
+            let count = counted(jobs.len(), "unfinished job");
+            let some = some_of(jobs.iter());
             return Err(Error::invalid(format_args!(
                 "the pool {name} has {count} ({some}); wait for them, or add --cancel"
             )));

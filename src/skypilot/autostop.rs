@@ -33,8 +33,9 @@ pub(super) async fn run(skylet: Skylet) {
     while skylet.bridge.catch_up().await.is_err() {
         tokio::time::sleep(RETRY_AFTER).await;
     }
-    let ((owner, mut calls), mut followed, mut was_stopping) =
-        (mpsc::unbounded_channel(), Ok((None, Vec::new())), false);
+    let (owner, mut calls) = mpsc::unbounded_channel();
+    let mut followed = Ok((None, Vec::new()));
+    let mut was_stopping = false;
     loop {
         let stored = skylet.blocking(|skylet| skylet.config.autostop()).await;
         let config = stored.clone().ok().and_then(|(config, _)| config);
@@ -45,7 +46,8 @@ pub(super) async fn run(skylet: Skylet) {
             let rule = config.as_ref().zip(boot_time().ok()).and_then(|(config, boot)| config.rule(boot));
             skylet.agent.delegate_autostop(rule, owner.clone());
         }
-        (followed, was_stopping) = (stored, false);
+        followed = stored;
+        was_stopping = false;
         tokio::select! {
             () = folder.changed() => {}
             () = tokio::time::sleep(RETRY_AFTER), if followed.is_err() => {}

@@ -66,7 +66,8 @@ struct Look {
 
 impl Bridge {
     pub fn new() -> (Self, Inbox) {
-        let ((requests, looks), (publish, board)) = (mpsc::unbounded_channel(), watch::channel(Board::default()));
+        let (requests, looks) = mpsc::unbounded_channel();
+        let (publish, board) = watch::channel(Board::default());
         (Self { requests, board }, Inbox(looks, publish))
     }
 
@@ -96,10 +97,12 @@ pub async fn run(
     recipe: KeeperRecipe,
     hand_back: mpsc::Sender<String>,
 ) {
-    let (agent, mut keepers) = (skylet.agent.clone(), BTreeMap::new());
+    let agent = skylet.agent.clone();
+    let mut keepers = BTreeMap::new();
     let is_news = |event: &Result<Job>| std::future::ready(event.as_ref().map_or(true, |job| sky_id(job).is_some()));
     let Ok(events) = agent.events().await else { return };
-    let (mut events, mut folder) = (pin!(events.filter(is_news)), agent.changes().subscribe(&skylet.node.state));
+    let mut events = pin!(events.filter(is_news));
+    let mut folder = agent.changes().subscribe(&skylet.node.state);
     let listed = agent
         .each_job(Listing::of(Filter::Unfinished), |job| keepers.extend(sky_id(&job).zip(Some(Some(job.id)))))
         .await;
@@ -107,7 +110,10 @@ pub async fn run(
         return tracing::error!(%error, "cannot find the jobs that stand for SkyPilot's");
     }
     let mut crossing = Crossing { skylet: skylet.clone(), recipe, board, keepers, released: BTreeSet::new() };
-    let (mut asked, mut thorough, mut seen, mut evidence) = (Vec::<Look>::new(), true, None, Vec::new());
+    let mut asked = Vec::<Look>::new();
+    let mut thorough = true;
+    let mut seen = None;
+    let mut evidence = Vec::new();
     let mut due = None;
     loop {
         let before = evidence.clone();
@@ -118,11 +124,15 @@ pub async fn run(
         });
         let Ok((now_evidence, sign, version)) = checked.await else { return };
         evidence = now_evidence;
-        sign.into_iter().for_each(|sign| _ = hand_back.try_send(sign));
+        if let Some(sign) = sign {
+            let _ = hand_back.try_send(sign);
+        }
         if version.is_none() || std::mem::replace(&mut seen, version) != version {
             let looked = crossing.settle(std::mem::take(&mut thorough) || asked.iter().any(|look| look.thorough)).await;
             let failure = looked.as_ref().err().inspect(|error| tracing::warn!(%error, "cannot follow jobs.db"));
-            asked.drain(..).for_each(|look| _ = look.reply.send(failure.cloned().map_or(Ok(()), Err)));
+            for look in asked.drain(..) {
+                let _ = look.reply.send(failure.cloned().map_or(Ok(()), Err));
+            }
             due = looked.unwrap_or(Some(RETRY_AFTER)).map(|pause| (tokio::time::Instant::now() + pause, pause));
         }
         tokio::select! {
@@ -144,7 +154,8 @@ pub fn sky_id(job: &Job) -> Option<i64> {
 impl Crossing {
     /// Acts until nothing is left to do. Returns when to look again, if nothing prompts it sooner.
     async fn settle(&mut self, thorough: bool) -> Result<Option<Duration>> {
-        let (mut done, mut was_locked_out) = (Vec::new(), false);
+        let mut done = Vec::new();
+        let mut was_locked_out = false;
         let cases = loop {
             let cases = self.cases().await?;
             let times = Times { boot: boot_time()?, now: now() };
@@ -212,8 +223,13 @@ impl Crossing {
 
     /// Says `false` if someone else holds the job's lock.
     async fn act(&mut self, job: &SkyJob, action: Action, times: Times) -> Result<bool> {
-        let (agent, id) = (&self.skylet.agent, job.id);
-        let end_driver = || Driver::of(job).iter().for_each(Driver::ask_to_end);
+        let agent = &self.skylet.agent;
+        let id = job.id;
+        let end_driver = || {
+            if let Some(driver) = Driver::of(job) {
+                driver.ask_to_end();
+            }
+        };
         match (action, self.keepers.get(&id).copied().flatten()) {
             (Action::Submit { held }, _) => self.submit(job, held).await?,
             (Action::Release, Some(native)) => _ = agent.release(native).await.map(|()| self.released.insert(id))?,
@@ -234,15 +250,18 @@ impl Crossing {
     }
 
     async fn submit(&mut self, job: &SkyJob, held: bool) -> Result<()> {
-        let (node, KeeperRecipe { program, grace }) = (&self.skylet.node, &self.recipe);
-        let (id, state, log) =
-            (job.id.to_string(), node.state.display().to_string(), node.expand(&job.log_dir).join("run.log"));
+        let node = &self.skylet.node;
+        let KeeperRecipe { program, grace } = &self.recipe;
+        let id = job.id.to_string();
+        let state = node.state.display().to_string();
+        let log = node.expand(&job.log_dir).join("run.log");
         let keeper = [&program.display().to_string(), "skypilot-job", &id, "--state", &state].map(String::from);
         let cleanup = keeper.iter().map(shell_word).collect::<Vec<_>>().join(" ") + " --clean-up";
         let argv = keeper.into_iter().chain(["--grace".into(), format!("{}ms", grace.as_millis())]);
         let mut spec = JobSpec::argv(argv).name(shorten(&job.name, 60)).cwd(node.home.clone()).cpus(0u32).gpus(0u32);
         spec = spec.grace(*grace + KEEPERS_MARGIN);
-        spec = spec.each_task(|task| (task.kill_mode, task.cleanup) = (KillMode::Group, Some(cleanup.as_str().into())));
+        spec = spec.each_task(|task| task.cleanup = Some(cleanup.as_str().into()));
+        spec = spec.kill_mode(KillMode::Group);
         spec.labels.insert(LABEL.into(), id);
         spec.controller = ControllerOptions {
             hold: held.then(|| "waiting for an earlier SkyPilot job to get its resources".into()),
@@ -269,7 +288,8 @@ fn is_live(keeper: Keeper) -> bool {
 
 /// What was decided without the lock is checked again under it.
 fn end_row(mut row: JobLock<'_>, action: Action, times: Times) -> Result<()> {
-    let (job, driver) = (&row.job, Driver::of(&row.job));
+    let job = &row.job;
+    let driver = Driver::of(&row.job);
     match action {
         Action::MarkCancelled if !job.status.is_final() => row.end(Status::Cancelled),
         Action::Sweep if job.is_abandoned(driver.is_some(), times) => row.end(Status::FailedDriver),

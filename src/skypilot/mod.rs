@@ -57,7 +57,8 @@ impl Skylet {
         keeper: KeeperRecipe,
         listeners: Vec<std::net::TcpListener>,
     ) -> Result<(Self, mpsc::Receiver<String>)> {
-        let (jobs, config) = (JobsDb::create(&node)?, ConfigDb::create(&node)?);
+        let jobs = JobsDb::create(&node)?;
+        let config = ConfigDb::create(&node)?;
         let (bridge, inbox) = bridge::Bridge::new();
         let skylet = Self {
             agent: agent.on_behalf_of(Channel::Adapter.into()),

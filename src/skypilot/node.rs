@@ -37,7 +37,8 @@ pub struct Runtime {
 impl Runtime {
     fn read(package: Option<&Path>) -> Self {
         let source = |name| package.and_then(|package| std::fs::read_to_string(package.join(name)).ok());
-        let (constants, services) = (source("skylet/constants.py"), source("skylet/services.py").unwrap_or_default());
+        let constants = source("skylet/constants.py");
+        let services = source("skylet/services.py").unwrap_or_default();
         let version = |line: &str| line.strip_prefix("SKYLET_VERSION = ")?.split(['\'', '"']).nth(1)?.parse().ok();
         Self {
             version: constants.iter().flat_map(|constants| constants.lines()).find_map(version),

@@ -33,7 +33,9 @@ impl Value {
     fn write(&self, out: &mut Vec<u8>) {
         let sequence = |out: &mut Vec<u8>, items: &[Self], closing: &[u8]| {
             out.push(b'(');
-            items.iter().for_each(|item| item.write(out));
+            for item in items {
+                item.write(out);
+            }
             out.extend(closing);
         };
         match self {

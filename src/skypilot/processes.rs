@@ -48,7 +48,9 @@ impl Driver {
 
     pub fn ask_to_end(&self) {
         let group = identity::Group::led_by(self.group).filter(|_| self.shell.is_alive());
-        group.into_iter().for_each(|group| group.signal(Signal::SIGTERM));
+        if let Some(group) = group {
+            group.signal(Signal::SIGTERM);
+        }
     }
 
     fn includes(&self, stat: &Stat) -> bool {
@@ -72,7 +74,9 @@ fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>) -> Ve
     // What was there before the job, as SkyPilot's Ray was, is not the job's whatever it carries.
     let since_boot = job.submitted_at - boot_time().unwrap_or(0) as f64 - CLOCK_SLACK;
     let earliest = (since_boot * procfs::ticks_per_second() as f64) as u64;
-    let (me, user, id) = (std::process::id() as i32, nix::unistd::geteuid(), job.id.to_string());
+    let me = std::process::id() as i32;
+    let user = nix::unistd::geteuid();
+    let id = job.id.to_string();
     let is_candidate = |stat: &Stat| {
         let owner = || std::fs::metadata(format!("/proc/{}", stat.pid)).map(|process| process.uid());
         stat.pid != me

@@ -134,10 +134,12 @@ impl<'a> Copier<'a> {
             let [from, to] = [source, target].map(|top| PathBuf::from_iter(top.iter().chain(&directory)));
             self.directory(to, found).doing(format_args!("copy {from:?}"))?;
             let ignore = ignore.entering(&from, &mut self.notes)?;
-            let (mut ignored, mut is_empty) = (Vec::new(), true);
+            let mut ignored = Vec::new();
+            let mut is_empty = true;
             for entry in fs::read_dir(&from).doing(format_args!("read {from:?}"))? {
                 let entry = entry.doing(format_args!("read {from:?}"))?;
-                let (path, original) = (directory.join(entry.file_name()), entry.path());
+                let path = directory.join(entry.file_name());
+                let original = entry.path();
                 let copied = entry.metadata().and_then(|found| {
                     if ignore.excludes(&original, found.is_dir()) {
                         ignored.push(path);
@@ -176,7 +178,8 @@ impl<'a> Copier<'a> {
 
     /// A link to something in the copy stays in the copy, and any other leads where it did.
     fn link(&self, tree: &Tree, path: &Path, found: &Metadata) -> io::Result<()> {
-        let (directory, target) = (path.parent().unwrap_or(path), tree.target.join(path));
+        let directory = path.parent().unwrap_or(path);
+        let target = tree.target.join(path);
         let mut link = match fs::read_link(tree.source.join(path)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             link => link?,

@@ -95,7 +95,8 @@ pub async fn copy_files(spec: &mut JobSpec, notes: &mut Vec<String>, core: &Core
         return Ok(None);
     }
     let root = core.home.snapshots().join(uuid::Uuid::now_v7().to_string());
-    let (wanted, place) = (spec.clone(), root.clone());
+    let wanted = spec.clone();
+    let place = root.clone();
     let Some((copied, snapshot)) = spawn_blocking(move || super::plan(&wanted, &place)).await? else { return Ok(None) };
     let mut request = NewRequest::calling(OperationName::JobsSnapshot, Lane::Long, &snapshot)?;
     // The key lets a client find this request, and show its progress.

@@ -22,7 +22,8 @@ pub fn clone(url: &str, reference: Option<&str>, target: &Path) -> Result<()> {
             return Ok(());
         }
         let said = hide(&String::from_utf8_lossy(&output.stderr)).split_whitespace().collect::<Vec<_>>().join(" ");
-        let (url, said) = (hide(url), shorten(&said, 400));
+        let url = hide(url);
+        let said = shorten(&said, 400);
         Err(Error::invalid(printable(&format!("cannot get the workdir from {url} ({said}); check its url and ref"))))
     };
     run(git().args(["clone", "--quiet"]).args(reference.map(|_| "--no-checkout")).args(["--", url]).arg(target))?;

@@ -35,12 +35,14 @@ pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
             }
         }
     }
-    let (mut mounts, mut staged) = (Vec::new(), HashMap::new());
+    let mut mounts = Vec::new();
+    let mut staged = HashMap::new();
     for task in &mut spec.tasks {
         let copy = copy_of(task);
         task.mounts.retain_mut(|mount| {
             let direct = within(copy.as_deref(), mount).filter(|target| claims[target].len() == 1);
-            let (stays, next) = (direct.is_none(), root.join("mounts").join(staged.len().to_string()));
+            let stays = direct.is_none();
+            let next = root.join("mounts").join(staged.len().to_string());
             let target = direct.unwrap_or_else(|| staged.entry(mount.source.clone()).or_insert(next).clone());
             let pair = (std::mem::replace(&mut mount.source, (&target).into()), target.into());
             if !mounts.contains(&pair) {
@@ -48,7 +50,8 @@ pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
             }
             stays
         });
-        (task.workdir, task.cwd) = (None, copy.map(Into::into).or(task.cwd.take()));
+        task.workdir = None;
+        task.cwd = copy.map(Into::into).or(task.cwd.take());
     }
     let workdirs = workdirs.iter().enumerate().map(|(at, workdir)| (workdir.clone(), place(at).into())).collect();
     Some((spec, Snapshot { root: root.into(), workdirs, mounts }))

@@ -17,7 +17,8 @@ pub fn stays_inside(link: &Path, mut depth: usize) -> bool {
 
 /// `link` as an absolute path. `directory` holds it and has no links in it, so a leading `..` is its parent.
 pub fn absolute(directory: &Path, link: &Path) -> PathBuf {
-    let (mut directory, mut rest) = (directory, link.strip_prefix(".").unwrap_or(link));
+    let mut directory = directory;
+    let mut rest = link.strip_prefix(".").unwrap_or(link);
     while let Ok(shorter) = rest.strip_prefix("..") {
         directory = directory.parent().unwrap_or(directory);
         rest = shorter;

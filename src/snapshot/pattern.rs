@@ -70,9 +70,13 @@ impl Pattern {
                 Token::Anything => true,
             };
             if matches!(token, Token::Name | Token::Anything) {
-                (0..text.len()).for_each(|at| reached[at + 1] |= reached[at] && accepts(text[at]));
+                for at in 0..text.len() {
+                    reached[at + 1] |= reached[at] && accepts(text[at]);
+                }
             } else {
-                (0..text.len()).rev().for_each(|at| reached[at + 1] = reached[at] && accepts(text[at]));
+                for at in 0..text.len().rev() {
+                    reached[at + 1] = reached[at] && accepts(text[at]);
+                }
                 reached[0] = false;
             }
         }
@@ -103,7 +107,8 @@ fn tokenize(mut rest: &[u8]) -> Option<Vec<Token>> {
 fn class(rest: &mut &[u8]) -> Option<Token> {
     let negated = matches!(rest, [b'!' | b'^', ..]);
     *rest = &rest[usize::from(negated)..];
-    let (mut set, start) = (Box::new([negated; 256]), rest.len());
+    let mut set = Box::new([negated; 256]);
+    let start = rest.len();
     let member = |rest: &mut &[u8]| match *rest.split_off_first()? {
         b'\\' => rest.split_off_first().copied(),
         byte => Some(byte),
@@ -113,7 +118,9 @@ fn class(rest: &mut &[u8]) -> Option<Token> {
         if let Some(named) = rest.strip_prefix(b"[:")
             && let Some(end) = named.windows(2).position(|pair| pair == b":]")
         {
-            (0..=255).filter(named_class(&named[..end])?).for_each(|byte| set[usize::from(byte)] = !negated);
+            for byte in (0..=255).filter(named_class(&named[..end])?) {
+                set[usize::from(byte)] = !negated;
+            }
             *rest = &named[end + 2..];
             continue;
         }

@@ -27,7 +27,8 @@ impl Progress {
 
 /// Writes a line for each second that `work` takes. A thread does it, since git and the sync block.
 pub fn reporting<T>(mut out: impl Write + Send, work: impl FnOnce(&Progress) -> T) -> T {
-    let (progress, started) = (&Progress::default(), Instant::now());
+    let progress = &Progress::default();
+    let started = Instant::now();
     thread::scope(|scope| {
         let (_working, done) = mpsc::channel::<()>();
         // The copy matters more than its report, so neither a missing thread nor a closed pipe stops it.

@@ -28,9 +28,12 @@ struct Scene {
 impl Scene {
     fn with(files: &[&str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let (source, root) = (directory.path().join("source"), directory.path().join("state/snapshots/1"));
+        let source = directory.path().join("source");
+        let root = directory.path().join("state/snapshots/1");
         let scene = Self { directory, source, root };
-        files.iter().for_each(|name| scene.write(name, name));
+        for name in files.iter() {
+            scene.write(name, name);
+        }
         scene
     }
 
@@ -79,7 +82,8 @@ fn visible(top: &Path) -> Vec<String> {
 
 /// Everything under `top`, where `directories` says whether to list those too.
 fn listing(top: &Path, directories: bool) -> Vec<String> {
-    let (mut found, mut waiting) = (Vec::new(), vec![top.to_owned()]);
+    let mut found = Vec::new();
+    let mut waiting = vec![top.to_owned()];
     while let Some(directory) = waiting.pop() {
         for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
             let is_directory = entry.file_type().unwrap().is_dir();
@@ -170,7 +174,8 @@ fn patterns_mean_what_they_do_to_rsync() {
     let scene =
         Scene::with(&["a/b", "a/a/b", "a/c/b/d", "x/a/b", "b", "c", "1.py", "a/2.pyc", "!b", "*", "b ", "]", "\\b"]);
     let patterns = r"b,/b,b/,a/b,/a/b,a/*,*/b,**/b,/**/b,a/**,a/**/b,a**b,c/***,*.py[cod],?.py,[!a-b],[]],[[:digit:]]*,[a,!b,!,\*,\b,b ,*,/,- b,;b,**/a/,/*/b";
-    let (ours, theirs) = (scene.directory.path().join("ours"), scene.directory.path().join("theirs"));
+    let ours = scene.directory.path().join("ours");
+    let theirs = scene.directory.path().join("theirs");
     for (pattern, file) in patterns.split(',').flat_map(|one| [(one, ".skyignore"), (one, "a/.skyignore")]) {
         scene.write(".skyignore", "");
         scene.write(file, pattern);
@@ -180,7 +185,9 @@ fn patterns_mean_what_they_do_to_rsync() {
         assert!(rsync.status().unwrap().success());
         assert_eq!(listing(&ours, true), listing(&theirs, true), "{pattern} in {file}");
         fs::remove_file(scene.source.join(file)).unwrap();
-        [&ours, &theirs].into_iter().for_each(|copy| fs::remove_dir_all(copy).unwrap());
+        for copy in [&ours, &theirs].into_iter() {
+            fs::remove_dir_all(copy).unwrap();
+        }
     }
 }
 
@@ -242,7 +249,8 @@ fn git_in_the_copy_of_a_worktree_or_submodule_leaves_the_original_alone() {
     if lacks_git() {
         return;
     }
-    let (scene, library) = (Scene::with(&["file"]), Scene::with(&["table.bin"]));
+    let scene = Scene::with(&["file"]);
+    let library = Scene::with(&["table.bin"]);
     git(&library.source, "init, add ., commit -m one");
     scene.write(".gitignore", "*.bin");
     git(&scene.source, &format!("init, submodule add {} lib, add ., commit -m one", library.source.display()));
@@ -294,7 +302,8 @@ fn links_lead_where_they_did_and_stay_in_the_copy_if_they_can() {
 fn a_named_file_is_copied_even_if_ignored() {
     let scene = Scene::with(&["key", "data/one"]);
     scene.write(".skyignore", "key\ndata\n.skyignore");
-    let (key, data) = (scene.source.join("key"), scene.source.join("data"));
+    let key = scene.source.join("key");
+    let data = scene.source.join("data");
     scene.take(task(Some(&scene.source), &[("deep/key", &key), (".", &data), ("/elsewhere", &key)])).unwrap();
     assert_eq!(listing(&scene.root, false), ["mounts/0", "workdir/deep/key", "workdir/one"]);
 }
@@ -321,7 +330,8 @@ fn mounts_never_write_through_links() {
 #[test]
 fn a_refusal_leaves_nothing() {
     let scene = Scene::with(&["file"]);
-    let (file, gone) = (scene.source.join("file"), scene.source.join("gone"));
+    let file = scene.source.join("file");
+    let gone = scene.source.join("gone");
     for (task, words) in [
         (task(Some(&file), &[]), "is not a directory"),
         (task(Some(&gone), &[]), "does not exist"),

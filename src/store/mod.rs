@@ -175,10 +175,8 @@ impl Database {
 
 /// Copies the write-ahead log aside before it is written over, and says what has happened.
 fn keep_evidence(home: &Home, lost: u64) -> Result<String> {
-    let (log, copy) = (
-        home.database().with_extension("db-wal"),
-        home.path().join(format!("damaged-{}.db-wal", uuid::Uuid::now_v7())),
-    );
+    let log = home.database().with_extension("db-wal");
+    let copy = home.path().join(format!("damaged-{}.db-wal", uuid::Uuid::now_v7()));
     let kept = match std::fs::metadata(&log).is_ok_and(|log| log.len() > 0) {
         true => std::fs::copy(&log, &copy)
             .doing("keep a copy of the damaged database")

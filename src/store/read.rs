@@ -150,7 +150,9 @@ impl Database {
         let mut spec = found.doing(self.action("read"))?.ok_or(Error::UnknownJob { job: id.into() })?;
         let secrets: Vec<Environment> =
             self.select("SELECT secrets FROM secrets WHERE id = ?", [key(id)])?.pop().unwrap_or_default();
-        spec.tasks.iter_mut().zip(secrets).for_each(|(task, secrets)| task.secrets = secrets);
+        for (task, secrets) in spec.tasks.iter_mut().zip(secrets) {
+            task.secrets = secrets;
+        }
         Ok(spec)
     }
 

@@ -32,8 +32,8 @@ impl Database {
 
     /// Up to `limit` jobs and members that ran at some time since then, from among the newest.
     pub fn ran_since(&self, since: Timestamp, limit: usize) -> Result<Vec<Job>> {
-        let (mut found, has_run) =
-            (Vec::new(), |job: &Job| job.started_at.is_some() && job.ended_at.is_none_or(|end| end >= since));
+        let mut found = Vec::new();
+        let has_run = |job: &Job| job.started_at.is_some() && job.ended_at.is_none_or(|end| end >= since);
         let mut wholes = self.column("row", Filter::Unfinished, JobId(0), limit)?;
         wholes
             .extend(self.select::<Row>("SELECT row FROM jobs WHERE standing != 0 ORDER BY id DESC LIMIT ?", [limit])?);

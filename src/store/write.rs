@@ -121,7 +121,9 @@ fn insert_spec(
     let environment = intern(connection, &kept.base_env.take().unwrap_or_default())?;
     let secrets: Vec<&Environment> = spec.tasks.iter().map(|task| &task.secrets).collect();
     if secrets.iter().any(|secrets| !secrets.is_empty()) {
-        kept.tasks.iter_mut().for_each(|task| task.secrets = task.secrets.blanked());
+        for task in &mut kept.tasks {
+            task.secrets = task.secrets.blanked();
+        }
         connection.prepare_cached("INSERT INTO secrets VALUES (?, ?)")?.execute(params![id.0, encode(&secrets)?])?;
     }
     let values = params![id.0, environment, snapshot.map(OsText::as_bytes), spec.idempotency_key, encode(&kept)?];
@@ -146,7 +148,8 @@ fn intern(connection: &Connection, environment: &Environment) -> rusqlite::Resul
 
 /// Says whether secrets were erased.
 fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
-    let (job, blob) = (&row.job, encode(row)?);
+    let job = &row.job;
+    let blob = encode(row)?;
     if let Some(member) = job.member {
         return connection
             .prepare_cached("INSERT INTO members VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET row = ?3")?

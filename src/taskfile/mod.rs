@@ -64,7 +64,8 @@ pub struct TaskFileOptions {
 impl TaskFile {
     /// Reads the file at `path`. The paths that it names are not looked at.
     pub fn read(path: &Path, options: &TaskFileOptions) -> Result<Self> {
-        let (name, mut bytes) = (path.to_string_lossy(), Vec::new());
+        let name = path.to_string_lossy();
+        let mut bytes = Vec::new();
         File::open(path).and_then(|file| file.take(FILE_BYTES as u64 + 1).read_to_end(&mut bytes)).map_err(
             |cause| Error::invalid(printable(&format!("{name}: cannot read this task file: {cause}; check its path"))),
         )?;

@@ -55,7 +55,8 @@ impl Reader<'_> {
     fn auxiliaries(&mut self, header: &Node) -> Parsed<()> {
         let primaries = header.get("primary_tasks").map_or(&[][..], Node::items);
         let primaries = primaries.iter().map(|node| self.task_named(node, node.text()?)).collect::<Parsed<Vec<_>>>()?;
-        let (mut default, mut delays) = (Duration::ZERO, Vec::new());
+        let mut default = Duration::ZERO;
+        let mut delays = Vec::new();
         match header.get("termination_delay") {
             Some(map) if map.is_map() => {
                 for entry in map.entries()? {

@@ -64,7 +64,8 @@ impl Reader<'_> {
         };
         listed.iter().try_for_each(|entry| self.screen(entry, &[]))?;
         let entries = if listed.is_empty() { std::slice::from_ref(outer) } else { listed };
-        let (mut wanted, mut seen) = (Vec::new(), HashSet::new());
+        let mut wanted = Vec::new();
+        let mut seen = HashSet::new();
         for own in entries {
             // Entries that differ only in cloud or region come to the same thing here.
             wanted.extend(reservations(Choice { own, outer })?.into_iter().filter(|one| seen.insert(one.clone())));

@@ -99,7 +99,8 @@ impl Reader<'_> {
 fn pool(pool: &Node) -> Parsed<ServiceSpec> {
     pool.only(&[POOL, &DELAYS].concat())?;
     let [usual, min, max] = ["workers", "min_workers", "max_workers"].map(|key| pool.get(key).map(count).transpose());
-    let (usual, max) = (usual?, max?);
+    let usual = usual?;
+    let max = max?;
     let min = min?.or(usual).unwrap_or(1);
     let target_per_replica = pool.get("queue_length_threshold").map(positive).transpose()?;
     let scaling = Scaling { min, max: max.or(usual).unwrap_or(min), target_per_replica, ..delays(pool)? };
@@ -107,7 +108,8 @@ fn pool(pool: &Node) -> Parsed<ServiceSpec> {
 }
 
 fn delays(map: &Node) -> Parsed<Scaling> {
-    let (usual, [up, down]) = (Scaling::default(), DELAYS.map(|key| seconds(map, key)));
+    let usual = Scaling::default();
+    let [up, down] = DELAYS.map(|key| seconds(map, key));
     Ok(Scaling {
         upscale_delay: up?.unwrap_or(usual.upscale_delay),
         downscale_delay: down?.unwrap_or(usual.downscale_delay),

@@ -10,7 +10,8 @@ use crate::model::task_spec::TaskSpec;
 
 impl Reader<'_> {
     pub fn variables(&mut self, document: &Node, task: &mut TaskSpec) -> Parsed<()> {
-        let (env, secrets) = (document.get("envs"), document.get("secrets"));
+        let env = document.get("envs");
+        let secrets = document.get("secrets");
         let is_stored = |node: &&Node| match &node.value {
             Value::List(names) => !names.is_empty(),
             Value::Map(entries) => entries.iter().any(|entry| entry.key.starts_with("secrets:")),
@@ -28,7 +29,8 @@ impl Reader<'_> {
     }
 
     fn declared(&mut self, map: Option<&Node>, flag: &str) -> Parsed<Environment> {
-        let (options, mut variables) = (self.options, Vec::new());
+        let options = self.options;
+        let mut variables = Vec::new();
         for entry in map.map_or(Ok(&[][..]), Node::entries)? {
             let name = entry.key.as_str();
             if name.is_empty() || leading_name(name) != name {

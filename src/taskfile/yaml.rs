@@ -102,7 +102,9 @@ impl<'a> Builder<'a> {
     }
 
     fn entries(&mut self, depth: usize) -> Parsed<Vec<Node>> {
-        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
+        let mut seen = HashSet::new();
         while let Some(key) = self.child("", depth)? {
             let Value::Scalar { text, plain } = &key.value else {
                 return Err(key.problem("a key must be text; put it in quotes"));

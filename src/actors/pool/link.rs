@@ -108,5 +108,7 @@ async fn pump(mut frames: Frames<UnixStream>, mut commands: mpsc::UnboundedRecei
         }
     }
     // Commands come from this thread and are taken first, so no later holder is waiting.
-    holder.into_iter().for_each(|holder| holder.do_send(WorkerEvent::Lost));
+    if let Some(holder) = holder {
+        holder.do_send(WorkerEvent::Lost);
+    }
 }

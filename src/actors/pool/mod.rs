@@ -176,10 +176,13 @@ impl ExecutorPool {
 
     /// Retires the job workers beyond the warm ones, once they have been idle for a moment.
     fn trim(&mut self, ctx: &mut Context<Self>) {
-        let (warm, idle) = (self.size.warm_for_jobs, &mut self.lanes.entry(None).or_default().idle);
+        let warm = self.size.warm_for_jobs;
+        let idle = &mut self.lanes.entry(None).or_default().idle;
         let spare = idle.len().saturating_sub(warm);
         let stale = idle.iter().take(spare).take_while(|(_, since)| since.elapsed() >= SPARE_WORKER_LINGER).count();
-        idle.drain(..stale).for_each(|(worker, _)| retire(worker));
+        for (worker, _) in idle.drain(..stale) {
+            retire(worker);
+        }
         if stale < spare && !std::mem::replace(&mut self.is_trimming, true) {
             ctx.run_later(SPARE_WORKER_LINGER, |pool, ctx| {
                 pool.is_trimming = false;
@@ -206,9 +209,9 @@ impl Handler<PoolOrder> for ExecutorPool {
                 for waiting in self.lanes.values_mut().map(|in_lane| &mut in_lane.waiting) {
                     let withdrawn =
                         waiting.iter().position(|(of, _)| *of == task).and_then(|place| waiting.remove(place));
-                    withdrawn
-                        .into_iter()
-                        .for_each(|(_, holder)| holder.do_send(WorkerEvent::LeaseFailed("withdrawn".into())));
+                    if let Some((_, holder)) = withdrawn {
+                        holder.do_send(WorkerEvent::LeaseFailed("withdrawn".into()));
+                    }
                 }
             }
             PoolOrder::Return(worker) => {
@@ -231,7 +234,9 @@ impl Handler<WorkerDied> for ExecutorPool {
         tracing::warn!(%worker, signal, "a worker died");
         if let Some(lease) = self.leases.get_mut(&worker) {
             lease.died_of = Some(signal);
-            lease.death_watcher.take().into_iter().for_each(|reply| _ = reply.send(Ok(signal)));
+            if let Some(reply) = lease.death_watcher.take() {
+                let _ = reply.send(Ok(signal));
+            }
         }
     }
 }

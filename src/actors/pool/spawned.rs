@@ -85,7 +85,8 @@ impl Workers for SpawnedWorkers {
 
     async fn look_for(&self, worker: &WorkerId) -> Sighting {
         let has_rebooted = worker.boot != self.boot;
-        let (home, worker) = (self.home.clone(), worker.clone());
+        let home = self.home.clone();
+        let worker = worker.clone();
         let greeted = match spawn_blocking(move || reach(&home, &worker, has_rebooted)).await {
             Ok(ControlFlow::Continue(socket)) => Worker::greet(socket).await,
             Ok(ControlFlow::Break(sighting)) => return sighting,

@@ -127,21 +127,31 @@ impl Supervisor {
     }
 
     fn committed(&mut self, mut outbox: Outbox, Committed { duplicates, specs }: Committed, ctx: &mut Context<Self>) {
-        duplicates.keys().for_each(|&id| self.withdraw(id, &mut outbox));
+        for &id in duplicates.keys() {
+            self.withdraw(id, &mut outbox);
+        }
         let mut known = std::mem::take(&mut self.specs);
         known.extend(specs);
         let spec_of = |attempt: AttemptId| known.get(&attempt.job.id).cloned().unwrap_or_else(|| Err(Error::stopped()));
-        outbox.launches.iter().for_each(|&attempt| self.launch(attempt, spec_of(attempt)));
-        outbox.releases.iter().for_each(|reaper| reaper.do_send(Order::Release));
+        for &attempt in &outbox.launches {
+            self.launch(attempt, spec_of(attempt));
+        }
+        for reaper in &outbox.releases {
+            reaper.do_send(Order::Release);
+        }
         self.publish(&outbox, true);
         for Submission { id, reply, .. } in outbox.submissions {
             let _ = reply.send(Ok(duplicates.get(&id).copied().unwrap_or(id)));
         }
-        outbox.acknowledgements.into_iter().for_each(|acknowledgement| acknowledgement.send(Ok(())));
+        for acknowledgement in outbox.acknowledgements {
+            acknowledgement.send(Ok(()));
+        }
         for (attempt, status) in outbox.callbacks {
             let work =
                 spec_of(attempt).ok().and_then(|spec| launch::callback(&spec, attempt, status, &self.peers.extensions));
-            work.into_iter().for_each(|work| self.peers.callbacks.do_send(RunCallback { job: attempt.job, work }));
+            if let Some(work) = work {
+                self.peers.callbacks.do_send(RunCallback { job: attempt.job, work });
+            }
         }
         known.retain(|id, spec| spec.is_ok() && self.table.is_unfinished((*id).into()));
         self.specs = known;
@@ -157,7 +167,9 @@ impl Supervisor {
                 tracing::error!(%error, "no job will start until the store can be written");
             }
             self.publish(&outbox, false);
-            outbox.acknowledgements.drain(..).for_each(|acknowledgement| acknowledgement.send(Err(error.clone())));
+            for acknowledgement in outbox.acknowledgements.drain(..) {
+                acknowledgement.send(Err(error.clone()));
+            }
             self.commit_is_due = true;
             ctx.run_later(RETRY_AFTER, Self::commit);
         }
@@ -175,7 +187,9 @@ impl Supervisor {
         self.outbox.forget(id);
         self.watchers.job_gone(id.into());
         let reapers = self.reapers.extract_if(.., |attempt, _| attempt.job.id == id);
-        reapers.for_each(|(_, reaper)| reaper.orders.do_send(Order::Release));
+        for (_, reaper) in reapers {
+            reaper.orders.do_send(Order::Release);
+        }
     }
 
     fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {
@@ -201,14 +215,16 @@ impl Supervisor {
         let (members, wholes): (Vec<_>, Vec<_>) =
             outbox.rows.values().map(|(row, _)| row).partition(|row| row.job.member.is_some());
         for row in members.into_iter().chain(wholes) {
-            let (job, before) = (&row.job, self.peers.view.row(row.job.reference()));
+            let job = &row.job;
+            let before = self.peers.view.row(row.job.reference());
             match job.state.is_final() && is_stored {
                 true => self.peers.view.remove(job.reference()),
                 false => self.peers.view.insert(Arc::clone(row)),
             }
             self.watchers.job_changed(job);
             if let (Some(start), JobKind::Single) = (job.started_at, job.kind) {
-                let (metrics, was) = (&self.peers.view.metrics, before.as_ref().map(|before| &before.job));
+                let metrics = &self.peers.view.metrics;
+                let was = before.as_ref().map(|before| &before.job);
                 if was.is_none_or(|was| was.started_at.is_none()) && start >= self.started_at {
                     metrics.waited(start.since(job.submitted_at));
                 }

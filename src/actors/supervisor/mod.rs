@@ -229,7 +229,8 @@ impl Supervisor {
             return drop(reply.send(Err(Error::Overloaded { problem })));
         }
         self.last_id.0 += 1;
-        let (id, now) = (self.last_id, self.now());
+        let id = self.last_id;
+        let now = self.now();
         job_span(id.into()).in_scope(|| debug!("SubmitJob"));
         self.table.submit(Row::accepted(id, &spec, snapshot.clone(), now.wall), ended, now);
         self.outbox.submissions.push(Submission { id, spec: Arc::new(spec), snapshot, reply });

@@ -32,9 +32,9 @@ impl Watchers {
 
     pub fn job_changed(&mut self, job: &Job) {
         if let Some(watchers) = self.by_job.get_mut(&job.reference()) {
-            watchers
-                .extract_if(.., |(until, _)| until.is_met(job))
-                .for_each(|(_, reply)| _ = reply.send(Ok(Some(job.clone()))));
+            for (_, reply) in watchers.extract_if(.., |(until, _)| until.is_met(job)) {
+                let _ = reply.send(Ok(Some(job.clone())));
+            }
         }
         if job.state.is_final() {
             self.job_gone(job.reference());
@@ -45,10 +45,14 @@ impl Watchers {
     pub fn job_gone(&mut self, job: JobRef) {
         let last = job.member.map_or(job.id.member(u32::MAX), |_| job);
         let left = self.by_job.extract_if(job..=last, |_, _| true).flat_map(|(_, watchers)| watchers);
-        left.for_each(|(_, reply)| _ = reply.send(Ok(None)));
+        for (_, reply) in left {
+            let _ = reply.send(Ok(None));
+        }
     }
 
     pub fn queue_is_idle(&mut self) {
-        self.for_idle.drain(..).for_each(|reply| _ = reply.send(Ok(())));
+        for reply in self.for_idle.drain(..) {
+            let _ = reply.send(Ok(()));
+        }
     }
 }

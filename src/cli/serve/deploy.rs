@@ -44,7 +44,9 @@ impl Options {
     fn read(&self, file: &Path, kind: ServiceKind) -> Result<ServiceSpec> {
         let options = self.variables.task_file_options()?;
         let TaskFile { service, notes, .. } = TaskFile::read(file, &options)?;
-        notes.iter().for_each(note);
+        for text in &notes {
+            note(text);
+        }
         let example = if kind == ServiceKind::Pool { "workers: 2" } else { "readiness_probe: /health" };
         let lacking = || {
             Error::invalid(format_args!(
@@ -123,7 +125,8 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
     let (mut shown, mut said): (HashMap<_, _>, _) = (earlier.map(|one| (one.id, (one.state, false))).collect(), None);
     let watch = async |client: crate::Client| {
         let mut changes = pin!(client.watch_service(&begun.name));
-        let (mut starting, mut slow) = (Vec::new(), HashSet::new());
+        let mut starting = Vec::new();
+        let mut slow = HashSet::new();
         loop {
             let Ok(change) = tokio::time::timeout(SLOW_START, changes.try_next()).await else {
                 for (id, why) in starting.drain(..).filter(|(id, _)| slow.insert(*id)) {
@@ -137,7 +140,9 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
             starting = unready.filter_map(|replica| Some((replica.id, replica.reason.clone()?))).collect();
             let is_over = status.given_up || status.version != begun.version;
             if !is_over && std::mem::replace(&mut said, status.reason.clone()) != said {
-                said.iter().for_each(note);
+                if let Some(text) = &said {
+                    note(text);
+                }
             }
             for replica in &status.replicas {
                 let reason = replica
@@ -175,7 +180,9 @@ async fn fail(session: &Session, status: &ServiceStatus, version: u32) -> Outcom
     if let Some(job) = last {
         let tail = LogQuery { tail: Some(LINES_OF_A_FAILURE), ..LogQuery::default() };
         let log = session.call(async |client| client.log(job, tail).collect_bytes().await).await?;
-        String::from_utf8_lossy(&log).lines().for_each(|line| note(format_args!("| {line}")));
+        for line in String::from_utf8_lossy(&log).lines() {
+            note(format_args!("| {line}"));
+        }
     }
     Err(Error::invalid(status.reason.as_deref().unwrap_or("it failed")).into())
 }

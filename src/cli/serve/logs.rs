@@ -54,7 +54,9 @@ pub async fn run(session: &Session, Args { name, replica, follow, tail }: Args) 
     let watch = async move |client: crate::Client| {
         let mut changes = pin!(client.watch_service(&name));
         while let Some(status) = changes.try_next().await? {
-            jobs(status).filter(|(id, _)| seen.insert(*id)).for_each(|replica| _ = found.send(replica));
+            for replica in jobs(status).filter(|(id, _)| seen.insert(*id)) {
+                let _ = found.send(replica);
+            }
         }
         Ok(())
     };
@@ -73,7 +75,8 @@ pub async fn run(session: &Session, Args { name, replica, follow, tail }: Args) 
 
 /// Prints a replica's log in whole lines, each after the replica's number.
 async fn marked(session: &Session, id: u32, job: JobId, query: LogQuery) -> Result<(), Failure> {
-    let (mark, mut line) = (format!("[{id}] "), Vec::new());
+    let mark = format!("[{id}] ");
+    let mut line = Vec::new();
     let mut take = |bytes: &[u8]| {
         let mut whole = Vec::new();
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {

@@ -48,7 +48,9 @@ fn text(value: &Option<impl ToString>) -> String {
 }
 
 fn show(status: &ServiceStatus) -> Outcome {
-    let (mut fields, scaling, is_pool) = (Fields::default(), &status.scaling, status.kind == ServiceKind::Pool);
+    let mut fields = Fields::default();
+    let scaling = &status.scaling;
+    let is_pool = status.kind == ServiceKind::Pool;
     fields.add(status.kind.as_str(), &status.name);
     fields.add("state", status.state);
     fields.maybe("reason", status.reason.as_ref());

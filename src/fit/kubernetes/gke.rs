@@ -35,7 +35,8 @@ pub fn growth(document: &Value, nodes: &[Value]) -> Growth {
 }
 
 fn machine(pool: &Value, nodes: &[Value]) -> Machine {
-    let (config, scaling) = (&pool["config"], &pool["autoscaling"]);
+    let config = &pool["config"];
+    let scaling = &pool["autoscaling"];
     let kind = config["machineType"].as_str().unwrap_or("e2-medium");
     let mut machine = Machine { name: pool["name"].as_str().unwrap_or("unnamed").into(), ..machine_type(kind) };
     let attached =

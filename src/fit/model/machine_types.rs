@@ -49,8 +49,8 @@ fn size_and_accelerators(name: &str, machine: &mut Machine) -> Option<(u64, u64)
             None
         }
         [family, class, gpus, ..] if gpus.ends_with('g') => {
-            let ((model, cpus, gib), gpus) =
-                (per_gpu(family, class)?, number(gpus.trim_end_matches('g')).filter(|&gpus| gpus <= 16)?);
+            let (model, cpus, gib) = per_gpu(family, class)?;
+            let gpus = number(gpus.trim_end_matches('g')).filter(|&gpus| gpus <= 16)?;
             machine.gpus = gpus_of(Some(model), gpus);
             Some((cpus * gpus, gib * gpus * GIB))
         }

@@ -187,9 +187,10 @@ impl Machine {
 
     /// What rules it out, or else what is not known of it.
     fn lacks(&self, wanted: &Resources, is_pool: bool) -> Option<(Verdict, String)> {
-        let (no, unclear) =
-            (|why| Some((Verdict::CannotFit, why)), |why: &str| Some((Verdict::Unknown, why.to_owned())));
-        let (request, tpu) = (wanted.wanted_gpus(), wanted.wanted_gpus().and_then(Tpu::asked_for));
+        let no = |why| Some((Verdict::CannotFit, why));
+        let unclear = |why: &str| Some((Verdict::Unknown, why.to_owned()));
+        let request = wanted.wanted_gpus();
+        let tpu = wanted.wanted_gpus().and_then(Tpu::asked_for);
         let accelerators = match (request, &tpu) {
             (_, Some(_)) if self.tpu.as_ref().is_some_and(|has| has.is_multi_host) => {
                 no("is part of a multi-host TPU slice".into())

@@ -33,33 +33,48 @@ impl Member {
         self.job.gpus = report.gpus.clone().unwrap_or_else(|| self.job.gpus.clone());
         self.job.ranks.clone_from(&report.ranks);
         if let Some(attempt) = self.job.attempts.last_mut() {
-            (attempt.ranks, attempt.gpus) = (report.ranks.clone(), self.job.gpus.clone());
+            attempt.ranks = report.ranks.clone();
+            attempt.gpus = self.job.gpus.clone();
         }
     }
 
     fn end_as_cancelled(&mut self, now: Now) {
         let when = if self.job.attempts.is_empty() { "before it started" } else { "while it waited for a retry" };
-        (self.job.state, self.job.reason) = (JobState::Cancelled, Some(format!("cancelled {when}")));
-        (self.job.ended_at, self.job.retry_at) = (Some(now.wall), None);
+        self.job.state = JobState::Cancelled;
+        self.job.reason = Some(format!("cancelled {when}"));
+        self.job.ended_at = Some(now.wall);
+        self.job.retry_at = None;
     }
 
     fn record(&mut self, outcome: &Outcome) {
-        outcome.report.iter().for_each(|report| self.take_in(report));
-        let (job, verdict) = (&mut self.job, judge(outcome));
+        if let Some(report) = &outcome.report {
+            self.take_in(report);
+        }
+        let job = &mut self.job;
+        let verdict = judge(outcome);
         if let Some(attempt) = job.attempts.last_mut() {
-            (attempt.state, attempt.exit_code) = (verdict.state, verdict.exit_code);
-            (attempt.reason, attempt.ended_at) = (verdict.reason.clone(), Some(outcome.ended_at));
+            attempt.state = verdict.state;
+            attempt.exit_code = verdict.exit_code;
+            attempt.reason = verdict.reason.clone();
+            attempt.ended_at = Some(outcome.ended_at);
             attempt.log_offset = attempt.log_offset.or(outcome.log_offset);
         }
         job.usage.add(outcome.usage);
-        (job.state, job.reason, job.ended_at) = (verdict.state, verdict.reason, Some(outcome.ended_at));
-        (job.exit_code, job.signal) = (verdict.exit_code, verdict.signal);
+        job.state = verdict.state;
+        job.reason = verdict.reason;
+        job.ended_at = Some(outcome.ended_at);
+        job.exit_code = verdict.exit_code;
+        job.signal = verdict.signal;
     }
 
     fn wait_for_retry(&mut self, why: String, delay: Duration, now: Now) {
         let job = &mut self.job;
-        (job.state, job.reason) = (JobState::Pending, Some(format!("{why}; trying again after {}", brief(delay))));
-        (job.exit_code, job.signal, job.ended_at, job.retry_at) = (None, None, None, Some(now.wall.plus(delay)));
+        job.state = JobState::Pending;
+        job.reason = Some(format!("{why}; trying again after {}", brief(delay)));
+        job.exit_code = None;
+        job.signal = None;
+        job.ended_at = None;
+        job.retry_at = Some(now.wall.plus(delay));
     }
 }
 
@@ -69,7 +84,8 @@ impl Table {
         let Some(live) = self.jobs.get_mut(&id) else { return false };
         let Some((_, index)) = live.queued else { return false };
         live.ready.remove(&index);
-        let (job, plan) = (live.reference(index), Arc::clone(&live.plan));
+        let job = live.reference(index);
+        let plan = Arc::clone(&live.plan);
         let reason = self.sites.must_first_get(&plan, index);
         let state = match plan.task(index).has_setup {
             _ if reason.is_some() => JobState::Pending,
@@ -85,7 +101,11 @@ impl Table {
             let job = &mut member.job;
             job.attempts.push(Attempt { state, started_at: now.wall, gpus: gpus.clone(), ..Attempt::default() });
             job.started_at.get_or_insert(now.wall);
-            (job.state, job.reason, job.retry_at, job.gpus, job.ranks) = (state, reason, None, gpus, Vec::new());
+            job.state = state;
+            job.reason = reason;
+            job.retry_at = None;
+            job.gpus = gpus;
+            job.ranks = Vec::new();
             member.run = Some(Run { grant, worker: None, cancel: None, host, is_announced: false });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
@@ -131,7 +151,8 @@ impl Table {
     }
 
     pub fn progress(&mut self, attempt: AttemptId, progress: Progress, now: Now) {
-        let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
+        let id = attempt.job.id;
+        let index = attempt.job.member.unwrap_or(0);
         let waited = self.member(id, index).is_some_and(|member| member.job.state == JobState::Pending);
         let is_placed = waited && progress.phase != Phase::Place;
         let run = self.member(id, index).and_then(|member| member.run.as_ref());
@@ -139,14 +160,16 @@ impl Table {
             progress.phase == Phase::Run && self.has_callback(attempt) && run.is_some_and(|run| !run.is_announced);
         let current = self.change_attempt(attempt, is_placed || announces, |member| {
             member.job.pid = Some(progress.pid);
-            member.run.iter_mut().for_each(|run| run.is_announced |= announces);
+            if let Some(run) = &mut member.run {
+                run.is_announced |= announces;
+            }
             if let Some(current) = member.job.attempts.last_mut() {
                 current.log_offset = Some(progress.log_offset);
                 current.started_at = if is_placed { now.wall } else { current.started_at };
             }
             if is_placed {
-                (member.job.reason, member.job.started_at) =
-                    (None, member.job.attempts.first().map(|first| first.started_at));
+                member.job.reason = None;
+                member.job.started_at = member.job.attempts.first().map(|first| first.started_at);
                 member.set_state(JobState::SettingUp);
             }
             if member.job.state == JobState::SettingUp && progress.phase == Phase::Run {
@@ -178,17 +201,22 @@ impl Table {
 
     /// The attempt's tree is empty.
     pub fn finish(&mut self, attempt: AttemptId, outcome: &Outcome, now: Now) {
-        let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
+        let id = attempt.job.id;
+        let index = attempt.job.member.unwrap_or(0);
         let Some(plan) = self.jobs.get(&id).map(|live| live.plan.clone()) else { return };
-        let (mut retry_in, mut state) = (None, JobState::Pending);
+        let mut retry_in = None;
+        let mut state = JobState::Pending;
         let host = self.member(id, index).and_then(|member| member.run.as_ref()?.host);
         let current = self.change_attempt(attempt, true, |member| {
             let cancelled = member.run.take().is_some_and(|run| run.cancel.is_some());
-            (member.job.pid, member.job.worker_pid, member.job.survivors) = (None, None, Vec::new());
+            member.job.pid = None;
+            member.job.worker_pid = None;
+            member.job.survivors = Vec::new();
             if let End::NeverStarted { problem } = &outcome.end {
                 member.job.attempts.pop();
                 member.job.started_at = member.job.attempts.first().map(|first| first.started_at);
-                (member.job.state, member.job.gpus) = (JobState::Pending, Vec::new());
+                member.job.state = JobState::Pending;
+                member.job.gpus = Vec::new();
                 match problem {
                     _ if cancelled => member.end_as_cancelled(now),
                     Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(SHORTAGE_PAUSE), now),
@@ -209,7 +237,9 @@ impl Table {
             return;
         }
         self.give_back(attempt.job, plan.is_endless);
-        host.into_iter().for_each(|host| self.vacate(host, now));
+        if let Some(host) = host {
+            self.vacate(host, now);
+        }
         self.timers.extend(retry_in.map(|delay| (now.uptime + delay, Timer::Retry(id, index))));
         match state {
             JobState::Pending if matches!(outcome.end, End::NeverStarted { .. }) => {}
@@ -255,7 +285,10 @@ impl Table {
         if self.member(id, index).is_none_or(|member| member.run.is_some()) {
             return;
         }
-        self.change(id, index, false, |member| (member.job.reason, member.job.retry_at) = (None, None));
+        self.change(id, index, false, |member| {
+            member.job.reason = None;
+            member.job.retry_at = None;
+        });
         self.jobs.get_mut(&id).map(|live| live.ready.insert(index));
         self.refresh(id, now);
     }
@@ -275,7 +308,8 @@ impl Table {
 
     /// Applies the change if this attempt is the one in flight, and says whether it was.
     pub(super) fn change_attempt(&mut self, attempt: AttemptId, store: bool, apply: impl FnOnce(&mut Member)) -> bool {
-        let (id, index) = (attempt.job.id, attempt.job.member.unwrap_or(0));
+        let id = attempt.job.id;
+        let index = attempt.job.member.unwrap_or(0);
         let current =
             self.member(id, index).is_some_and(|member| member.run.is_some() && member.attempt_id() == attempt);
         if current {

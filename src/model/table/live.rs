@@ -104,7 +104,8 @@ impl LiveJob {
         let row = Row { job: member.job.clone(), run: member.run.clone(), ..Row::default() };
         if self.is_single() {
             let priority = self.whole.job.priority;
-            (self.whole.job, self.whole.run) = (Job { priority, ..row.job.clone() }, row.run.clone());
+            self.whole.job = Job { priority, ..row.job.clone() };
+            self.whole.run = row.run.clone();
         } else {
             let whole = &mut self.whole.job;
             whole.members.get_or_insert_default().shift(1, before, row.job.state);
@@ -210,14 +211,23 @@ impl LiveJob {
         };
         match (whole.state, self.first_failed.as_deref()) {
             (JobState::Skipped, _) => {}
-            (JobState::Cancelling, _) => (whole.state, whole.reason) = (JobState::Cancelled, Some("cancelled".into())),
-            (_, None) => (whole.state, whole.exit_code) = (JobState::Succeeded, Some(0)),
+            (JobState::Cancelling, _) => {
+                whole.state = JobState::Cancelled;
+                whole.reason = Some("cancelled".into());
+            }
+            (_, None) => {
+                whole.state = JobState::Succeeded;
+                whole.exit_code = Some(0);
+            }
             (_, Some(first)) => {
-                let (which, why) = (first.reference(), first.reason.as_deref().unwrap_or(first.state.as_str()));
-                (whole.state, whole.exit_code) = (first.state, first.exit_code);
+                let which = first.reference();
+                let why = first.reason.as_deref().unwrap_or(first.state.as_str());
+                whole.state = first.state;
+                whole.exit_code = first.exit_code;
                 whole.reason = Some(format!("task {which}: {why}"));
                 if whole.kind == JobKind::Array {
-                    let (bad, total) = (counts.total() - counts.succeeded, counts.total());
+                    let bad = counts.total() - counts.succeeded;
+                    let total = counts.total();
                     whole.reason = Some(format!("{bad} of {total} elements did not succeed; {which}: {why}"));
                     whole.state = if counts.failed > 0 { JobState::Failed } else { first.state };
                 }

@@ -95,7 +95,8 @@ impl Table {
         match &mut whole.job.members {
             // Totals are not stored as members change; they are added up again here.
             Some(counts) => {
-                (*counts, whole.job.usage) = (Counts { pending: plan.count(), ..Counts::default() }, Usage::default())
+                *counts = Counts { pending: plan.count(), ..Counts::default() };
+                whole.job.usage = Usage::default();
             }
             None if whole.job.attempts.is_empty() => {}
             None => members.push(whole.clone()),
@@ -142,7 +143,9 @@ impl Table {
         let Some(live) = self.jobs.remove(&id) else { return };
         self.endless_jobs -= usize::from(live.plan.is_endless);
         self.sites.hosts.tenants.retain(|_, tenant| tenant.id != id);
-        live.members.keys().for_each(|&index| self.give_back(live.reference(index), live.plan.is_endless));
+        for &index in live.members.keys() {
+            self.give_back(live.reference(index), live.plan.is_endless);
+        }
         self.ended.push((id.into(), JobState::Cancelled));
     }
 
@@ -283,7 +286,8 @@ impl Table {
         let before = member.job.state;
         apply(member);
         let Some(row) = live.absorb(index, before) else { return };
-        let (target, state) = (row.job.reference(), row.job.state);
+        let target = row.job.reference();
+        let state = row.job.state;
         if live.is_single() {
             // A final row is reported once, when the job is concluded.
             if !state.is_final() {
@@ -334,7 +338,9 @@ impl Table {
         if is_endless {
             self.endless_ledger.release(&grant);
         }
-        self.pass_on(job, grant).iter().for_each(|grant| self.ledger.release(grant));
+        if let Some(grant) = &self.pass_on(job, grant) {
+            self.ledger.release(grant);
+        }
     }
 
     /// Brings the job's place in the queue up to date, and concludes it if it is over.

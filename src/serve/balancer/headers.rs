@@ -32,7 +32,9 @@ pub fn strip(headers: &mut HeaderMap) -> Option<HeaderValue> {
     // Chunks say where a body ends, and a length beside them must not reach a reader that believes it.
     unwanted.extend(headers.contains_key(header::TRANSFER_ENCODING).then_some(header::CONTENT_LENGTH));
     unwanted.extend(headers.keys().filter(|name| is_hop_by_hop(name)).cloned());
-    unwanted.into_iter().for_each(|name| _ = headers.remove(name));
+    for name in unwanted {
+        let _ = headers.remove(name);
+    }
     upgrade
 }
 

@@ -38,7 +38,8 @@ impl Balancer {
     pub fn start(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         listener.set_nonblocking(true)?;
-        let ((stop, told), (done, stopped)) = (oneshot::channel(), oneshot::channel());
+        let (stop, told) = oneshot::channel();
+        let (done, stopped) = oneshot::channel();
         let serve = move || {
             runtime.spawn(accept(listener, rotation));
             let _ = runtime.block_on(told);

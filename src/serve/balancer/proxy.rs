@@ -56,7 +56,9 @@ fn outbound(request: Request<Incoming>, upgrade: Option<HeaderValue>, client: He
     if body.size_hint().exact().is_none() {
         head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
-    upgrade.into_iter().for_each(|protocol| headers::ask_for_upgrade(&mut head.headers, protocol));
+    if let Some(protocol) = upgrade {
+        headers::ask_for_upgrade(&mut head.headers, protocol);
+    }
     headers::add_origin(&mut head.headers, client);
     Request::from_parts(head, if body.is_end_stream() { Relayed::Whole(None) } else { Relayed::Request(body) })
 }
@@ -68,12 +70,15 @@ async fn exchange(
     rotation: &Rotation,
 ) -> Result<(Response<Incoming>, Lease), (StatusCode, String)> {
     let is_harmless = request.method().is_safe() && request.body().is_end_stream();
-    let (mut tried, mut resent, mut failure) = (Vec::new(), 0, None);
+    let mut tried = Vec::new();
+    let mut resent = 0;
+    let mut failure = None;
     loop {
         let mut lease = rotation
             .pick(&tried)
             .map_err(|why_empty| failure.clone().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, why_empty)))?;
-        let (port, kept) = (lease.backend.port(), lease.backend.kept_connection(is_harmless && resent == 0));
+        let port = lease.backend.port();
+        let kept = lease.backend.kept_connection(is_harmless && resent == 0);
         let is_new = kept.is_none();
         let connected = match kept {
             Some(kept) => Ok(kept),
@@ -97,7 +102,8 @@ async fn exchange(
             }
             Err(error) => error,
         };
-        let (unsent, problem) = (error.take_message(), format!("the replica gave no answer: {}", error.into_error()));
+        let unsent = error.take_message();
+        let problem = format!("the replica gave no answer: {}", error.into_error());
         resent += u32::from(unsent.is_none());
         request = unsent.or(copy).ok_or_else(|| (StatusCode::BAD_GATEWAY, problem.clone()))?;
         // A kept connection may only have gone stale, which says nothing of its replica.
@@ -108,7 +114,8 @@ async fn exchange(
 
 fn bodiless_copy(request: &Request<Relayed>) -> Request<Relayed> {
     let mut copy = Request::new(Relayed::Whole(None));
-    (*copy.method_mut(), *copy.uri_mut()) = (request.method().clone(), request.uri().clone());
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
     *copy.headers_mut() = request.headers().clone();
     copy
 }

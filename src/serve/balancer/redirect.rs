@@ -27,7 +27,8 @@ fn path_on_replica(url: &str, host: &str, port: u16) -> Result<String, String> {
     let (Some(scheme), Some(authority)) = (url.scheme_str(), url.authority()) else {
         return Err("an address that cannot be read".into());
     };
-    let (name, its_port) = (authority.host().to_ascii_lowercase(), authority.port_u16());
+    let name = authority.host().to_ascii_lowercase();
+    let its_port = authority.port_u16();
     let is_loopback = ["127.0.0.1", "localhost", "[::1]", "0.0.0.0"].contains(&name.as_str());
     if scheme == "http" && (*authority == *host || (is_loopback && its_port.unwrap_or(80) == port)) {
         return Ok(url.path().into());

@@ -118,7 +118,8 @@ impl ServiceController {
                 Intent::Update(..) => Err(Error::UnknownService { name: name.into() }),
             };
         };
-        let (kind, key) = (service.spec().kind, &spec.replica.idempotency_key);
+        let kind = service.spec().kind;
+        let key = &spec.replica.idempotency_key;
         let moves = |to: SocketAddr| {
             service.endpoint.is_some_and(|at| at.ip() != to.ip() || ![0, at.port()].contains(&to.port()))
         };

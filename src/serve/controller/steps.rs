@@ -119,7 +119,8 @@ impl ServiceController {
         // The replica is stored before its job exists, so no crash leaves a job that no service knows.
         let (reply, saved) = oneshot::channel();
         self.save(name, Some(Acknowledgement::new(reply, ())));
-        let (facade, store) = (self.peers.facade.clone(), self.peers.store.clone());
+        let facade = self.peers.facade.clone();
+        let store = self.peers.store.clone();
         let submit = async move {
             saved.await.map_err(|_| Error::stopped())??;
             crash::point("before-replica");

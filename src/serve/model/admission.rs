@@ -11,7 +11,8 @@ use crate::model::units::Amount;
 
 /// A service whose fewest replicas never fit together would never be ready.
 pub fn room_for_replicas(spec: &ServiceSpec, capacity: &Capacity) -> Result<(), Error> {
-    let (mut ledger, fewest) = (Ledger::new(capacity.clone()), spec.scaling.min + spec.scaling.spare);
+    let mut ledger = Ledger::new(capacity.clone());
+    let fewest = spec.scaling.min + spec.scaling.spare;
     spec.replica.tasks.iter().try_for_each(|task| {
         let fit =
             (0..fewest).try_for_each(|_| ledger.offer(&task.resources, |_| true).map(|grant| ledger.hold(&grant)));
@@ -40,7 +41,8 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
         require(task.auxiliary.is_none() && task.nodes == 1, || {
             "neither gangs nor auxiliary tasks can run in a pool; leave out --pool".into()
         })?;
-        (task.resources, task.fallbacks) = (has.clone(), Vec::new());
+        task.resources = has.clone();
+        task.fallbacks = Vec::new();
         task.secrets = worker.secrets.without(|name| task.env.get(name).is_some()).overlaid(&task.secrets);
         task.env = worker.env.overlaid(&task.env);
     }

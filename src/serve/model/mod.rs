@@ -148,8 +148,13 @@ impl Service {
         if std::mem::take(&mut self.is_proven) && !self.given_up {
             self.fallback = Some(earlier);
         }
-        (self.version, self.highest_version, self.mode) = (number, self.highest_version.max(number), mode);
-        (self.strikes, self.failure, self.given_up, self.in_place) = Default::default();
+        self.version = number;
+        self.highest_version = self.highest_version.max(number);
+        self.mode = mode;
+        self.strikes = Strikes::default();
+        self.failure = None;
+        self.given_up = false;
+        self.in_place = false;
         self.autoscaler = Autoscaler::default();
     }
 
@@ -176,7 +181,9 @@ impl Service {
 
     /// Follows through on everything that has happened.
     pub fn advance(&mut self, world: &impl World, now: Now) -> Vec<Step> {
-        self.replicas.iter_mut().for_each(|replica| replica.check_deadline(now));
+        for replica in &mut self.replicas {
+            replica.check_deadline(now);
+        }
         self.count_failures(now);
         let ended = self.replicas.extract_if(.., |replica| replica.state.is_final());
         self.failed.extend(ended.filter(|replica| replica.state == ReplicaState::Failed));
@@ -184,7 +191,9 @@ impl Service {
         self.look_again_at = None;
         self.waits_for_room = false;
         if self.is_closing {
-            self.replicas.iter_mut().for_each(Replica::retire);
+            for replica in &mut self.replicas {
+                replica.retire();
+            }
         } else {
             self.rescale(world, now);
             self.converge(world, now);

@@ -118,7 +118,8 @@ impl Replica {
 
     fn fail(&mut self, why: String) {
         if self.state.is_active() {
-            (self.state, self.failure) = (ReplicaState::Stopping, Some(why));
+            self.state = ReplicaState::Stopping;
+            self.failure = Some(why);
         }
     }
 
@@ -128,7 +129,8 @@ impl Replica {
     }
 
     fn become_ready(&mut self, now: Now) {
-        (self.state, self.clocks.unready_since) = (ReplicaState::Ready, None);
+        self.state = ReplicaState::Ready;
+        self.clocks.unready_since = None;
         self.ready_at.get_or_insert(now.wall);
     }
 
@@ -175,7 +177,9 @@ impl Replica {
                 (so_far / 8).clamp(EAGER_PROBES.0, EAGER_PROBES.1).min(interval)
             }
         };
-        (self.clocks.is_probing, self.clocks.probe_at, self.last_probe) = (false, now.uptime + pause, answer.err());
+        self.clocks.is_probing = false;
+        self.clocks.probe_at = now.uptime + pause;
+        self.last_probe = answer.err();
     }
 
     fn probed_by(&self) -> Option<&Probe> {
@@ -236,7 +240,8 @@ impl Service {
     /// The job for a replica, unless its version is no longer the one that is wanted.
     pub fn job_for(&self, replica: &Replica) -> Option<JobSpec> {
         let spec = Some(self.spec()).filter(|_| replica.version == self.version && replica.state.is_active())?;
-        let (name, id) = (&self.name, replica.id.to_string());
+        let name = &self.name;
+        let id = replica.id.to_string();
         let mut job = spec.replica.clone().name(format!("{name}-{id}")).idempotency_key(self.key_of(replica));
         job = job.env("HEADLET_SERVICE", name).env("HEADLET_REPLICA_ID", &id).env("SKYPILOT_SERVE_REPLICA_ID", &id);
         job = replica.port.iter().fold(job, |job, port| job.env("HEADLET_PORT", port.to_string()));

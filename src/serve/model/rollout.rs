@@ -73,7 +73,9 @@ impl Service {
     /// merely because they have become old ones.
     pub(super) fn retire_those_held_back(&mut self) {
         if self.holds_back() {
-            self.replicas.iter_mut().filter(|replica| replica.version == self.version).for_each(Replica::retire);
+            for replica in self.replicas.iter_mut().filter(|replica| replica.version == self.version) {
+                replica.retire();
+            }
         }
     }
 
@@ -84,7 +86,8 @@ impl Service {
             if std::mem::replace(&mut replica.is_counted, true) || replica.version != self.version {
                 continue;
             }
-            let (id, served) = (replica.id, replica.ready_at.map(|at| now.wall.since(at)));
+            let id = replica.id;
+            let served = replica.ready_at.map(|at| now.wall.since(at));
             let log = replica.job.map_or(String::new(), |job| format!(" (`headlet logs {job}` has its output)"));
             if served.is_some_and(|served| served >= STABLE_AFTER) {
                 self.strikes = Strikes::default();
@@ -101,9 +104,14 @@ impl Service {
 
     fn give_up(&mut self, why: String) {
         self.retire_those_held_back();
-        (self.failure, self.in_place) = (Some(why), false);
+        self.failure = Some(why);
+        self.in_place = false;
         match self.fallback.take() {
-            Some(earlier) => ((self.version, self.wanted), self.strikes) = (earlier, Strikes::default()),
+            Some((number, version)) => {
+                self.version = number;
+                self.wanted = version;
+                self.strikes = Strikes::default();
+            }
             None => self.given_up = true,
         }
         self.is_proven |= !self.given_up;
@@ -115,14 +123,16 @@ impl Service {
         self.retire(false, usize::MAX, world, |replica| replica.ready_at.is_none());
         self.retire(true, self.active(true).count().saturating_sub(target), world, |_| true);
 
-        let (ready, old) = (self.ready(true).count(), self.active(false).count());
+        let ready = self.ready(true).count();
+        let old = self.active(false).count();
         let replaced = match self.switches_at_once() {
             true if ready < target => 0,
             _ => (ready + old).saturating_sub(target),
         };
         self.retire(false, replaced, world, |_| true);
         if self.active(false).next().is_none() && ready > 0 {
-            (self.is_proven, self.fallback) = (true, self.fallback.take().filter(|_| ready < target));
+            self.is_proven = true;
+            self.fallback = self.fallback.take().filter(|_| ready < target);
         }
         if !self.given_up {
             self.make_room(world, now);
@@ -145,7 +155,9 @@ impl Service {
         }
         let leaving = self.leaving_order(wanted, world).into_iter().filter(|replica| may_go(replica));
         let leaving: Vec<u32> = leaving.take(count).map(|replica| replica.id).collect();
-        self.replicas.iter_mut().filter(|replica| leaving.contains(&replica.id)).for_each(Replica::retire);
+        for replica in self.replicas.iter_mut().filter(|replica| leaving.contains(&replica.id)) {
+            replica.retire();
+        }
     }
 
     /// The jobs of the old replicas that may make way for a new one. The last that serves is not among them, unless
@@ -189,7 +201,8 @@ impl Service {
     }
 
     fn launch(&mut self, now: Now) {
-        let (target, old) = (self.target(), self.active(false).count());
+        let target = self.target();
+        let old = self.active(false).count();
         // A rolling update runs one replica more than the target.
         let allowed = if self.switches_at_once() { target } else { target.min((target + 1).saturating_sub(old)) };
         let missing = allowed.saturating_sub(self.active(true).count());

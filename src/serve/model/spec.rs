@@ -135,7 +135,8 @@ impl Default for ServiceSpec {
 
 impl Default for Scaling {
     fn default() -> Self {
-        let (upscale_delay, downscale_delay) = (Duration::from_secs(300), Duration::from_secs(1200));
+        let upscale_delay = Duration::from_secs(300);
+        let downscale_delay = Duration::from_secs(1200);
         Self { min: 1, max: 1, spare: 0, target_per_replica: None, upscale_delay, downscale_delay }
     }
 }
@@ -160,7 +161,8 @@ impl ServiceSpec {
 
     /// Keeps exactly this many replicas.
     pub fn replicas(mut self, count: u32) -> Self {
-        (self.scaling.min, self.scaling.max) = (count, count);
+        self.scaling.min = count;
+        self.scaling.max = count;
         self
     }
 

@@ -123,7 +123,8 @@ impl Service {
         };
         let mut replicas: Vec<_> = self.failed.iter().chain(&self.replicas).map(show).collect();
         replicas.sort_by_key(|replica| replica.id);
-        let (spec, target) = (self.spec(), self.target());
+        let spec = self.spec();
+        let target = self.target();
         let settled = !self.is_closing && self.ready(true).count() == target && self.replicas.len() == target;
         let in_place = "there is no room for an extra replica, so they are replaced in place, one at a time";
         let going_on = self

@@ -49,15 +49,16 @@ struct Trial {
 /// A version whose probe's path says whether it works.
 fn version(replicas: u32, works: bool) -> Version {
     let mut spec = ServiceSpec::service(JobSpec::shell("serve")).replicas(replicas);
-    (spec.probe.path, spec.probe.initial_delay) = (format!("/{works}"), Duration::from_secs(1));
+    spec.probe.path = format!("/{works}");
+    spec.probe.initial_delay = Duration::from_secs(1);
     Version { spec: spec.into(), snapshot: None }
 }
 
 impl Trial {
     fn of(first: Version, slots: usize) -> Self {
         let now = Now { wall: Timestamp::from_micros(1 << 50), uptime: Duration::ZERO, slept: Duration::ZERO };
-        let (service, machine) =
-            (Service::new("s".into(), "i".into(), None, first, now), Machine { slots, ..Machine::default() });
+        let service = Service::new("s".into(), "i".into(), None, first, now);
+        let machine = Machine { slots, ..Machine::default() };
         let mut trial = Self { service, machine, now, steps: Vec::new(), history: Vec::new() };
         trial.run(30);
         trial.history.clear();
@@ -72,7 +73,8 @@ impl Trial {
     }
 
     fn tick(&mut self) {
-        (self.now.uptime, self.now.wall) = (self.now.uptime + TICK, self.now.wall.plus(TICK));
+        self.now.uptime = self.now.uptime + TICK;
+        self.now.wall = self.now.wall.plus(TICK);
         for step in std::mem::take(&mut self.steps) {
             match step {
                 Step::Launch(id) if self.machine.running.contains(&JobId(id.into())) => {}
@@ -105,7 +107,9 @@ impl Trial {
     }
 
     fn run(&mut self, seconds: u32) -> ServiceStatus {
-        (0..seconds * 10).for_each(|_| self.tick());
+        for _ in (0..seconds * 10) {
+            self.tick();
+        }
         self.service.status(|_| None)
     }
 
@@ -134,7 +138,7 @@ proptest! {
         let slots = before.max(after) as usize + extra;
         let mut trial = Trial::of(version(before, true), slots);
         trial.service.update(2, version(after, works), if at_once { UpdateMode::BlueGreen } else { UpdateMode::Rolling });
-        (0..crash_at).for_each(|_| trial.tick());
+        for _ in (0..crash_at) { trial.tick(); }
         trial.restart_agent();
         let status = trial.run(60);
 
@@ -169,7 +173,8 @@ fn deaths_that_are_far_apart_never_add_up() {
 #[test]
 fn the_size_follows_the_rate_after_each_delay() {
     let mut spec = ServiceSpec::clone(&version(1, true).spec);
-    let (upscale_delay, downscale_delay) = (Duration::from_secs(10), Duration::from_secs(40));
+    let upscale_delay = Duration::from_secs(10);
+    let downscale_delay = Duration::from_secs(40);
     spec.scaling = Scaling { min: 0, max: 3, spare: 0, target_per_replica: Some(10.0), upscale_delay, downscale_delay };
     let mut trial = Trial::of(Version { spec: spec.into(), snapshot: None }, 8);
     let mut after = |seconds, each_tick| {

@@ -64,7 +64,8 @@ pub async fn jobs(
     State(agent): State<Agent>,
     Query(Search { state, text, before }): Query<Search>,
 ) -> Result<Json<Value>> {
-    let (state, text) = (state.unwrap_or_else(|| Filter::All.to_string()), text.to_lowercase());
+    let state = state.unwrap_or_else(|| Filter::All.to_string());
+    let text = text.to_lowercase();
     let (filter, state) = match state.parse::<JobState>() {
         Ok(JobState::Succeeded) => (Filter::All, Some(JobState::Succeeded)),
         Ok(state) => (if state.is_final() { Filter::Unsuccessful } else { Filter::Unfinished }, Some(state)),
@@ -75,12 +76,15 @@ pub async fn jobs(
         state.is_none_or(|state| state == job.state)
             && (mentions(&job.command) || job.name.as_deref().is_some_and(mentions) || job.id.to_string() == text)
     };
-    let (mut found, mut next, mut searched) = (Vec::new(), Some(JobId(before.unwrap_or(u64::MAX))), 0);
+    let mut found = Vec::new();
+    let mut next = Some(JobId(before.unwrap_or(u64::MAX)));
+    let mut searched = 0;
     while let Some(before) = next.filter(|_| found.len() <= ROWS && searched < SEARCHED) {
         // In pieces, so that commits go on in between.
         let limit = if searched == 0 { ROWS + 1 } else { limits::PAGE_JOBS };
         let piece = agent.latest(filter, before, limit).await?;
-        (next, searched) = (piece.last().filter(|_| piece.len() == limit).map(|job| job.id), searched + limit);
+        next = piece.last().filter(|_| piece.len() == limit).map(|job| job.id);
+        searched = searched + limit;
         found.extend(piece.into_iter().filter(is_wanted));
     }
     if found.len() > ROWS {
@@ -100,11 +104,12 @@ pub async fn job(
     Path(job): Path<JobRef>,
     Query(Members { after }): Query<Members>,
 ) -> Result<Json<Value>> {
-    let (found, processes) = (agent.job(job).await?, agent.processes(job).await?);
+    let found = agent.job(job).await?;
+    let processes = agent.processes(job).await?;
     let listing = Listing { after: after.map(|member| job.id.member(member)), limit: ROWS, ..Listing::members(job.id) };
     let members = if found.kind == JobKind::Single { Default::default() } else { agent.list(listing).await? };
-    let (next, members) =
-        (members.next.and_then(|last| last.member), members.jobs.iter().map(Summary::from).collect::<Vec<_>>());
+    let next = members.next.and_then(|last| last.member);
+    let members = members.jobs.iter().map(Summary::from).collect::<Vec<_>>();
     Ok(Json(json!({"job": found, "processes": processes, "members": members, "next": next})))
 }
 

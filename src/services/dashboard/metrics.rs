@@ -14,10 +14,14 @@ pub fn render(counted: &Metrics, info: &Info, services: &[ServiceStatus]) -> Str
     counted.register_in(&mut registry);
     let mut gauge = |name, help, values: Vec<(Labels, f64)>| {
         let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
-        values.into_iter().for_each(|(labels, value)| _ = family.get_or_create_owned(&labels).set(value));
+        for (labels, value) in values {
+            let _ = family.get_or_create_owned(&labels).set(value);
+        }
         registry.register(name, help, family);
     };
-    let (load, capacity, one) = (&info.load, &info.capacity, |value| vec![(Vec::new(), value)]);
+    let load = &info.load;
+    let capacity = &info.capacity;
+    let one = |value| vec![(Vec::new(), value)];
     let by_resource = |values: [f64; 3]| {
         ["cpus", "memory_bytes", "gpus"]
             .into_iter()

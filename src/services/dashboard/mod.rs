@@ -45,7 +45,8 @@ pub fn routes(agent: Agent) -> Router {
 
 pub async fn serve_connection(socket: Socket, pass: Arc<Pass>, routes: Router) {
     let answer = move |request: http::Request<Incoming>| {
-        let (admitted, mut routes) = (guard::admit(&request, &pass), routes.clone());
+        let admitted = guard::admit(&request, &pass);
+        let mut routes = routes.clone();
         async move {
             match admitted {
                 Ok(()) => routes.call(request).await,

@@ -98,7 +98,8 @@ impl ConfigDb {
     /// The setting, and something that changes whenever Python restarts the idle clock.
     pub fn autostop(&self) -> Result<(Option<AutostopConfig>, Vec<u8>)> {
         self.0.await_writers()?;
-        let (stored, unreadable) = (self.get(CONFIG)?, "it is not a pickle that headlet knows; set autostop again");
+        let stored = self.get(CONFIG)?;
+        let unreadable = "it is not a pickle that headlet knows; set autostop again";
         let config = (!stored.is_empty()).then(|| AutostopConfig::unpickled(&stored).ok_or(unreadable));
         Ok((config.transpose().doing("read SkyPilot's autostop setting")?, self.get(LAST_ACTIVE)?))
     }
@@ -125,7 +126,8 @@ impl ConfigDb {
         let json = Some(self.get(HOOKS)?).filter(|json| !json.is_empty()).unwrap_or_else(|| "[]".into());
         let stored: Vec<StoredHook> = serde_json::from_slice(&json).doing("read SkyPilot's hooks")?;
         let hook = |StoredHook { run, events, timeout }| {
-            let (usual, events) = (Hook::new(run), events.iter().flat_map(|name| name.parse::<HookEvent>()).collect());
+            let usual = Hook::new(run);
+            let events = events.iter().flat_map(|name| name.parse::<HookEvent>()).collect();
             let timeout =
                 timeout.map_or(usual.timeout, |limit| Duration::from_secs(limit).min(limits::LONGEST_DURATION));
             Hook { events, timeout, ..usual }
@@ -140,7 +142,8 @@ impl ConfigDb {
     }
 
     pub fn is_stopping(&self) -> Result<bool> {
-        let (stored, boot) = (self.get(INDICATOR)?, boot_time()?);
+        let stored = self.get(INDICATOR)?;
+        let boot = boot_time()?;
         Ok(String::from_utf8_lossy(&stored).parse().is_ok_and(|stored| is_this_boot(stored, boot)))
     }
 

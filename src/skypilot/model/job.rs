@@ -149,7 +149,9 @@ pub mod tests {
     pub fn job(id: i64, status: Status, pid: i32, submit: Option<i64>) -> SkyJob {
         let (name, user, run_timestamp, resources, log_dir, metadata, exit_codes) = Default::default();
         let queued = submit.map(|submit| Queued { command: String::new(), submit, created: 1990 });
-        let (submitted_at, start_at, end_at) = (1990.0, None, None);
+        let submitted_at = 1990.0;
+        let start_at = None;
+        let end_at = None;
         SkyJob {
             id,
             name,

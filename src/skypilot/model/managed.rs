@@ -51,7 +51,8 @@ impl Query {
         let holds = |text: Option<&str>, part: &Option<String>| {
             part.as_ref().is_none_or(|part| text.is_some_and(|text| text.to_lowercase().contains(&part.to_lowercase())))
         };
-        let (at, (after, before)) = (job.submitted_at.as_micros(), self.submitted);
+        let at = job.submitted_at.as_micros();
+        let (after, before) = self.submitted;
         !(self.matches_nothing || (self.skip_finished && job.state.is_final()))
             && self.ids.as_ref().is_none_or(|ids| ids.contains(&(job.id.0 as i64)))
             && holds(job.name.as_deref(), &self.name_part)
@@ -77,7 +78,9 @@ impl Table {
         if !query.accepts(&managed.job) {
             return;
         }
-        managed.tasks.iter().for_each(|task| *self.status_counts.entry(status(task)).or_default() += 1);
+        for task in &managed.tasks {
+            *self.status_counts.entry(status(task)).or_default() += 1;
+        }
         let is_wanted =
             |task: &Job| query.statuses.as_ref().is_none_or(|all| all.iter().any(|one| one == status(task)));
         managed.tasks.retain(is_wanted);

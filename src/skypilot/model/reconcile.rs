@@ -45,7 +45,8 @@ pub fn decide(cases: &[Case], times: Times, thorough: bool) -> Vec<(i64, Action)
     // One driver at a time waits for Ray, which alone counts CPUs and GPUs.
     let head = cases.iter().find(|case| case.job.status == Status::Pending).map(|case| case.job.id);
     let action = |Case { job, keeper, driver_lives }: &Case| {
-        let (is_launched, cancelled) = (job.pid > 0, job.status == Status::Cancelled);
+        let is_launched = job.pid > 0;
+        let cancelled = job.status == Status::Cancelled;
         let may_start = !job.awaits_launch() || head == Some(job.id);
         Some(match keeper {
             Keeper::Held | Keeper::Waiting if job.status.is_final() && !is_launched => Action::CancelKeeper,

@@ -61,7 +61,9 @@ mod tests {
             let mut transcript = Transcript::new(false, returns_become_newlines);
             log.chunks(size).map(|piece| transcript.push(piece)).collect::<String>() + &transcript.finish()
         };
-        (1..log.len()).for_each(|size| assert_eq!(in_pieces(size), in_pieces(log.len()), "{size} at a time"));
+        for size in (1..log.len()) {
+            assert_eq!(in_pieces(size), in_pieces(log.len()), "{size} at a time");
+        }
         in_pieces(log.len())
     }
 

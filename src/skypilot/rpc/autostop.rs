@@ -35,7 +35,9 @@ fn config(request: &wire::SetAutostopRequest) -> Result<AutostopConfig> {
         Ok(AutostopWaitFor::None) => WaitFor::Nothing,
         Err(_) => return Err(Error::invalid(format_args!("{} is not a value of wait_for", request.wait_for))),
     };
-    let (idle_minutes, backend, down) = (request.idle_minutes.into(), request.backend.clone(), request.down);
+    let idle_minutes = request.idle_minutes.into();
+    let backend = request.backend.clone();
+    let down = request.down;
     Ok(AutostopConfig { idle_minutes, boot: boot_time()? as f64, backend, wait_for, down })
 }
 

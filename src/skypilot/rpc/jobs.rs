@@ -26,8 +26,8 @@ impl JobsService for Skylet {
 
     async fn add_job(&self, request: Request<AddJobRequest>) -> Answer<AddJobResponse> {
         let AddJobRequest { job_name, username, run_timestamp, resources_str, metadata } = request.into_inner();
-        let (name, metadata) =
-            (job_name.unwrap_or("-".into()), if metadata.is_empty() { "{}".into() } else { metadata });
+        let name = job_name.unwrap_or("-".into());
+        let metadata = if metadata.is_empty() { "{}".into() } else { metadata };
         let new = NewJob { name, user: username, run_timestamp, resources: resources_str, metadata };
         let added = self.blocking(move |skylet| skylet.jobs.add(&new)).await;
         answer(added.map(|(job_id, log_dir)| AddJobResponse { job_id, log_dir }))
@@ -127,15 +127,16 @@ impl Skylet {
         }
         // A client that is unsure of an answer calls again, and the files may be in use by then.
         let Some(row) = self.jobs.lock(request.job_id)?.filter(|row| row.job.may_be_queued()) else { return Ok(()) };
-        let (script, log) =
-            (self.node.expand(&request.script_path), self.node.expand(&request.remote_log_dir).join("run.log"));
+        let script = self.node.expand(&request.script_path);
+        let log = self.node.expand(&request.remote_log_dir).join("run.log");
         let touch = |log: &Path| File::options().append(true).create(true).open(log).map(drop);
         create(&log, touch)?;
         if let Some(program) = &request.codegen {
             let executable = fs::Permissions::from_mode(0o755);
             create(&script, |path| fs::write(path, program).and_then(|()| fs::set_permissions(path, executable)))?;
         }
-        let (enters_workdir, python) = (self.node.runtime.enters_workdir, self.node.python_words());
+        let enters_workdir = self.node.runtime.enters_workdir;
+        let python = self.node.python_words();
         row.queue(&driver_command(
             row.job.id,
             enters_workdir,

@@ -48,7 +48,8 @@ impl ManagedJobsService for Skylet {
     }
 
     async fn stream_logs(&self, request: Request<StreamLogsRequest>) -> Answer<Self::StreamLogsStream> {
-        let (skylet, message) = (self.clone(), |log_line, exit_code| StreamLogsResponse { log_line, exit_code });
+        let skylet = self.clone();
+        let message = |log_line, exit_code| StreamLogsResponse { log_line, exit_code };
         answer(Ok(Out::stream(message, |out| async move { skylet.send_log(request.into_inner(), out).await })))
     }
 }
@@ -70,7 +71,8 @@ impl Skylet {
     }
 
     async fn table(&self, query: Query) -> Result<GetJobTableResponse> {
-        let (mut table, mut listing) = (Table::default(), Some(Listing::of(Filter::All)));
+        let mut table = Table::default();
+        let mut listing = Some(Listing::of(Filter::All));
         while let Some(asked) = listing {
             let page = self.agent.list(asked.clone()).await?;
             for job in page.jobs.into_iter().filter(is_managed) {
@@ -195,8 +197,10 @@ fn query(request: GetJobTableRequest) -> Query {
 }
 
 fn row(job: &Job, task: &Job) -> ManagedJobInfo {
-    let (name, resources) = (job.name.clone().unwrap_or_else(|| "-".into()), format!("1x[{}]", task.resources));
-    let (start_at, end_at) = (task.started_at.map(seconds), task.ended_at.map(seconds));
+    let name = job.name.clone().unwrap_or_else(|| "-".into());
+    let resources = format!("1x[{}]", task.resources);
+    let start_at = task.started_at.map(seconds);
+    let end_at = task.ended_at.map(seconds);
     let schedule_state = match job.state {
         JobState::Pending if job.attempts.is_empty() => ManagedJobScheduleState::Waiting,
         JobState::Pending => ManagedJobScheduleState::AliveBackoff,

@@ -13,7 +13,8 @@ const LOOKS: usize = 3;
 
 /// The connection, if it is from the agent's own user or from root.
 pub async fn admit(caller: TcpStream) -> Option<TcpStream> {
-    let (theirs, ours) = (caller.peer_addr().ok()?, caller.local_addr().ok()?);
+    let theirs = caller.peer_addr().ok()?;
+    let ours = caller.local_addr().ok()?;
     let owner = spawn_blocking(move || (0..LOOKS).find_map(|_| owner(theirs, ours))).await.ok()??;
     if !home::may_connect(owner) {
         tracing::warn!(uid = owner, "refused a connection from another user");

@@ -106,7 +106,9 @@ impl Skylet {
 
     /// Returns what the client prints. A failed service needs no purge: it cannot have leaked anything.
     async fn terminate(&self, request: wire::TerminateServicesRequest) -> Result<String> {
-        let (noun, mut lines, mut ended) = (if request.pool { "Pool" } else { "Service" }, Vec::new(), Vec::new());
+        let noun = if request.pool { "Pool" } else { "Service" };
+        let mut lines = Vec::new();
+        let mut ended = Vec::new();
         for ServiceStatus { name, .. } in self.matching(request.service_names, request.pool).await? {
             match self.agent.order_down(&name, None, false).await {
                 Ok(()) => ended.push(format!("'{name}'")),
@@ -127,14 +129,13 @@ impl Skylet {
         &self,
         wire::UpdateServiceRequest { service_name: name, version, mode, .. }: wire::UpdateServiceRequest,
     ) -> Result<()> {
-        let (mode, number) = (mode.parse()?, u32::try_from(version).unwrap_or(0));
+        let mode = mode.parse()?;
+        let number = u32::try_from(version).unwrap_or(0);
         if self.agent.service(&name).await?.version == number {
             return Ok(());
         }
-        let (path, home) = (
-            self.node.fixed(&format!("serve/{}/task_v{version}.yaml", name.replace('-', "_"))),
-            self.node.home.clone(),
-        );
+        let path = self.node.fixed(&format!("serve/{}/task_v{version}.yaml", name.replace('-', "_")));
+        let home = self.node.home.clone();
         let options =
             TaskFileOptions { base_dir: home.clone(), home_dir: Some(home.clone()), ..TaskFileOptions::default() };
         let file = self.blocking(move |_| TaskFile::read(&path, &options)).await?;
@@ -163,7 +164,8 @@ fn epoch(time: Timestamp) -> Value {
 
 /// Clients unpickle each value.
 fn record(status: &ServiceStatus, jobs_in_lists: bool) -> HashMap<String, String> {
-    let (scaling, is_pool) = (&status.scaling, status.kind == ServiceKind::Pool);
+    let scaling = &status.scaling;
+    let is_pool = status.kind == ServiceKind::Pool;
     let state = match status.state {
         ServiceState::Starting => "REPLICA_INIT",
         ServiceState::Ready => "READY",

@@ -98,7 +98,8 @@ async fn send(skylet: &Skylet, request: TailLogsRequest, out: &Out<TailLogsRespo
                 .await
                 .map(|()| None);
         };
-        let (path, status) = (skylet.node.expand(&job.log_dir).join("run.log"), job.status);
+        let path = skylet.node.expand(&job.log_dir).join("run.log");
+        let status = job.status;
         tries += 1;
         let problem = match path.exists() {
             true if status != Status::Init => break (job, path),
@@ -137,7 +138,8 @@ async fn open(
         spawn_blocking(move || Extent::find(&searched, tail)).await?.doing("read the log")?;
     // A driver that crashed before the mark has only its traceback to show.
     let has_begun = mark.map_or(job.status == Status::FailedDriver, |mark| mark < start);
-    let (mut board, id) = (skylet.bridge.board.clone(), job.id);
+    let mut board = skylet.bridge.board.clone();
+    let id = job.id;
     let over = async move {
         board.wait_for(|board| !board.unfinished.contains(&id)).await.map(drop).map_err(|_| Error::stopped())?;
         let _ = timeout(LAST_LINES_PATIENCE, board.wait_for(|board| !board.kept.contains(&id))).await;
@@ -145,7 +147,8 @@ async fn open(
     };
     let log = skylet.agent.stream(LogQuery { offset: start, ..LogQuery::default() }, |mut reader| async move {
         reader.send_file(path.clone(), Some(end)).await?;
-        (reader.base, reader.position) = (0, size);
+        reader.base = 0;
+        reader.position = size;
         if follows { reader.follow_file(path, over).await } else { Ok(()) }
     });
     Ok((log, Transcript::new(has_begun, !follows && tail.is_none())))
@@ -162,7 +165,8 @@ struct Extent {
 impl Extent {
     /// `tail` is how many lines are wanted, and how many to leave out after them.
     fn find(path: &Path, tail: Option<(u64, i32)>) -> std::io::Result<Self> {
-        let (file, mut head) = (std::fs::File::open(path)?, Vec::new());
+        let file = std::fs::File::open(path)?;
+        let mut head = Vec::new();
         let size = file.metadata()?.len();
         file.take(MARK_WITHIN).read_to_end(&mut head)?;
         let mark = memchr::memmem::find(&head, START_MARK).map(|offset| offset as u64);

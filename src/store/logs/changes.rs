@@ -45,14 +45,23 @@ impl Changes {
 
     fn start(&self) -> Option<Watches> {
         let mut events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024])).ok()?;
-        let (watches, changes) = (events.watches(), self.clone());
+        let watches = events.watches();
+        let changes = self.clone();
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
                 let shared = changes.lock();
                 match event.mask.contains(inotify::EventMask::Q_OVERFLOW) {
                     // Events were dropped, so any file may have grown.
-                    true => shared.files.values().for_each(|file| file.send_replace(())),
-                    false => shared.files.get(&event.wd).into_iter().for_each(|file| file.send_replace(())),
+                    true => {
+                        for file in shared.files.values() {
+                            file.send_replace(());
+                        }
+                    }
+                    false => {
+                        if let Some(file) = shared.files.get(&event.wd) {
+                            file.send_replace(());
+                        }
+                    }
                 }
             }
         });

@@ -93,7 +93,9 @@ pub fn find_tail(path: &Path, start: u64, end: u64, mut lines: u64, ends: LineEn
         return Ok(Err(lines));
     }
     // A final newline ends the last line, and begins no other.
-    let (file, mut block, mut position) = (File::open(path)?, vec![0; 64 * 1024], end - 1);
+    let file = File::open(path)?;
+    let mut block = vec![0; 64 * 1024];
+    let mut position = end - 1;
     let start = start.max(trim::kept_from(&file));
     while position > start {
         let length = (position - start).min(block.len() as u64 - 1) as usize;

@@ -13,7 +13,9 @@ use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 
 pub use self::changes::Changes;
-pub use self::file::{LineEnds, LogFile, PIECE, find_tail};
+#[cfg(feature = "cli")]
+pub use self::file::PIECE;
+pub use self::file::{LineEnds, LogFile, find_tail};
 use crate::model::error::{Error, Result};
 use crate::model::job::Job;
 
@@ -113,7 +115,8 @@ impl Reader {
 
     /// Sends the file as it grows, until `over` says that nothing can write to it any more.
     pub async fn follow_file<T>(&mut self, path: PathBuf, over: impl Future<Output = Result<T>>) -> Result<T> {
-        let (mut file, mut over) = (LogFile::at(path), pin!(over));
+        let mut file = LogFile::at(path);
+        let mut over = pin!(over);
         // Subscribing before reading leaves no gap in which a write could be missed.
         let mut subscription = self.changes.subscribe(file.path());
         let ended = loop {

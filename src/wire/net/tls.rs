@@ -29,7 +29,8 @@ impl Acceptor {
         let action = format!("use the key in {}", key.display());
         let builder = ServerConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions().doing("set up TLS")?.with_no_client_auth();
-        let (chain, key) = (certificates(certificate)?, PrivateKeyDer::from_pem_file(key).doing(&action)?);
+        let chain = certificates(certificate)?;
+        let key = PrivateKeyDer::from_pem_file(key).doing(&action)?;
         let mut config = builder.with_single_cert(chain, key).doing(&action)?;
         config.alpn_protocols = vec![protocol.into()];
         Ok(Self(Arc::new(config).into()))

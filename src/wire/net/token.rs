@@ -27,7 +27,8 @@ impl Token {
         let action = format!("use the token in {}", path.display());
         match std::fs::read_to_string(path) {
             Err(missing) if missing.kind() == ErrorKind::NotFound => {
-                let (token, fresh) = (Self::random()?, path.with_extension("new"));
+                let token = Self::random()?;
+                let fresh = path.with_extension("new");
                 let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&fresh);
                 let written = file.and_then(|mut file| writeln!(file, "{}", token.0).and_then(|()| file.sync_data()));
                 written.and_then(|()| std::fs::rename(fresh, path)).doing(action).map(|()| token)

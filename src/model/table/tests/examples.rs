@@ -19,7 +19,8 @@ fn a_job_that_survives_kill_keeps_its_gpu() {
 
 #[test]
 fn the_wall_clock_does_not_move_a_backoff() {
-    let (mut world, hour) = (World::new(1, ""), Duration::from_secs(3600));
+    let mut world = World::new(1, "");
+    let hour = Duration::from_secs(3600);
     let noon = Timestamp::default().plus(12 * hour);
     world.now.wall = noon;
     let id = world.submit(job().retries(2));
@@ -90,7 +91,9 @@ fn passing_is_bounded() {
     let lowly = world.submit(on_gpus("0.5").priority(-1));
     assert_eq!(world.state(lowly), Pending);
     let sweep = world.submit(on_gpus("1").array("0-99".parse().unwrap()));
-    (0..PASSES).for_each(|index| world.exit(sweep.member(index), 0));
+    for index in (0..PASSES) {
+        world.exit(sweep.member(index), 0);
+    }
     assert_eq!(world.running(), "1");
     assert!(world.reason(sweep.member(PASSES)).contains("kept for job 2"));
     world.exit(holder, 0);
@@ -107,7 +110,9 @@ fn an_array_keeps_to_its_cap() {
     world.launch(id.member(2));
     world.restart();
     assert_eq!(world.running(), "1.0 1.2");
-    [0, 2, 3].into_iter().for_each(|index| world.exit(id.member(index), 0));
+    for index in [0, 2, 3].into_iter() {
+        world.exit(id.member(index), 0);
+    }
     let whole = world.job(id);
     assert_eq!((whole.state, whole.exit_code, whole.members.unwrap().succeeded), (Failed, Some(3), 3));
 }

@@ -72,7 +72,8 @@ impl World {
     fn launch(&mut self, target: impl Into<JobRef>) {
         let flight = self.flights.get_mut(&target.into()).unwrap();
         if !std::mem::replace(&mut flight.launched, true) {
-            let (attempt, process) = (flight.attempt, ProcessId { pid: 1, start_ticks: 0 });
+            let attempt = flight.attempt;
+            let process = ProcessId { pid: 1, start_ticks: 0 };
             assert!(self.launches.insert((attempt.job, attempt.number)), "{attempt:?} ran twice");
             self.table.assign(attempt, WorkerId { name: WorkerName(0), boot: String::new(), process, cgroup: None });
             self.advance();
@@ -159,7 +160,8 @@ impl World {
     }
 
     fn start(&mut self, attempt: AttemptId) {
-        let (target, spec) = (attempt.job, &self.specs[attempt.job.id.0 as usize - 1]);
+        let target = attempt.job;
+        let spec = &self.specs[attempt.job.id.0 as usize - 1];
         assert!(!self.table.paused && !self.state(target.id).is_final());
         assert!(spec.after.iter().all(|&on| self.state(on) == JobState::Succeeded), "{target} started early");
         assert!(spec.after_any.iter().all(|&on| self.state(on).is_final()), "{target} started early");
@@ -186,7 +188,9 @@ impl World {
             assert!(shares.sum::<u64>() <= 1000, "GPU {} was given twice", gpu.id);
         }
         let mut ledger = Ledger::new(self.capacity.clone());
-        grants().for_each(|grant| ledger.hold(grant));
+        for grant in grants() {
+            ledger.hold(grant);
+        }
         assert_eq!((&self.table.ledger, self.table.running()), (&ledger, self.flights.len()));
 
         for id in self.table.unfinished() {
