@@ -115,10 +115,10 @@ pub mod internal {
     pub mod serve {
         pub use crate::serve::*;
     }
-    pub use crate::agent::Life;
+    pub use crate::agent::Lifecycle;
     pub use crate::client::connection::{Connection, origin};
-    pub use crate::process::protocol;
     pub use crate::process::record::Record;
+    pub use crate::process::{clock, protocol};
     pub use crate::ray::Ray;
     pub use crate::ray::gang::RayLink;
     pub use crate::runtime::assembly;

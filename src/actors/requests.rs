@@ -1,7 +1,7 @@
 //! Named requests: owns their table, and one reaper for each that is unfinished.
 //!
 //! It receives `RequestOrder`s from the facade and from actors with slow work of their own, and
-//! `Report`s from reapers. Nothing here is stored: a request ends with its agent.
+//! `TaskNews`s from reapers. Nothing here is stored: a request ends with its agent.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
@@ -12,14 +12,14 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tracing::{debug, debug_span};
 
-use super::reaper::{Fact, Order, Reapers, Report, WorkerSource};
+use super::reaper::{Order, Reapers, TaskEvent, TaskNews, WorkerSource};
 use super::{Reply, ask};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{RequestId, TaskId};
 use crate::model::lanes::{Lane, PoolSize};
 use crate::model::operation::OperationName;
 use crate::model::plan::Cancel;
-use crate::model::request::{Request, RequestFailure, RequestState, Standing, result_of};
+use crate::model::request::{Request, RequestFailure, RequestResult, RequestState, result_of};
 use crate::model::task::{Call, End, Outcome, Task, Work};
 use crate::process::clock::Clock;
 use crate::store::home::Home;
@@ -65,7 +65,7 @@ impl NewRequest {
     }
 }
 
-pub type EndOfRequest = oneshot::Receiver<Result<Standing>>;
+pub type EndOfRequest = oneshot::Receiver<Result<RequestResult>>;
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
@@ -77,15 +77,15 @@ pub enum RequestOrder {
     /// Answered once the request is over.
     Cancel {
         id: RequestId,
-        reply: Reply<Standing>,
+        reply: Reply<RequestResult>,
     },
     Get {
         id: RequestId,
-        reply: Reply<Standing>,
+        reply: Reply<RequestResult>,
     },
     Wait {
         id: RequestId,
-        reply: Reply<Standing>,
+        reply: Reply<RequestResult>,
     },
     List {
         reply: Reply<Vec<Request>>,
@@ -101,7 +101,7 @@ struct Live {
     task: Option<Box<Task>>,
     reaper: Recipient<Order>,
     is_cancelled: bool,
-    waiters: Vec<Reply<Standing>>,
+    waiters: Vec<Reply<RequestResult>>,
 }
 
 pub struct Requests {
@@ -111,7 +111,7 @@ pub struct Requests {
     /// How many more unfinished requests each lane takes.
     room: HashMap<Lane, usize>,
     live: BTreeMap<RequestId, Live>,
-    finished: VecDeque<Standing>,
+    finished: VecDeque<RequestResult>,
     finished_bytes: usize,
     is_draining: bool,
     drained: Vec<Reply<()>>,
@@ -150,13 +150,13 @@ impl Requests {
         Ok((id, ending))
     }
 
-    fn get(&self, id: RequestId) -> Result<Standing> {
-        let live = self.live.get(&id).map(|live| Standing { request: live.request.clone(), value: None });
+    fn get(&self, id: RequestId) -> Result<RequestResult> {
+        let live = self.live.get(&id).map(|live| RequestResult { request: live.request.clone(), value: None });
         live.or_else(|| self.finished.iter().rfind(|old| old.request.id == id).cloned())
             .ok_or(Error::UnknownRequest { request: id })
     }
 
-    fn wait(&mut self, id: RequestId, reply: Reply<Standing>) {
+    fn wait(&mut self, id: RequestId, reply: Reply<RequestResult>) {
         match self.live.get_mut(&id) {
             Some(live) => {
                 live.waiters.retain(|waiter| !waiter.is_closed());
@@ -182,7 +182,7 @@ impl Requests {
             Err(_) => RequestState::Failed,
         };
         request.failure = result.as_ref().err().cloned();
-        let standing = Standing { request, value: result.ok() };
+        let standing = RequestResult { request, value: result.ok() };
         for waiter in waiters {
             let _ = waiter.send(Ok(standing.clone()));
         }
@@ -191,8 +191,8 @@ impl Requests {
     }
 
     /// The oldest are forgotten in batches, so that deleting their logs is rare.
-    fn remember(&mut self, standing: Standing) {
-        let size = |standing: &Standing| standing.value.as_ref().map_or(0, String::len);
+    fn remember(&mut self, standing: RequestResult) {
+        let size = |standing: &RequestResult| standing.value.as_ref().map_or(0, String::len);
         self.finished_bytes += size(&standing);
         self.finished.push_back(standing);
         if self.finished.len() > KEPT + KEPT / 10 || self.finished_bytes > KEPT_BYTES {
@@ -261,25 +261,25 @@ impl Handler<RequestOrder> for Requests {
     }
 }
 
-impl Handler<Report> for Requests {
+impl Handler<TaskNews> for Requests {
     type Result = ();
 
-    fn handle(&mut self, Report { task, fact }: Report, _: &mut Context<Self>) {
+    fn handle(&mut self, TaskNews { task, event }: TaskNews, _: &mut Context<Self>) {
         let TaskId::Request(id) = task else { return };
         let Some(live) = self.live.get_mut(&id) else { return };
-        match fact {
-            Fact::WorkerLeased(_) if live.is_cancelled => {}
-            Fact::WorkerLeased(_) => {
+        match event {
+            TaskEvent::WorkerLeased(_) if live.is_cancelled => {}
+            TaskEvent::WorkerLeased(_) => {
                 live.request.state = RequestState::Running;
                 live.request.started_at = Some((self.clock)().wall);
                 if let Some(task) = live.task.take() {
                     live.reaper.do_send(Order::Launch(task));
                 }
             }
-            Fact::Began(progress) => live.request.pid = Some(progress.pid),
-            Fact::Stalled(survivors) => tracing::warn!(request = %id, ?survivors, "KILL has not emptied the tree"),
-            Fact::Reported(_) => {}
-            Fact::Finished(outcome) => self.finish(id, outcome),
+            TaskEvent::Began(progress) => live.request.pid = Some(progress.pid),
+            TaskEvent::Stalled(survivors) => tracing::warn!(request = %id, ?survivors, "KILL has not emptied the tree"),
+            TaskEvent::Reported(_) => {}
+            TaskEvent::Finished(outcome) => self.finish(id, outcome),
         }
     }
 }

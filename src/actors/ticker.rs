@@ -17,14 +17,14 @@ use crate::process::clock;
 use crate::process::handlers::panic_message;
 
 /// One run of an event. It may block.
-pub type Action = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
+pub type EventBody = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 
 pub struct Periodic {
     pub name: String,
     pub interval: Duration,
     /// Runs once, when the ticker starts.
-    pub start: Option<Action>,
-    pub run: Action,
+    pub start: Option<EventBody>,
+    pub run: EventBody,
 }
 
 pub struct Ticker {
@@ -63,7 +63,7 @@ impl Ticker {
         });
     }
 
-    fn run(&mut self, event: usize, action: Action, due: Duration, ctx: &mut Context<Self>) {
+    fn run(&mut self, event: usize, action: EventBody, due: Duration, ctx: &mut Context<Self>) {
         self.events[event].1.running = true;
         let (done, result) = oneshot::channel();
         let run = move || {

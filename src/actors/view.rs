@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use dashmap::DashMap;
 
 use super::metrics::Metrics;
-use crate::model::explain::{Pressure, with_reason};
+use crate::model::explain::{QueueState, with_reason};
 use crate::model::ids::{JobRef, WorkerName};
 use crate::model::job::Job;
 use crate::model::plan::Row;
@@ -14,7 +14,7 @@ use crate::model::plan::Row;
 #[derive(Debug, Default)]
 pub struct View {
     rows: DashMap<JobRef, Arc<Row>>,
-    pressure: RwLock<Arc<Pressure>>,
+    queue_state: RwLock<Arc<QueueState>>,
     pub(crate) metrics: Metrics,
 }
 
@@ -39,8 +39,8 @@ impl View {
             .any(|row| row.run.as_ref().and_then(|run| run.worker.as_ref()).is_some_and(|id| id.name == name))
     }
 
-    fn with_pressure<T>(&self, read: impl FnOnce(&Pressure) -> T) -> T {
-        read(&self.pressure.read().unwrap_or_else(PoisonError::into_inner))
+    fn with_queue_state<T>(&self, read: impl FnOnce(&QueueState) -> T) -> T {
+        read(&self.queue_state.read().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub(super) fn row(&self, job: JobRef) -> Option<Arc<Row>> {
@@ -55,14 +55,14 @@ impl View {
         self.rows.remove(&job);
     }
 
-    pub(super) fn set_pressure(&self, pressure: Arc<Pressure>) {
-        *self.pressure.write().unwrap_or_else(PoisonError::into_inner) = pressure;
+    pub(super) fn set_queue_state(&self, queue_state: Arc<QueueState>) {
+        *self.queue_state.write().unwrap_or_else(PoisonError::into_inner) = queue_state;
     }
 
     fn explained(&self, job: Job) -> Job {
         let find = |member| self.row(member).map(|row| row.job.clone());
         match job.is_waiting().then(|| self.row(job.id.into())).flatten() {
-            Some(whole) => self.with_pressure(|pressure| with_reason(job, &whole, pressure, find)),
+            Some(whole) => self.with_queue_state(|queue_state| with_reason(job, &whole, queue_state, find)),
             None => job,
         }
     }

@@ -15,11 +15,11 @@ use crate::model::operation::{Channel, Operation};
 use crate::store::logs::Changes;
 
 impl Agent {
-    /// Runs a controller on the edge thread until the agent stops. If it ends first, by error or by
+    /// Runs a controller on the API thread until the agent stops. If it ends first, by error or by
     /// panic, the agent stops: what it controls must not be left half alive.
     pub(crate) fn spawn_controller(&self, controller: impl Future<Output = ()> + Send + 'static) {
-        let stop = self.parts.life.shutdown_asked.clone().drop_guard();
-        self.parts.life.edge.spawn(async move {
+        let stop = self.parts.lifecycle.shutdown_asked.clone().drop_guard();
+        self.parts.lifecycle.api_runtime.spawn(async move {
             let _stop = stop;
             controller.await;
         });

@@ -33,7 +33,7 @@ impl Agent {
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
         let worker = self.job(job).await?.worker_pid;
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
-        Ok(self.parts.life.edge.spawn_blocking(describe).await?)
+        Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
     }
 
     pub(crate) async fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {

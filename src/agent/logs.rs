@@ -18,7 +18,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobRef, RequestId};
 use crate::model::job::{Job, JobKind};
 use crate::model::text::counted;
-use crate::store::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, Reader, find_tail};
+use crate::store::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, LogSender, find_tail};
 
 impl Agent {
     /// A job's log: the bytes that it wrote to stdout and stderr, unchanged.
@@ -42,18 +42,18 @@ impl Agent {
         })
     }
 
-    /// A log that `send` puts together, on the edge thread.
+    /// A log that `send` puts together, on the API thread.
     pub(crate) fn stream<F: Future<Output = Result<()>> + Send + 'static>(
         &self,
         query: LogQuery,
-        send: impl FnOnce(Reader) -> F,
+        send: impl FnOnce(LogSender) -> F,
     ) -> Log {
         let (out, parts) = mpsc::channel(1);
         let (done, result) = oneshot::channel();
         let sending =
-            send(Reader { out: out.clone(), changes: self.parts.changes.clone(), base: 0, position: query.offset });
+            send(LogSender { out: out.clone(), changes: self.parts.changes.clone(), base: 0, position: query.offset });
         let place = std::sync::Arc::clone(&self.parts.followers).try_acquire_owned();
-        self.parts.life.edge.spawn(async move {
+        self.parts.lifecycle.api_runtime.spawn(async move {
             let Ok(_place) = place else {
                 let problem =
                     "too many logs are being read at once; stop following some, or raise max_followers".into();
@@ -70,7 +70,7 @@ impl Agent {
         Log::new(ReceiverStream::new(parts).chain(failure))
     }
 
-    async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: Reader) -> Result<()> {
+    async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: LogSender) -> Result<()> {
         let job = self.job(target).await?;
         let path = self.parts.home.job_log(target);
         if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(path.try_exists(), Ok(false)) {
@@ -158,7 +158,7 @@ fn attempt_range(job: &Job, attempt: u32, follow: bool) -> Result<(u64, u64)> {
 
 /// Moves the reader to the last `lines` lines of these files, or of `range` within the only one.
 async fn seek_tail(
-    reader: &mut Reader,
+    reader: &mut LogSender,
     paths: Vec<PathBuf>,
     lines: Option<u64>,
     range: Option<(u64, u64)>,

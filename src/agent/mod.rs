@@ -64,14 +64,14 @@ pub(crate) struct Parts {
     pub identity: Info,
     pub changes: Changes,
     pub followers: Arc<Semaphore>,
-    pub life: Life,
+    pub lifecycle: Lifecycle,
 }
 
 /// The stages of an agent's end, in order.
 #[derive(Clone)]
-pub struct Life {
+pub struct Lifecycle {
     /// Where logs are read and the API is served, apart from the actors.
-    pub edge: tokio::runtime::Handle,
+    pub api_runtime: tokio::runtime::Handle,
     pub shutdown_asked: CancellationToken,
     pub actors_stopped: CancellationToken,
     /// Set once the state directory is free.
@@ -119,14 +119,14 @@ impl Agent {
 
     /// Waits until the agent has stopped. It is an error if a panic stopped it.
     pub async fn stopped(&self) -> Result<()> {
-        let mut ended = self.parts.life.ended.clone();
+        let mut ended = self.parts.lifecycle.ended.clone();
         let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or_else(|| Err(Error::stopped()))
     }
 
     /// Tells the agent to stop, and returns at once.
     pub fn begin_shutdown(&self) {
-        self.parts.life.shutdown_asked.cancel();
+        self.parts.lifecycle.shutdown_asked.cancel();
     }
 
     /// A handle whose operations have this origin.
@@ -147,11 +147,11 @@ impl Agent {
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        self.parts.life.shutdown_asked.is_cancelled()
+        self.parts.lifecycle.shutdown_asked.is_cancelled()
     }
 
     pub(crate) async fn actors_stopped(&self) {
-        self.parts.life.actors_stopped.cancelled().await;
+        self.parts.lifecycle.actors_stopped.cancelled().await;
     }
 }
 

@@ -9,7 +9,7 @@ use crate::actors::facade::{CallHandler, CancelRequest};
 use crate::actors::requests::RequestOrder;
 use crate::model::error::{Error, Result};
 use crate::model::ids::RequestId;
-use crate::model::request::{Request, Standing};
+use crate::model::request::{Request, RequestResult};
 
 impl Agent {
     /// Calls one of the [`Handlers`](crate::Handlers) in a worker process. It fails at once with
@@ -34,7 +34,7 @@ impl Agent {
         self.perform(CancelRequest(id)).await
     }
 
-    pub(crate) fn request_ended(&self, id: RequestId) -> impl Future<Output = Result<Standing>> + use<> {
+    pub(crate) fn request_ended(&self, id: RequestId) -> impl Future<Output = Result<RequestResult>> + use<> {
         ask(&self.parts.requests, move |reply| RequestOrder::Wait { id, reply })
     }
 }

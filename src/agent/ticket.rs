@@ -11,18 +11,18 @@ use serde::de::DeserializeOwned;
 
 use crate::model::error::{Error, Result};
 use crate::model::ids::RequestId;
-use crate::model::request::Standing;
+use crate::model::request::RequestResult;
 
 /// Yields a request's value, or [`Error::Request`] with why there is none. It only observes:
 /// dropping it cancels nothing.
 pub struct Ticket<O> {
     id: RequestId,
-    ending: BoxFuture<'static, Result<Standing>>,
+    ending: BoxFuture<'static, Result<RequestResult>>,
     output: PhantomData<fn() -> O>,
 }
 
 impl<O> Ticket<O> {
-    pub(crate) fn new(id: RequestId, ending: impl Future<Output = Result<Standing>> + Send + 'static) -> Self {
+    pub(crate) fn new(id: RequestId, ending: impl Future<Output = Result<RequestResult>> + Send + 'static) -> Self {
         Self { id, ending: ending.boxed(), output: PhantomData }
     }
 
@@ -50,7 +50,7 @@ pub fn encode_input(input: &impl Serialize) -> Result<serde_json::Value> {
     serde_json::to_value(input).map_err(|error| Error::invalid(format_args!("the input cannot be encoded: {error}")))
 }
 
-fn decode_value<O: DeserializeOwned>(standing: Standing) -> Result<O> {
+fn decode_value<O: DeserializeOwned>(standing: RequestResult) -> Result<O> {
     let mismatch = |error| Error::invalid(format_args!("the handler's value is not of the type asked for: {error}"));
     serde_json::from_str(&standing.into_value()?).map_err(mismatch)
 }

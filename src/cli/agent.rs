@@ -1,7 +1,7 @@
 //! `headlet agent`.
 
 use super::daemon::{self, Daemon, Flags};
-use super::output::Outcome;
+use super::output::CommandResult;
 use crate::Settings;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::units::format_size;
@@ -19,7 +19,7 @@ pub struct Args {
     background: bool,
 }
 
-pub fn run(Args { flags, background }: Args) -> Outcome {
+pub fn run(Args { flags, background }: Args) -> CommandResult {
     let home = Home::from_env()?;
     let alone = SingleThreaded::check().doing("start the agent")?;
     match background {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::output::{self, Fields, Outcome};
+use super::output::{self, CommandResult, Fields};
 use super::session::Session;
 use crate::model::time::{brief, parse_duration};
 use crate::{AutostopChange, AutostopRule, AutostopStatus, Hook, WaitFor};
@@ -39,7 +39,7 @@ pub struct Args {
 pub async fn run(
     session: &Session,
     Args { idle, wait_for, down, stop_command, hook, off, preempted, json }: Args,
-) -> Outcome {
+) -> CommandResult {
     let rule = idle.map(|idle| AutostopRule { idle, wait_for: wait_for.unwrap_or_default(), down, stop_command });
     if let Some(change) = rule.map(AutostopChange::Set).or(off.then_some(AutostopChange::Off)) {
         let hooks = (!hook.is_empty()).then(|| hook.into_iter().map(Hook::new).collect::<Vec<_>>());

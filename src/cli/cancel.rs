@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::names::{JobName, resolve_all};
-use super::output::{Outcome, note, note_failure};
+use super::output::{CommandResult, note, note_failure};
 use super::session::Session;
 use crate::model::time::parse_duration;
 use crate::{Job, JobState};
@@ -25,7 +25,7 @@ pub struct Args {
     force: bool,
 }
 
-pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> CommandResult {
     let ids = resolve_all(session, &ids).await?;
     let grace = if force { Some(Duration::ZERO) } else { grace };
     let cancel = async |client: crate::Client| {

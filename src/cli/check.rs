@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::job_args::Variables;
-use super::output::{self, Fields, Outcome, note};
+use super::output::{self, CommandResult, Fields, note};
 use crate::model::admission;
 use crate::model::text::counted;
 use crate::model::time::brief;
@@ -30,7 +30,7 @@ struct Understood<'a> {
     service: Option<serde_json::Value>,
 }
 
-pub fn run(Args { file, variables, json }: Args) -> Outcome {
+pub fn run(Args { file, variables, json }: Args) -> CommandResult {
     let TaskFile { spec, service, notes } =
         TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
     admission::validate(&spec)?;

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use super::output::{Outcome, note};
+use super::output::{CommandResult, note};
 use crate::model::error::Doing;
 use crate::model::ids::{RequestId, TaskId};
 use crate::model::task::{End, Phase, Programs, Step, Survivor, Task, Work};
@@ -23,7 +23,7 @@ pub struct Args {
     argv: Vec<OsString>,
 }
 
-pub fn run(Args { grace, argv }: Args) -> Outcome {
+pub fn run(Args { grace, argv }: Args) -> CommandResult {
     let step = Step {
         phase: Phase::Run,
         argv: argv.into_iter().map(Into::into).collect(),

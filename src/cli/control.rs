@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::cancel;
 use super::names::JobName;
-use super::output::{Outcome, note};
+use super::output::{CommandResult, note};
 use super::session::Session;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::counted;
@@ -28,13 +28,13 @@ pub struct PriorityArgs {
     priority: i32,
 }
 
-pub async fn priority(session: &Session, PriorityArgs { id, priority }: PriorityArgs) -> Outcome {
+pub async fn priority(session: &Session, PriorityArgs { id, priority }: PriorityArgs) -> CommandResult {
     let id = id.resolve_whole(session).await?;
     session.call(async |client| client.set_priority(id, priority).await).await?;
     Ok(0)
 }
 
-pub async fn set_paused(session: &Session, paused: bool) -> Outcome {
+pub async fn set_paused(session: &Session, paused: bool) -> CommandResult {
     session.call(async |client| client.set_paused(paused).await).await?;
     Ok(0)
 }
@@ -50,7 +50,7 @@ pub struct PruneArgs {
     snapshots: bool,
 }
 
-pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: PruneArgs) -> Outcome {
+pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: PruneArgs) -> CommandResult {
     let pruned = session.call(async |client| client.prune(Prune { older_than, snapshots }).await).await?;
     note(format_args!("removed {} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot")));
     if pruned.snapshots_kept > 0 {
@@ -72,7 +72,7 @@ pub struct ShutdownArgs {
     interrupt: bool,
 }
 
-pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: ShutdownArgs) -> Outcome {
+pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: ShutdownArgs) -> CommandResult {
     if interrupt {
         interrupt_jobs(session).await?;
         return Ok(0);

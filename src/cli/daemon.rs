@@ -12,7 +12,7 @@ use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use super::output::{self, Outcome, note};
+use super::output::{self, CommandResult, note};
 use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
@@ -133,7 +133,7 @@ pub fn take_umask() -> u32 {
 }
 
 /// As a container's first process, it runs in a child, so that orphans are reaped.
-pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) -> Outcome {
+pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) -> CommandResult {
     take_umask();
     if std::process::id() == 1 {
         let agent = || serve().map_err(note).map_or(1, |()| 0);
@@ -155,7 +155,7 @@ pub fn notify_ready() {
 }
 
 /// Detaches, and says on stdout that it is ready, when `serve` calls its argument, or why it is not.
-pub fn in_background(alone: SingleThreaded, serve: impl FnOnce(&dyn Fn()) -> Result<()>) -> Outcome {
+pub fn in_background(alone: SingleThreaded, serve: impl FnOnce(&dyn Fn()) -> Result<()>) -> CommandResult {
     let report = |result: Result<()>| {
         let _ = output::line(serde_json::to_string(&result).unwrap_or_default());
         // The command that started us reads to the end of this pipe.

@@ -6,7 +6,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::daemon::Flags;
-use super::output::{self, Fields, Outcome};
+use super::output::{self, CommandResult, Fields};
 use super::session::Session;
 use crate::fit::model::Cluster;
 use crate::model::ids::WorkerName;
@@ -32,7 +32,7 @@ pub struct Args {
 type Finding = (String, Option<&'static str>);
 
 /// With no agent running, it speaks of the one that a command would start.
-pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     let mut settings = Flags::remembered(&session.home).settings()?;
     let info = session.info_if_running().await?;
     let has_cgroups = info.as_ref().map_or_else(

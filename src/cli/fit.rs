@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::daemon::Flags;
 use super::job_args::Reservation;
-use super::output::{self, Outcome};
+use super::output::{self, CommandResult};
 use super::session::Session;
-use super::table::Table;
+use super::table::TextTable;
 use crate::fit::kubernetes::{Autoscaler, Kubernetes};
 use crate::fit::model::{Cluster, Fit, Verdict, parse_shape};
 use crate::model::error::{Doing, Error, Result};
@@ -49,7 +49,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, args: Args) -> Outcome {
+pub async fn run(session: &Session, args: Args) -> CommandResult {
     let spec = args.reservation.apply(match args.task.as_deref() {
         Some(file) if Path::new(file).exists() || file.ends_with(".yaml") || file.ends_with(".yml") => {
             TaskFile::read(file.as_ref(), &TaskFileOptions { check_only: true, ..TaskFileOptions::default() })?.spec
@@ -117,7 +117,7 @@ fn survey(
     })
 }
 
-fn show(fit: &Fit) -> Outcome {
+fn show(fit: &Fit) -> CommandResult {
     let words = |verdict| match verdict {
         Verdict::FitsNow => "fits now",
         Verdict::FitsAfterScaling => "fits once the autoscaler adds a node",
@@ -128,7 +128,7 @@ fn show(fit: &Fit) -> Outcome {
     if fit.places.is_empty() {
         return Ok(0);
     }
-    let mut table = Table::new(["NAME", "KIND", "FITS", "REASON"]);
+    let mut table = TextTable::new(["NAME", "KIND", "FITS", "REASON"]);
     for place in &fit.places {
         let fits = match place.verdict {
             Verdict::FitsNow | Verdict::FitsAfterScaling => "yes",

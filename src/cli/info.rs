@@ -1,7 +1,7 @@
 //! `headlet info`.
 
 use super::autostop;
-use super::output::{self, Fields, Outcome, when};
+use super::output::{self, CommandResult, Fields, when};
 use super::session::Session;
 use crate::model::text::counted;
 use crate::model::time::brief;
@@ -16,7 +16,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { json }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     let info = session.running().await?.info().await?;
     if json {
         return output::json(&info);

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 
 use super::names::JobName;
-use super::output::{self, Failure, Outcome, note};
+use super::output::{self, CommandResult, Failure, note};
 use super::session::Session;
 use super::terminal_log;
 use crate::model::units::format_size;
 use crate::ray::gang::RankFilter;
-use crate::store::logs::{Changes, Reader};
+use crate::store::logs::{Changes, LogSender};
 use crate::{Error, Job, JobRef, LogPart, LogQuery};
 
 /// A log that has come through the agent for this long, or this much, is read from its file
@@ -39,7 +39,7 @@ pub struct Args {
     rank: Option<u32>,
 }
 
-pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Args) -> CommandResult {
     let id = id.resolve(session).await?;
     let query = LogQuery { offset: 0, tail, attempt, follow };
     let Some(rank) = rank else { return print(session, id, query).await.map(|_| 0) };
@@ -76,7 +76,7 @@ pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Ar
     copy(session, id, query, |bytes| output::write(&filter.apply(bytes))).await.map(|_| 0)
 }
 
-enum Relayed {
+enum RelayEnd {
     ToTheEnd(Option<Box<Job>>),
     /// The rest is to be read from the file.
     InPart,
@@ -129,26 +129,26 @@ pub async fn copy_parts(
         while let Some(part) = log.next().await {
             let (offset, data) = match part? {
                 LogPart::Bytes { offset, data } => (offset, data),
-                LogPart::Ended(job) => return Ok(Relayed::ToTheEnd(Some(job))),
+                LogPart::Ended(job) => return Ok(RelayEnd::ToTheEnd(Some(job))),
             };
             query.offset = offset + data.len() as u64;
             query.tail = None;
             if let Err(failure) = out(offset, &data).await {
-                return Ok(Relayed::Refused(failure));
+                return Ok(RelayEnd::Refused(failure));
             }
             if query.follow && (data.len() >= LARGE_ENOUGH || began.elapsed() >= LONG_ENOUGH) && *can_watch {
-                return Ok(Relayed::InPart);
+                return Ok(RelayEnd::InPart);
             }
         }
-        if query.follow { Err(Error::stopped()) } else { Ok(Relayed::ToTheEnd(None)) }
+        if query.follow { Err(Error::stopped()) } else { Ok(RelayEnd::ToTheEnd(None)) }
     });
     match relayed.await? {
-        Relayed::ToTheEnd(ended) => return Ok(ended.map(|job| *job)),
-        Relayed::Refused(failure) => return Err(failure),
-        Relayed::InPart => {}
+        RelayEnd::ToTheEnd(ended) => return Ok(ended.map(|job| *job)),
+        RelayEnd::Refused(failure) => return Err(failure),
+        RelayEnd::InPart => {}
     }
     let (sender, mut parts) = mpsc::channel(1);
-    let mut reader = Reader { out: sender, changes: changes.clone(), base: 0, position: query.offset };
+    let mut reader = LogSender { out: sender, changes: changes.clone(), base: 0, position: query.offset };
     let file = path.clone();
     let ended = session.wait(async |client| client.wait(job).await);
     let reading = async move { Ok(Some(reader.follow_file(file, ended).await?)) };

@@ -3,7 +3,7 @@
 use clap::CommandFactory;
 
 use super::Cli;
-use super::output::{self, Outcome};
+use super::output::{self, CommandResult};
 use crate::model::error::Doing;
 
 #[derive(clap::Args)]
@@ -17,14 +17,14 @@ pub struct CompletionArgs {
 #[command(after_help = "Example:\n  headlet man | man -l -")]
 pub struct ManArgs {}
 
-pub fn completions(CompletionArgs { shell }: CompletionArgs) -> Outcome {
+pub fn completions(CompletionArgs { shell }: CompletionArgs) -> CommandResult {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "headlet", &mut script);
     output::write(&script).map(|()| 0)
 }
 
 /// One page: the program's, then a section for each command with its help.
-pub fn man(_: ManArgs) -> Outcome {
+pub fn man(_: ManArgs) -> CommandResult {
     let mut page = Vec::new();
     let mut command = Cli::command().disable_help_subcommand(true);
     command.build();

@@ -36,7 +36,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use self::output::{Failure, Outcome, note};
+use self::output::{CommandResult, Failure, note};
 use self::session::Session;
 use crate::model::error::Doing;
 
@@ -128,7 +128,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(command: Command) -> Outcome {
+fn dispatch(command: Command) -> CommandResult {
     match command {
         Command::Run(args) => as_client(async |session| run::run(session, args).await),
         Command::Submit(args) => as_client(async |session| submit::run(session, args).await),
@@ -163,7 +163,7 @@ fn dispatch(command: Command) -> Outcome {
     }
 }
 
-fn as_client(command: impl AsyncFnOnce(&Session) -> Outcome) -> Outcome {
+fn as_client(command: impl AsyncFnOnce(&Session) -> CommandResult) -> CommandResult {
     let session = Session::new()?;
     block_on(command(&session))?
 }

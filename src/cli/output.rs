@@ -12,7 +12,7 @@ use crate::model::time::{Timestamp, brief};
 use crate::process::clock;
 
 /// The exit code, or why there is none.
-pub type Outcome = Result<u8, Failure>;
+pub type CommandResult = Result<u8, Failure>;
 
 #[derive(Debug)]
 pub enum Failure {
@@ -53,11 +53,11 @@ pub fn write(mut bytes: &[u8]) -> Result<(), Failure> {
     Ok(())
 }
 
-pub fn line(text: impl Display) -> Outcome {
+pub fn line(text: impl Display) -> CommandResult {
     write(format!("{text}\n").as_bytes()).map(|()| 0)
 }
 
-pub fn json(value: &impl Serialize) -> Outcome {
+pub fn json(value: &impl Serialize) -> CommandResult {
     line(serde_json::to_string_pretty(value).map_err(Error::invalid)?)
 }
 
@@ -81,7 +81,7 @@ impl Fields {
         self.maybe(name, items.into_iter().map(|item| item.to_string()).reduce(|list, item| format!("{list}, {item}")));
     }
 
-    pub fn print(self) -> Outcome {
+    pub fn print(self) -> CommandResult {
         write(self.0.as_bytes()).map(|()| 0)
     }
 }

@@ -7,9 +7,9 @@ use futures::TryStreamExt;
 use futures::future::OptionFuture;
 
 use super::names::JobName;
-use super::output::{self, Ago, Outcome, elapsed, note, progress};
+use super::output::{self, Ago, CommandResult, elapsed, note, progress};
 use super::session::Session;
-use super::table::{Table, window};
+use super::table::{TextTable, window};
 use crate::model::error::{Error, Result};
 use crate::model::text::shorten;
 use crate::process::clock;
@@ -38,7 +38,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) -> CommandResult {
     let id = OptionFuture::from(id.as_ref().map(|id| id.resolve_whole(session))).await.transpose()?;
     let filter = if all || id.is_some() { Filter::All } else { Filter::Unfinished };
     let most = limit.unwrap_or(if filter == Filter::All || json { usize::MAX } else { ROWS_BY_DEFAULT });
@@ -60,8 +60,8 @@ pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) 
 }
 
 /// Up to `most` rows, and whether there are more.
-async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(Table<7>, bool)> {
-    let mut table = Table::new(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]);
+async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(TextTable<7>, bool)> {
+    let mut table = TextTable::new(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]);
     let mut found = 0;
     let mut batches = pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() }));
     let now = clock::wall();
@@ -75,7 +75,7 @@ async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(Tab
 }
 
 /// On a terminal it draws over the last table. In a pipe it prints each table that differs in more than its times.
-async fn keep_showing(session: &Session, listing: Listing, most: usize) -> Outcome {
+async fn keep_showing(session: &Session, listing: Listing, most: usize) -> CommandResult {
     let mut shown = None;
     loop {
         let rows = window().map(|(_, rows)| rows.saturating_sub(3).max(1));
@@ -114,7 +114,7 @@ pub async fn list<T>(
     }
 }
 
-fn add_row(table: &mut Table<7>, job: &Summary, now: Timestamp) {
+fn add_row(table: &mut TextTable<7>, job: &Summary, now: Timestamp) {
     let reason = job.reason.as_ref().filter(|reason| *reason != job.state.as_str()).cloned();
     let remark = match (job.members.as_ref().filter(|_| job.state != JobState::Pending), reason) {
         (Some(counts), Some(reason)) if job.state == JobState::Running => {

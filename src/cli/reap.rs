@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::output::Outcome;
+use super::output::CommandResult;
 use crate::model::error::{Doing, Error};
 use crate::model::time::parse_duration;
 use crate::process::watch::{self, Watch};
@@ -26,7 +26,7 @@ pub struct Args {
     grace: Duration,
 }
 
-pub fn run(Args { parent_pid, proc_pid, initial_children, grace }: Args) -> Outcome {
+pub fn run(Args { parent_pid, proc_pid, initial_children, grace }: Args) -> CommandResult {
     let pid = |text: &str| {
         text.parse()
             .ok()

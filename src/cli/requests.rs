@@ -1,8 +1,8 @@
 //! `headlet requests`.
 
-use super::output::{self, Outcome, elapsed, note};
+use super::output::{self, CommandResult, elapsed, note};
 use super::session::Session;
-use super::table::Table;
+use super::table::TextTable;
 use crate::model::error::Error;
 use crate::{Client, LogPart, LogQuery, Request, RequestId, RequestState};
 
@@ -48,7 +48,7 @@ enum Action {
 }
 
 /// Requests end with their agent, so no call here is repeated on another.
-pub async fn run(session: &Session, Args { action, all, json }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { action, all, json }: Args) -> CommandResult {
     let client = session.client().await?;
     match action {
         None => list(&client, all, json).await,
@@ -74,13 +74,13 @@ pub async fn run(session: &Session, Args { action, all, json }: Args) -> Outcome
     }
 }
 
-async fn list(client: &Client, all: bool, json: bool) -> Outcome {
+async fn list(client: &Client, all: bool, json: bool) -> CommandResult {
     let mut requests = client.requests().await?;
     requests.retain(|request| all || !request.state.is_final());
     if json {
         return output::json(&requests);
     }
-    let mut table = Table::new(["ID", "NAME", "LANE", "STATE", "TIME", "DETAIL"]);
+    let mut table = TextTable::new(["ID", "NAME", "LANE", "STATE", "TIME", "DETAIL"]);
     for Request { id, name, subject, lane, state, failure, started_at, ended_at, .. } in requests {
         let detail = failure.map(|failure| failure.to_string()).or(subject).unwrap_or_default();
         table.row([&id, &name, &lane, &state, &elapsed(started_at, ended_at).unwrap_or_default(), &detail]);

@@ -9,9 +9,9 @@ use tokio::signal::unix::Signal;
 
 use super::job_args::JobArgs;
 use super::logs;
-use super::output::{self, Failure, Outcome, note, note_failure};
+use super::output::{self, CommandResult, Failure, note, note_failure};
 use super::session::Session;
-use super::submit::{self, INTERRUPTED, Submission};
+use super::submit::{self, INTERRUPTED, SubmitResult};
 use crate::{JobId, JobRef, JobState, Layout, LogQuery};
 
 /// What a shell gives a program that SIGPIPE ended. The job itself goes on.
@@ -19,15 +19,15 @@ const READER_LEFT: u8 = 141;
 /// A job that waits longer than this is asked why.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
-pub async fn run(session: &Session, args: JobArgs) -> Outcome {
+pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
     let spec = args.into_spec(session).await?;
     let side_by_side: Vec<_> =
         spec.tasks.iter().filter(|_| spec.layout == Layout::Parallel).map(|task| task.name.clone()).collect();
     let mut interrupts = submit::interrupts(session).await?;
     let (id, is_interrupted) = match submit::submit(session, spec, &mut interrupts).await? {
-        Submission::Queued(id) => (id, false),
-        Submission::QueuedDespiteInterrupt(id) => (id, true),
-        Submission::Interrupted => return Ok(INTERRUPTED),
+        SubmitResult::Queued(id) => (id, false),
+        SubmitResult::QueuedDespiteInterrupt(id) => (id, true),
+        SubmitResult::Interrupted => return Ok(INTERRUPTED),
     };
     let ended = async {
         try_join_all(

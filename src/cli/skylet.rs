@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::daemon::{self, Daemon, Flags};
-use super::output::{Outcome, note};
+use super::output::{CommandResult, note};
 use super::session::Session;
 use super::{block_on, control};
 use crate::model::error::{Doing, Error, Result};
@@ -44,7 +44,7 @@ pub struct Args {
     module: Option<String>,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: Args) -> CommandResult {
     let node = Node::find()?;
     let session = Session::new()?;
     if args.give_back {
@@ -65,7 +65,7 @@ fn myself() -> Result<PathBuf> {
 }
 
 /// Checks the node, then runs this command again with the arguments that a skylet is known by.
-fn prepare(args: &Args, node: &Node, session: &Session) -> Outcome {
+fn prepare(args: &Args, node: &Node, session: &Session) -> CommandResult {
     takeover::check(node)?;
     args.flags.settings()?;
     if takeover::is_standing_in(node) {
@@ -129,7 +129,7 @@ fn serve(Args { port, grace, flags, .. }: Args, node: Node, session: &Session, o
     Err(Command::new(program).args(["skylet", "--give-back"]).exec()).doing("give the node back")
 }
 
-async fn give_back(node: &Node, session: &Session) -> Outcome {
+async fn give_back(node: &Node, session: &Session) -> CommandResult {
     if takeover::is_standing_in(node) {
         let elsewhere =
             |_| Error::invalid("the stand-in has another state directory; set HEADLET_HOME as it was started");
@@ -180,7 +180,7 @@ pub struct KeeperArgs {
     clean_up: bool,
 }
 
-pub fn keep(KeeperArgs { id, state, grace, clean_up }: KeeperArgs) -> Outcome {
+pub fn keep(KeeperArgs { id, state, grace, clean_up }: KeeperArgs) -> CommandResult {
     let node = Node::unexamined(Some(state))?;
     Ok(if clean_up { keeper::clean_up(&node, id).map(|()| 0) } else { keeper::keep(&node, id, grace) }?)
 }

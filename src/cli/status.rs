@@ -1,7 +1,7 @@
 //! `headlet status`.
 
 use super::names::JobName;
-use super::output::{self, Fields, Outcome, elapsed, progress, when};
+use super::output::{self, CommandResult, Fields, elapsed, progress, when};
 use super::session::Session;
 use crate::model::text::shorten;
 use crate::model::time::brief;
@@ -17,7 +17,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { id, json }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
     let id = id.resolve(session).await?;
     let job = session.call(async |client| client.job(id).await).await?;
     if json {

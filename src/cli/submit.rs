@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::job_args::{JobArgs, environment};
 use super::names::JobName;
-use super::output::{self, Outcome, note};
+use super::output::{self, CommandResult, note};
 use super::session::Session;
 use crate::model::error::{Doing, Error, Result};
 use crate::{Client, JobId, JobSpec, LogPart, LogQuery, Request, RequestFailure, RequestId, Rerun, Submitted};
@@ -19,15 +19,15 @@ pub const INTERRUPTED: u8 = 130;
 /// A copy that takes longer than this shows its progress.
 const QUIET_COPY: Duration = Duration::from_millis(700);
 
-pub async fn run(session: &Session, args: JobArgs) -> Outcome {
+pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
     let spec = args.into_spec(session).await?;
     match submit(session, spec, &mut interrupts(session).await?).await? {
-        Submission::Queued(id) => output::line(id),
-        Submission::QueuedDespiteInterrupt(id) => {
+        SubmitResult::Queued(id) => output::line(id),
+        SubmitResult::QueuedDespiteInterrupt(id) => {
             note(format_args!("job {id} was queued all the same; `headlet cancel {id}` ends it"));
             output::line(id).map(|_| INTERRUPTED)
         }
-        Submission::Interrupted => Ok(INTERRUPTED),
+        SubmitResult::Interrupted => Ok(INTERRUPTED),
     }
 }
 
@@ -37,14 +37,14 @@ pub async fn interrupts(session: &Session) -> Result<Signal> {
     signal(SignalKind::interrupt()).doing("handle Ctrl-C")
 }
 
-pub enum Submission {
+pub enum SubmitResult {
     Queued(JobId),
     QueuedDespiteInterrupt(JobId),
     /// The user has been told what became of the job.
     Interrupted,
 }
 
-pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -> Result<Submission> {
+pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -> Result<SubmitResult> {
     let mut submitted = pin!(session.call(async |client| client.submit(spec.clone()).await));
     let copies = crate::snapshot::has_files(&spec);
     let key = spec.idempotency_key.as_ref();
@@ -52,7 +52,7 @@ pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -
     let progress = show_copy(session, key).then(|_| std::future::pending());
     tokio::select! {
         biased;
-        submitted = &mut submitted => return submitted.map(announce).map(Submission::Queued),
+        submitted = &mut submitted => return submitted.map(announce).map(SubmitResult::Queued),
         _ = interrupts.recv() => note("stopping the submit; Ctrl-C again leaves at once"),
         never = progress, if copies => return never,
     }
@@ -65,14 +65,14 @@ pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -
     tokio::select! {
         biased;
         submitted = submitted => match submitted {
-            Ok(submitted) => return Ok(Submission::QueuedDespiteInterrupt(announce(submitted))),
+            Ok(submitted) => return Ok(SubmitResult::QueuedDespiteInterrupt(announce(submitted))),
             Err(Error::Request { failure: RequestFailure::Cancelled, .. }) => note("the copy was stopped, and no job was queued"),
             Err(error) => return Err(error),
         },
         _ = interrupts.recv() => note("the agent has not answered, so the job may yet be queued; `headlet queue` shows it if it is"),
         never = stop_copy, if copies => return never,
     }
-    Ok(Submission::Interrupted)
+    Ok(SubmitResult::Interrupted)
 }
 
 fn announce(Submitted { id, notes }: Submitted) -> JobId {
@@ -118,7 +118,7 @@ pub struct RerunArgs {
     secret: Vec<OsString>,
 }
 
-pub async fn rerun(session: &Session, args: RerunArgs) -> Outcome {
+pub async fn rerun(session: &Session, args: RerunArgs) -> CommandResult {
     let how = Rerun { failed_only: args.failed, secrets: environment("--secret", &args.secret)? };
     let id = args.id.resolve(session).await?;
     // It has no key, so it is not safe to repeat.

@@ -6,14 +6,14 @@ use std::io;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use super::output::{self, Outcome};
+use super::output::{self, CommandResult};
 use crate::model::text::printable;
 use crate::store::home::env_path;
 
 const GAP: usize = 2;
 
 /// All cells share one buffer, since a table may have a million rows.
-pub struct Table<const N: usize> {
+pub struct TextTable<const N: usize> {
     text: String,
     /// Where each cell ends in the text, and how wide it is.
     cells: Vec<(usize, usize)>,
@@ -22,7 +22,7 @@ pub struct Table<const N: usize> {
     states: Option<usize>,
 }
 
-impl<const N: usize> Table<N> {
+impl<const N: usize> TextTable<N> {
     pub fn new(header: [&str; N]) -> Self {
         let mut table = Self {
             text: String::new(),
@@ -58,7 +58,7 @@ impl<const N: usize> Table<N> {
         starts.zip(&self.cells).skip(column).step_by(N).map(|(start, (end, _))| self.text[start..*end].into()).collect()
     }
 
-    pub fn print(self) -> Outcome {
+    pub fn print(self) -> CommandResult {
         output::write(&self.render()).map(|()| 0)
     }
 
@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn wide_characters_take_two_columns() {
-        let mut table = Table::new(["NAME", "ID"]);
+        let mut table = TextTable::new(["NAME", "ID"]);
         table.row([&"訓練用", &1]);
         assert_eq!(table.widths, [6, 2]);
         assert_eq!(cut("訓練用", 4), ("訓…".into(), 3));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::names::{JobName, resolve_all};
-use super::output::{Outcome, note, note_failure, progress};
+use super::output::{CommandResult, note, note_failure, progress};
 use super::queue;
 use super::session::Session;
 use crate::model::time::brief;
@@ -28,7 +28,7 @@ pub struct Args {
     all: bool,
 }
 
-pub async fn run(session: &Session, Args { ids, all }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { ids, all }: Args) -> CommandResult {
     if all {
         session.wait(async |client| client.wait_idle().await).await?;
         let (failed, has_more) =

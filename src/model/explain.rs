@@ -15,7 +15,7 @@ use super::units::{Amount, format_size};
 
 /// What all waiting jobs are up against.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Pressure {
+pub struct QueueState {
     pub ledger: Ledger,
     pub paused: bool,
     /// Why a task for the cluster waits.
@@ -47,8 +47,8 @@ pub enum Wait {
 }
 
 /// Why `job`, which is `whole` or one of its members, has not started.
-pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
-    let ledger = &pressure.ledger;
+pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
+    let ledger = &queue_state.ledger;
     let wanted = &job.resources;
     let counts = whole.job.members.unwrap_or_default();
     if !whole.blocked_by.is_empty() {
@@ -57,7 +57,7 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
     if let Some(reason) = &whole.hold {
         return Wait::Held(reason.to_string());
     }
-    if pressure.paused {
+    if queue_state.paused {
         return Wait::Paused;
     }
     match whole.plan.as_ref().map(|plan| &plan.layout) {
@@ -73,7 +73,7 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
     if let Site::Pool(pool) = site {
         Wait::Worker(pool.into())
     } else if site == Site::Cluster {
-        Wait::Cluster(pressure.cluster_wait)
+        Wait::Cluster(queue_state.cluster_wait)
     } else if !ledger.capacity().could_hold(wanted) {
         Wait::TooLarge(ledger.capacity().to_string())
     } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
@@ -83,30 +83,30 @@ pub fn explain(job: &Job, whole: &Row, pressure: &Pressure) -> Wait {
     } else if wanted.memory > ledger.free_memory() {
         Wait::Memory { wanted: wanted.memory, free: ledger.free_memory() }
     } else {
-        pressure.protected.filter(|&first| first != job.id).map_or(Wait::Turn, Wait::Behind)
+        queue_state.protected.filter(|&first| first != job.id).map_or(Wait::Turn, Wait::Behind)
     }
 }
 
 /// Fills in the reason of a job that waits, unless it has one already, as during a backoff. `find` gives a member
 /// that has a row.
-pub fn with_reason(mut job: Job, whole: &Row, pressure: &Pressure, find: impl Fn(JobRef) -> Option<Job>) -> Job {
+pub fn with_reason(mut job: Job, whole: &Row, queue_state: &QueueState, find: impl Fn(JobRef) -> Option<Job>) -> Job {
     if job.reason.is_none() && job.is_waiting() {
         job.reason = match job.members {
-            Some(_) => explain_members(whole, pressure, find),
-            None => Some(explain(&job, whole, pressure).to_string()),
+            Some(_) => explain_members(whole, queue_state, find),
+            None => Some(explain(&job, whole, queue_state).to_string()),
         };
     }
     job
 }
 
 /// An array or a pipeline waits for what its next member does.
-fn explain_members(whole: &Row, pressure: &Pressure, find: impl Fn(JobRef) -> Option<Job>) -> Option<String> {
+fn explain_members(whole: &Row, queue_state: &QueueState, find: impl Fn(JobRef) -> Option<Job>) -> Option<String> {
     let plan = whole.plan.as_ref()?;
     let has_begun = whole.job.state != JobState::Pending;
-    let index = pressure.stalled.get(&whole.job.id).copied().or(plan.first_from(0).filter(|_| !has_begun))?;
+    let index = queue_state.stalled.get(&whole.job.id).copied().or(plan.first_from(0).filter(|_| !has_begun))?;
     let reference = whole.job.id.member(index);
     let next = find(reference).or_else(|| whole.untouched_member(index))?;
-    let why = next.reason.clone().unwrap_or_else(|| explain(&next, whole, pressure).to_string());
+    let why = next.reason.clone().unwrap_or_else(|| explain(&next, whole, queue_state).to_string());
     Some(match plan.layout.is_pipeline() {
         true if has_begun => format!("task {reference}: {why}"),
         false if next.reason.is_some() => format!("element {reference}: {why}"),

@@ -1,4 +1,4 @@
-//! Whether a name that a job asks for, as SkyPilot spells it, is that of a card as its driver or a label spells it.
+//! Whether the short name that a job asks for is that of a card as its driver or a label spells it.
 
 use super::units::GIB;
 

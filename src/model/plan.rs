@@ -29,7 +29,7 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<Hold>,
     /// While an attempt is in flight.
-    pub run: Option<Run>,
+    pub run: Option<InFlight>,
 }
 
 /// Why a job may not start, though nothing else stands in its way. It is stored as its sentence.
@@ -82,7 +82,7 @@ pub struct Dependency {
 
 /// The intent to run an attempt. Nothing is spawned until it is stored with its worker.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct InFlight {
     pub grant: Grant,
     pub worker: Option<WorkerId>,
     pub cancel: Option<Cancel>,

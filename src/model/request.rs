@@ -6,7 +6,7 @@ use super::error::{Error, Result};
 use super::ids::RequestId;
 use super::lanes::Lane;
 use super::named_enum;
-use super::task::{End, Outcome, Reply, Stop};
+use super::task::{End, HandlerReply, Outcome, Stop};
 use super::time::{Timestamp, brief};
 use super::verdict::{describe, signal_name};
 
@@ -78,12 +78,12 @@ impl Request {
 
 /// A request, with its value as JSON once it has one.
 #[derive(Debug, Clone)]
-pub struct Standing {
+pub struct RequestResult {
     pub request: Request,
     pub value: Option<String>,
 }
 
-impl Standing {
+impl RequestResult {
     pub fn into_value(self) -> Result<String> {
         let Request { name, failure, .. } = self.request;
         self.value.ok_or(Error::Request { name, failure: failure.unwrap_or(RequestFailure::Cancelled) })
@@ -112,11 +112,11 @@ pub enum RequestFailure {
 /// The JSON value that an outcome carries, or why there is none.
 pub fn result_of(outcome: Outcome) -> Result<String, RequestFailure> {
     match (outcome.stop, outcome.end) {
-        (_, End::Replied(Reply::Value(json))) => Ok(json),
+        (_, End::Replied(HandlerReply::Value(json))) => Ok(json),
         (Some(Stop::Cancelled | Stop::WorkerStopped), _) => Err(RequestFailure::Cancelled),
         (Some(Stop::TimedOut(limit)), _) => Err(RequestFailure::Failed(format!("it took over {}", brief(limit)))),
-        (None, End::Replied(Reply::Failed(message))) => Err(RequestFailure::Failed(message)),
-        (None, End::Replied(Reply::Panicked(message))) => Err(RequestFailure::Panicked(message)),
+        (None, End::Replied(HandlerReply::Failed(message))) => Err(RequestFailure::Failed(message)),
+        (None, End::Replied(HandlerReply::Panicked(message))) => Err(RequestFailure::Panicked(message)),
         (None, End::Signaled { signal, .. } | End::WorkerDied { signal: Some(signal), .. }) => {
             Err(RequestFailure::Killed(signal))
         }

@@ -52,12 +52,5 @@ pub fn respec(
         };
         task.secrets = task.secrets.iter().map(|(name, _)| value_of(name)).collect::<Result<_, _>>()?;
     }
-    Ok(JobSpec {
-        after: Vec::new(),
-        after_any: Vec::new(),
-        idempotency_key: None,
-        autostop: None,
-        hooks: Vec::new(),
-        ..spec
-    })
+    Ok(spec.without_one_time_parts())
 }

@@ -203,6 +203,18 @@ impl JobSpec {
         self.each_task(|task| task.retry.retries = retries)
     }
 
+    /// Leaves out what was about the moment of its first submit.
+    pub(crate) fn without_one_time_parts(self) -> Self {
+        Self {
+            after: Vec::new(),
+            after_any: Vec::new(),
+            idempotency_key: None,
+            autostop: None,
+            hooks: Vec::new(),
+            ..self
+        }
+    }
+
     /// The task that the member with this index runs.
     pub(crate) fn task_of(&self, member: Option<u32>) -> Option<&TaskSpec> {
         self.tasks.get(self.layout.task_position(member.unwrap_or(0)))

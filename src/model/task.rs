@@ -71,7 +71,7 @@ pub struct Programs {
     pub steps: Vec<Step>,
     /// Each runs once the tree is empty, whatever happened before.
     pub cleanups: Vec<Step>,
-    /// Where a step may leave a [`Report`]. It is read when a step ends, or sends the worker USR1.
+    /// Where a step may leave a [`StepReport`]. It is read when a step ends, or sends the worker USR1.
     pub report: Option<OsText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub caller: Option<ProcessSettings>,
@@ -101,7 +101,7 @@ impl Programs {
 /// What a step that works through others knows better than its exit code can say. It is JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Report {
+pub struct StepReport {
     pub phase: Option<Phase>,
     /// The GPUs that later steps are to see.
     pub gpus: Option<Vec<String>>,
@@ -150,7 +150,7 @@ pub struct Call {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reply {
+pub enum HandlerReply {
     /// JSON.
     Value(String),
     Failed(String),
@@ -193,7 +193,7 @@ pub struct Outcome {
     #[serde(default)]
     pub has_guests: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub report: Option<Box<Report>>,
+    pub report: Option<Box<StepReport>>,
     /// Bytes that it wrote and the disk had no room for.
     #[serde(default)]
     pub dropped_output: u64,
@@ -232,7 +232,7 @@ pub enum End {
         code: i32,
         problem: String,
     },
-    Replied(Reply),
+    Replied(HandlerReply),
     /// Provably nothing ran, so the task may be started again. A problem calls for a pause first.
     NeverStarted {
         problem: Option<String>,

@@ -79,7 +79,7 @@ impl<'de> Deserialize<'de> for Amount {
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
-/// Reads a size in bytes. As in SkyPilot, units are powers of 1024 and a bare number is GiB.
+/// Reads a size in bytes. Units are powers of 1024 and a bare number is GiB.
 pub fn parse_size(text: &str) -> Result<u64, ParseError> {
     let invalid = || ParseError::new(text, "a size such as 512MB or 16GB");
     let lower = text.trim().to_ascii_lowercase();

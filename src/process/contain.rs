@@ -14,7 +14,7 @@ use super::handlers::Handlers;
 use super::identity::{POLL_WITHOUT_PIDFD, Process};
 use super::protocol::{self, FromWorker, Recycling, ToWorker};
 use super::sys::{self, Signals, SingleThreaded};
-use super::worker::{self, Birth};
+use super::worker::{self, WorkerSetup};
 use super::{clock, sweep};
 use crate::model::ids::WorkerName;
 use crate::model::task::{End, Outcome, Task};
@@ -77,7 +77,7 @@ fn start_worker() -> io::Result<UnixStream> {
         let name = WorkerName(fastrand::u64(..));
         let handlers = &Handlers::new();
         let recycling = Recycling { tasks: 1, memory: 0 };
-        worker::serve(Birth { alone, name, boot: "", cgroup: None, home: None, handlers, recycling }, theirs)
+        worker::serve(WorkerSetup { alone, name, boot: "", cgroup: None, home: None, handlers, recycling }, theirs)
     })?;
     ours.ok_or_else(|| io::ErrorKind::NotConnected.into())
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use super::cgroup;
 use super::identity::{self, Group, Process};
 use super::tree::{self, Descendant, Tree};
-use super::user_program::{self, Found};
+use super::user_program::{self, UserProgram};
 use crate::model::task::Survivor;
 use crate::model::task_spec::KillMode;
 
@@ -52,7 +52,7 @@ pub struct Ending {
     /// Who has had the current signal. A second TERM makes many programs skip their clean-up.
     told: HashSet<i32>,
     /// With [`KillMode::Main`]: who has been asked to end and still lives, and what passes its output on.
-    asked: Found,
+    asked: UserProgram,
     /// With [`KillMode::Main`]: when to look at them again.
     look_at: Option<Instant>,
 }
@@ -66,7 +66,7 @@ impl Ending {
             due: Instant::now() + grace,
             killing_since: None,
             told: HashSet::new(),
-            asked: Found::default(),
+            asked: UserProgram::default(),
             look_at: None,
         };
         if !grace.is_zero() && mode == KillMode::Main {
@@ -105,7 +105,7 @@ impl Ending {
     fn ask_programs(&mut self, tree: &Tree, job: JobGroup, children: Vec<Descendant>) {
         let is_first_round = self.told.is_empty();
         for child in children {
-            let Found { mut programs, filters, unprepared, launchers } =
+            let UserProgram { mut programs, filters, unprepared, launchers } =
                 user_program::find(tree, child, Signal::SIGTERM);
             if !is_first_round && job.is_led_by(child.pid) {
                 programs.retain(|program| !unprepared.contains(&program.id.pid));
@@ -138,7 +138,7 @@ impl Ending {
                 launcher.signal(Signal::SIGSTOP);
             }
         }
-        let Found { programs, filters, .. } = &self.asked;
+        let UserProgram { programs, filters, .. } = &self.asked;
         let may_be_asked = |child: &Descendant| {
             let waits_for_filter = job.is_led_by(child.pid) && !filters.is_empty();
             programs.is_empty() && !waits_for_filter && !filters.iter().any(|filter| filter.id.pid == child.pid)
@@ -148,11 +148,11 @@ impl Ending {
     }
 
     /// Cancellation only escalates: a longer grace changes nothing.
-    pub fn hurry(&mut self, grace: Duration) {
+    pub fn shorten_grace(&mut self, grace: Duration) {
         self.due = self.due.min(Instant::now() + grace);
     }
 
-    /// When [`press`](Self::press) must be called even if no child ends.
+    /// When [`escalate`](Self::escalate) must be called even if no child ends.
     pub fn due(&self) -> Instant {
         self.look_at.map_or(self.due, |look_at| look_at.min(self.due))
     }
@@ -166,13 +166,13 @@ impl Ending {
     }
 
     /// Acts on a tree that is not empty yet. Returns the survivors once KILL has had its time.
-    pub fn press(&mut self, tree: &Tree, job: JobGroup, cgroup: Option<&Path>) -> Option<Vec<Survivor>> {
+    pub fn escalate(&mut self, tree: &Tree, job: JobGroup, cgroup: Option<&Path>) -> Option<Vec<Survivor>> {
         let now = Instant::now();
         if now < self.due {
             match self.look_at {
                 Some(look_at) if now < look_at && job.leader_alive => {}
                 Some(_) => self.ask_next_programs(tree, job),
-                None => self.greet_orphans(tree, job),
+                None => self.signal_orphans(tree, job),
             }
             return None;
         }
@@ -183,11 +183,11 @@ impl Ending {
         if let Some(group) = job.signallable() {
             group.signal(Signal::SIGKILL);
         }
-        self.greet_orphans(tree, job);
+        self.signal_orphans(tree, job);
         if spent.is_zero() {
             return None;
         }
-        // Someone lived through a round, and shields its children from being orphaned to us.
+        // A process has survived KILL, so its children have not passed to us. They must be found by a walk.
         let everyone = tree.descendants(self.me);
         for process in &everyone {
             process.signal(self.me, &[Signal::SIGKILL]);
@@ -199,9 +199,9 @@ impl Ending {
         (spent >= PATIENCE && !survivors.is_empty()).then_some(survivors)
     }
 
-    /// Signals children that are new to us. Each death hands us the next generation, so KILL
-    /// needs no walk, and is quick enough to catch a chain of forks.
-    fn greet_orphans(&mut self, tree: &Tree, job: JobGroup) {
+    /// Signals children that are new to us. When one dies, its children become ours, so KILL needs no
+    /// walk of the tree, and is quick enough to catch a chain of forks.
+    fn signal_orphans(&mut self, tree: &Tree, job: JobGroup) {
         for orphan in tree.children(self.me) {
             if !self.told.insert(orphan.pid) {
                 continue;

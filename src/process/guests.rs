@@ -26,7 +26,7 @@ impl Guests {
     }
 
     /// The calling worker's tree as it is now, without the guests. `own` is the task's sessions.
-    pub fn overlooked(&mut self, own: &[i32]) -> Tree {
+    pub fn tree_without_them(&mut self, own: &[i32]) -> Tree {
         let tree = Tree::now();
         let Some(mark) = &self.mark else { return tree };
         let sessions = tree.descendants(std::process::id() as i32).into_iter().filter_map(|process| {

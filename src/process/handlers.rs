@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::lanes::Lane;
 use crate::model::limits;
-use crate::model::task::{Call, Reply};
+use crate::model::task::{Call, HandlerReply};
 use crate::model::text::shorten;
 
 type Function = Box<dyn Fn(&str) -> Result<String, String>>;
@@ -55,9 +55,9 @@ impl Handlers {
         self.by_name.iter().map(|(name, (lane, _))| (name.clone(), *lane)).collect()
     }
 
-    pub(crate) fn call(&self, call: &Call, is_first: bool) -> Reply {
+    pub(crate) fn call(&self, call: &Call, is_first: bool) -> HandlerReply {
         let Some((lane, function)) = self.by_name.get(&call.handler) else {
-            return Reply::Failed("the worker's program has no such handler".into());
+            return HandlerReply::Failed("the worker's program has no such handler".into());
         };
         let result = catch_unwind(AssertUnwindSafe(|| {
             let due = self.initializers.iter().filter(|(of, _)| is_first && of == lane);
@@ -67,12 +67,12 @@ impl Handlers {
             function(&call.input)
         }));
         match result {
-            Ok(Ok(json)) if json.len() <= limits::PAYLOAD_BYTES => Reply::Value(json),
+            Ok(Ok(json)) if json.len() <= limits::PAYLOAD_BYTES => HandlerReply::Value(json),
             Ok(Ok(_)) => {
-                Reply::Failed(format!("its output is over {} bytes; pass it in a file", limits::PAYLOAD_BYTES))
+                HandlerReply::Failed(format!("its output is over {} bytes; pass it in a file", limits::PAYLOAD_BYTES))
             }
-            Ok(Err(message)) => Reply::Failed(shorten(&message, 4000).into()),
-            Err(panic) => Reply::Panicked(panic_message(&*panic)),
+            Ok(Err(message)) => HandlerReply::Failed(shorten(&message, 4000).into()),
+            Err(panic) => HandlerReply::Panicked(panic_message(&*panic)),
         }
     }
 }

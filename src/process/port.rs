@@ -6,17 +6,17 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 const TORCHRUN_DEFAULT: u16 = 29500;
-/// Below the ports of replicas, and those that the kernel gives to outgoing connections.
+/// Below the ports that controllers hand out, and those that the kernel gives to outgoing connections.
 const OTHERS: std::ops::Range<u16> = 18_000..20_000;
 
 /// The task may bind its port late, or never. So the claim is an abstract socket named after the
 /// port, which the workers of every agent respect, and which ends with its worker.
-pub struct Port {
+pub struct ReservedPort {
     pub number: u16,
     _claim: UnixDatagram,
 }
 
-impl Port {
+impl ReservedPort {
     pub fn reserve() -> io::Result<Self> {
         for number in [TORCHRUN_DEFAULT].into_iter().chain(OTHERS) {
             match Self::claim(number) {

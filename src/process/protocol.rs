@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ids::{TaskId, WorkerId, WorkerName};
 use crate::model::lanes::Lane;
-use crate::model::task::{Outcome, Progress, Report, Survivor, Task};
+use crate::model::task::{Outcome, Progress, StepReport, Survivor, Task};
 use crate::model::text::OsText;
 
 pub const VERSION: u32 = 1;
@@ -37,11 +37,12 @@ pub enum FromWorker {
         worker: WorkerId,
     },
     /// Comes instead of `Hello` when the worker could not be set up.
-    Stillborn {
+    #[serde(rename = "Stillborn")]
+    SetupFailed {
         problem: String,
     },
     Began(Progress),
-    Reported(Box<Report>),
+    Reported(Box<StepReport>),
     Stalled(Vec<Survivor>),
     TreeEmpty(Outcome),
 }

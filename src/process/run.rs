@@ -14,7 +14,7 @@ use super::guests::Guests;
 use super::identity::Group;
 use super::inheritance::ChildSettings;
 use super::output::Output;
-use super::port::Port;
+use super::port::ReservedPort;
 use super::program::{self, Start};
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
@@ -23,7 +23,7 @@ use super::{clock, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::launch;
-use crate::model::task::{End, Outcome, Phase, Progress, Reply, Report, Step, Stop, Task, Work};
+use crate::model::task::{End, HandlerReply, Outcome, Phase, Progress, Step, StepReport, Stop, Task, Work};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 
@@ -31,7 +31,7 @@ const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
 const FORCED: &str = "HEADLET_FORCED";
 
 /// What every task of one worker shares.
-pub struct Surroundings {
+pub struct WorkerContext {
     pub alone: SingleThreaded,
     pub marker: CString,
     pub cgroup: Option<PathBuf>,
@@ -60,14 +60,14 @@ impl OomCounter {
     }
 }
 
-pub struct Run {
+pub struct RunningTask {
     pub task: Task,
     steps: VecDeque<Step>,
     cleanups: VecDeque<Step>,
     /// The clean-up that is running.
     cleaning: Option<Step>,
     output: Output,
-    port: Option<Port>,
+    port: Option<ReservedPort>,
     job: JobGroup,
     /// Each step leads one.
     sessions: Vec<i32>,
@@ -83,7 +83,7 @@ pub struct Run {
     pub news: Vec<FromWorker>,
 }
 
-impl Run {
+impl RunningTask {
     pub fn new(task: Task) -> Self {
         Self {
             deadline: task.timeout.map(|timeout| Instant::now() + timeout),
@@ -105,9 +105,9 @@ impl Run {
     }
 
     /// Starts the task's first program.
-    pub fn start_programs(&mut self, around: &Surroundings) {
+    pub fn start_programs(&mut self, context: &WorkerContext) {
         match self.open_output().and_then(|()| self.prepare_steps()) {
-            Ok(()) => self.next_step(around),
+            Ok(()) => self.next_step(context),
             Err(end) => self.fail(end),
         }
     }
@@ -133,7 +133,7 @@ impl Run {
         let Work::Programs(programs) = &mut self.task.work else { return Ok(()) };
         let mut ports = Environment::default();
         if !programs.port_variables.is_empty() {
-            let port = Port::reserve().map_err(|error| program::cannot("find a free port", &error, 1))?;
+            let port = ReservedPort::reserve().map_err(|error| program::cannot("find a free port", &error, 1))?;
             ports = programs.port_variables.iter().map(|name| (name, port.number.to_string())).collect();
             self.port = Some(port);
         }
@@ -194,7 +194,7 @@ impl Run {
     /// Takes in what the current step has reported.
     pub fn read_report(&mut self) {
         let json = self.report_file().and_then(|file| std::fs::read(file).ok());
-        let Some(report) = json.and_then(|json| serde_json::from_slice::<Box<Report>>(&json).ok()) else { return };
+        let Some(report) = json.and_then(|json| serde_json::from_slice::<Box<StepReport>>(&json).ok()) else { return };
         if self.outcome.report.as_ref() == Some(&report) {
             return;
         }
@@ -224,28 +224,28 @@ impl Run {
     }
 
     /// The handler has answered. Says whether the task is over, though its runner lives on.
-    pub fn answered(&mut self, reply: Reply, runner_exits: bool) -> Option<Outcome> {
+    pub fn answered(&mut self, reply: HandlerReply, runner_exits: bool) -> Option<Outcome> {
         self.end = Some(End::Replied(reply));
         (!runner_exits && self.ending.is_none()).then(|| self.conclude())
     }
 
-    fn next_step(&mut self, around: &Surroundings) {
+    fn next_step(&mut self, context: &WorkerContext) {
         let Some(step) = self.steps.pop_front() else { return self.end = Some(End::Exited(0)) };
         self.enter(step.phase);
-        if let Err(end) = self.spawn(&step, around) {
+        if let Err(end) = self.spawn(&step, context) {
             self.fail(end);
         }
     }
 
-    fn spawn(&mut self, step: &Step, around: &Surroundings) -> Result<(), End> {
+    fn spawn(&mut self, step: &Step, context: &WorkerContext) -> Result<(), End> {
         let Work::Programs(programs) = &self.task.work else { return Ok(()) };
-        let umask = programs.umask.map_or(around.umask, Mode::from_bits_truncate);
+        let umask = programs.umask.map_or(context.umask, Mode::from_bits_truncate);
         let with = Start {
-            alone: around.alone,
+            alone: context.alone,
             cwd: programs.cwd.as_path(),
-            marker: &around.marker,
+            marker: &context.marker,
             output: self.output.for_task(),
-            settings: &ChildSettings::new(umask, programs.caller.as_ref(), &around.settings),
+            settings: &ChildSettings::new(umask, programs.caller.as_ref(), &context.settings),
         };
         program::start(step, &with).map(|pid| self.follow(pid))
     }
@@ -255,7 +255,7 @@ impl Run {
         let grace = grace.unwrap_or(self.task.grace);
         match &mut self.ending {
             // Either it is being stopped already, or it is over and only leftovers remain.
-            Some(ending) => ending.hurry(grace),
+            Some(ending) => ending.shorten_grace(grace),
             // The clean-up is what a cancel is for; only a forced one cuts it short.
             None if self.cleaning.is_some() && why == Stop::Cancelled && !grace.is_zero() => {}
             None => {
@@ -295,8 +295,8 @@ impl Run {
     }
 
     /// Reaps what has ended and acts on the rest. Returns the outcome once the tree is empty.
-    pub fn advance(&mut self, around: &mut Surroundings) -> Option<Outcome> {
-        while self.reap(around) {
+    pub fn advance(&mut self, context: &mut WorkerContext) -> Option<Outcome> {
+        while self.reap(context) {
             let needed_kill = self.ending.take().is_some_and(|ending| ending.needed_kill());
             self.outcome.needed_kill |= needed_kill;
             let Some(cleanup) = self.next_cleanup(needed_kill) else { return Some(self.conclude()) };
@@ -304,7 +304,7 @@ impl Run {
             self.cleaning = Some(cleanup.clone());
             self.deadline = Some(Instant::now() + limit);
             self.pass_output_on();
-            let _ = self.spawn(&cleanup, around);
+            let _ = self.spawn(&cleanup, context);
         }
         let waits =
             self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && self.cleaning.is_none();
@@ -318,8 +318,8 @@ impl Run {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
         }
         let tree = self.ending.is_some().then(|| self.tree())?;
-        let cgroup = around.cgroup.as_deref().filter(|_| !self.guests.any());
-        let survivors = self.ending.as_mut()?.press(&tree, self.job, cgroup);
+        let cgroup = context.cgroup.as_deref().filter(|_| !self.guests.any());
+        let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup);
         self.news.extend(survivors.map(FromWorker::Stalled));
         None
     }
@@ -335,11 +335,11 @@ impl Run {
     }
 
     fn tree(&mut self) -> Tree {
-        self.guests.overlooked(&self.sessions)
+        self.guests.tree_without_them(&self.sessions)
     }
 
     /// Says whether the tree is empty, guests aside.
-    fn reap(&mut self, around: &mut Surroundings) -> bool {
+    fn reap(&mut self, context: &mut WorkerContext) -> bool {
         loop {
             let (pid, status, usage) = match sys::reap() {
                 Reaped::Child { pid, status, usage } => (pid, status, usage),
@@ -361,19 +361,19 @@ impl Run {
             if self.main.take_if(|main| *main == pid).is_some() {
                 self.job.leader_alive = false;
                 self.read_report();
-                self.main_ended(status, around);
+                self.main_ended(status, context);
             }
         }
     }
 
-    fn main_ended(&mut self, status: Status, around: &mut Surroundings) {
+    fn main_ended(&mut self, status: Status, context: &mut WorkerContext) {
         const KILL: i32 = Signal::SIGKILL as i32;
         const KILLED_BELOW_A_SHELL: i32 = 128 + KILL;
         let unprovoked = self.ending.is_none();
         match status {
             _ if self.end.is_some() => {}
-            Status::Exited(0) if unprovoked && matches!(self.task.work, Work::Programs(_)) => self.next_step(around),
-            Status::Signaled(KILL) | Status::Exited(KILLED_BELOW_A_SHELL) if unprovoked && around.oom.has_risen() => {
+            Status::Exited(0) if unprovoked && matches!(self.task.work, Work::Programs(_)) => self.next_step(context),
+            Status::Signaled(KILL) | Status::Exited(KILLED_BELOW_A_SHELL) if unprovoked && context.oom.has_risen() => {
                 self.end = Some(End::Signaled { signal: KILL, out_of_memory: true });
             }
             Status::Exited(code) if matches!(self.task.work, Work::Call(_)) => {

@@ -15,13 +15,13 @@ use super::handlers::Handlers;
 use super::protocol::{self, Recycling};
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::tree::Tree;
-use crate::model::task::{Call, Reply};
+use crate::model::task::{Call, HandlerReply};
 use crate::model::task_spec::KillMode;
 use crate::model::text::OsText;
 
 #[derive(Serialize, Deserialize)]
-pub struct Answer {
-    pub reply: Reply,
+pub struct RunnerAnswer {
+    pub reply: HandlerReply,
     /// The runner exits after this answer.
     pub is_last: bool,
 }
@@ -46,7 +46,7 @@ impl Runner {
         protocol::send(&self.socket, &(call, log))
     }
 
-    pub fn answer(&self) -> io::Result<Answer> {
+    pub fn answer(&self) -> io::Result<RunnerAnswer> {
         protocol::receive(&self.socket)
     }
 
@@ -73,9 +73,10 @@ fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::
         sys::drop_stdio()?;
         let is_clean = kill_leftovers()?;
         // After a panic, the state that the initializers made cannot be trusted.
-        let worn = matches!(reply, Reply::Panicked(_)) || calls >= recycling.tasks || peak_memory() > recycling.memory;
+        let worn =
+            matches!(reply, HandlerReply::Panicked(_)) || calls >= recycling.tasks || peak_memory() > recycling.memory;
         let is_last = worn || !is_clean;
-        protocol::send(socket, &Answer { reply, is_last })?;
+        protocol::send(socket, &RunnerAnswer { reply, is_last })?;
         if is_last {
             break;
         }
@@ -97,11 +98,11 @@ fn kill_leftovers() -> io::Result<bool> {
     let signals = Signals::take(&[Signal::SIGCHLD])?;
     let job = JobGroup { group: None, leader_alive: false };
     let mut ending = Ending::begin(&Tree::now(), job, KillMode::Tree, Duration::ZERO);
-    ending.press(&Tree::now(), job, None);
+    ending.escalate(&Tree::now(), job, None);
     let give_up = ending.due();
     while !is_empty() {
         let Some(left) = give_up.checked_duration_since(Instant::now()) else { return Ok(false) };
-        ending.press(&Tree::now(), job, None);
+        ending.escalate(&Tree::now(), job, None);
         sys::readable([Some(signals.fd())], Some(left));
         signals.next();
     }

@@ -26,7 +26,7 @@ use super::handlers::Handlers;
 use super::protocol::{self, FromSpawner, FromWorker, SpawnerSetup};
 use super::sys::{self, Reaped, Signals, SingleThreaded, Status};
 use super::tree::Tree;
-use super::worker::{self, Birth};
+use super::worker::{self, WorkerSetup};
 use crate::model::ids::WorkerName;
 use crate::store::home::Home;
 
@@ -161,7 +161,7 @@ impl<'a> Spawner<'a> {
         let Some(RecvAncillaryMessage::ScmRights(mut fds)) = attached.drain().next() else { return Ok(()) };
         let Some(socket) = fds.next().map(UnixStream::from) else { return Ok(()) };
         let name = WorkerName(u64::from_le_bytes(name));
-        let birth = Birth {
+        let worker_setup = WorkerSetup {
             alone: self.alone,
             name,
             boot: &self.setup.boot,
@@ -173,12 +173,12 @@ impl<'a> Spawner<'a> {
         let mut socket = Some(socket);
         let forked = self.alone.fork(|| {
             self.alone.close_all_but(socket.as_ref().map(AsFd::as_fd));
-            socket.take().map_or(1, |socket| worker::serve(birth, socket))
+            socket.take().map_or(1, |socket| worker::serve(worker_setup, socket))
         });
         match (forked, socket) {
             (Ok(pid), _) => drop(self.workers.insert(pid, name)),
             (Err(error), Some(socket)) => {
-                drop(protocol::send(&socket, &FromWorker::Stillborn { problem: error.to_string() }))
+                drop(protocol::send(&socket, &FromWorker::SetupFailed { problem: error.to_string() }))
             }
             (Err(_), None) => {}
         }

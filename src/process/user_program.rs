@@ -42,7 +42,7 @@ struct Candidate {
 
 /// The user's program, and what must outlast it.
 #[derive(Debug, Default)]
-pub struct Found {
+pub struct UserProgram {
     /// Several, if a script runs them side by side.
     pub programs: Vec<Process>,
     /// What their output passes through, such as `tee`. Each ends by itself once they have.
@@ -54,7 +54,7 @@ pub struct Found {
 }
 
 /// Looks at `root`, a child of the calling process, and below it as far as there are shells.
-pub fn find(tree: &Tree, root: Descendant, signal: Signal) -> Found {
+pub fn find(tree: &Tree, root: Descendant, signal: Signal) -> UserProgram {
     let mut held = Vec::new();
     let mut candidates = Vec::new();
     let mut next = vec![(root, false)];
@@ -69,7 +69,7 @@ pub fn find(tree: &Tree, root: Descendant, signal: Signal) -> Found {
         candidates.push(candidate);
     }
     let (programs, filters) = choose(&candidates);
-    let mut found = Found::default();
+    let mut found = UserProgram::default();
     for (process, candidate) in held.into_iter().zip(candidates) {
         if candidate.kind == Kind::Program && !candidate.is_in_background && !candidate.traps_signal {
             found.unprepared.push(candidate.pid);

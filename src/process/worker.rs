@@ -13,7 +13,7 @@ use nix::sys::stat::{Mode, umask};
 use super::handlers::Handlers;
 use super::protocol::{self, FromWorker, Recycling, ToWorker};
 use super::record::{Record, RecordFile};
-use super::run::{OomCounter, Run, Surroundings};
+use super::run::{OomCounter, RunningTask, WorkerContext};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::{MARKER, cgroup, identity, inheritance, program};
@@ -27,8 +27,8 @@ pub const REBIND: Signal = Signal::SIGHUP;
 /// News is held back this long, so that a short task wakes the agent once and not twice.
 const NEWS_DELAY: Duration = Duration::from_millis(3);
 
-/// What a worker is born with.
-pub struct Birth<'a> {
+/// What a worker starts with.
+pub struct WorkerSetup<'a> {
     pub alone: SingleThreaded,
     pub name: WorkerName,
     pub boot: &'a str,
@@ -45,13 +45,13 @@ struct Files<'a> {
     listener: UnixListener,
 }
 
-struct Worker<'a> {
+struct WorkerProcess<'a> {
     id: WorkerId,
-    around: Surroundings,
+    context: WorkerContext,
     signals: Signals,
     files: Option<Files<'a>>,
     agent: Option<UnixStream>,
-    run: Option<Run>,
+    run: Option<RunningTask>,
     /// What an adopting agent must be told of the current task.
     told: Vec<FromWorker>,
     news_due: Option<Instant>,
@@ -64,10 +64,10 @@ struct Worker<'a> {
 }
 
 /// The worker's whole life. Returns its exit code.
-pub fn serve(birth: Birth<'_>, agent: UnixStream) -> i32 {
-    let home = birth.home;
-    let name = birth.name;
-    match Worker::set_up(birth) {
+pub fn serve(setup: WorkerSetup<'_>, agent: UnixStream) -> i32 {
+    let home = setup.home;
+    let name = setup.name;
+    match WorkerProcess::set_up(setup) {
         Ok(mut worker) => {
             worker.greet(agent);
             worker.work();
@@ -76,15 +76,15 @@ pub fn serve(birth: Birth<'_>, agent: UnixStream) -> i32 {
             if let Some(home) = home {
                 home.remove_worker_files(name);
             }
-            let _ = protocol::send(&agent, &FromWorker::Stillborn { problem: error.to_string() });
+            let _ = protocol::send(&agent, &FromWorker::SetupFailed { problem: error.to_string() });
         }
     }
     0
 }
 
-impl<'a> Worker<'a> {
-    fn set_up(birth: Birth<'a>) -> io::Result<Self> {
-        let Birth { alone, name, home, handlers, recycling, .. } = birth;
+impl<'a> WorkerProcess<'a> {
+    fn set_up(setup: WorkerSetup<'a>) -> io::Result<Self> {
+        let WorkerSetup { alone, name, home, handlers, recycling, .. } = setup;
         nix::unistd::setsid()?;
         nix::sys::prctl::set_child_subreaper(true)?;
         nix::sys::prctl::set_name(c"headlet-worker")?;
@@ -96,9 +96,9 @@ impl<'a> Worker<'a> {
             Signal::SIGUSR1,
             REBIND,
         ])?;
-        let cgroup = birth.cgroup.filter(|cgroup| cgroup::create_and_join(cgroup).is_ok());
+        let cgroup = setup.cgroup.filter(|cgroup| cgroup::create_and_join(cgroup).is_ok());
         let me = identity::stat(std::process::id() as i32).ok_or_else(|| io::Error::other("/proc is not mounted"))?;
-        let id = WorkerId { name, boot: birth.boot.into(), process: identity::id_of(&me), cgroup: cgroup.clone() };
+        let id = WorkerId { name, boot: setup.boot.into(), process: identity::id_of(&me), cgroup: cgroup.clone() };
         let umask = umask(Mode::from_bits_truncate(0o077));
         let files = home.map(|home| -> io::Result<_> {
             let record = RecordFile::create(&home.worker_record(name))?;
@@ -108,7 +108,7 @@ impl<'a> Worker<'a> {
         let marker = CString::new(format!("{MARKER}={name}"))?;
         Ok(Self {
             id,
-            around: Surroundings {
+            context: WorkerContext {
                 alone,
                 marker,
                 cgroup,
@@ -132,7 +132,7 @@ impl<'a> Worker<'a> {
 
     fn work(&mut self) {
         while self.run.is_some() || (self.agent.is_some() && !self.leaving) {
-            let due = self.run.as_ref().and_then(Run::due).into_iter().chain(self.news_due).min();
+            let due = self.run.as_ref().and_then(RunningTask::due).into_iter().chain(self.news_due).min();
             let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
             let listener = self.files.as_ref().map(|files| files.listener.as_fd());
             let sources = [
@@ -140,7 +140,7 @@ impl<'a> Worker<'a> {
                 self.runner.as_ref().map(Runner::fd),
                 Some(self.signals.fd()),
                 listener,
-                self.run.as_ref().and_then(Run::output),
+                self.run.as_ref().and_then(RunningTask::output),
             ];
             let [ordered, answered, signalled, called, printed] = sys::readable(sources, timeout);
             if printed && let Some(run) = &mut self.run {
@@ -152,7 +152,7 @@ impl<'a> Worker<'a> {
             if signalled {
                 self.take_signal();
             }
-            // The last agent is heard to its end first, so the next one learns the whole truth.
+            // All of the last agent's orders are read first, so that the next one is told of a task that they started.
             if ordered {
                 self.take_order();
             } else if called {
@@ -169,7 +169,7 @@ impl<'a> Worker<'a> {
         }
         self.agent = None;
         self.files = None;
-        // Only guests can be left. Were they orphaned, the spawner would take them for remains.
+        // Only guests can be left. If this process exited now, they would pass to the spawner, which would kill them.
         while nix::sys::wait::wait() != Err(nix::errno::Errno::ECHILD) {}
     }
 
@@ -255,14 +255,14 @@ impl<'a> Worker<'a> {
 
     fn begin(&mut self, task: Task) {
         self.has_outcome = false;
-        self.around.oom.note();
-        let mut run = Run::new(task);
+        self.context.oom.note();
+        let mut run = RunningTask::new(task);
         match (self.record(&run.task, None), &run.task.work) {
             (Err(error), _) => run.fail(program::cannot("write the worker's record", &error, 1)),
             (Ok(()), Work::Programs(_)) => {
                 // Only with no other child does `ECHILD` prove that the task has left nothing.
                 self.end_runner();
-                run.start_programs(&self.around);
+                run.start_programs(&self.context);
             }
             (Ok(()), Work::Call(call)) => match self.call(call, &run.task) {
                 Ok(pid) => run.follow(pid),
@@ -278,7 +278,7 @@ impl<'a> Worker<'a> {
         }
         self.end_runner();
         let runner =
-            self.runner.insert(Runner::start(self.around.alone, self.handlers, self.recycling, self.around.umask)?);
+            self.runner.insert(Runner::start(self.context.alone, self.handlers, self.recycling, self.context.umask)?);
         runner.call(call, task.log.as_ref()).map(|()| runner.pid)
     }
 
@@ -297,7 +297,7 @@ impl<'a> Worker<'a> {
             while self.runner.is_none() && matches!(sys::reap(), Reaped::Child { .. }) {}
             return;
         };
-        if let Some(mut outcome) = run.advance(&mut self.around) {
+        if let Some(mut outcome) = run.advance(&mut self.context) {
             // The tree is empty, so a runner has been reaped with the rest, perhaps with its answer unread.
             if let Some(Ok(answer)) = self.runner.take().map(|runner| runner.answer()) {
                 outcome.end = End::Replied(answer.reply);

@@ -29,7 +29,7 @@ use crate::process::sockets::accepted;
 use crate::services::Api;
 use crate::store::home;
 use crate::store::logs::Changes;
-use crate::wire::net::{Pass, Socket};
+use crate::wire::net::{PortAccess, Socket};
 use crate::wire::proto::jobs_server::JobsServer;
 use crate::wire::proto::node_server::NodeServer;
 use crate::wire::proto::requests_server::RequestsServer;
@@ -82,7 +82,7 @@ pub async fn serve(agent: Agent, Listeners { socket, socket_path, port, most_con
     report(ServingStatus::Serving).await;
     let remote = server.clone();
     let on_port = futures::future::OptionFuture::from(port.map(|port| {
-        port.serve(move |socket, pass| remote.clone().serve_connection(socket, Channel::Port.into(), Some(pass)))
+        port.serve(move |socket, access| remote.clone().serve_connection(socket, Channel::Port.into(), Some(access)))
     }));
     tokio::select! {
         failed = server.on_socket(socket, socket_path) => failed?,
@@ -122,14 +122,14 @@ impl Server {
         }
     }
 
-    async fn serve_connection(self, socket: Socket, origin: Origin, pass: Option<Arc<Pass>>) {
+    async fn serve_connection(self, socket: Socket, origin: Origin, access: Option<Arc<PortAccess>>) {
         let place = Arc::clone(&self.room).try_acquire_owned().ok();
         let has_place = place.is_some();
         let server = self.clone();
         let call = move |mut request: http::Request<Incoming>| {
             request.extensions_mut().insert(origin);
-            let refusal = match &pass {
-                Some(pass) if !pass.note(pass.token.is_in(request.headers())) => Some(Error::Unauthenticated),
+            let refusal = match &access {
+                Some(access) if !access.note(access.token.is_in(request.headers())) => Some(Error::Unauthenticated),
                 _ if has_place => None,
                 _ => Some(Error::Overloaded {
                     problem: format!(

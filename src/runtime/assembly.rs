@@ -22,7 +22,7 @@ use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
 use crate::actors::watched;
 use crate::agent::info::Info;
-use crate::agent::{Agent, Life, Parts};
+use crate::agent::{Agent, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
 use crate::model::caller::Ceiling;
@@ -90,7 +90,7 @@ pub struct Outside<W> {
 pub fn assemble(
     configuration: Configuration,
     outside: Outside<impl FnOnce(Recipient<WorkerDied>) -> Rc<dyn Workers>>,
-    life: Life,
+    lifecycle: Lifecycle,
 ) -> Agent {
     let Configuration { settings, home, boot, identity, pool_size, stored, .. } = configuration;
     let Outside { store, workers, network, clock } = outside;
@@ -184,7 +184,7 @@ pub fn assemble(
         identity,
         changes: Changes::default(),
         followers: Semaphore::new(settings.max_followers.unwrap_or(limits::FOLLOWERS)).into(),
-        life,
+        lifecycle,
     };
     let agent = Agent { parts: Arc::new(parts), origin: Channel::Library.into() };
     let periodic = configuration.events.into_iter().map(|event| event.bound_to(&agent));

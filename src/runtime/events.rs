@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::settings::Settings;
 use crate::actors::requests::NewRequest;
 use crate::actors::supervisor::{Commit, Upkeep};
-use crate::actors::ticker::{Action, Periodic};
+use crate::actors::ticker::{EventBody, Periodic};
 use crate::agent::Agent;
 use crate::autostop::AutostopOrder;
 use crate::model::calls::Prune;
@@ -46,7 +46,7 @@ impl Event {
     }
 
     pub(super) fn bound_to(self, agent: &Agent) -> Periodic {
-        let bind = |body: Body| -> Action {
+        let bind = |body: Body| -> EventBody {
             let agent = agent.clone();
             Arc::new(move || body(&agent))
         };
@@ -61,7 +61,7 @@ impl std::fmt::Debug for Event {
 }
 
 fn body<E: Display>(run: impl AsyncFn(&Agent) -> Result<(), E> + Send + Sync + 'static) -> Body {
-    Arc::new(move |agent| agent.parts.life.edge.block_on(run(agent)).map_err(|error| error.to_string()))
+    Arc::new(move |agent| agent.parts.lifecycle.api_runtime.block_on(run(agent)).map_err(|error| error.to_string()))
 }
 
 pub(super) fn built_in(settings: &Settings) -> Vec<Event> {

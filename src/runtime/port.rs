@@ -15,7 +15,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::limits;
 use crate::process::sockets::{accepted, tune};
 use crate::wire::net::tls::Acceptor;
-use crate::wire::net::{Pass, Socket, Token};
+use crate::wire::net::{PortAccess, Socket, Token};
 
 /// A connection that has shown no token by then is closed, so strangers cannot hold the port.
 const TIME_TO_SHOW_THE_TOKEN: Duration = Duration::from_secs(10);
@@ -48,7 +48,7 @@ impl Port {
 
     pub async fn serve<F: Future<Output = ()> + Send>(
         self,
-        serve_connection: impl Fn(Socket, Arc<Pass>) -> F + Clone + Send + 'static,
+        serve_connection: impl Fn(Socket, Arc<PortAccess>) -> F + Clone + Send + 'static,
     ) -> Result<()> {
         let Self { listener, tls, token, .. } = self;
         let listener = tokio::net::TcpListener::from_std(listener).doing("listen")?;
@@ -58,9 +58,12 @@ impl Port {
             let Ok(place) = Arc::clone(&room).try_acquire_owned() else { continue };
             let tls = tls.clone();
             let serve_connection = serve_connection.clone();
-            let pass =
-                Arc::new(Pass { token: token.clone(), is_secure: tls.is_some(), was_shown: AtomicBool::new(false) });
-            let shown = Arc::clone(&pass);
+            let access = Arc::new(PortAccess {
+                token: token.clone(),
+                is_secure: tls.is_some(),
+                was_shown: AtomicBool::new(false),
+            });
+            let shown = Arc::clone(&access);
             let talk = async move {
                 tune(&caller)?;
                 let socket = match tls {
@@ -74,7 +77,7 @@ impl Port {
                 let _place = place;
                 let mut talk = pin!(talk);
                 if tokio::time::timeout(TIME_TO_SHOW_THE_TOKEN, &mut talk).await.is_err()
-                    && pass.was_shown.load(Ordering::Relaxed)
+                    && access.was_shown.load(Ordering::Relaxed)
                 {
                     let _ = talk.await;
                 }

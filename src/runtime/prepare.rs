@@ -10,7 +10,7 @@ use crate::actors::facade::policy::PolicySource;
 use crate::actors::pool::{LaunchedSpawner, SpawnedWorkers, SpawnerCommand};
 use crate::actors::store::Store;
 use crate::agent::info::{Containment, Info, RayCluster};
-use crate::agent::{Agent, Life};
+use crate::agent::{Agent, Lifecycle};
 use crate::model::error::{Error, Result};
 use crate::model::lanes::{LaneSize, PoolSize};
 use crate::model::operation::OperationName;
@@ -89,11 +89,11 @@ impl Prepared {
     }
 
     /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
-    pub fn start(self, life: Life) -> (Agent, mpsc::Receiver<()>) {
+    pub fn start(self, lifecycle: Lifecycle) -> (Agent, mpsc::Receiver<()>) {
         let (store, store_closed) = Store::start(self.database);
         let workers = |deaths| Rc::new(SpawnedWorkers::start(self.spawner_command, self.spawner, deaths)) as _;
         let outside = Outside { store, workers, network: Rc::new(RealNetwork), clock: clock::now };
-        (assemble(self.configuration, outside, life), store_closed)
+        (assemble(self.configuration, outside, lifecycle), store_closed)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::actors::facade::Drain;
 use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::{Commit, Upkeep};
 use crate::actors::{ask, watched};
-use crate::agent::{Agent, Life};
+use crate::agent::{Agent, Lifecycle};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::limits;
 use crate::store::home::{self, Home};
@@ -83,9 +83,9 @@ fn run(
     let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
     let listeners = Listeners { socket, socket_path: home.socket(), port, most_connections };
     let actors = runtime()?;
-    let edge = runtime()?;
-    let life = Life {
-        edge: edge.handle().clone(),
+    let api_runtime = runtime()?;
+    let lifecycle = Lifecycle {
+        api_runtime: api_runtime.handle().clone(),
         shutdown_asked: Default::default(),
         actors_stopped: Default::default(),
         ended,
@@ -93,7 +93,7 @@ fn run(
 
     let system = System::with_tokio_rt(|| actors);
     let (agent, store_closed) = system.block_on(async {
-        let (agent, store_closed) = prepared.start(life.clone());
+        let (agent, store_closed) = prepared.start(lifecycle.clone());
         // Once this is answered, the view holds every job that was recovered.
         let _ = ask(&agent.parts.supervisor, Commit::all).await;
         watched::spawn("shutdown", shut_down_when_asked(agent.clone()));
@@ -103,18 +103,18 @@ fn run(
     if let Some(port) = dashboard {
         use crate::services::dashboard::{routes, serve_connection};
         let routes = routes(agent.clone());
-        let serving = port.serve(move |socket, pass| serve_connection(socket, pass, routes.clone()));
+        let serving = port.serve(move |socket, access| serve_connection(socket, access, routes.clone()));
         agent.spawn_controller(async { serving.await.unwrap_or_else(|error| tracing::error!(%error)) });
     }
     let served = agent.clone();
     let serve = move || {
         // An agent that cannot be reached must not stay half alive, whether by error or by panic.
-        let _stop = served.parts.life.shutdown_asked.clone().drop_guard();
-        let result = edge.block_on(api::serve(served, listeners));
-        edge.shutdown_background();
+        let _stop = served.parts.lifecycle.shutdown_asked.clone().drop_guard();
+        let result = api_runtime.block_on(api::serve(served, listeners));
+        api_runtime.shutdown_background();
         result
     };
-    let edge_thread = std::thread::Builder::new().name("headlet-edge".into()).spawn(serve).doing("start a thread")?;
+    let api_thread = std::thread::Builder::new().name("headlet-api".into()).spawn(serve).doing("start a thread")?;
     tracing::info!(home = %home.path().display(), capacity = %agent.parts.identity.capacity, "the agent is running");
     let _ = started.send(Ok(agent));
 
@@ -124,10 +124,10 @@ fn run(
         // A socket that is left tells clients that the agent crashed.
         let _ = std::fs::remove_file(home.socket());
     }
-    life.actors_stopped.cancel();
+    lifecycle.actors_stopped.cancel();
     drop(actors);
     let _ = store_closed.recv();
-    let served = edge_thread.join().unwrap_or_else(|_| Err("it panicked").doing("serve the API"));
+    let served = api_thread.join().unwrap_or_else(|_| Err("it panicked").doing("serve the API"));
     tracing::info!("the agent has stopped");
     if code == 0 {
         served
@@ -138,7 +138,7 @@ fn run(
 
 async fn shut_down_when_asked(agent: Agent) {
     let parts = &agent.parts;
-    parts.life.shutdown_asked.cancelled().await;
+    parts.lifecycle.shutdown_asked.cancelled().await;
     let operations = ask(&parts.facade, Drain);
     let requests = ask(&parts.requests, |reply| RequestOrder::Drain { reply });
     let _ = timeout(REQUESTS_END_WITHIN, futures::future::join(operations, requests)).await;

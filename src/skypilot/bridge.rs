@@ -45,7 +45,7 @@ pub struct KeeperRecipe {
 
 /// Which SkyPilot jobs are not over, as of the last look.
 #[derive(Debug, Default, PartialEq)]
-pub struct Board {
+pub struct OpenJobs {
     pub unfinished: BTreeSet<i64>,
     /// Their keepers run, so their drivers may still write.
     pub kept: BTreeSet<i64>,
@@ -54,10 +54,10 @@ pub struct Board {
 #[derive(Clone)]
 pub struct Bridge {
     requests: mpsc::UnboundedSender<Look>,
-    pub board: watch::Receiver<Board>,
+    pub open_jobs: watch::Receiver<OpenJobs>,
 }
 
-pub struct Inbox(mpsc::UnboundedReceiver<Look>, watch::Sender<Board>);
+pub struct Inbox(mpsc::UnboundedReceiver<Look>, watch::Sender<OpenJobs>);
 
 struct Look {
     thorough: bool,
@@ -67,8 +67,8 @@ struct Look {
 impl Bridge {
     pub fn new() -> (Self, Inbox) {
         let (requests, looks) = mpsc::unbounded_channel();
-        let (publish, board) = watch::channel(Board::default());
-        (Self { requests, board }, Inbox(looks, publish))
+        let (publish, open_jobs) = watch::channel(OpenJobs::default());
+        (Self { requests, open_jobs }, Inbox(looks, publish))
     }
 
     /// Returns once all that is in `jobs.db` now has been acted on.
@@ -82,10 +82,10 @@ impl Bridge {
     }
 }
 
-struct Crossing {
+struct BridgeState {
     skylet: Skylet,
     recipe: KeeperRecipe,
-    board: watch::Sender<Board>,
+    open_jobs: watch::Sender<OpenJobs>,
     /// The native job of each row, or `None` if it was refused.
     keepers: BTreeMap<i64, Option<JobId>>,
     released: BTreeSet<i64>,
@@ -93,7 +93,7 @@ struct Crossing {
 
 pub async fn run(
     skylet: Skylet,
-    Inbox(mut looks, board): Inbox,
+    Inbox(mut looks, open_jobs): Inbox,
     recipe: KeeperRecipe,
     hand_back: mpsc::Sender<String>,
 ) {
@@ -109,7 +109,7 @@ pub async fn run(
     if let Err(error) = listed {
         return tracing::error!(%error, "cannot find the jobs that stand for SkyPilot's");
     }
-    let mut crossing = Crossing { skylet: skylet.clone(), recipe, board, keepers, released: BTreeSet::new() };
+    let mut state = BridgeState { skylet: skylet.clone(), recipe, open_jobs, keepers, released: BTreeSet::new() };
     let mut asked = Vec::<Look>::new();
     let mut thorough = true;
     let mut seen = None;
@@ -128,7 +128,7 @@ pub async fn run(
             let _ = hand_back.try_send(sign);
         }
         if version.is_none() || std::mem::replace(&mut seen, version) != version {
-            let looked = crossing.settle(std::mem::take(&mut thorough) || asked.iter().any(|look| look.thorough)).await;
+            let looked = state.settle(std::mem::take(&mut thorough) || asked.iter().any(|look| look.thorough)).await;
             let failure = looked.as_ref().err().inspect(|error| tracing::warn!(%error, "cannot follow jobs.db"));
             for look in asked.drain(..) {
                 let _ = look.reply.send(failure.cloned().map_or(Ok(()), Err));
@@ -151,7 +151,7 @@ pub fn sky_id(job: &Job) -> Option<i64> {
     job.labels.get(LABEL)?.parse().ok()
 }
 
-impl Crossing {
+impl BridgeState {
     /// Acts until nothing is left to do. Returns when to look again, if nothing prompts it sooner.
     async fn settle(&mut self, thorough: bool) -> Result<Option<Duration>> {
         let mut done = Vec::new();
@@ -172,7 +172,7 @@ impl Crossing {
             }
         };
         let ids = |wanted: fn(&Case) -> bool| cases.iter().filter(move |case| wanted(case)).map(|case| case.job.id);
-        let board = Board {
+        let open_jobs = OpenJobs {
             unfinished: ids(|case| !case.job.status.is_final()).collect(),
             kept: ids(|case| matches!(case.keeper, Keeper::Running | Keeper::Cancelling)).collect(),
         };
@@ -181,7 +181,7 @@ impl Crossing {
         let live: BTreeSet<i64> = ids(|case| !case.job.status.is_final() || is_live(case.keeper)).collect();
         self.keepers.retain(|id, _| live.contains(id));
         self.released.retain(|id| live.contains(id));
-        self.board.send_if_modified(|old| std::mem::replace(old, board) != *old);
+        self.open_jobs.send_if_modified(|old| std::mem::replace(old, open_jobs) != *old);
         Ok(if was_locked_out { Some(RETRY_LOCK_AFTER) } else { (unkept > 0).then_some(SWEEP_EVERY) })
     }
 

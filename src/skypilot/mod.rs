@@ -75,7 +75,7 @@ impl Skylet {
         Ok((skylet, handed_back))
     }
 
-    /// Runs `work`, which may wait for the disk or for Python, off the edge thread.
+    /// Runs `work`, which may wait for the disk or for Python, off the API thread.
     async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> Result<T> + Send + 'static) -> Result<T> {
         let skylet = self.clone();
         spawn_blocking(move || work(&skylet)).await?

@@ -66,7 +66,7 @@ pub struct Object {
 
 impl Object {
     pub fn unpickled(input: &[u8]) -> Option<Self> {
-        Reader { input, stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() }.run()
+        Unpickler { input, stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() }.run()
     }
 
     /// The attribute with this name, or else the constructor's argument at this position.
@@ -94,14 +94,14 @@ impl Item {
     }
 }
 
-struct Reader<'a> {
+struct Unpickler<'a> {
     input: &'a [u8],
     stack: Vec<Item>,
     marks: Vec<usize>,
     memo: HashMap<usize, Value>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Unpickler<'a> {
     fn run(mut self) -> Option<Object> {
         loop {
             let [opcode] = self.array()?;

@@ -12,7 +12,7 @@ use super::git::{self, GitDirectory};
 use super::ignore::Ignore;
 use super::links;
 use super::notes::Notes;
-use super::progress::Progress;
+use super::progress::CopyProgress;
 use crate::model::error::{Doing, Error, Result};
 
 /// Large files go in pieces, so that progress moves.
@@ -20,7 +20,7 @@ const PIECE_BYTES: u64 = 32 * 1024 * 1024;
 
 pub struct Copier<'a> {
     root: &'a Path,
-    progress: &'a Progress,
+    progress: &'a CopyProgress,
     /// The device and inode of the copy and of the state directory, which a source may contain.
     off_limits: Vec<(u64, u64)>,
     /// Their modes and times are set last: writing into them needs the one and changes the other.
@@ -32,12 +32,12 @@ pub struct Copier<'a> {
 
 /// A directory, with no link in its path, and the place of its copy.
 #[derive(Clone)]
-struct Tree {
+struct TreeCopy {
     source: PathBuf,
     target: PathBuf,
 }
 
-impl Tree {
+impl TreeCopy {
     fn copy_of(&self, path: &Path) -> Option<PathBuf> {
         Some(self.target.components().chain(path.strip_prefix(&self.source).ok()?.components()).collect())
     }
@@ -52,7 +52,7 @@ struct Pointers {
 }
 
 impl<'a> Copier<'a> {
-    pub fn new(root: &'a Path, progress: &'a Progress) -> Self {
+    pub fn new(root: &'a Path, progress: &'a CopyProgress) -> Self {
         let ours = root.ancestors().step_by(2).take(2).filter_map(|path| fs::metadata(path).ok());
         let off_limits = ours.map(|found| identity(&found)).collect();
         Self { root, progress, off_limits, directories: Vec::new(), repositories: 0, notes: Notes::default() }
@@ -112,10 +112,10 @@ impl<'a> Copier<'a> {
     fn source(&mut self, source: &Path, target: &Path, is_workdir: bool) -> Result<()> {
         let source = source.canonicalize().doing(format_args!("read {source:?}"))?;
         let ignore = Ignore::at_top(&source, is_workdir, &mut self.notes)?;
-        self.tree(&Tree { source, target: target.into() }, ignore)
+        self.tree(&TreeCopy { source, target: target.into() }, ignore)
     }
 
-    fn tree(&mut self, tree: &Tree, ignore: Ignore) -> Result<()> {
+    fn tree(&mut self, tree: &TreeCopy, ignore: Ignore) -> Result<()> {
         let Pointers { links, working_trees } = self.contents(tree, ignore)?;
         for (path, found) in links {
             self.link(tree, &path, &found).doing(format_args!("copy {:?}", tree.source.join(&path)))?;
@@ -127,7 +127,7 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    fn contents(&mut self, Tree { source, target }: &Tree, ignore: Ignore) -> Result<Pointers> {
+    fn contents(&mut self, TreeCopy { source, target }: &TreeCopy, ignore: Ignore) -> Result<Pointers> {
         let mut pointers = Pointers::default();
         let mut waiting = vec![(PathBuf::new(), inspect(source, "the directory")?, ignore)];
         while let Some((directory, found, ignore)) = waiting.pop() {
@@ -177,7 +177,7 @@ impl<'a> Copier<'a> {
     }
 
     /// A link to something in the copy stays in the copy, and any other leads where it did.
-    fn link(&self, tree: &Tree, path: &Path, found: &Metadata) -> io::Result<()> {
+    fn link(&self, tree: &TreeCopy, path: &Path, found: &Metadata) -> io::Result<()> {
         let directory = path.parent().unwrap_or(path);
         let target = tree.target.join(path);
         let mut link = match fs::read_link(tree.source.join(path)) {
@@ -199,11 +199,11 @@ impl<'a> Copier<'a> {
 
     /// Points the copy of a worktree or submodule at a copy of its repository, so that git there cannot
     /// change the original's index or branches.
-    fn working_tree(&mut self, source: &Path, target: &Path, copied: &mut Vec<Tree>) -> Result<()> {
+    fn working_tree(&mut self, source: &Path, target: &Path, copied: &mut Vec<TreeCopy>) -> Result<()> {
         let Some(GitDirectory { own, common }) = GitDirectory::of(source) else { return Ok(()) };
         if !copied.iter().any(|tree| own.starts_with(&tree.source)) {
             let place = self.root.join("git").join(self.repositories.to_string());
-            let repository = Tree { source: common, target: place };
+            let repository = TreeCopy { source: common, target: place };
             self.repositories += 1;
             self.make_parents(&repository.target)?;
             self.tree(&repository, Ignore::Repository)?;

@@ -27,7 +27,7 @@ pub use self::git::credentials;
 pub use self::layout::plan;
 #[cfg(feature = "skypilot")]
 pub use self::pattern::Pattern;
-use self::progress::Progress;
+use self::progress::CopyProgress;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task_spec::Workdir;
 use crate::model::text::OsText;
@@ -59,7 +59,7 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     })
 }
 
-fn fill(snapshot: &Snapshot, root: &Path, progress: &Progress) -> Result<Vec<String>> {
+fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec<String>> {
     // Opened first, since `syncfs` reports only the write errors that came after.
     let handle = File::open(root).doing(format_args!("open {root:?}"))?;
     let mut copier = Copier::new(root, progress);

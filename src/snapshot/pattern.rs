@@ -1,7 +1,7 @@
 //! One rsync exclude pattern.
 
 pub struct Pattern {
-    tokens: Vec<Token>,
+    tokens: Vec<PatternPart>,
     /// It began with a slash, so it starts at its ignore file's directory.
     anchored: bool,
     /// It can match more than a path's last name.
@@ -11,7 +11,7 @@ pub struct Pattern {
     with_directory: bool,
 }
 
-enum Token {
+enum PatternPart {
     Byte(u8),
     OneOf(Box<[bool; 256]>),
     /// `*`, which stops at a slash.
@@ -27,10 +27,10 @@ impl Pattern {
         let body = text.strip_prefix(b"/").unwrap_or(text);
         // A backslash escapes only in a pattern that has a wildcard.
         let is_wild = body.iter().any(|byte| b"*?[".contains(byte));
-        let tokens = if is_wild { tokenize(body)? } else { body.iter().copied().map(Token::Byte).collect() };
+        let tokens = if is_wild { tokenize(body)? } else { body.iter().copied().map(PatternPart::Byte).collect() };
         Some(Self {
             anchored: body.len() < text.len(),
-            spans_names: tokens.iter().any(|token| matches!(token, Token::Byte(b'/') | Token::Anything)),
+            spans_names: tokens.iter().any(|token| matches!(token, PatternPart::Byte(b'/') | PatternPart::Anything)),
             directories_only: text.len() < line.len(),
             with_directory: body.ends_with(b"***"),
             tokens,
@@ -49,14 +49,15 @@ impl Pattern {
             _ if self.anchored => path.get(base..).is_some_and(fits),
             _ if !self.spans_names => tails.next().is_some_and(fits),
             // So that `**/name` also matches at the top.
-            Some(Token::Anything) => fits(&[b"/", path].concat()),
+            Some(PatternPart::Anything) => fits(&[b"/", path].concat()),
             _ => tails.any(fits),
         }
     }
 
     /// Tracks every position that the tokens so far can reach, since backtracking can take forever.
     fn fits(&self, text: &[u8]) -> bool {
-        let differs = |token, byte: Option<&u8>| matches!(token, Some(&Token::Byte(wanted)) if byte != Some(&wanted));
+        let differs =
+            |token, byte: Option<&u8>| matches!(token, Some(&PatternPart::Byte(wanted)) if byte != Some(&wanted));
         if differs(self.tokens.first(), text.first()) || differs(self.tokens.last(), text.last()) {
             return false;
         }
@@ -64,17 +65,17 @@ impl Pattern {
         reached[0] = true;
         for token in &self.tokens {
             let accepts = |byte: u8| match token {
-                Token::Byte(wanted) => byte == *wanted,
-                Token::OneOf(set) => byte != b'/' && set[usize::from(byte)],
-                Token::Name => byte != b'/',
-                Token::Anything => true,
+                PatternPart::Byte(wanted) => byte == *wanted,
+                PatternPart::OneOf(set) => byte != b'/' && set[usize::from(byte)],
+                PatternPart::Name => byte != b'/',
+                PatternPart::Anything => true,
             };
-            if matches!(token, Token::Name | Token::Anything) {
+            if matches!(token, PatternPart::Name | PatternPart::Anything) {
                 for at in 0..text.len() {
                     reached[at + 1] |= reached[at] && accepts(text[at]);
                 }
             } else {
-                for at in 0..text.len().rev() {
+                for at in (0..text.len()).rev() {
                     reached[at + 1] = reached[at] && accepts(text[at]);
                 }
                 reached[0] = false;
@@ -84,19 +85,19 @@ impl Pattern {
     }
 }
 
-fn tokenize(mut rest: &[u8]) -> Option<Vec<Token>> {
+fn tokenize(mut rest: &[u8]) -> Option<Vec<PatternPart>> {
     let mut tokens = Vec::new();
     while let Some(&byte) = rest.split_off_first() {
         let token = match byte {
-            b'*' if matches!(tokens.last(), Some(Token::Name | Token::Anything)) => {
+            b'*' if matches!(tokens.last(), Some(PatternPart::Name | PatternPart::Anything)) => {
                 tokens.pop();
-                Token::Anything
+                PatternPart::Anything
             }
-            b'*' => Token::Name,
-            b'?' => Token::OneOf(Box::new([true; 256])),
+            b'*' => PatternPart::Name,
+            b'?' => PatternPart::OneOf(Box::new([true; 256])),
             b'[' => class(&mut rest)?,
-            b'\\' => Token::Byte(*rest.split_off_first()?),
-            byte => Token::Byte(byte),
+            b'\\' => PatternPart::Byte(*rest.split_off_first()?),
+            byte => PatternPart::Byte(byte),
         };
         tokens.push(token);
     }
@@ -104,7 +105,7 @@ fn tokenize(mut rest: &[u8]) -> Option<Vec<Token>> {
 }
 
 /// Reads what follows a `[`, up to its `]`.
-fn class(rest: &mut &[u8]) -> Option<Token> {
+fn class(rest: &mut &[u8]) -> Option<PatternPart> {
     let negated = matches!(rest, [b'!' | b'^', ..]);
     *rest = &rest[usize::from(negated)..];
     let mut set = Box::new([negated; 256]);
@@ -133,7 +134,7 @@ fn class(rest: &mut &[u8]) -> Option<Token> {
         set[usize::from(low)..=usize::from(high)].fill(!negated);
     }
     *rest = &rest[1..];
-    Some(Token::OneOf(set))
+    Some(PatternPart::OneOf(set))
 }
 
 fn named_class(name: &[u8]) -> Option<fn(&u8) -> bool> {

@@ -10,12 +10,12 @@ use crate::model::text::counted;
 use crate::model::units::format_size;
 
 #[derive(Default)]
-pub struct Progress {
+pub struct CopyProgress {
     files: AtomicU64,
     bytes: AtomicU64,
 }
 
-impl Progress {
+impl CopyProgress {
     pub fn add_file(&self) {
         self.files.fetch_add(1, Relaxed);
     }
@@ -26,8 +26,8 @@ impl Progress {
 }
 
 /// Writes a line for each second that `work` takes. A thread does it, since git and the sync block.
-pub fn reporting<T>(mut out: impl Write + Send, work: impl FnOnce(&Progress) -> T) -> T {
-    let progress = &Progress::default();
+pub fn reporting<T>(mut out: impl Write + Send, work: impl FnOnce(&CopyProgress) -> T) -> T {
+    let progress = &CopyProgress::default();
     let started = Instant::now();
     thread::scope(|scope| {
         let (_working, done) = mpsc::channel::<()>();

@@ -179,7 +179,7 @@ fn patterns_mean_what_they_do_to_rsync() {
     for (pattern, file) in patterns.split(',').flat_map(|one| [(one, ".skyignore"), (one, "a/.skyignore")]) {
         scene.write(".skyignore", "");
         scene.write(file, pattern);
-        Copier::new(&scene.root, &Progress::default()).workdir(&scene.source, &ours).unwrap();
+        Copier::new(&scene.root, &CopyProgress::default()).workdir(&scene.source, &ours).unwrap();
         let mut rsync = Command::new("rsync");
         rsync.args(["-a", "--filter=dir-merge,- .skyignore"]).arg(scene.source.join("")).arg(&theirs);
         assert!(rsync.status().unwrap().success());
@@ -204,7 +204,7 @@ fn gitignore_means_what_it_does_to_git() {
         scene.write(file, &pattern.replace('|', "\n"));
         let theirs = git(&scene.source, "ls-files --others --exclude-standard --exclude=.gitignore");
         let ours = scene.directory.path().join("ours");
-        Copier::new(&scene.root, &Progress::default()).workdir(&scene.source, &ours).unwrap();
+        Copier::new(&scene.root, &CopyProgress::default()).workdir(&scene.source, &ours).unwrap();
         assert_eq!(visible(&ours), Vec::from_iter(theirs.lines()), "{pattern} in {file}");
         fs::remove_file(scene.source.join(file)).unwrap();
         remove(&ours).unwrap();
@@ -365,7 +365,7 @@ fn git_workdirs_are_cloned_at_their_ref() {
 #[test]
 fn only_a_slow_copy_reports() {
     let mut out = Vec::new();
-    progress::reporting(&mut out, Progress::add_file);
+    progress::reporting(&mut out, CopyProgress::add_file);
     assert!(out.is_empty());
     let (reader, writer) = std::io::pipe().unwrap();
     let line = progress::reporting(writer, |progress| {

@@ -8,7 +8,7 @@ pub const POINTS: [&str; 7] = [
     "after-launch",
     "before-release",
     "after-release",
-    "before-replica",
+    "after-record",
 ];
 
 /// Kills the agent if `HEADLET_CRASH_AT` is `POINT:N`, and this is the Nth time here.

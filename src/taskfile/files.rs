@@ -3,16 +3,16 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use super::node::{Node, Parsed};
-use super::reader::Reader;
+use super::node::{Parsed, YamlNode};
+use super::reader::TaskReader;
 use super::variables::substitute;
 use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 use crate::model::text::OsText;
 
-impl Reader<'_> {
-    pub fn files(&mut self, document: &Node, task: &mut TaskSpec) -> Parsed<()> {
+impl TaskReader<'_> {
+    pub fn files(&mut self, document: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
         task.workdir = document.get("workdir").map(|node| self.workdir(node, task)).transpose()?;
-        for entry in document.get("file_mounts").map_or(Ok(&[][..]), Node::entries)? {
+        for entry in document.get("file_mounts").map_or(Ok(&[][..]), YamlNode::entries)? {
             let source = (!entry.is_map()).then(|| substitute(entry, entry.text()?, task)).transpose()?;
             let Some(source) = source.filter(|source| !is_url(source)) else {
                 self.refuse(entry, format!("a bucket or URL in `file_mounts` at {}", entry.name()));
@@ -28,7 +28,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn workdir(&self, node: &Node, task: &TaskSpec) -> Parsed<Workdir> {
+    fn workdir(&self, node: &YamlNode, task: &TaskSpec) -> Parsed<Workdir> {
         if !node.is_map() {
             let path = substitute(node, node.text()?, task)?;
             if is_url(&path) {
@@ -37,19 +37,20 @@ impl Reader<'_> {
             return self.local(node, &path).map(Workdir::Path);
         }
         node.only(&["url", "ref"])?;
-        let filled = |node: &Node| substitute(node, node.text()?, task).map(|text| text.to_string_lossy().into_owned());
+        let filled =
+            |node: &YamlNode| substitute(node, node.text()?, task).map(|text| text.to_string_lossy().into_owned());
         let url = node.get("url").ok_or_else(|| node.expected("a `url`"))?;
         Ok(Workdir::Git { url: filled(url)?, reference: node.get("ref").map(filled).transpose()? })
     }
 
-    fn local(&self, at: &Node, path: &OsStr) -> Parsed<OsText> {
+    fn local(&self, at: &YamlNode, path: &OsStr) -> Parsed<OsText> {
         let path = std::path::absolute(self.options.base_dir.join(self.expand_home(at, path)?)).map_err(|cause| {
             at.problem(format_args!("cannot tell where {} is ({cause}); write it in full", at.name()))
         })?;
         Ok(path.components().collect::<PathBuf>().into())
     }
 
-    fn expand_home(&self, at: &Node, path: &OsStr) -> Parsed<PathBuf> {
+    fn expand_home(&self, at: &YamlNode, path: &OsStr) -> Parsed<PathBuf> {
         if path.is_empty() {
             return Err(at.expected("a path"));
         }

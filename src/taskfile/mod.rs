@@ -20,7 +20,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use self::node::{Parsed, Problem};
-use self::reader::Reader;
+use self::reader::TaskReader;
 pub use self::script_variables::script_variables;
 use crate::model::environment::Environment;
 use crate::model::error::{Error, Result};
@@ -89,7 +89,7 @@ fn understand(bytes: &[u8], options: &TaskFileOptions) -> Parsed<TaskFile> {
 }
 
 fn interpret(text: &str, options: &TaskFileOptions) -> Parsed<TaskFile> {
-    let mut reader = Reader::new(options);
+    let mut reader = TaskReader::new(options);
     reader.pipeline(&yaml::documents(text)?)?;
     reader.finish()
 }

@@ -12,26 +12,26 @@ use crate::model::time::parse_duration;
 pub type Parsed<T> = Result<T, Problem>;
 
 #[derive(Debug, Clone)]
-pub enum Value {
+pub enum YamlValue {
     Null,
     /// Text as written. Only `plain` text, which had no quotes, can be a boolean.
     Scalar {
         text: String,
         plain: bool,
     },
-    List(Vec<Node>),
-    Map(Vec<Node>),
+    List(Vec<YamlNode>),
+    Map(Vec<YamlNode>),
 }
 
 /// A value with the key and line that it stands at. A list's items carry the list's key.
 #[derive(Debug, Clone)]
-pub struct Node {
+pub struct YamlNode {
     pub key: String,
     pub line: usize,
-    pub value: Value,
+    pub value: YamlValue,
 }
 
-impl Node {
+impl YamlNode {
     pub fn problem(&self, text: impl Display) -> Problem {
         Problem::new(self.line, text)
     }
@@ -47,25 +47,25 @@ impl Node {
     }
 
     pub fn is_null(&self) -> bool {
-        matches!(self.value, Value::Null)
+        matches!(self.value, YamlValue::Null)
     }
 
     pub fn is_map(&self) -> bool {
-        matches!(self.value, Value::Map(_))
+        matches!(self.value, YamlValue::Map(_))
     }
 
     /// Whether it says nothing: null, `[]` or `{}`.
     pub fn is_empty(&self) -> bool {
         match &self.value {
-            Value::Null => true,
-            Value::Scalar { .. } => false,
-            Value::List(nodes) | Value::Map(nodes) => nodes.is_empty(),
+            YamlValue::Null => true,
+            YamlValue::Scalar { .. } => false,
+            YamlValue::List(nodes) | YamlValue::Map(nodes) => nodes.is_empty(),
         }
     }
 
     pub fn text(&self) -> Parsed<&str> {
         match &self.value {
-            Value::Scalar { text, .. } => Ok(text),
+            YamlValue::Scalar { text, .. } => Ok(text),
             _ => Err(self.expected("text, in quotes if it begins with [ or { or holds a colon")),
         }
     }
@@ -98,30 +98,30 @@ impl Node {
     }
 
     /// A list's items. Anything else is a list of one.
-    pub fn items(&self) -> &[Node] {
+    pub fn items(&self) -> &[YamlNode] {
         match &self.value {
-            Value::Null => &[],
-            Value::List(items) => items,
+            YamlValue::Null => &[],
+            YamlValue::List(items) => items,
             _ => std::slice::from_ref(self),
         }
     }
 
-    pub fn entries(&self) -> Parsed<&[Node]> {
+    pub fn entries(&self) -> Parsed<&[YamlNode]> {
         match &self.value {
-            Value::Null => Ok(&[]),
-            Value::Map(entries) => Ok(entries),
+            YamlValue::Null => Ok(&[]),
+            YamlValue::Map(entries) => Ok(entries),
             _ => Err(self.expected("`key: value` lines")),
         }
     }
 
     /// A map's entry. As in SkyPilot, a null is the same as none.
-    pub fn get(&self, key: &str) -> Option<&Node> {
+    pub fn get(&self, key: &str) -> Option<&YamlNode> {
         self.entries().ok()?.iter().find(|entry| entry.key == key && !entry.is_null())
     }
 
     /// Requires a map with only these keys, or SkyPilot's internal ones.
     pub fn only(&self, known: &[&str]) -> Parsed<()> {
-        let is_unknown = |entry: &&Node| !known.contains(&entry.key.as_str()) && !entry.key.starts_with('_');
+        let is_unknown = |entry: &&YamlNode| !known.contains(&entry.key.as_str()) && !entry.key.starts_with('_');
         self.entries()?.iter().find(is_unknown).map_or(Ok(()), |entry| Err(entry.unknown(known)))
     }
 

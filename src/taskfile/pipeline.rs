@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::node::{Node, Parsed, Problem};
-use super::reader::Reader;
+use super::node::{Parsed, Problem, YamlNode};
+use super::reader::TaskReader;
 use super::task;
 use crate::model::limits;
 use crate::model::spec::Layout;
 
 const HEADER: &[&str] = &["name", "execution", "primary_tasks", "termination_delay", "inter_connection"];
 
-impl Reader<'_> {
-    pub fn pipeline(&mut self, documents: &[Node]) -> Parsed<()> {
+impl TaskReader<'_> {
+    pub fn pipeline(&mut self, documents: &[YamlNode]) -> Parsed<()> {
         if let Some(stray) = documents.iter().find(|document| !document.is_map()) {
             return Err(stray.problem("this is not a task; write `key: value` lines such as `run: echo hello`"));
         }
@@ -31,7 +31,7 @@ impl Reader<'_> {
         header.map_or(Ok(()), |header| self.header(header))
     }
 
-    fn header(&mut self, header: &Node) -> Parsed<()> {
+    fn header(&mut self, header: &YamlNode) -> Parsed<()> {
         header.only(HEADER)?;
         self.ignore(header, &["inter_connection"]);
         self.spec.name = task::name(header)?.or(self.spec.name.take());
@@ -52,8 +52,8 @@ impl Reader<'_> {
         self.auxiliaries(header)
     }
 
-    fn auxiliaries(&mut self, header: &Node) -> Parsed<()> {
-        let primaries = header.get("primary_tasks").map_or(&[][..], Node::items);
+    fn auxiliaries(&mut self, header: &YamlNode) -> Parsed<()> {
+        let primaries = header.get("primary_tasks").map_or(&[][..], YamlNode::items);
         let primaries = primaries.iter().map(|node| self.task_named(node, node.text()?)).collect::<Parsed<Vec<_>>>()?;
         let mut default = Duration::ZERO;
         let mut delays = Vec::new();
@@ -78,7 +78,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn task_named(&self, at: &Node, name: &str) -> Parsed<usize> {
+    fn task_named(&self, at: &YamlNode, name: &str) -> Parsed<usize> {
         let mut found = self.spec.tasks.iter().enumerate().filter(|(_, task)| task.name.as_deref() == Some(name));
         match (found.next(), found.next()) {
             (Some((position, _)), None) => Ok(position),
@@ -89,7 +89,7 @@ impl Reader<'_> {
 }
 
 /// Having none of a task's fields is enough, so that a misspelt header is corrected as a header.
-fn is_header(document: &Node) -> Parsed<bool> {
+fn is_header(document: &YamlNode) -> Parsed<bool> {
     let has = |wanted: fn(&str) -> bool| Ok(document.entries()?.iter().any(|e| e.key != "name" && wanted(&e.key)));
     Ok(has(|key| HEADER.contains(&key))? || !has(task::resembles_field)?)
 }

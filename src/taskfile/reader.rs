@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::node::{Node, Parsed, Problem};
+use super::node::{Parsed, Problem, YamlNode};
 use super::{TaskFile, TaskFileOptions};
 use crate::model::spec::JobSpec;
 use crate::model::text::printable;
 use crate::serve::model::{ServiceKind, ServiceSpec};
 
-pub struct Reader<'a> {
+pub struct TaskReader<'a> {
     pub options: &'a TaskFileOptions,
     pub spec: JobSpec,
     /// With the line that it is at.
@@ -25,23 +25,23 @@ pub struct Reader<'a> {
     refused: BTreeMap<String, usize>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> TaskReader<'a> {
     pub fn new(options: &'a TaskFileOptions) -> Self {
         let (spec, ignored, missing, notes, refused) = Default::default();
         Self { options, spec, service: None, has_priority: false, ignored, missing, notes, refused }
     }
 
     /// Notes which of these keys the map has.
-    pub fn ignore(&mut self, map: &Node, keys: &[&str]) {
+    pub fn ignore(&mut self, map: &YamlNode, keys: &[&str]) {
         self.ignored.extend(keys.iter().filter(|key| map.get(key).is_some()).map(ToString::to_string));
     }
 
-    pub fn refuse(&mut self, node: &Node, what: impl Into<String>) {
+    pub fn refuse(&mut self, node: &YamlNode, what: impl Into<String>) {
         self.refused.entry(what.into()).or_insert(node.line);
     }
 
     /// Refuses whichever of these keys say something in the map.
-    pub fn refuse_any(&mut self, map: &Node, keys: &[&str]) {
+    pub fn refuse_any(&mut self, map: &YamlNode, keys: &[&str]) {
         for node in keys.iter().filter_map(|key| map.get(key)).filter(|node| !node.is_empty()) {
             self.refuse(node, node.name());
         }

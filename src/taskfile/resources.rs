@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::node::{Node, Parsed, Value};
-use super::reader::Reader;
+use super::node::{Parsed, YamlNode, YamlValue};
+use super::reader::TaskReader;
 use crate::model::limits;
 use crate::model::resources::{GpuRequest, Resources};
 use crate::model::task_spec::{RetryPolicy, TaskSpec};
@@ -43,24 +43,24 @@ const CHOICES: usize = 1000;
 /// One entry of `any_of` or `ordered`, laid over the fields around the list.
 #[derive(Clone, Copy)]
 struct Choice<'a> {
-    own: &'a Node,
-    outer: &'a Node,
+    own: &'a YamlNode,
+    outer: &'a YamlNode,
 }
 
 impl<'a> Choice<'a> {
     /// A null in the entry clears the outer field.
-    fn get(self, spellings: &[&str]) -> Option<&'a Node> {
+    fn get(self, spellings: &[&str]) -> Option<&'a YamlNode> {
         let mut entries = [self.own, self.outer].into_iter().flat_map(|map| map.entries().unwrap_or_default());
         entries.find(|entry| spellings.contains(&entry.key.as_str())).filter(|entry| !entry.is_null())
     }
 }
 
-impl Reader<'_> {
-    pub fn resources(&mut self, outer: &Node, task: &mut TaskSpec) -> Parsed<()> {
+impl TaskReader<'_> {
+    pub fn resources(&mut self, outer: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
         self.screen(outer, &["any_of", "ordered"])?;
         let listed = match (outer.get("any_of"), outer.get("ordered")) {
             (Some(_), Some(second)) => return Err(second.problem("`any_of` and `ordered` are both given; keep one")),
-            (any_of, ordered) => any_of.or(ordered).map_or(&[][..], Node::items),
+            (any_of, ordered) => any_of.or(ordered).map_or(&[][..], YamlNode::items),
         };
         listed.iter().try_for_each(|entry| self.screen(entry, &[]))?;
         let entries = if listed.is_empty() { std::slice::from_ref(outer) } else { listed };
@@ -80,7 +80,7 @@ impl Reader<'_> {
     }
 
     /// Sorts out the keys that are unknown, ignored or refused.
-    fn screen(&mut self, map: &Node, also: &[&str]) -> Parsed<()> {
+    fn screen(&mut self, map: &YamlNode, also: &[&str]) -> Parsed<()> {
         if let Some(hooks) = map.get("hooks") {
             return Err(hooks.problem("`hooks` does not belong in `resources`; move it under `config`"));
         }
@@ -92,7 +92,7 @@ impl Reader<'_> {
         self.refuse_any(map, &["volumes"]);
         if let Some(image) = map.get("image_id") {
             let by_region = image.entries().unwrap_or(image.items());
-            let is_docker = |id: &Node| id.key == "docker" || id.text().is_ok_and(|id| id.starts_with("docker:"));
+            let is_docker = |id: &YamlNode| id.key == "docker" || id.text().is_ok_and(|id| id.starts_with("docker:"));
             if by_region.iter().any(is_docker) {
                 self.refuse(image, "a docker `image_id`");
             }
@@ -138,7 +138,7 @@ fn reservations(choice: Choice<'_>) -> Parsed<Vec<Resources>> {
     for item in node.items() {
         match &item.value {
             // In a set such as `{L4:1, T4:1}`, the count is part of the key.
-            Value::Map(entries) => {
+            YamlValue::Map(entries) => {
                 for entry in entries {
                     let count = if entry.is_null() { String::new() } else { format!(":{}", entry.text()?) };
                     requests.push(accelerator(node, &format!("{}{count}", entry.key))?);
@@ -158,12 +158,12 @@ fn memory(text: &str, cpus: Amount) -> Option<u64> {
     }
 }
 
-fn accelerator(at: &Node, text: &str) -> Parsed<GpuRequest> {
+fn accelerator(at: &YamlNode, text: &str) -> Parsed<GpuRequest> {
     let request: GpuRequest = at.parse(text)?;
     if request.count() > Amount::ZERO { Ok(request) } else { Err(at.expected("a count above 0, or leave it out")) }
 }
 
-fn retry_policy(node: &Node) -> Parsed<RetryPolicy> {
+fn retry_policy(node: &YamlNode) -> Parsed<RetryPolicy> {
     // Strategies only say which region to try next.
     let strategy = if node.is_map() { node.get("strategy") } else { Some(node) };
     if let Some(strategy) = strategy
@@ -174,7 +174,7 @@ fn retry_policy(node: &Node) -> Parsed<RetryPolicy> {
     if node.is_map() {
         node.only(&["strategy", "max_restarts_on_errors", "recover_on_exit_codes"])?;
     }
-    let codes = node.get("recover_on_exit_codes").map_or(&[][..], Node::items);
+    let codes = node.get("recover_on_exit_codes").map_or(&[][..], YamlNode::items);
     Ok(RetryPolicy {
         retries: node.get("max_restarts_on_errors").map_or(Ok(0), |most| most.number(0, limits::RETRIES))?,
         always_on: codes.iter().map(|code| code.number(0, 255)).collect::<Parsed<_>>()?,

@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 
-use super::node::{Node, Parsed, Value};
-use super::reader::Reader;
+use super::node::{Parsed, YamlNode, YamlValue};
+use super::reader::TaskReader;
 use super::variables::substitute;
-use crate::model::limits;
 use crate::model::task_spec::TaskSpec;
-use crate::serve::model::{Probe, Scaling, ServiceKind, ServiceSpec};
+use crate::serve::model::{MOST_REPLICAS, Probe, Scaling, ServiceKind, ServiceSpec};
 
 const SERVICE: &[&str] = &[
     "readiness_probe",
@@ -36,9 +35,9 @@ const PROBE: &[&str] = &[
     "headers",
 ];
 
-impl Reader<'_> {
+impl TaskReader<'_> {
     /// Its replica is filled in once the whole file has been read.
-    pub fn service(&mut self, document: &Node, task: &TaskSpec) -> Parsed<()> {
+    pub fn service(&mut self, document: &YamlNode, task: &TaskSpec) -> Parsed<()> {
         let (node, spec) = match (document.get("service"), document.get("pool")) {
             (None, None) => return Ok(()),
             (Some(_), Some(pool)) => return Err(pool.problem("`service` and `pool` are both given; keep one")),
@@ -49,7 +48,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn served(&mut self, service: &Node, document: &Node, task: &TaskSpec) -> Parsed<ServiceSpec> {
+    fn served(&mut self, service: &YamlNode, document: &YamlNode, task: &TaskSpec) -> Parsed<ServiceSpec> {
         service.only(SERVICE)?;
         if let Some(nested) = service.get("pool").filter(|nested| nested.is_map()) {
             return pool(nested);
@@ -79,7 +78,7 @@ impl Reader<'_> {
         Ok(spec)
     }
 
-    fn policy(&mut self, policy: &Node) -> Parsed<Scaling> {
+    fn policy(&mut self, policy: &YamlNode) -> Parsed<Scaling> {
         policy.only(&[POLICY, &DELAYS, CLOUD_ONLY].concat())?;
         self.ignore(policy, CLOUD_ONLY);
         let min =
@@ -96,7 +95,7 @@ impl Reader<'_> {
     }
 }
 
-fn pool(pool: &Node) -> Parsed<ServiceSpec> {
+fn pool(pool: &YamlNode) -> Parsed<ServiceSpec> {
     pool.only(&[POOL, &DELAYS].concat())?;
     let [usual, min, max] = ["workers", "min_workers", "max_workers"].map(|key| pool.get(key).map(count).transpose());
     let usual = usual?;
@@ -107,7 +106,7 @@ fn pool(pool: &Node) -> Parsed<ServiceSpec> {
     Ok(ServiceSpec { kind: ServiceKind::Pool, scaling, ..ServiceSpec::default() })
 }
 
-fn delays(map: &Node) -> Parsed<Scaling> {
+fn delays(map: &YamlNode) -> Parsed<Scaling> {
     let usual = Scaling::default();
     let [up, down] = DELAYS.map(|key| seconds(map, key));
     Ok(Scaling {
@@ -117,16 +116,16 @@ fn delays(map: &Node) -> Parsed<Scaling> {
     })
 }
 
-fn probe(node: &Node) -> Parsed<Probe> {
+fn probe(node: &YamlNode) -> Parsed<Probe> {
     let usual = Probe::default();
     if !node.is_map() {
         return Ok(Probe { path: node.text()?.into(), ..usual });
     }
     node.only(PROBE)?;
-    let headers = node.get("headers").map_or(Ok(&[][..]), Node::entries)?;
-    let body = |data: &Node| data.text().map_or_else(|_| json(data).to_string(), Into::into);
+    let headers = node.get("headers").map_or(Ok(&[][..]), YamlNode::entries)?;
+    let body = |data: &YamlNode| data.text().map_or_else(|_| json(data).to_string(), Into::into);
     Ok(Probe {
-        path: node.get("path").map_or(Ok("/"), Node::text)?.into(),
+        path: node.get("path").map_or(Ok("/"), YamlNode::text)?.into(),
         body: node.get("post_data").map(body),
         headers: headers.iter().map(|header| Ok((header.key.clone(), header.text()?.into()))).collect::<Parsed<_>>()?,
         initial_delay: seconds(node, "initial_delay_seconds")?.unwrap_or(usual.initial_delay),
@@ -137,30 +136,30 @@ fn probe(node: &Node) -> Parsed<Probe> {
 }
 
 /// A file that names a port is taken to listen there, unless it speaks of `HEADLET_PORT`.
-fn fixed_port(service: &Node, document: &Node, task: &TaskSpec) -> Parsed<Option<u16>> {
+fn fixed_port(service: &YamlNode, document: &YamlNode, task: &TaskSpec) -> Parsed<Option<u16>> {
     let scripts = task.run.iter().map(ToString::to_string).chain(task.setup.iter().map(ToString::to_string));
     if scripts.into_iter().any(|script| script.contains("HEADLET_PORT")) {
         return Ok(None);
     }
     let ports = service.get("ports").or_else(|| document.get("resources")?.get("ports"));
-    match ports.map_or(&[][..], Node::items) {
+    match ports.map_or(&[][..], YamlNode::items) {
         [] => Ok(None),
         [port] => port.number(1, u16::MAX).map(Some),
         [_, second, ..] => Err(second.problem("a service has one port; say which with `ports` under `service`")),
     }
 }
 
-fn count(node: &Node) -> Parsed<u32> {
-    node.number(0, limits::REPLICAS as u32)
+fn count(node: &YamlNode) -> Parsed<u32> {
+    node.number(0, MOST_REPLICAS as u32)
 }
 
-fn positive(node: &Node) -> Parsed<f64> {
+fn positive(node: &YamlNode) -> Parsed<f64> {
     let number = node.text()?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
     number.ok_or_else(|| node.expected("a number above 0"))
 }
 
-fn seconds(map: &Node, key: &str) -> Parsed<Option<Duration>> {
-    let read = |node: &Node| {
+fn seconds(map: &YamlNode, key: &str) -> Parsed<Option<Duration>> {
+    let read = |node: &YamlNode| {
         let fraction = node.text()?.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         fraction.map_or_else(|| node.duration("s"), Ok)
     };
@@ -168,30 +167,30 @@ fn seconds(map: &Node, key: &str) -> Parsed<Option<Duration>> {
 }
 
 /// The node with the task's variables filled into its text.
-fn filled(node: &Node, task: &TaskSpec) -> Parsed<Node> {
-    let each = |nodes: &[Node]| nodes.iter().map(|node| filled(node, task)).collect::<Parsed<_>>();
+fn filled(node: &YamlNode, task: &TaskSpec) -> Parsed<YamlNode> {
+    let each = |nodes: &[YamlNode]| nodes.iter().map(|node| filled(node, task)).collect::<Parsed<_>>();
     let value = match &node.value {
-        Value::Null => Value::Null,
-        Value::Scalar { text, plain } => {
+        YamlValue::Null => YamlValue::Null,
+        YamlValue::Scalar { text, plain } => {
             let with_values = substitute(node, text, task)?.to_string_lossy().into_owned();
-            Value::Scalar { plain: *plain && with_values == *text, text: with_values }
+            YamlValue::Scalar { plain: *plain && with_values == *text, text: with_values }
         }
-        Value::List(items) => Value::List(each(items)?),
-        Value::Map(entries) => Value::Map(each(entries)?),
+        YamlValue::List(items) => YamlValue::List(each(items)?),
+        YamlValue::Map(entries) => YamlValue::Map(each(entries)?),
     };
-    Ok(Node { key: node.key.clone(), line: node.line, value })
+    Ok(YamlNode { key: node.key.clone(), line: node.line, value })
 }
 
-fn json(node: &Node) -> Json {
+fn json(node: &YamlNode) -> Json {
     match &node.value {
-        Value::Null => Json::Null,
-        Value::Scalar { text, plain: true } => node
+        YamlValue::Null => Json::Null,
+        YamlValue::Scalar { text, plain: true } => node
             .boolean()
             .map(Json::Bool)
             .or_else(|_| text.parse().map(Json::Number))
             .unwrap_or_else(|_| text.as_str().into()),
-        Value::Scalar { text, .. } => text.as_str().into(),
-        Value::List(items) => items.iter().map(json).collect(),
-        Value::Map(entries) => entries.iter().map(|entry| (entry.key.clone(), json(entry))).collect(),
+        YamlValue::Scalar { text, .. } => text.as_str().into(),
+        YamlValue::List(items) => items.iter().map(json).collect(),
+        YamlValue::Map(entries) => entries.iter().map(|entry| (entry.key.clone(), json(entry))).collect(),
     }
 }

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::node::Node;
-use super::reader::Reader;
+use super::node::YamlNode;
+use super::reader::TaskReader;
 use crate::model::task_spec::{TaskSpec, Workdir};
 
-impl Reader<'_> {
+impl TaskReader<'_> {
     /// Moves mounts from `~/sky_workdir` to the task's directory, and notes any script that looks there.
-    pub fn sky_workdir(&mut self, document: &Node, task: &mut TaskSpec) {
+    pub fn sky_workdir(&mut self, document: &YamlNode, task: &mut TaskSpec) {
         let scripts = ["setup", "run", "event_callback"].into_iter().filter_map(|key| document.get(key));
         let variables = document.get("envs").and_then(|envs| envs.entries().ok()).unwrap_or_default();
         let naming: Vec<_> = scripts.chain(variables).filter(|node| node.text().is_ok_and(names_it)).collect();

@@ -1,7 +1,7 @@
 //! One document, as one task.
 
-use super::node::{Node, Parsed};
-use super::reader::Reader;
+use super::node::{Parsed, YamlNode};
+use super::reader::TaskReader;
 use crate::model::limits;
 use crate::model::task_spec::{Command, TaskSpec};
 use crate::model::text::{OsText, nearest};
@@ -25,8 +25,8 @@ const HONOURED: &[&str] = &[
 const CLOUD_ONLY: &[&str] = &["inputs", "outputs", "api_server_access", "file_mounts_mapping"];
 const REFUSED: &[&str] = &["volumes", "volume_mounts", "managed_secrets"];
 
-impl Reader<'_> {
-    pub fn task(&mut self, document: &Node) -> Parsed<()> {
+impl TaskReader<'_> {
+    pub fn task(&mut self, document: &YamlNode) -> Parsed<()> {
         document.only(&fields())?;
         self.ignore(document, CLOUD_ONLY);
         self.refuse_any(document, REFUSED);
@@ -53,7 +53,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn script(&mut self, document: &Node, key: &str) -> Parsed<Option<OsText>> {
+    fn script(&mut self, document: &YamlNode, key: &str) -> Parsed<Option<OsText>> {
         let Some(node) = document.get(key) else { return Ok(None) };
         let script =
             node.text().map_err(|_| node.expected(&format!("a script, on indented lines after `{key}: |`")))?;
@@ -75,7 +75,7 @@ pub fn resembles_field(key: &str) -> bool {
     nearest(key, fields()).is_some_and(|field| field != "name")
 }
 
-pub fn name(document: &Node) -> Parsed<Option<String>> {
+pub fn name(document: &YamlNode) -> Parsed<Option<String>> {
     let Some(node) = document.get("name") else { return Ok(None) };
     match node.text()? {
         name if name.len() <= limits::NAME_BYTES => Ok(Some(name.into())),

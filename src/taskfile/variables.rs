@@ -2,19 +2,19 @@
 
 use std::ffi::{OsStr, OsString};
 
-use super::node::{Node, Parsed, Value};
-use super::reader::Reader;
+use super::node::{Parsed, YamlNode, YamlValue};
+use super::reader::TaskReader;
 use crate::model::environment::Environment;
 use crate::model::limits;
 use crate::model::task_spec::TaskSpec;
 
-impl Reader<'_> {
-    pub fn variables(&mut self, document: &Node, task: &mut TaskSpec) -> Parsed<()> {
+impl TaskReader<'_> {
+    pub fn variables(&mut self, document: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
         let env = document.get("envs");
         let secrets = document.get("secrets");
-        let is_stored = |node: &&Node| match &node.value {
-            Value::List(names) => !names.is_empty(),
-            Value::Map(entries) => entries.iter().any(|entry| entry.key.starts_with("secrets:")),
+        let is_stored = |node: &&YamlNode| match &node.value {
+            YamlValue::List(names) => !names.is_empty(),
+            YamlValue::Map(entries) => entries.iter().any(|entry| entry.key.starts_with("secrets:")),
             _ => false,
         };
         if let Some(stored) = secrets.filter(is_stored) {
@@ -28,10 +28,10 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn declared(&mut self, map: Option<&Node>, flag: &str) -> Parsed<Environment> {
+    fn declared(&mut self, map: Option<&YamlNode>, flag: &str) -> Parsed<Environment> {
         let options = self.options;
         let mut variables = Vec::new();
-        for entry in map.map_or(Ok(&[][..]), Node::entries)? {
+        for entry in map.map_or(Ok(&[][..]), YamlNode::entries)? {
             let name = entry.key.as_str();
             if name.is_empty() || leading_name(name) != name {
                 // The key is not shown: `TOKEN=value` is a likely slip, and holds the value.
@@ -48,8 +48,8 @@ impl Reader<'_> {
 }
 
 /// Scripts written for SkyPilot test for Python's spelling of booleans.
-fn value(entry: &Node) -> Parsed<&str> {
-    let plain = matches!(entry.value, Value::Scalar { plain: true, .. });
+fn value(entry: &YamlNode) -> Parsed<&str> {
+    let plain = matches!(entry.value, YamlValue::Scalar { plain: true, .. });
     Ok(match entry.text()? {
         "true" | "TRUE" if plain => "True",
         "false" | "FALSE" if plain => "False",
@@ -63,7 +63,7 @@ fn leading_name(text: &str) -> &str {
 }
 
 /// Replaces `$NAME` and `${NAME}`. Unknown names stay, and values are not searched again.
-pub fn substitute(at: &Node, text: &str, task: &TaskSpec) -> Parsed<OsString> {
+pub fn substitute(at: &YamlNode, text: &str, task: &TaskSpec) -> Parsed<OsString> {
     let mut pieces = text.split('$');
     let mut filled = OsString::from(pieces.next().unwrap_or_default());
     for piece in pieces {

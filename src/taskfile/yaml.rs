@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use super::node::{Node, Parsed, Problem, Value};
+use super::node::{Parsed, Problem, YamlNode, YamlValue};
 use crate::model::text_file::Lookalike;
 
 const SCRIPTS: &[&str] = &["setup", "run", "event_callback", "hook"];
@@ -13,7 +13,7 @@ const DEPTH: usize = 32;
 const TREE_BYTES: usize = 32 * 1024 * 1024;
 
 /// Each document that is not empty.
-pub fn documents(text: &str) -> Parsed<Vec<Node>> {
+pub fn documents(text: &str) -> Parsed<Vec<YamlNode>> {
     let mut builder = Builder { parser: Parser::new_from_str(text), anchors: HashMap::new(), spent: 0 };
     let mut documents = Vec::new();
     while let Some((event, line)) = builder.next()? {
@@ -36,7 +36,7 @@ fn misleading(text: &str, key: &str) -> Option<Lookalike> {
 
 struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
-    anchors: HashMap<usize, Value>,
+    anchors: HashMap<usize, YamlValue>,
     spent: usize,
 }
 
@@ -50,7 +50,7 @@ impl<'a> Builder<'a> {
     }
 
     /// The next value of the list or map being read, or `None` at its end.
-    fn child(&mut self, key: &str, depth: usize) -> Parsed<Option<Node>> {
+    fn child(&mut self, key: &str, depth: usize) -> Parsed<Option<YamlNode>> {
         while let Some((event, line)) = self.next()? {
             match event {
                 Event::SequenceEnd { .. } | Event::MappingEnd { .. } => break,
@@ -61,11 +61,11 @@ impl<'a> Builder<'a> {
         Ok(None)
     }
 
-    fn node(&mut self, event: Event<'a>, line: usize, key: &str, depth: usize) -> Parsed<Node> {
+    fn node(&mut self, event: Event<'a>, line: usize, key: &str, depth: usize) -> Parsed<YamlNode> {
         if event.tag().is_some_and(|tag| tag.is_custom()) {
             return Err(Problem::new(line, "a value that begins with ! is a YAML tag; put it in quotes"));
         }
-        self.spend(size_of::<Node>() + key.len(), depth, line)?;
+        self.spend(size_of::<YamlNode>() + key.len(), depth, line)?;
         let anchor = event.anchor_id();
         let value = match event {
             Event::Scalar { value, style, tag, .. } => {
@@ -75,17 +75,17 @@ impl<'a> Builder<'a> {
                     return Err(Problem::new(line, format_args!("this line has {}", found.advice())));
                 }
                 match (&*value, is_unquoted && !is_text) {
-                    ("" | "~" | "null" | "Null" | "NULL", true) => Value::Null,
+                    ("" | "~" | "null" | "Null" | "NULL", true) => YamlValue::Null,
                     (text, _) if text.contains('\0') => {
                         return Err(Problem::new(line, "no program can be given a NUL character; remove it"));
                     }
-                    (text, plain) => Value::Scalar { text: text.into(), plain },
+                    (text, plain) => YamlValue::Scalar { text: text.into(), plain },
                 }
             }
             Event::SequenceStart { .. } => {
-                Value::List(std::iter::from_fn(|| self.child(key, depth).transpose()).collect::<Parsed<_>>()?)
+                YamlValue::List(std::iter::from_fn(|| self.child(key, depth).transpose()).collect::<Parsed<_>>()?)
             }
-            Event::MappingStart { .. } => Value::Map(self.entries(depth)?),
+            Event::MappingStart { .. } => YamlValue::Map(self.entries(depth)?),
             alias => {
                 let value = alias.alias_id().and_then(|id| self.anchors.get(&id)).cloned();
                 let value =
@@ -98,19 +98,19 @@ impl<'a> Builder<'a> {
             self.spend_on_copy(&value, depth, line)?;
             self.anchors.insert(anchor, value.clone());
         }
-        Ok(Node { key: key.into(), line, value })
+        Ok(YamlNode { key: key.into(), line, value })
     }
 
-    fn entries(&mut self, depth: usize) -> Parsed<Vec<Node>> {
+    fn entries(&mut self, depth: usize) -> Parsed<Vec<YamlNode>> {
         let mut entries = Vec::new();
         let mut merged = Vec::new();
         let mut seen = HashSet::new();
         while let Some(key) = self.child("", depth)? {
-            let Value::Scalar { text, plain } = &key.value else {
+            let YamlValue::Scalar { text, plain } = &key.value else {
                 return Err(key.problem("a key must be text; put it in quotes"));
             };
             let Some(value) = self.child(text, depth)? else { break };
-            let entry = Node { line: key.line, ..value };
+            let entry = YamlNode { line: key.line, ..value };
             if *plain && text == "<<" {
                 for source in entry.items() {
                     merged.extend_from_slice(source.entries()?);
@@ -127,12 +127,12 @@ impl<'a> Builder<'a> {
         Ok(merged)
     }
 
-    fn spend_on_copy(&mut self, value: &Value, depth: usize, line: usize) -> Parsed<()> {
+    fn spend_on_copy(&mut self, value: &YamlValue, depth: usize, line: usize) -> Parsed<()> {
         match value {
-            Value::Null => Ok(()),
-            Value::Scalar { text, .. } => self.spend(text.len(), depth, line),
-            Value::List(nodes) | Value::Map(nodes) => nodes.iter().try_for_each(|node| {
-                self.spend(size_of::<Node>() + node.key.len(), depth + 1, line)?;
+            YamlValue::Null => Ok(()),
+            YamlValue::Scalar { text, .. } => self.spend(text.len(), depth, line),
+            YamlValue::List(nodes) | YamlValue::Map(nodes) => nodes.iter().try_for_each(|node| {
+                self.spend(size_of::<YamlNode>() + node.key.len(), depth + 1, line)?;
                 self.spend_on_copy(&node.value, depth + 1, line)
             }),
         }

@@ -11,7 +11,7 @@ use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::{LaneStatus, ProcessInfo};
 use crate::model::job::{Attempt, Counts, Job, Rank};
 use crate::model::lanes::Lane;
-use crate::model::request::{Request, RequestFailure, Standing};
+use crate::model::request::{Request, RequestFailure, RequestResult};
 use crate::model::resources::Gpu;
 use crate::model::summary::Summary;
 use crate::model::ticks::EventStatus;
@@ -62,7 +62,7 @@ message! {
     rule, stops_in_us: stops_in, kept_awake_by, stopping, last_error, hooks
 }
 message! {
-    Standing as Request = Self { request: Request::pending(RequestId::from_random(0), "", Lane::Long), value: None };
+    RequestResult as Request = Self { request: Request::pending(RequestId::from_random(0), "", Lane::Long), value: None };
     id: request.id, name: request.name, subject: request.subject, lane: request.lane, state: request.state,
     failure: request.failure, pid: request.pid, submitted_at: request.submitted_at, started_at: request.started_at,
     ended_at: request.ended_at, value_json: value
@@ -90,7 +90,7 @@ values! {
         |all| proto::ServiceList { services: all.encode() }, |list| Wire::decode(list.services);
     RequestId as proto::RequestId: |id| proto::RequestId { id: id.encode() }, |wire| Wire::decode(wire.id);
     Request as proto::Request:
-        |request| Standing { request, value: None }.encode(), |wire| Ok(Standing::decode(wire)?.request);
+        |request| RequestResult { request, value: None }.encode(), |wire| Ok(RequestResult::decode(wire)?.request);
     RequestFailure as Failure:
         |failure| match failure {
             Self::Failed(message) => Failure::Failed(message),

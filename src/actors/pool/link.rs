@@ -53,7 +53,7 @@ impl Worker {
                 watched::spawn("worker link", pump(frames, commands));
                 Ok(Self { id: worker, link })
             }
-            Some(FromWorker::Stillborn { problem }) => Err(io::Error::other(problem)),
+            Some(FromWorker::SetupFailed { problem }) => Err(io::Error::other(problem)),
             _ => Err(io::Error::other("it hung up")),
         }
     }

@@ -1,6 +1,6 @@
 //! What a reaper does next, as a pure function of what it hears.
 
-use super::{Fact, Order};
+use super::{Order, TaskEvent};
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::plan::Cancel;
 use crate::model::task::{End, Outcome};
@@ -19,8 +19,8 @@ pub enum Input {
     FoundOver(Outcome),
 }
 
-pub enum Action {
-    Report(Fact),
+pub enum ReaperStep {
+    Tell(TaskEvent),
     /// To the worker, if it is connected.
     Send(ToWorker),
     WithdrawLease,
@@ -61,58 +61,60 @@ impl ReaperState {
         Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, has_guests: false }
     }
 
-    pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<Action> {
+    pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<ReaperStep> {
         use Stage::{Finished, Leasing, Ready, Released, Running, Searching};
         let never_started = |problem| Outcome::new(End::NeverStarted { problem }, now);
         self.awaits_lease &= !matches!(input, Input::Leased(_) | Input::LeaseFailed(_));
         match (self.stage, input) {
-            (Leasing, Input::Leased(worker)) => self.enter(Ready, Action::Report(Fact::WorkerLeased(worker))),
+            (Leasing, Input::Leased(worker)) => self.enter(Ready, ReaperStep::Tell(TaskEvent::WorkerLeased(worker))),
             (Leasing, Input::LeaseFailed(problem)) => self.finish(never_started(Some(problem))),
             (Leasing | Ready, Input::Order(Order::Terminate(_))) => {
-                [Action::WithdrawLease].into_iter().chain(self.finish(never_started(None))).collect()
+                [ReaperStep::WithdrawLease].into_iter().chain(self.finish(never_started(None))).collect()
             }
-            (Ready, Input::Order(Order::Launch(task))) => self.enter(Running, Action::Send(ToWorker::Run(task))),
+            (Ready, Input::Order(Order::Launch(task))) => self.enter(Running, ReaperStep::Send(ToWorker::Run(task))),
             (Ready, Input::Lost) => self.finish(never_started(None)),
             (Running | Searching, Input::Order(Order::Terminate(cancel))) => {
                 self.cancel = Some(self.cancel.map_or(cancel, |first| first.and(cancel)));
                 self.pass_cancel_on()
             }
-            (Running, Input::Order(Order::Verify)) => vec![Action::CheckWorker],
+            (Running, Input::Order(Order::Verify)) => vec![ReaperStep::CheckWorker],
             (Running, Input::Said(FromWorker::Began(progress))) => {
                 self.session = Some(progress.pid);
-                vec![Action::Report(Fact::Began(progress))]
+                vec![ReaperStep::Tell(TaskEvent::Began(progress))]
             }
-            (Running, Input::Said(FromWorker::Reported(report))) => vec![Action::Report(Fact::Reported(report))],
-            (Running, Input::Said(FromWorker::Stalled(survivors))) => vec![Action::Report(Fact::Stalled(survivors))],
+            (Running, Input::Said(FromWorker::Reported(report))) => vec![ReaperStep::Tell(TaskEvent::Reported(report))],
+            (Running, Input::Said(FromWorker::Stalled(survivors))) => {
+                vec![ReaperStep::Tell(TaskEvent::Stalled(survivors))]
+            }
             (Running, Input::Said(FromWorker::TreeEmpty(outcome))) | (Searching, Input::FoundOver(outcome)) => {
                 self.finish(outcome)
             }
-            (Running, Input::Lost) => self.enter(Searching, Action::Search),
+            (Running, Input::Lost) => self.enter(Searching, ReaperStep::Search),
             (Searching, Input::Adopted) => {
                 self.stage = Running;
                 self.pass_cancel_on()
             }
             (Leasing | Ready | Finished, Input::Order(Order::Release))
             | (Released, Input::Leased(_) | Input::LeaseFailed(_)) => {
-                let mut actions = self.enter(Released, Action::GiveBack { is_reusable: !self.has_guests });
-                actions.extend((!self.awaits_lease).then_some(Action::Stop));
+                let mut actions = self.enter(Released, ReaperStep::GiveBack { is_reusable: !self.has_guests });
+                actions.extend((!self.awaits_lease).then_some(ReaperStep::Stop));
                 actions
             }
             _ => Vec::new(),
         }
     }
 
-    fn enter(&mut self, stage: Stage, action: Action) -> Vec<Action> {
+    fn enter(&mut self, stage: Stage, action: ReaperStep) -> Vec<ReaperStep> {
         self.stage = stage;
         vec![action]
     }
 
-    fn finish(&mut self, outcome: Outcome) -> Vec<Action> {
+    fn finish(&mut self, outcome: Outcome) -> Vec<ReaperStep> {
         self.has_guests = outcome.has_guests;
-        self.enter(Stage::Finished, Action::Report(Fact::Finished(outcome)))
+        self.enter(Stage::Finished, ReaperStep::Tell(TaskEvent::Finished(outcome)))
     }
 
-    fn pass_cancel_on(&self) -> Vec<Action> {
-        Vec::from_iter(self.cancel.map(|Cancel { grace }| Action::Send(ToWorker::Kill { task: self.task, grace })))
+    fn pass_cancel_on(&self) -> Vec<ReaperStep> {
+        Vec::from_iter(self.cancel.map(|Cancel { grace }| ReaperStep::Send(ToWorker::Kill { task: self.task, grace })))
     }
 }

@@ -1,7 +1,7 @@
 //! A reaper: owns one attempt or request, and its worker, from the lease until the tree is empty.
 //!
 //! It receives `Order`s from its owner and `WorkerEvent`s from the pool and the worker, and sends
-//! its owner `Report`s, of which `Finished` is the last and comes exactly once. If the worker dies,
+//! its owner `TaskNews`s, of which `Finished` is the last and comes exactly once. If the worker dies,
 //! it ends what the worker left before it reports.
 
 mod decide;
@@ -12,14 +12,14 @@ use std::rc::Rc;
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
 use tracing::{Instrument, Span, debug};
 
-use self::decide::{Action, Input, ReaperState};
-use self::search::Found;
+use self::decide::{Input, ReaperState, ReaperStep};
+use self::search::SearchResult;
 use super::pool::{PoolOrder, Worker, WorkerEvent, Workers};
 use super::watched;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;
 use crate::model::plan::Cancel;
-use crate::model::task::{self, Outcome, Progress, Survivor, Task};
+use crate::model::task::{Outcome, Progress, StepReport, Survivor, Task};
 use crate::process::clock::Clock;
 use crate::process::protocol::{FromWorker, ToWorker};
 use crate::store::crash;
@@ -38,16 +38,16 @@ pub enum Order {
 
 #[derive(Debug, PartialEq, Message)]
 #[rtype(result = "()")]
-pub struct Report {
+pub struct TaskNews {
     pub task: TaskId,
-    pub fact: Fact,
+    pub event: TaskEvent,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Fact {
+pub enum TaskEvent {
     WorkerLeased(WorkerId),
     Began(Progress),
-    Reported(Box<task::Report>),
+    Reported(Box<StepReport>),
     Stalled(Vec<Survivor>),
     Finished(Outcome),
 }
@@ -62,7 +62,7 @@ pub enum WorkerSource {
 
 /// Starts reapers. Tests put a stand-in here.
 pub trait Reapers {
-    fn start(&self, task: TaskId, source: WorkerSource, owner: Recipient<Report>, span: Span) -> Recipient<Order>;
+    fn start(&self, task: TaskId, source: WorkerSource, owner: Recipient<TaskNews>, span: Span) -> Recipient<Order>;
 }
 
 /// What every reaper needs.
@@ -74,7 +74,7 @@ pub struct ReaperFactory {
 }
 
 impl Reapers for ReaperFactory {
-    fn start(&self, task: TaskId, source: WorkerSource, owner: Recipient<Report>, span: Span) -> Recipient<Order> {
+    fn start(&self, task: TaskId, source: WorkerSource, owner: Recipient<TaskNews>, span: Span) -> Recipient<Order> {
         let context = Context::<Reaper>::new();
         let worker_id = match source {
             WorkerSource::Lease(lane) => {
@@ -91,7 +91,7 @@ impl Reapers for ReaperFactory {
 
 pub struct Reaper {
     state: ReaperState,
-    owner: Recipient<Report>,
+    owner: Recipient<TaskNews>,
     span: Span,
     peers: ReaperFactory,
     /// While it is connected.
@@ -115,17 +115,17 @@ impl Reaper {
         let _span = self.span.clone().entered();
         for action in self.state.decide(input, (self.peers.clock)().wall) {
             match action {
-                Action::Report(fact) => self.owner.do_send(Report { task: self.state.task, fact }),
-                Action::Send(message) => self.send(message),
-                Action::WithdrawLease => self.peers.pool.do_send(PoolOrder::Withdraw { task: self.state.task }),
-                Action::CheckWorker if self.worker_id.as_ref().is_some_and(|id| self.peers.workers.is_gone(id)) => {
+                ReaperStep::Tell(event) => self.owner.do_send(TaskNews { task: self.state.task, event }),
+                ReaperStep::Send(message) => self.send(message),
+                ReaperStep::WithdrawLease => self.peers.pool.do_send(PoolOrder::Withdraw { task: self.state.task }),
+                ReaperStep::CheckWorker if self.worker_id.as_ref().is_some_and(|id| self.peers.workers.is_gone(id)) => {
                     self.worker = None;
                     self.step(Input::Lost, ctx);
                 }
-                Action::CheckWorker => {}
-                Action::Search => self.search(ctx),
-                Action::GiveBack { is_reusable } => self.give_back(is_reusable),
-                Action::Stop => ctx.stop(),
+                ReaperStep::CheckWorker => {}
+                ReaperStep::Search => self.search(ctx),
+                ReaperStep::GiveBack { is_reusable } => self.give_back(is_reusable),
+                ReaperStep::Stop => ctx.stop(),
             }
         }
     }
@@ -149,12 +149,12 @@ impl Reaper {
         let Some(worker) = self.worker_id.clone() else { return };
         let search = search::run(self.peers.clone(), worker, self.state.task, self.state.session, self.owner.clone());
         ctx.spawn(search.instrument(self.span.clone()).into_actor(self).map(|found, reaper, ctx| match found {
-            Found::Alive(worker) => {
+            SearchResult::Alive(worker) => {
                 reaper.span.in_scope(|| debug!(worker = worker.id.process.pid, "adopted"));
                 reaper.hold(worker, ctx);
                 reaper.step(Input::Adopted, ctx);
             }
-            Found::Over(outcome) => reaper.step(Input::FoundOver(outcome), ctx),
+            SearchResult::Over(outcome) => reaper.step(Input::FoundOver(outcome), ctx),
         }));
     }
 

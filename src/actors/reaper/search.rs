@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use actix::Recipient;
 
-use super::{Fact, ReaperFactory, Report};
+use super::{ReaperFactory, TaskEvent, TaskNews};
 use crate::actors::ask;
 use crate::actors::pool::{PoolOrder, Sighting, Worker};
 use crate::model::ids::{TaskId, WorkerId};
@@ -16,14 +16,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// How long to wait for the spawner's word on a dead worker; the spawner may be dead too.
 const SPAWNER_PATIENCE: Duration = Duration::from_secs(2);
 
-pub enum Found {
+pub enum SearchResult {
     Alive(Worker),
     /// Nothing of the task is left.
     Over(Outcome),
 }
 
 enum Conclusion {
-    Found(Found),
+    SearchResult(SearchResult),
     /// The worker is gone, and the task's processes may not be.
     Abandoned(End),
     Unclear,
@@ -35,12 +35,12 @@ pub async fn run(
     worker: WorkerId,
     task: TaskId,
     mut session: Option<i32>,
-    owner: Recipient<Report>,
-) -> Found {
+    owner: Recipient<TaskNews>,
+) -> SearchResult {
     let mut pause = Duration::from_millis(1);
     let mut end = loop {
         match conclude(peers.workers.look_for(&worker).await, &worker, task, (peers.clock)().wall) {
-            Conclusion::Found(found) => return found,
+            Conclusion::SearchResult(found) => return found,
             Conclusion::Abandoned(end) => break end,
             Conclusion::Unclear => tokio::time::sleep(pause).await,
         }
@@ -57,17 +57,19 @@ pub async fn run(
     loop {
         // Only on the first round is it recent news that the session was the task's.
         match peers.workers.end_processes(&worker, session.take()).await {
-            Ok(survivors) if survivors.is_empty() => return Found::Over(Outcome::new(end, (peers.clock)().wall)),
-            survivors => owner.do_send(Report { task, fact: Fact::Stalled(survivors.unwrap_or_default()) }),
+            Ok(survivors) if survivors.is_empty() => {
+                return SearchResult::Over(Outcome::new(end, (peers.clock)().wall));
+            }
+            survivors => owner.do_send(TaskNews { task, event: TaskEvent::Stalled(survivors.unwrap_or_default()) }),
         }
     }
 }
 
 fn conclude(sighting: Sighting, worker: &WorkerId, task: TaskId, now: Timestamp) -> Conclusion {
-    let over = |outcome| Conclusion::Found(Found::Over(outcome));
+    let over = |outcome| Conclusion::SearchResult(SearchResult::Over(outcome));
     let outcome_in = |record: &Record| record.outcome.clone().filter(|_| record.task == Some(task));
     let (record, has_rebooted) = match sighting {
-        Sighting::Connected(worker) => return Conclusion::Found(Found::Alive(worker)),
+        Sighting::Connected(worker) => return Conclusion::SearchResult(SearchResult::Alive(worker)),
         Sighting::Unreachable(record) => {
             let left_guests = record.as_ref().and_then(outcome_in).filter(|outcome| outcome.has_guests);
             return left_guests.map_or(Conclusion::Unclear, over);

@@ -12,7 +12,7 @@ use crate::model::ids::AttemptId;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::request::RequestFailure;
-use crate::model::task::{Outcome, Programs, Report, Task, Work};
+use crate::model::task::{Outcome, Programs, StepReport, Task, Work};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -37,7 +37,7 @@ async fn run_cleanups(
     attempt: AttemptId,
     task: Option<Task>,
     requests: Recipient<RequestOrder>,
-) -> Option<Box<Report>> {
+) -> Option<Box<StepReport>> {
     let Work::Programs(mut programs) = task?.work else { return None };
     let report_file = programs.report.take();
     let work = Work::Programs(Programs { steps: Vec::new(), ..programs });

@@ -209,8 +209,8 @@ impl Supervisor {
     }
 
     fn publish(&mut self, outbox: &Outbox, is_stored: bool) {
-        let pressure = Arc::new(self.table.pressure());
-        self.peers.view.set_pressure(Arc::clone(&pressure));
+        let queue_state = Arc::new(self.table.queue_state());
+        self.peers.view.set_queue_state(Arc::clone(&queue_state));
         // Members before their job, so that a job's end is the last that is heard of it.
         let (members, wholes): (Vec<_>, Vec<_>) =
             outbox.rows.values().map(|(row, _)| row).partition(|row| row.job.member.is_some());
@@ -237,7 +237,7 @@ impl Supervisor {
             }
         }
         let rows = outbox.rows.values().map(|(row, _)| Arc::clone(row)).collect();
-        let changed = TableChanged { rows, pressure, unfinished: self.table.unfinished().len() };
+        let changed = TableChanged { rows, queue_state, unfinished: self.table.unfinished().len() };
         for controller in &self.peers.controllers {
             controller.do_send(changed.clone());
         }

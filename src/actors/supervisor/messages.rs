@@ -6,7 +6,7 @@ use actix::Message;
 
 use crate::actors::Reply;
 use crate::model::error::Result;
-use crate::model::explain::Pressure;
+use crate::model::explain::QueueState;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::operation::Operation;
@@ -140,6 +140,6 @@ pub enum Gate {
 #[rtype(result = "()")]
 pub struct TableChanged {
     pub rows: Arc<[Arc<Row>]>,
-    pub pressure: Arc<Pressure>,
+    pub queue_state: Arc<QueueState>,
     pub unfinished: usize,
 }

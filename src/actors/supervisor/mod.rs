@@ -21,7 +21,7 @@ use self::commits::{Outbox, Submission};
 pub use self::messages::*;
 use self::watchers::Watchers;
 use super::callbacks::RunCallback;
-use super::reaper::{Fact, Order, Reapers, Report, WorkerSource};
+use super::reaper::{Order, Reapers, TaskEvent, TaskNews, WorkerSource};
 use super::requests::RequestOrder;
 use super::store::Store;
 use super::view::View;
@@ -269,28 +269,28 @@ impl Handler<Commit> for Supervisor {
     }
 }
 
-impl Handler<Report> for Supervisor {
+impl Handler<TaskNews> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Report { task, fact }: Report, ctx: &mut Context<Self>) {
+    fn handle(&mut self, TaskNews { task, event }: TaskNews, ctx: &mut Context<Self>) {
         let TaskId::Job(attempt) = task else { return };
         let Some(reaper) = self.reapers.get_mut(&attempt) else { return };
-        match fact {
-            Fact::WorkerLeased(worker) => {
+        match event {
+            TaskEvent::WorkerLeased(worker) => {
                 reaper.has_worker = true;
                 self.table.assign(attempt, worker);
                 self.outbox.launches.push(attempt);
             }
-            Fact::Began(progress) => self.table.progress(attempt, progress, self.now()),
-            Fact::Stalled(survivors) => {
+            TaskEvent::Began(progress) => self.table.progress(attempt, progress, self.now()),
+            TaskEvent::Stalled(survivors) => {
                 tracing::warn!(job = %attempt.job, ?survivors, "KILL has not emptied the tree");
                 self.table.stall(attempt, &survivors);
             }
-            Fact::Reported(report) => self.table.report(attempt, &report),
-            Fact::Finished(outcome) if outcome.end.is_workers_death() && self.table.has_cleanup(attempt.job) => {
+            TaskEvent::Reported(report) => self.table.report(attempt, &report),
+            TaskEvent::Finished(outcome) if outcome.end.is_workers_death() && self.table.has_cleanup(attempt.job) => {
                 self.clean_up_after(attempt, outcome, ctx);
             }
-            Fact::Finished(outcome) => self.finish(attempt, &outcome),
+            TaskEvent::Finished(outcome) => self.finish(attempt, &outcome),
         }
         self.step(ctx);
     }
@@ -369,15 +369,15 @@ impl Handler<Inspect<Load>> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Inspect(reply): Inspect<Load>, _: &mut Context<Self>) {
-        let pressure = self.table.pressure();
+        let queue_state = self.table.queue_state();
         let _ = reply.send(Ok(Load {
             unfinished: self.table.unfinished().len() as u64,
             running: self.table.running() as u64,
             waiting: self.table.waiting(),
-            paused: pressure.paused,
-            free_cpus: pressure.ledger.free_cpus(),
-            free_memory: pressure.ledger.free_memory(),
-            free_gpus: pressure.ledger.free_gpus(),
+            paused: queue_state.paused,
+            free_cpus: queue_state.ledger.free_cpus(),
+            free_memory: queue_state.ledger.free_memory(),
+            free_gpus: queue_state.ledger.free_gpus(),
             storage_problem: self.storage_problem.clone(),
         }));
     }

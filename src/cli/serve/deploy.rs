@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::TryStreamExt;
 
 use crate::cli::job_args::{Reservation, Variables, log_limit, wrong_command};
-use crate::cli::output::{self, Outcome, note};
+use crate::cli::output::{self, CommandResult, note};
 use crate::cli::session::Session;
 use crate::model::error::{Error, Result};
 use crate::model::time::parse_duration;
@@ -79,16 +79,16 @@ pub async fn up(
     name: Option<String>,
     listen: Option<SocketAddr>,
     options: Options,
-) -> Outcome {
+) -> CommandResult {
     let spec = ServiceSpec { listen, ..options.read(file, ServiceKind::Service)? };
     deploy(session, &chosen_name(name, &spec)?, spec, None, &options).await
 }
 
-pub async fn update(session: &Session, file: &Path, name: &str, mode: UpdateMode, options: Options) -> Outcome {
+pub async fn update(session: &Session, file: &Path, name: &str, mode: UpdateMode, options: Options) -> CommandResult {
     deploy(session, name, options.read(file, ServiceKind::Service)?, Some(mode), &options).await
 }
 
-pub async fn apply(session: &Session, file: &Path, name: Option<String>, options: Options) -> Outcome {
+pub async fn apply(session: &Session, file: &Path, name: Option<String>, options: Options) -> CommandResult {
     let spec = options.read(file, ServiceKind::Pool)?;
     let name = chosen_name(name, &spec)?;
     let exists = session.call(async |client| client.services().await).await?.iter().any(|known| known.name == name);
@@ -101,7 +101,7 @@ async fn deploy(
     mut spec: ServiceSpec,
     mode: Option<UpdateMode>,
     options: &Options,
-) -> Outcome {
+) -> CommandResult {
     spec.replica.umask = Some(session.umask);
     let begin = async |client: crate::Client| match mode {
         Some(mode) => client.update_service(name, spec.clone(), mode).await,
@@ -169,7 +169,7 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
     session.wait(watch).await
 }
 
-async fn fail(session: &Session, status: &ServiceStatus, version: u32) -> Outcome {
+async fn fail(session: &Session, status: &ServiceStatus, version: u32) -> CommandResult {
     if status.version > version {
         return Err(
             Error::invalid(format_args!("another update, to version {}, has taken over", status.version)).into()

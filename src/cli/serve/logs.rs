@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
 use crate::cli::logs::{copy, print};
-use crate::cli::output::{self, Failure, Outcome};
+use crate::cli::output::{self, CommandResult, Failure};
 use crate::cli::session::Session;
 use crate::{Error, JobId, LogQuery, ServiceStatus};
 
@@ -30,7 +30,7 @@ pub struct Args {
     tail: Option<u64>,
 }
 
-pub async fn run(session: &Session, Args { name, replica, follow, tail }: Args) -> Outcome {
+pub async fn run(session: &Session, Args { name, replica, follow, tail }: Args) -> CommandResult {
     let query = LogQuery { tail, follow, ..LogQuery::default() };
     let jobs =
         |status: ServiceStatus| status.replicas.into_iter().filter_map(|replica| Some((replica.id, replica.job?)));

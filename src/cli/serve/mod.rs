@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use super::output::{Outcome, note};
+use super::output::{CommandResult, note};
 use super::session::Session;
 use crate::{Error, ServiceKind, UpdateMode};
 
@@ -93,7 +93,7 @@ pub struct Target {
     replica: Option<u32>,
 }
 
-pub async fn serve(session: &Session, command: Serve) -> Outcome {
+pub async fn serve(session: &Session, command: Serve) -> CommandResult {
     match command {
         Serve::Up { file, name, listen, options } => deploy::up(session, &file, name, listen, options).await,
         Serve::Update { name, file, mode, options } => deploy::update(session, &file, &name, mode, options).await,
@@ -103,7 +103,7 @@ pub async fn serve(session: &Session, command: Serve) -> Outcome {
     }
 }
 
-pub async fn pool(session: &Session, command: Pool) -> Outcome {
+pub async fn pool(session: &Session, command: Pool) -> CommandResult {
     match command {
         Pool::Apply { file, name, options } => deploy::apply(session, &file, name, options).await,
         Pool::Status(args) => status::run(session, args, ServiceKind::Pool).await,
@@ -112,7 +112,7 @@ pub async fn pool(session: &Session, command: Pool) -> Outcome {
     }
 }
 
-async fn down(session: &Session, Target { name, replica }: Target, cancel_jobs: bool) -> Outcome {
+async fn down(session: &Session, Target { name, replica }: Target, cancel_jobs: bool) -> CommandResult {
     if let Some(replica) = replica {
         session.call(async |client| client.end_replica(&name, replica).await).await?;
         note(format_args!("replica {replica} of {name} ends once it has finished what it is doing"));

@@ -1,8 +1,8 @@
 //! `headlet serve status` and `headlet pool status`.
 
-use crate::cli::output::{self, Fields, Outcome, elapsed, note, when};
+use crate::cli::output::{self, CommandResult, Fields, elapsed, note, when};
 use crate::cli::session::Session;
-use crate::cli::table::Table;
+use crate::cli::table::TextTable;
 use crate::{ServiceKind, ServiceStatus};
 
 #[derive(clap::Args)]
@@ -14,7 +14,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { name, json }: Args, kind: ServiceKind) -> Outcome {
+pub async fn run(session: &Session, Args { name, json }: Args, kind: ServiceKind) -> CommandResult {
     if let Some(name) = name {
         let status = session.call(async |client| client.service(&name).await).await?;
         return if json { output::json(&status) } else { show(&status) };
@@ -28,7 +28,7 @@ pub async fn run(session: &Session, Args { name, json }: Args, kind: ServiceKind
         note(format_args!("there is no {kind}"));
         return Ok(0);
     }
-    let mut table = Table::new(["NAME", "STATE", "READY", "VERSION", "ENDPOINT", "REASON"]);
+    let mut table = TextTable::new(["NAME", "STATE", "READY", "VERSION", "ENDPOINT", "REASON"]);
     for status in &all {
         let ready = format!("{}/{}", status.ready, status.target);
         table.row([
@@ -47,7 +47,7 @@ fn text(value: &Option<impl ToString>) -> String {
     value.as_ref().map(ToString::to_string).unwrap_or_default()
 }
 
-fn show(status: &ServiceStatus) -> Outcome {
+fn show(status: &ServiceStatus) -> CommandResult {
     let mut fields = Fields::default();
     let scaling = &status.scaling;
     let is_pool = status.kind == ServiceKind::Pool;
@@ -62,7 +62,7 @@ fn show(status: &ServiceStatus) -> Outcome {
     fields.print()?;
     output::line("")?;
     let [id, place] = if is_pool { ["WORKER", "RUNS"] } else { ["REPLICA", "PORT"] };
-    let mut table = Table::new([id, "VERSION", "STATE", "JOB", place, "AGE", "REASON"]);
+    let mut table = TextTable::new([id, "VERSION", "STATE", "JOB", place, "AGE", "REASON"]);
     for replica in &status.replicas {
         let place = if is_pool { text(&replica.used_by) } else { text(&replica.port) };
         let age = text(&elapsed(Some(replica.launched_at), None));

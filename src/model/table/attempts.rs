@@ -8,8 +8,8 @@ use super::sites::Start;
 use super::{Effect, Table, Timer};
 use crate::model::ids::{AttemptId, JobId, WorkerId};
 use crate::model::job::{Attempt, JobState};
-use crate::model::plan::{Cancel, Run};
-use crate::model::task::{End, Outcome, Phase, Progress, Report, Survivor};
+use crate::model::plan::{Cancel, InFlight};
+use crate::model::task::{End, Outcome, Phase, Progress, StepReport, Survivor};
 use crate::model::text::some_of;
 use crate::model::time::{Now, brief};
 use crate::model::verdict::{judge, retry_after};
@@ -29,7 +29,7 @@ impl Member {
         }
     }
 
-    pub(super) fn take_in(&mut self, report: &Report) {
+    pub(super) fn take_in(&mut self, report: &StepReport) {
         self.job.gpus = report.gpus.clone().unwrap_or_else(|| self.job.gpus.clone());
         self.job.ranks.clone_from(&report.ranks);
         if let Some(attempt) = self.job.attempts.last_mut() {
@@ -106,7 +106,7 @@ impl Table {
             job.retry_at = None;
             job.gpus = gpus;
             job.ranks = Vec::new();
-            member.run = Some(Run { grant, worker: None, cancel: None, host, is_announced: false });
+            member.run = Some(InFlight { grant, worker: None, cancel: None, host, is_announced: false });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
             self.effects.push(Effect::Start(attempt));
@@ -184,7 +184,7 @@ impl Table {
         }
     }
 
-    pub fn report(&mut self, attempt: AttemptId, report: &Report) {
+    pub fn report(&mut self, attempt: AttemptId, report: &StepReport) {
         self.change_attempt(attempt, false, |member| member.take_in(report));
     }
 

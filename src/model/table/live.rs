@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::model::ids::JobRef;
 use crate::model::job::{Job, JobKind, JobState};
-use crate::model::plan::{Plan, Row, Run};
+use crate::model::plan::{InFlight, Plan, Row};
 use crate::model::queue::QueuePosition;
 use crate::model::spec::Layout;
 use crate::model::time::Timestamp;
@@ -33,7 +33,7 @@ pub struct LiveJob {
 #[derive(Debug)]
 pub struct Member {
     pub job: Job,
-    pub run: Option<Run>,
+    pub run: Option<InFlight>,
 }
 
 impl LiveJob {
@@ -90,7 +90,7 @@ impl LiveJob {
     }
 
     /// Takes in a member's record, as if it had been pending until now.
-    pub fn restore(&mut self, index: u32, job: Job, run: Option<Run>) {
+    pub fn restore(&mut self, index: u32, job: Job, run: Option<InFlight>) {
         self.touched.insert(index);
         while let Some(cursor) = self.cursor.filter(|cursor| self.touched.remove(cursor)) {
             self.cursor = self.plan.next_after(cursor);

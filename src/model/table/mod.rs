@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use self::live::{LiveJob, Member};
 use self::sites::Sites;
-use super::explain::Pressure;
+use super::explain::QueueState;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobState, Usage};
 use super::launch::Placement;
@@ -59,7 +59,7 @@ pub struct Table {
     endless_ledger: Ledger,
     endless_jobs: usize,
     grants: HashMap<JobRef, Grant>,
-    /// See [`Pressure::stalled`]. It is copied only when it changes.
+    /// See [`QueueState::stalled`]. It is copied only when it changes.
     stalled: Arc<BTreeMap<JobId, u32>>,
     /// Who waits for whom.
     dependents: BTreeMap<JobRef, Vec<JobId>>,
@@ -266,8 +266,8 @@ impl Table {
         }
     }
 
-    pub fn pressure(&self) -> Pressure {
-        Pressure {
+    pub fn queue_state(&self) -> QueueState {
+        QueueState {
             ledger: self.ledger.clone(),
             paused: self.paused,
             protected: self.sites.queue.protected(),

@@ -7,38 +7,41 @@ use actix::{Context, Handler};
 
 use super::ServiceController;
 use crate::actors::supervisor::TableChanged;
-use crate::model::explain::{Pressure, with_reason};
+use crate::model::explain::{QueueState, with_reason};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobState};
 use crate::model::plan::Row;
-use crate::serve::model::{Fact, Room, ServiceSpec, World};
+use crate::serve::model::{ReplicaEvent, Room, ServiceSpec, World};
 
 #[derive(Default)]
 pub struct KnownJobs {
     /// Those of replicas, while they are unfinished.
     pub rows: HashMap<JobId, Arc<Row>>,
-    pressure: Arc<Pressure>,
+    queue_state: Arc<QueueState>,
     has_been_told: bool,
 }
 
 impl KnownJobs {
     pub fn waiting_for(&self, pool: &str) -> u64 {
-        self.pressure.pool_queues.get(pool).copied().unwrap_or(0)
+        self.queue_state.pool_queues.get(pool).copied().unwrap_or(0)
     }
 
     /// An unfinished job, and the one that is running on it.
     pub fn with_tenant(&self, id: JobId) -> Option<(Job, Option<JobRef>)> {
         let row = self.rows.get(&id)?;
-        Some((with_reason(row.job.clone(), row, &self.pressure, |_| None), self.pressure.tenants.get(&id).copied()))
+        Some((
+            with_reason(row.job.clone(), row, &self.queue_state, |_| None),
+            self.queue_state.tenants.get(&id).copied(),
+        ))
     }
 }
 
 impl Handler<TableChanged> for ServiceController {
     type Result = ();
 
-    fn handle(&mut self, TableChanged { rows, pressure, .. }: TableChanged, ctx: &mut Context<Self>) {
+    fn handle(&mut self, TableChanged { rows, queue_state, .. }: TableChanged, ctx: &mut Context<Self>) {
         let is_first = !std::mem::replace(&mut self.jobs.has_been_told, true);
-        let before = std::mem::replace(&mut self.jobs.pressure, Arc::clone(&pressure));
+        let before = std::mem::replace(&mut self.jobs.queue_state, Arc::clone(&queue_state));
         let mut affected = BTreeSet::new();
         for row in rows.iter() {
             let Some(name) = row.job.service() else { continue };
@@ -50,14 +53,14 @@ impl Handler<TableChanged> for ServiceController {
                 && let Some(service) = self.services.get_mut(name).map(|managed| &mut managed.service)
                 && let Some(replica) = service.replica_with_job(row.job.id)
             {
-                service.learn(replica, Fact::Job(Box::new(row.job.clone())), (self.peers.clock)());
+                service.learn(replica, ReplicaEvent::Job(Box::new(row.job.clone())), (self.peers.clock)());
                 affected.insert(name.to_owned());
             }
         }
         for (name, managed) in &self.services {
             let has_new_demand = managed.service.is_pool()
-                && (before.pool_queues.get(name) != pressure.pool_queues.get(name)
-                    || before.tenants != pressure.tenants);
+                && (before.pool_queues.get(name) != queue_state.pool_queues.get(name)
+                    || before.tenants != queue_state.tenants);
             if is_first || managed.service.waits_for_room || (has_new_demand && managed.service.scales()) {
                 affected.insert(name.clone());
             }
@@ -68,14 +71,14 @@ impl Handler<TableChanged> for ServiceController {
     }
 }
 
-pub struct Surroundings<'a> {
+pub struct KnownWorld<'a> {
     pub jobs: &'a KnownJobs,
     pub demand: u64,
 }
 
-impl World for Surroundings<'_> {
+impl World for KnownWorld<'_> {
     fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room {
-        let mut ledger = self.jobs.pressure.ledger.clone();
+        let mut ledger = self.jobs.queue_state.ledger.clone();
         let wanted = version.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default();
         if ledger.offer(&wanted, |_| true).is_some() {
             return Room::Now;
@@ -83,7 +86,7 @@ impl World for Surroundings<'_> {
         for run in instead_of.iter().filter_map(|job| self.jobs.rows.get(job)?.run.as_ref()) {
             ledger.release(&run.grant);
         }
-        if ledger.offer(&wanted, |_| true).is_some() && !self.jobs.pressure.paused {
+        if ledger.offer(&wanted, |_| true).is_some() && !self.jobs.queue_state.paused {
             Room::InPlace
         } else {
             Room::Later
@@ -99,6 +102,6 @@ impl World for Surroundings<'_> {
     }
 
     fn is_busy(&self, worker: JobId) -> bool {
-        self.jobs.pressure.tenants.contains_key(&worker)
+        self.jobs.queue_state.tenants.contains_key(&worker)
     }
 }

@@ -19,7 +19,7 @@ use actix::{Actor, ActorFutureExt, AsyncContext, Context, Recipient, SpawnHandle
 use futures::future::OptionFuture;
 use tokio::sync::{oneshot, watch};
 
-use self::jobs::{KnownJobs, Surroundings};
+use self::jobs::{KnownJobs, KnownWorld};
 pub use self::messages::*;
 use super::balancer::{Backend, Balancer, Rotation};
 use super::model::{Service, ServiceState, ServiceStatus};
@@ -80,7 +80,7 @@ impl ServiceController {
     fn advance(&mut self, name: &str, ctx: &mut Context<Self>) {
         let Some(managed) = self.services.get_mut(name) else { return };
         let now = (self.peers.clock)();
-        let world = Surroundings { jobs: &self.jobs, demand: managed.demand(&self.jobs) };
+        let world = KnownWorld { jobs: &self.jobs, demand: managed.demand(&self.jobs) };
         let steps = managed.service.advance(&world, now);
         // Replicas leave the rotation before anyone waits for them to drain.
         managed.rotate();

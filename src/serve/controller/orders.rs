@@ -8,8 +8,7 @@ use super::{Intent, Managed, ServiceController, ServiceOrder};
 use crate::actors::Reply;
 use crate::actors::supervisor::Acknowledgement;
 use crate::model::error::{Doing, Error, Result};
-use crate::model::limits;
-use crate::serve::model::{Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
+use crate::serve::model::{MOST_SERVICES, Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
 use crate::snapshot::ListSnapshots;
 
 impl Handler<ServiceOrder> for ServiceController {
@@ -113,8 +112,8 @@ impl ServiceController {
         }
         let Some(Managed { service, .. }) = self.services.get(name) else {
             return match intent {
-                Intent::Create if self.services.len() < limits::SERVICES => Ok(true),
-                Intent::Create => refuse(format!("there are {} services and pools; take one down", limits::SERVICES)),
+                Intent::Create if self.services.len() < MOST_SERVICES => Ok(true),
+                Intent::Create => refuse(format!("there are {} services and pools; take one down", MOST_SERVICES)),
                 Intent::Update(..) => Err(Error::UnknownService { name: name.into() }),
             };
         };

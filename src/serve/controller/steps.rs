@@ -12,7 +12,7 @@ use crate::model::environment::Environment;
 use crate::model::error::Error;
 use crate::model::ids::JobId;
 use crate::model::operation::Operation;
-use crate::serve::model::{Fact, Replica, Step};
+use crate::serve::model::{Replica, ReplicaEvent, ServiceStep};
 use crate::serve::mutations::StartReplica;
 use crate::store::crash;
 
@@ -20,7 +20,7 @@ use crate::store::crash;
 #[rtype(result = "()")]
 struct Heard {
     about: Subject,
-    fact: Fact,
+    event: ReplicaEvent,
 }
 
 #[derive(Clone)]
@@ -34,19 +34,19 @@ struct Subject {
 struct Reporter(Recipient<Heard>, Subject);
 
 impl Reporter {
-    fn tell(&self, fact: Fact) {
-        self.0.do_send(Heard { about: self.1.clone(), fact });
+    fn tell(&self, event: ReplicaEvent) {
+        self.0.do_send(Heard { about: self.1.clone(), event });
     }
 }
 
 impl Handler<Heard> for ServiceController {
     type Result = ();
 
-    fn handle(&mut self, Heard { about, fact }: Heard, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Heard { about, event }: Heard, ctx: &mut Context<Self>) {
         let service = self.services.get_mut(&about.service).map(|managed| &mut managed.service);
         let Some(service) = service.filter(|service| service.incarnation == about.incarnation) else { return };
-        let new_job = if let Fact::Submitted(job) = fact { Some(job) } else { None };
-        service.learn(about.replica, fact, (self.peers.clock)());
+        let new_job = if let ReplicaEvent::Submitted(job) = event { Some(job) } else { None };
+        service.learn(about.replica, event, (self.peers.clock)());
         match new_job {
             Some(job) => self.look_up(job, Reporter(ctx.address().recipient(), about)),
             None => self.advance(&about.service, ctx),
@@ -55,37 +55,39 @@ impl Handler<Heard> for ServiceController {
 }
 
 impl ServiceController {
-    pub(super) fn take(&mut self, name: &str, step: Step, ctx: &mut Context<Self>) {
+    pub(super) fn take(&mut self, name: &str, step: ServiceStep, ctx: &mut Context<Self>) {
         let Some(managed) = self.services.get_mut(name) else { return };
         let incarnation = managed.service.incarnation.clone();
         let reporter =
             |replica| Reporter(ctx.address().recipient(), Subject { service: name.into(), incarnation, replica });
         match step {
-            Step::Launch(id) => self.launch(name, reporter(id)),
-            Step::Probe(id) => {
+            ServiceStep::Launch(id) => self.launch(name, reporter(id)),
+            ServiceStep::Probe(id) => {
                 let replica = managed.service.replica(id).cloned();
                 let Some(Replica { port: Some(port), probe: Some(probe), .. }) = replica else { return };
                 let network = Rc::clone(&self.peers.network);
                 let reporter = reporter(id);
-                watched::spawn("probe", async move { reporter.tell(Fact::Probed(network.probe(port, &probe).await)) });
+                watched::spawn("probe", async move {
+                    reporter.tell(ReplicaEvent::Probed(network.probe(port, &probe).await))
+                });
             }
-            Step::Drain(id, limit) => {
+            ServiceStep::Drain(id, limit) => {
                 let backend = managed.backends.get(&id).cloned();
                 let reporter = reporter(id);
                 watched::spawn("drain", async move {
                     if let Some(backend) = backend {
                         let _ = tokio::time::timeout(limit, backend.drained()).await;
                     }
-                    reporter.tell(Fact::Drained);
+                    reporter.tell(ReplicaEvent::Drained);
                 });
             }
-            Step::Open(job) | Step::Close(job) => {
+            ServiceStep::Open(job) | ServiceStep::Close(job) => {
                 let id = managed.service.replica_with_job(job).unwrap_or_default().to_string();
                 let variables = Environment::from_iter([("HEADLET_POOL", name), ("HEADLET_REPLICA_ID", &id)]);
-                let open = step == Step::Open(job);
+                let open = step == ServiceStep::Open(job);
                 drop(self.peers.facade.perform(Operation::Host { job, pool: name.into(), variables, open }));
             }
-            Step::Cancel(job) => drop(self.peers.facade.perform(Operation::Retire { job })),
+            ServiceStep::Cancel(job) => drop(self.peers.facade.perform(Operation::Retire { job })),
         }
     }
 
@@ -103,7 +105,7 @@ impl ServiceController {
                 Ok(port) => replica.port = Some(port),
                 Err(error) => {
                     let port = fixed.map_or("a port".into(), |port| format!("port {port}"));
-                    return reporter.tell(Fact::CannotRun(format!("cannot have {port}: {error}")));
+                    return reporter.tell(ReplicaEvent::CannotRun(format!("cannot have {port}: {error}")));
                 }
             }
         }
@@ -123,7 +125,7 @@ impl ServiceController {
         let store = self.peers.store.clone();
         let submit = async move {
             saved.await.map_err(|_| Error::stopped())??;
-            crash::point("before-replica");
+            crash::point("after-record");
             if let Some(start) = start {
                 return facade.perform(start).await;
             }
@@ -131,22 +133,24 @@ impl ServiceController {
             earlier.ok_or(Error::invalid("it is not wanted any more"))
         };
         watched::spawn("start a replica", async move {
-            reporter.tell(submit.await.map_or_else(|error| Fact::CannotRun(error.to_string()), Fact::Submitted));
+            reporter.tell(
+                submit.await.map_or_else(|error| ReplicaEvent::CannotRun(error.to_string()), ReplicaEvent::Submitted),
+            );
         });
     }
 
     /// Reports how a job stands that may have changed before the controller knew whose it is.
     fn look_up(&self, job: JobId, reporter: Reporter) {
         if let Some(row) = self.jobs.rows.get(&job) {
-            return reporter.tell(Fact::Job(Box::new(row.job.clone())));
+            return reporter.tell(ReplicaEvent::Job(Box::new(row.job.clone())));
         }
         let store = self.peers.store.clone();
         watched::spawn("look up a replica's job", async move {
             loop {
                 match store.read(move |database| database.job(job.into())).await {
-                    Ok(job) => return reporter.tell(Fact::Job(job.into())),
+                    Ok(job) => return reporter.tell(ReplicaEvent::Job(job.into())),
                     Err(pruned @ Error::UnknownJob { .. }) => {
-                        return reporter.tell(Fact::CannotRun(pruned.to_string()));
+                        return reporter.tell(ReplicaEvent::CannotRun(pruned.to_string()));
                     }
                     Err(_) => tokio::time::sleep(RETRY_AFTER).await,
                 }

@@ -1,7 +1,7 @@
 //! Services and pools: jobs that are meant to keep running, and how many of them there should be.
 //!
-//! A [`Service`] is one state machine. It takes in [`Fact`]s about its replicas, and
-//! [`advance`](Service::advance) says what must happen outside, as [`Step`]s.
+//! A [`Service`] is one state machine. It takes in [`ReplicaEvent`]s about its replicas, and
+//! [`advance`](Service::advance) says what must happen outside, as [`ServiceStep`]s.
 
 pub mod admission;
 mod replica;
@@ -19,9 +19,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::replica::{Fact, Replica, ReplicaState};
+pub use self::replica::{Replica, ReplicaEvent, ReplicaState};
+use self::rollout::FailureRounds;
 pub use self::rollout::Room;
-use self::rollout::Strikes;
 use self::scaling::Autoscaler;
 pub use self::spec::{Balancing, Probe, Scaling, ServiceKind, ServiceSpec, UpdateMode, check_name};
 pub use self::status::{ReplicaStatus, ServiceState, ServiceStatus};
@@ -29,9 +29,12 @@ use crate::model::ids::JobId;
 use crate::model::text::OsText;
 use crate::model::time::{Now, Timestamp};
 
+pub const MOST_SERVICES: usize = 256;
+pub const MOST_REPLICAS: usize = 1000;
+
 /// What a service's controller must do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+pub enum ServiceStep {
     /// Submit the replica's job unless it has one, and report how that job stands.
     Launch(u32),
     Probe(u32),
@@ -89,7 +92,7 @@ pub struct Service {
     launched: u32,
     /// How many replicas demand calls for, spare ones aside.
     needed: u32,
-    strikes: Strikes,
+    strikes: FailureRounds,
     /// Why a version was given up.
     failure: Option<String>,
     given_up: bool,
@@ -122,7 +125,7 @@ impl Service {
             replicas: Vec::new(),
             failed: VecDeque::new(),
             launched: 0,
-            strikes: Strikes::default(),
+            strikes: FailureRounds::default(),
             failure: None,
             given_up: false,
             is_closing: false,
@@ -151,7 +154,7 @@ impl Service {
         self.version = number;
         self.highest_version = self.highest_version.max(number);
         self.mode = mode;
-        self.strikes = Strikes::default();
+        self.strikes = FailureRounds::default();
         self.failure = None;
         self.given_up = false;
         self.in_place = false;
@@ -174,13 +177,13 @@ impl Service {
         self.replicas.iter().find(|replica| replica.job == Some(job)).map(|replica| replica.id)
     }
 
-    pub fn learn(&mut self, id: u32, fact: Fact, now: Now) {
+    pub fn learn(&mut self, id: u32, event: ReplicaEvent, now: Now) {
         let Some(replica) = self.replica(id) else { return };
-        replica.learn(fact, now);
+        replica.learn(event, now);
     }
 
     /// Follows through on everything that has happened.
-    pub fn advance(&mut self, world: &impl World, now: Now) -> Vec<Step> {
+    pub fn advance(&mut self, world: &impl World, now: Now) -> Vec<ServiceStep> {
         for replica in &mut self.replicas {
             replica.check_deadline(now);
         }

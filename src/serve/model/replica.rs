@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Probe, Service, ServiceKind, ServiceSpec, Step};
+use super::{Probe, Service, ServiceKind, ServiceSpec, ServiceStep};
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobState, SERVICE_LABEL};
 use crate::model::named_enum;
@@ -59,7 +59,7 @@ impl ReplicaState {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Fact {
+pub enum ReplicaEvent {
     Submitted(JobId),
     /// How its job stands.
     Job(Box<Job>),
@@ -96,7 +96,7 @@ pub struct Replica {
 struct Clocks {
     is_followed: bool,
     /// The last step that a state called for. A drain is asked for again when its limit changes.
-    attended: Option<Step>,
+    attended: Option<ServiceStep>,
     /// When it began to start, or to fail its probes.
     unready_since: Option<Duration>,
     is_probing: bool,
@@ -134,14 +134,14 @@ impl Replica {
         self.ready_at.get_or_insert(now.wall);
     }
 
-    pub(super) fn learn(&mut self, fact: Fact, now: Now) {
-        match fact {
-            Fact::Submitted(job) => self.job = Some(job),
-            Fact::Job(job) => self.follow(&job, now),
-            Fact::CannotRun(why) => self.end(why),
-            Fact::Probed(answer) => self.hear(answer, now),
-            Fact::Drained if self.state == ReplicaState::Draining => self.state = ReplicaState::Stopping,
-            Fact::Drained => {}
+    pub(super) fn learn(&mut self, event: ReplicaEvent, now: Now) {
+        match event {
+            ReplicaEvent::Submitted(job) => self.job = Some(job),
+            ReplicaEvent::Job(job) => self.follow(&job, now),
+            ReplicaEvent::CannotRun(why) => self.end(why),
+            ReplicaEvent::Probed(answer) => self.hear(answer, now),
+            ReplicaEvent::Drained if self.state == ReplicaState::Draining => self.state = ReplicaState::Stopping,
+            ReplicaEvent::Drained => {}
         }
     }
 
@@ -210,20 +210,20 @@ impl Replica {
     }
 
     /// Each step is taken once by each agent, so all of them must be safe to repeat.
-    pub(super) fn next_steps(&mut self, drain: Duration, now: Now) -> Vec<Step> {
+    pub(super) fn next_steps(&mut self, drain: Duration, now: Now) -> Vec<ServiceStep> {
         let mut steps = Vec::new();
         if !std::mem::replace(&mut self.clocks.is_followed, true) {
-            steps.push(Step::Launch(self.id));
+            steps.push(ServiceStep::Launch(self.id));
         }
         if self.probed_by().is_some() && !self.clocks.is_probing && self.clocks.probe_at <= now.uptime {
             self.clocks.is_probing = true;
-            steps.push(Step::Probe(self.id));
+            steps.push(ServiceStep::Probe(self.id));
         }
         let called_for = self.job.and_then(|job| match (self.state, self.probe.is_some()) {
-            (ReplicaState::Ready, false) => Some(Step::Open(job)),
-            (ReplicaState::Draining, false) => Some(Step::Close(job)),
-            (ReplicaState::Draining, true) => Some(Step::Drain(self.id, drain)),
-            (ReplicaState::Stopping, _) => Some(Step::Cancel(job)),
+            (ReplicaState::Ready, false) => Some(ServiceStep::Open(job)),
+            (ReplicaState::Draining, false) => Some(ServiceStep::Close(job)),
+            (ReplicaState::Draining, true) => Some(ServiceStep::Drain(self.id, drain)),
+            (ReplicaState::Stopping, _) => Some(ServiceStep::Cancel(job)),
             _ => None,
         });
         steps.extend(called_for.filter(|&step| self.clocks.attended.replace(step) != Some(step)));

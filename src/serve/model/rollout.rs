@@ -31,7 +31,7 @@ pub enum Room {
 
 /// The wanted version's run of failures. Replicas that were up at the same time make one round.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Strikes {
+pub struct FailureRounds {
     rounds: u32,
     /// The last replica that was launched before the latest round ended.
     up_to: u32,
@@ -90,11 +90,12 @@ impl Service {
             let served = replica.ready_at.map(|at| now.wall.since(at));
             let log = replica.job.map_or(String::new(), |job| format!(" (`headlet logs {job}` has its output)"));
             if served.is_some_and(|served| served >= STABLE_AFTER) {
-                self.strikes = Strikes::default();
+                self.strikes = FailureRounds::default();
             } else if id > self.strikes.up_to {
                 let rounds = self.strikes.rounds + 1;
                 let backoff = (FIRST_BACKOFF * (1 << rounds.min(ROUNDS)) / 2).min(LONGEST_BACKOFF);
-                self.strikes = Strikes { rounds, up_to: self.launched, at: now.wall, retry_at: now.uptime + backoff };
+                self.strikes =
+                    FailureRounds { rounds, up_to: self.launched, at: now.wall, retry_at: now.uptime + backoff };
                 if rounds >= if served.is_some() { ROUNDS } else { ROUNDS_UNREADY } {
                     self.give_up(format!("version {} failed {rounds} times; replica {id}: {why}{log}", self.version));
                 }
@@ -110,7 +111,7 @@ impl Service {
             Some((number, version)) => {
                 self.version = number;
                 self.wanted = version;
-                self.strikes = Strikes::default();
+                self.strikes = FailureRounds::default();
             }
             None => self.given_up = true,
         }
@@ -213,7 +214,7 @@ impl Service {
             return self.look_again_at = Some(self.strikes.retry_at);
         }
         if now.wall.since(self.strikes.at) > FORGIVEN_AFTER {
-            self.strikes = Strikes::default();
+            self.strikes = FailureRounds::default();
         }
         for _ in 0..missing {
             self.launched += 1;

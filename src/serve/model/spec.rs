@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::MOST_REPLICAS;
 use crate::model::error::{Error, at_most, require};
 use crate::model::spec::{JobSpec, Layout};
 use crate::model::time::{optional_seconds, seconds};
@@ -185,7 +186,7 @@ impl ServiceSpec {
             _ => Ok(()),
         }?;
         let most = scaling.max.saturating_add(scaling.spare);
-        at_most("the number of replicas", most as usize, limits::REPLICAS)?;
+        at_most("the number of replicas", most as usize, MOST_REPLICAS)?;
         require(scaling.min <= scaling.max, || format!("the {kind}'s maximum size is below its minimum"))?;
         require(scaling.target_per_replica.is_none_or(|target| target.is_finite() && target > 0.0), || {
             "the target that the size follows must be a number above 0".into()

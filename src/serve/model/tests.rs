@@ -41,7 +41,7 @@ struct Trial {
     service: Service,
     machine: Machine,
     now: Now,
-    steps: Vec<Step>,
+    steps: Vec<ServiceStep>,
     /// Who was serving after each tick, by version.
     history: Vec<Vec<u32>>,
 }
@@ -69,7 +69,7 @@ impl Trial {
         let job = Job { id: JobId(id.into()), state, ..Job::default() };
         self.machine.running.retain(|running| *running != job.id);
         self.machine.running.extend((state == JobState::Running).then_some(job.id));
-        self.service.learn(id, Fact::Job(job.into()), self.now);
+        self.service.learn(id, ReplicaEvent::Job(job.into()), self.now);
     }
 
     fn tick(&mut self) {
@@ -77,15 +77,15 @@ impl Trial {
         self.now.wall = self.now.wall.plus(TICK);
         for step in std::mem::take(&mut self.steps) {
             match step {
-                Step::Launch(id) if self.machine.running.contains(&JobId(id.into())) => {}
-                Step::Launch(id) => self.report(id, JobState::Pending),
-                Step::Probe(id) => {
+                ServiceStep::Launch(id) if self.machine.running.contains(&JobId(id.into())) => {}
+                ServiceStep::Launch(id) => self.report(id, JobState::Pending),
+                ServiceStep::Probe(id) => {
                     let works = self.service.replica(id).is_some_and(|one| one.probe.as_ref().unwrap().path == "/true");
-                    self.service.learn(id, Fact::Probed(works.then_some(()).ok_or("503".into())), self.now);
+                    self.service.learn(id, ReplicaEvent::Probed(works.then_some(()).ok_or("503".into())), self.now);
                 }
-                Step::Drain(id, _) => self.service.learn(id, Fact::Drained, self.now),
-                Step::Cancel(job) => self.report(job.0 as u32, JobState::Cancelled),
-                Step::Open(_) | Step::Close(_) => panic!("{step:?} is for pools"),
+                ServiceStep::Drain(id, _) => self.service.learn(id, ReplicaEvent::Drained, self.now),
+                ServiceStep::Cancel(job) => self.report(job.0 as u32, JobState::Cancelled),
+                ServiceStep::Open(_) | ServiceStep::Close(_) => panic!("{step:?} is for pools"),
             }
         }
         for replica in self.service.replicas.clone() {
@@ -107,7 +107,7 @@ impl Trial {
     }
 
     fn run(&mut self, seconds: u32) -> ServiceStatus {
-        for _ in (0..seconds * 10) {
+        for _ in 0..seconds * 10 {
             self.tick();
         }
         self.service.status(|_| None)
@@ -138,7 +138,7 @@ proptest! {
         let slots = before.max(after) as usize + extra;
         let mut trial = Trial::of(version(before, true), slots);
         trial.service.update(2, version(after, works), if at_once { UpdateMode::BlueGreen } else { UpdateMode::Rolling });
-        for _ in (0..crash_at) { trial.tick(); }
+        for _ in 0..crash_at { trial.tick(); }
         trial.restart_agent();
         let status = trial.run(60);
 
@@ -210,8 +210,8 @@ fn a_blue_green_version_that_is_overtaken_never_serves() {
     trial.service.update(2, version(2, true), UpdateMode::BlueGreen);
     trial.tick();
     trial.report(3, JobState::Running);
-    trial.service.learn(3, Fact::Probed(Ok(())), trial.now);
-    trial.steps.retain(|step| *step != Step::Launch(3));
+    trial.service.learn(3, ReplicaEvent::Probed(Ok(())), trial.now);
+    trial.steps.retain(|step| *step != ServiceStep::Launch(3));
     trial.service.update(3, version(2, true), UpdateMode::BlueGreen);
     assert!(trial.run(10).settled);
     assert!(!trial.history.concat().contains(&2), "{:?}", trial.history);

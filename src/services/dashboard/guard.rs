@@ -7,13 +7,13 @@ use axum::response::Response;
 use http::uri::Authority;
 use http::{HeaderValue, Request, StatusCode, header};
 
-use crate::wire::net::Pass;
+use crate::wire::net::PortAccess;
 
-pub fn admit<B>(request: &Request<B>, pass: &Pass) -> Result<(), (StatusCode, &'static str)> {
+pub fn admit<B>(request: &Request<B>, access: &PortAccess) -> Result<(), (StatusCode, &'static str)> {
     let text = |name| request.headers().get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
     let host = text(header::HOST).unwrap_or_default();
     // Another site can point its own name at this address. With TLS, the browser refuses that itself.
-    if !pass.is_secure && !host.parse::<Authority>().is_ok_and(|host| is_loopback(host.host())) {
+    if !access.is_secure && !host.parse::<Authority>().is_ok_and(|host| is_loopback(host.host())) {
         return Err((StatusCode::FORBIDDEN, "use localhost or 127.0.0.1 to reach the dashboard\n"));
     }
     if text(header::ORIGIN).is_some_and(|origin| origin.split_once("://").is_none_or(|(_, from)| from != host)) {
@@ -26,8 +26,9 @@ pub fn admit<B>(request: &Request<B>, pass: &Pass) -> Result<(), (StatusCode, &'
         .flat_map(|query| query.split('&'))
         .find_map(|pair| pair.strip_prefix("token="));
     let has_token =
-        pass.token.is_in(request.headers()) || in_query.is_some_and(|shown| pass.token.matches(shown.as_bytes()));
-    pass.note(has_token)
+        access.token.is_in(request.headers()) || in_query.is_some_and(|shown| access.token.matches(shown.as_bytes()));
+    access
+        .note(has_token)
         .then_some(())
         .ok_or((StatusCode::UNAUTHORIZED, "the token is missing or wrong; `headlet info` prints the address with it\n"))
 }

@@ -18,7 +18,7 @@ use tonic::codegen::Service;
 use crate::agent::Agent;
 use crate::model::error::Result;
 use crate::model::operation::Channel;
-use crate::wire::net::{Pass, Socket, Token};
+use crate::wire::net::{PortAccess, Socket, Token};
 
 const PAGE: &str = include_str!("assets/page.html");
 const STYLE: &str = include_str!("assets/style.css");
@@ -43,9 +43,9 @@ pub fn routes(agent: Agent) -> Router {
         .with_state(agent.on_behalf_of(Channel::Dashboard.into()))
 }
 
-pub async fn serve_connection(socket: Socket, pass: Arc<Pass>, routes: Router) {
+pub async fn serve_connection(socket: Socket, access: Arc<PortAccess>, routes: Router) {
     let answer = move |request: http::Request<Incoming>| {
-        let admitted = guard::admit(&request, &pass);
+        let admitted = guard::admit(&request, &access);
         let mut routes = routes.clone();
         async move {
             match admitted {

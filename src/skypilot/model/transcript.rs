@@ -61,7 +61,7 @@ mod tests {
             let mut transcript = Transcript::new(false, returns_become_newlines);
             log.chunks(size).map(|piece| transcript.push(piece)).collect::<String>() + &transcript.finish()
         };
-        for size in (1..log.len()) {
+        for size in 1..log.len() {
             assert_eq!(in_pieces(size), in_pieces(log.len()), "{size} at a time");
         }
         in_pieces(log.len())

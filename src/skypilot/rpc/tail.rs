@@ -138,11 +138,15 @@ async fn open(
         spawn_blocking(move || Extent::find(&searched, tail)).await?.doing("read the log")?;
     // A driver that crashed before the mark has only its traceback to show.
     let has_begun = mark.map_or(job.status == Status::FailedDriver, |mark| mark < start);
-    let mut board = skylet.bridge.board.clone();
+    let mut open_jobs = skylet.bridge.open_jobs.clone();
     let id = job.id;
     let over = async move {
-        board.wait_for(|board| !board.unfinished.contains(&id)).await.map(drop).map_err(|_| Error::stopped())?;
-        let _ = timeout(LAST_LINES_PATIENCE, board.wait_for(|board| !board.kept.contains(&id))).await;
+        open_jobs
+            .wait_for(|open_jobs| !open_jobs.unfinished.contains(&id))
+            .await
+            .map(drop)
+            .map_err(|_| Error::stopped())?;
+        let _ = timeout(LAST_LINES_PATIENCE, open_jobs.wait_for(|open_jobs| !open_jobs.kept.contains(&id))).await;
         Ok(())
     };
     let log = skylet.agent.stream(LogQuery { offset: start, ..LogQuery::default() }, |mut reader| async move {

@@ -49,7 +49,7 @@ impl LogFile {
         self.file.as_deref().map_or(0, trim::kept_from)
     }
 
-    /// Whether all that it holds is new since the last call, as when SkyPilot's driver opens its log.
+    /// Whether all that it holds is new since the last call, as when another program opens it to write.
     /// It may have grown past its old size again, and then only its first bytes tell.
     pub async fn was_truncated(&mut self) -> io::Result<bool> {
         let size = self.size()?;

@@ -96,7 +96,7 @@ impl Stream for Log {
 }
 
 /// Sends one file after another as one log.
-pub struct Reader {
+pub struct LogSender {
     pub out: mpsc::Sender<Result<LogPart>>,
     pub changes: Changes,
     /// Where the current file begins in the log.
@@ -105,7 +105,7 @@ pub struct Reader {
     pub position: u64,
 }
 
-impl Reader {
+impl LogSender {
     /// Sends what the file holds now, up to `limit`.
     pub async fn send_file(&mut self, path: PathBuf, limit: Option<u64>) -> Result<()> {
         let size = self.catch_up(&mut LogFile::at(path), limit).await?;

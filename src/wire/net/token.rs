@@ -60,13 +60,13 @@ impl Token {
 }
 
 /// What one connection's requests are checked against.
-pub struct Pass {
+pub struct PortAccess {
     pub token: Token,
     pub is_secure: bool,
     pub was_shown: AtomicBool,
 }
 
-impl Pass {
+impl PortAccess {
     /// Notes whether a request had the token, and says so.
     pub fn note(&self, has_token: bool) -> bool {
         self.was_shown.fetch_or(has_token, Ordering::Relaxed);

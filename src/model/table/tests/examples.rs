@@ -76,7 +76,7 @@ fn priority_comes_before_age() {
     world.pause(true);
     let [a, b, c, d] = [0, 0, 5, 0].map(|priority| world.submit(job().priority(priority)));
     assert!(world.reason(a).contains("paused"));
-    world.table.set_priority(d, 9, world.now);
+    world.operate(Operation::SetPriority { job: d, priority: 9 });
     world.pause(false);
     for id in [d, c, a, b] {
         assert_eq!(world.running(), id.to_string());
@@ -91,7 +91,7 @@ fn passing_is_bounded() {
     let lowly = world.submit(on_gpus("0.5").priority(-1));
     assert_eq!(world.state(lowly), Pending);
     let sweep = world.submit(on_gpus("1").array("0-99".parse().unwrap()));
-    for index in (0..PASSES) {
+    for index in 0..PASSES {
         world.exit(sweep.member(index), 0);
     }
     assert_eq!(world.running(), "1");
@@ -254,4 +254,14 @@ fn a_job_too_large_for_a_new_agent_holds_up_nothing() {
     world.restart();
     assert!(world.reason(large).contains("more than this agent has"));
     assert_eq!(world.state(small), Running);
+}
+
+#[test]
+fn a_hold_is_stored_as_its_sentence() {
+    let sentence = "the database lost its last changes, so this job may have run; cancel it, or `headlet resume`";
+    for (text, hold) in [(sentence, Hold::MayHaveRun), ("wait", Hold::ByController("wait".into()))] {
+        let stored = rmp_serde::to_vec_named(text).unwrap();
+        assert_eq!(rmp_serde::to_vec_named(&hold).unwrap(), stored);
+        assert_eq!((hold.to_string().as_str(), rmp_serde::from_slice::<Hold>(&stored).unwrap()), (text, hold));
+    }
 }

@@ -4,12 +4,18 @@ mod examples;
 mod properties;
 
 use super::*;
+use crate::model::environment::Environment;
+use crate::model::error::Result;
 use crate::model::explain::with_reason;
 use crate::model::ids::{ProcessId, WorkerName};
 use crate::model::job::Job;
+use crate::model::operation::Operation;
+use crate::model::plan::{InFlight, TaskPlan};
 use crate::model::resources::{GpuRequest, parse_gpus};
+use crate::model::site::ClusterLaunch;
 use crate::model::spec::{JobSpec, Layout};
 use crate::model::task::{End, Outcome, Stop};
+use crate::model::text::OsText;
 use crate::model::units::GIB;
 
 fn job() -> JobSpec {
@@ -26,6 +32,30 @@ fn array(indexes: &str) -> JobSpec {
 
 fn pipeline(layout: Layout, tasks: usize) -> JobSpec {
     JobSpec { layout, tasks: vec![job().tasks.remove(0); tasks], ..job() }
+}
+
+/// A scheduler that is connected if the test says so. Only the table asks it anything.
+#[derive(Debug)]
+struct Scheduler(bool);
+
+impl ClusterScheduler for Scheduler {
+    fn is_connected(&self) -> bool {
+        self.0
+    }
+
+    fn why_queued(&self) -> &'static str {
+        "in line"
+    }
+
+    fn why_unplaced(&self, _: &TaskPlan) -> String {
+        "unplaced".into()
+    }
+
+    fn spread(&self, _: ClusterLaunch<'_>, _: Environment, _: Option<&OsText>) -> Result<()> {
+        unreachable!()
+    }
+
+    fn claim(&self, _: ClusterLaunch<'_>) {}
 }
 
 /// An attempt as the machine knows it, whatever the table believes.
@@ -53,9 +83,23 @@ struct World {
 
 impl World {
     fn new(cpus: u32, gpus: &str) -> Self {
+        Self::with_cluster(cpus, gpus, false)
+    }
+
+    fn with_cluster(cpus: u32, gpus: &str, is_connected: bool) -> Self {
         let capacity = Capacity { cpus: cpus.into(), memory: 8 * GIB, gpus: parse_gpus(gpus).unwrap() };
         let (now, seen, stored, flights, launches, specs, callbacks) = Default::default();
-        Self { table: Table::new(capacity.clone()), capacity, now, seen, stored, flights, launches, specs, callbacks }
+        Self {
+            table: Table::new(capacity.clone(), Arc::new(Scheduler(is_connected))),
+            capacity,
+            now,
+            seen,
+            stored,
+            flights,
+            launches,
+            specs,
+            callbacks,
+        }
     }
 
     fn submit(&mut self, spec: JobSpec) -> JobId {
@@ -105,7 +149,11 @@ impl World {
     }
 
     fn pause(&mut self, paused: bool) {
-        self.table.set_paused(paused);
+        self.operate(Operation::Pause { paused });
+    }
+
+    fn operate(&mut self, operation: Operation) {
+        let _ = operation.apply(&mut self.table, self.now);
         self.advance();
     }
 
@@ -118,7 +166,7 @@ impl World {
     fn restart(&mut self) {
         self.flights.retain(|_, flight| flight.launched);
         self.seen = self.stored.clone();
-        self.table = Table::new(self.capacity.clone());
+        self.table = Table::new(self.capacity.clone(), Arc::clone(&self.table.sites.cluster));
         for whole in self.stored.values().filter(|row| row.job.member.is_none() && !row.job.state.is_final()) {
             let members = self.stored.range(whole.job.id.member(0)..=whole.job.id.member(u32::MAX));
             self.table.recover(whole.clone(), members.map(|(_, row)| row.clone()).collect(), self.now);
@@ -132,6 +180,7 @@ impl World {
         for effect in self.table.advance(self.now) {
             match effect {
                 Effect::Changed { row, store } => self.record(*row, store),
+                Effect::StorePaused(_) => {}
                 Effect::Start(attempt) => self.start(attempt),
                 Effect::Adopt(attempt, _) => assert_eq!(self.flights[&attempt.job].attempt, attempt),
                 Effect::Terminate(attempt, _) => {
@@ -152,6 +201,10 @@ impl World {
             let is_part = |flight: &JobRef| *flight == target || JobRef::from(flight.id) == target;
             assert!(store && !self.flights.keys().any(is_part), "{target} is final too soon");
             assert!(row.job.members.is_none_or(|counts| counts.finished() == counts.total()));
+        }
+        // A tenant inherits what its host held.
+        if let (Some(flight), Some(run)) = (self.flights.get_mut(&target), &row.run) {
+            flight.grant = run.grant.clone();
         }
         if store {
             self.stored.insert(target, row.clone());
@@ -174,7 +227,20 @@ impl World {
             }
             _ => {}
         }
-        let grant = self.seen[&target].run.clone().unwrap().grant;
+        assert_eq!(self.seen[&target.id.into()].hold, None, "{target} was held");
+        let InFlight { grant, host, .. } = self.seen[&target].run.clone().unwrap();
+        assert_eq!(host.is_some(), spec.pool.is_some());
+        if let Some(host) = host {
+            let is_tenant = |other: &JobRef| self.seen[other].run.as_ref().is_some_and(|run| run.host == Some(host));
+            assert!(
+                self.state(host) == JobState::Running && !self.flights.keys().any(is_tenant),
+                "{host} was not vacant"
+            );
+        }
+        if self.seen[&target].job.nodes > 1 {
+            let is_unplaced = |other: &JobRef| self.job(*other).nodes > 1 && self.state(*other) == JobState::Pending;
+            assert!(self.table.sites.cluster.is_connected() && !self.flights.keys().any(is_unplaced));
+        }
         let overlapped = self.flights.insert(target, Flight { attempt, grant, launched: false, terminated: false });
         assert!(overlapped.is_none(), "two attempts of {target} overlap");
     }
@@ -205,7 +271,11 @@ impl World {
                 let blocked = self.seen[&id.into()].blocked_by.iter().any(|waits| self.table.is_unfinished(waits.on));
                 let backs_off = self.seen.values().any(|row| row.job.id == id && row.job.retry_at.is_some());
                 let fits = self.capacity.could_hold(&self.job(id).resources);
-                assert!(blocked || !fits || (backs_off && self.table.next_timer().is_some()), "{id} could run");
+                let needs_more = self.specs[id.0 as usize - 1].pool.is_some() || self.seen[&id.into()].hold.is_some();
+                assert!(
+                    blocked || needs_more || !fits || (backs_off && self.table.next_timer().is_some()),
+                    "{id} could run"
+                );
             }
         }
     }
@@ -215,7 +285,7 @@ impl World {
         let whole = &self.seen[&target.id.into()];
         let find = |target| self.seen.get(&target).map(|row| row.job.clone());
         let job = find(target).or_else(|| whole.untouched_member(target.member?)).unwrap();
-        with_reason(job, whole, &self.table.pressure(), find)
+        with_reason(job, whole, &self.table.queue_state(), find)
     }
 
     fn state(&self, target: impl Into<JobRef>) -> JobState {

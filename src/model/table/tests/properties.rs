@@ -6,6 +6,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::model::task::{Phase, Progress};
 
 /// Chooses a job, and perhaps one of its members.
 type Pick = (Index, Option<Index>);
@@ -13,7 +14,13 @@ type Pick = (Index, Option<Index>);
 #[derive(Debug, Clone)]
 enum Event {
     Submit(Box<JobSpec>, Vec<(Pick, bool)>),
+    /// Its commit fails.
+    SubmitAndWithdraw(Box<JobSpec>),
     Launch(Index),
+    Begin(Index),
+    Host(Index, bool),
+    Release(Index),
+    HoldAll,
     End(Index, End),
     Cancel(Pick),
     Prioritize(Index, i32),
@@ -26,7 +33,7 @@ fn spec() -> impl Strategy<Value = JobSpec> {
     let task = (0..=4u32, 0..=6u64, select(&["0", "0", "0.3", "0.5", "1", "2", "T4"][..]), 0..3u32).prop_map(
         |(cpus, memory, gpus, retries)| on_gpus(gpus).cpus(cpus).memory(memory * GIB).retries(retries).tasks.remove(0),
     );
-    (vec(task, 4), 0..7, -1..=1).prop_map(|(mut tasks, shape, priority)| {
+    (vec(task, 4), 0..7, -1..=1, 0..10).prop_map(|(mut tasks, shape, priority, kind)| {
         let layout = match shape {
             0 | 1 => Layout::Single,
             2 => Layout::Array("0-3".parse().unwrap()),
@@ -38,7 +45,18 @@ fn spec() -> impl Strategy<Value = JobSpec> {
             tasks[1].auxiliary = Some(Duration::from_secs(2));
         }
         tasks.truncate(if layout.is_pipeline() { 4 } else { 1 });
-        JobSpec { tasks, layout, priority, ..job() }
+        let mut spec = JobSpec { tasks, layout, priority, ..job() };
+        match kind {
+            0 | 1 if shape != 6 => spec = spec.pool("pool"),
+            2 if shape != 6 => spec = spec.nodes(2),
+            3 => spec.controller.hold = Some("held".into()),
+            4 | 5 => {
+                spec = job();
+                spec.controller.is_endless = true;
+            }
+            _ => {}
+        }
+        spec
     })
 }
 
@@ -53,7 +71,12 @@ fn event() -> impl Strategy<Value = Event> {
     ];
     prop_oneof![
         4 => (spec(), vec(any::<(Pick, bool)>(), 0..3)).prop_map(|(spec, after)| Event::Submit(spec.into(), after)),
+        1 => spec().prop_map(|spec| Event::SubmitAndWithdraw(spec.into())),
         3 => any::<Index>().prop_map(Event::Launch),
+        3 => any::<Index>().prop_map(Event::Begin),
+        4 => (any::<Index>(), prop::bool::weighted(0.8)).prop_map(|(which, open)| Event::Host(which, open)),
+        1 => any::<Index>().prop_map(Event::Release),
+        1 => Just(Event::HoldAll),
         8 => (any::<Index>(), select(ends)).prop_map(|(which, end)| Event::End(which, end)),
         3 => any::<Pick>().prop_map(Event::Cancel),
         1 => (any::<Index>(), -2..=2).prop_map(|(which, priority)| Event::Prioritize(which, priority)),
@@ -67,8 +90,55 @@ impl World {
     /// One of the latest jobs, which are the likeliest to be unfinished.
     fn pick(&self, (job, member): Pick) -> Option<JobRef> {
         let position = self.specs.len().checked_sub(1 + job.index(4))?;
+        self.seen.get(&JobId(position as u64 + 1).into())?;
         let member = member.filter(|_| self.specs[position].layout != Layout::Single);
         Some(JobRef { id: JobId(position as u64 + 1), member: member.map(|member| member.index(4) as u32) })
+    }
+
+    fn submit_and_withdraw(&mut self, spec: JobSpec) {
+        let id = self.submit(spec);
+        self.table.withdraw(id);
+        self.flights.retain(|job, _| job.id != id);
+        self.seen.retain(|job, _| job.id != id);
+        self.stored.retain(|job, _| job.id != id);
+        self.advance();
+    }
+
+    fn begin(&mut self, target: JobRef) {
+        self.launch(target);
+        self.table.progress(
+            self.flights[&target].attempt,
+            Progress { phase: Phase::Run, pid: 1, log_offset: 0 },
+            self.now,
+        );
+        self.advance();
+    }
+
+    fn host(&mut self, job: JobId, open: bool) {
+        if self.specs[job.0 as usize - 1].controller.is_endless {
+            self.operate(Operation::Host { job, pool: "pool".into(), variables: Environment::default(), open });
+        }
+    }
+
+    /// Lifts every hold, and lets everything end. A pool's jobs get a host.
+    fn run_to_the_end(&mut self) {
+        self.pause(false);
+        for job in Vec::from_iter(self.table.unfinished()) {
+            self.operate(Operation::Release { job });
+        }
+        for _ in 0..2000 {
+            match self.flights.keys().next().copied() {
+                Some(target) => self.exit(target, 0),
+                None if self.table.next_timer().is_some() => self.wait(300),
+                None if self.table.unfinished().len() == 0 => break,
+                None => {
+                    let mut host = job().cpus(0u32);
+                    host.controller.is_endless = true;
+                    let host = self.submit(host);
+                    self.host(host, true);
+                }
+            }
+        }
     }
 
     fn apply(&mut self, event: Event) -> Option<()> {
@@ -84,7 +154,14 @@ impl World {
             Event::End(which, end) => self.end(flight(which)?, end),
             Event::Cancel(pick) => self.cancel(self.pick(pick)?),
             Event::Prioritize(which, priority) => {
-                self.table.set_priority(self.pick((which, None))?.id, priority, self.now);
+                self.operate(Operation::SetPriority { job: self.pick((which, None))?.id, priority });
+            }
+            Event::SubmitAndWithdraw(spec) => self.submit_and_withdraw(*spec),
+            Event::Begin(which) => self.begin(flight(which)?),
+            Event::Host(which, open) => self.host(flight(which)?.id, open),
+            Event::Release(which) => self.operate(Operation::Release { job: self.pick((which, None))?.id }),
+            Event::HoldAll => {
+                self.table.hold_all(&Hold::MayHaveRun, self.now);
                 self.advance();
             }
             Event::Pause(paused) => self.pause(paused),
@@ -104,18 +181,11 @@ proptest! {
 
     #[test]
     fn every_history_is_sound_and_ends(events in vec(event(), 1..100)) {
-        let mut world = World::new(4, "0=A100,1=A100,2=T4");
+        let mut world = World::with_cluster(4, "0=A100,1=A100,2=T4", true);
         for event in events {
             world.apply(event);
         }
-        world.pause(false);
-        for _ in 0..2000 {
-            match world.flights.keys().next().copied() {
-                Some(target) => world.exit(target, 0),
-                None if world.table.next_timer().is_some() => world.wait(300),
-                None => break,
-            }
-        }
+        world.run_to_the_end();
         prop_assert_eq!(world.table.unfinished().len(), 0);
         prop_assert!(world.stored.values().all(|row| row.job.state.is_final() && row.run.is_none()));
         prop_assert!(world.table.dependents.is_empty());
