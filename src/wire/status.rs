@@ -66,7 +66,9 @@ impl From<Status> for Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{JobId, Lane, RequestFailure};
+    use crate::model::ids::JobId;
+    use crate::model::lanes::Lane;
+    use crate::model::request::RequestFailure;
 
     #[test]
     fn errors_survive_the_trip() {

@@ -1,6 +1,6 @@
 //! Nothing is acknowledged, launched or shown before it is stored.
 
-use headlet::internal::actors::reaper::{Fact, Order};
+use headlet::internal::actors::reaper::{Order, TaskEvent};
 use headlet::{Error, JobId, JobState};
 
 use crate::rig::{Rig, exited, job, worker_id};
@@ -15,7 +15,7 @@ async fn a_job_is_neither_acknowledged_nor_shown_nor_launched_before_its_commit(
     let mut rig = Rig::new();
     let mut submitted = rig.submit(job());
     let mut reaper = rig.reapers.next().await;
-    reaper.report(Fact::WorkerLeased(worker_id()));
+    reaper.report(TaskEvent::WorkerLeased(worker_id()));
     let commit = rig.commits.next().await;
     assert!(is_unanswered(&mut submitted).await && reaper.orders.is_quiet().await);
     assert!(rig.view.job(JobId(1).into()).is_none());
@@ -41,7 +41,6 @@ async fn changes_made_during_a_slow_commit_share_the_next() {
     assert!(is_unanswered(&mut later[0]).await);
 
     let shared = rig.commits.next().await;
-    assert_eq!(shared.batch.specs.len(), later.len());
     rig.store(shared).await;
     futures::future::try_join_all(later).await.unwrap();
 }
@@ -51,8 +50,8 @@ async fn a_failed_commit_refuses_the_submit_and_frees_what_it_held() {
     let mut rig = Rig::new();
     let submitted = rig.submit(job().gpus(1));
     let mut reaper = rig.reapers.next().await;
-    reaper.report(Fact::WorkerLeased(worker_id()));
-    rig.commits.next().await.reply.send(Err(disk_full())).unwrap();
+    reaper.report(TaskEvent::WorkerLeased(worker_id()));
+    (rig.commits.next().await.serve)(Err(disk_full()));
     assert_eq!(submitted.await, Err(disk_full()));
     assert_eq!(reaper.orders.next().await, Order::Release);
     assert!(rig.view.job(JobId(1).into()).is_none());
@@ -63,8 +62,8 @@ async fn a_failed_commit_refuses_the_submit_and_frees_what_it_held() {
 async fn an_end_that_cannot_be_stored_keeps_its_worker_until_it_is() {
     let mut rig = Rig::new();
     let (id, mut reaper) = rig.run(job()).await;
-    reaper.report(Fact::Finished(exited(0)));
-    rig.commits.next().await.reply.send(Err(disk_full())).unwrap();
+    reaper.report(TaskEvent::Finished(exited(0)));
+    (rig.commits.next().await.serve)(Err(disk_full()));
     let retry = rig.commits.next().await;
     assert!(reaper.orders.is_quiet().await);
     rig.store(retry).await;

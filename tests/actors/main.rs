@@ -5,5 +5,6 @@ mod commits;
 mod gate;
 mod panics;
 mod rig;
+mod simulation;
 mod stand_in;
 mod ticker;

@@ -1,20 +1,19 @@
-//! A real supervisor, with a store that commits only when the test says so.
+//! A real supervisor, with a store that serves only when the test says so.
 
 use std::pin::Pin;
 use std::sync::Arc;
 
 use actix::{Addr, Recipient};
-use headlet::internal::actors::reaper::{Fact, Order, Origin, Reapers, Report};
-use headlet::internal::actors::store::{Commit, Committed};
-use headlet::internal::actors::supervisor::{CancelJob, Peers, SubmitJob, Supervisor};
+use headlet::internal::actors::reaper::{Order, Reapers, TaskEvent, TaskNews, WorkerSource};
+use headlet::internal::actors::store::{Query, Store};
+use headlet::internal::actors::supervisor::{Apply, Peers, SubmitJob, Supervisor};
 use headlet::internal::actors::view::View;
 use headlet::internal::actors::{ask, watched};
 use headlet::internal::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
-use headlet::internal::model::plan::Cancel;
+use headlet::internal::model::launch::LaunchExtensions;
 use headlet::internal::model::task::{End, Outcome, Phase, Progress, Stop};
-use headlet::internal::{Home, Recovered};
-use headlet::{Capacity, Environment, Job, JobId, JobRef, JobSpec, JobState, Result};
-use tempfile::TempDir;
+use headlet::internal::{Database, Home, Ray, Recovered, clock};
+use headlet::{Capacity, Environment, JobId, JobRef, JobSpec, JobState, Operation, Result};
 use tokio::sync::{broadcast, mpsc};
 use tracing::Span;
 
@@ -54,61 +53,59 @@ pub fn capacity() -> Capacity {
 
 pub struct StandInReaper {
     task: TaskId,
-    owner: Recipient<Report>,
+    owner: Recipient<TaskNews>,
     pub orders: Inbox<Order>,
 }
 
 impl StandInReaper {
-    pub fn report(&self, fact: Fact) {
-        self.owner.do_send(Report { task: self.task, fact });
+    pub fn report(&self, event: TaskEvent) {
+        self.owner.do_send(TaskNews { task: self.task, event });
     }
 }
 
 struct StandInReapers(mpsc::UnboundedSender<StandInReaper>);
 
 impl Reapers for StandInReapers {
-    fn start(&self, task: TaskId, _: Origin, owner: Recipient<Report>, _: Span) -> Recipient<Order> {
+    fn start(&self, task: TaskId, _: WorkerSource, owner: Recipient<TaskNews>, _: Span) -> Recipient<Order> {
         let (recipient, orders) = stand_in();
         let _ = self.0.send(StandInReaper { task, owner, orders });
         recipient
     }
 }
 
+/// Only headlet itself can spell an operation in Rust.
+pub fn cancel_of(id: JobId) -> Operation {
+    serde_json::from_value(serde_json::json!({"operation": "jobs.cancel", "jobs": [id.to_string()]})).unwrap()
+}
+
 pub struct Rig {
     pub supervisor: Addr<Supervisor>,
-    pub commits: Inbox<Commit>,
+    pub commits: Inbox<Query>,
     pub reapers: Inbox<StandInReaper>,
     pub view: Arc<View>,
-    pub home: Home,
-    specs: Vec<(JobId, Arc<JobSpec>)>,
-    stored: Vec<Job>,
-    _directory: TempDir,
+    pub database: Database,
 }
 
 impl Rig {
     pub fn new() -> Self {
         let (started, reapers) = Inbox::channel();
-        Self { reapers, ..Self::with_reapers(|_| StandInReapers(started)) }
-    }
-
-    pub fn with_reapers<R: Reapers + 'static>(reapers: impl FnOnce(Home) -> R) -> Self {
-        let directory = tempfile::tempdir().unwrap();
-        let (home, view, (store, commits)) = (Home::at(directory.path()), Arc::new(View::default()), stand_in());
+        let home = Home::at("/nowhere".as_ref());
+        let view = Arc::new(View::default());
+        let (store, commits) = stand_in();
         let peers = Peers {
-            store,
-            history: nobody(),
-            specs: nobody(),
+            store: Store(store),
             requests: nobody(),
-            ray: None,
-            reapers: Box::new(reapers(home.clone())),
+            reapers: Box::new(StandInReapers(started)),
             callbacks: nobody(),
-            activity: nobody(),
+            controllers: Vec::new(),
+            extensions: LaunchExtensions { cluster: Arc::new(Ray::new(None)), variables: |_, _, _, _| Vec::new() },
+            clock: clock::now,
             view: Arc::clone(&view),
             events: broadcast::Sender::new(1),
         };
-        let supervisor = watched::start(Supervisor::new(peers, home.clone(), capacity(), Recovered::default()));
-        let (reapers, specs, stored) = (Inbox::channel().1, Vec::new(), Vec::new());
-        Self { supervisor, commits, reapers, view, home, specs, stored, _directory: directory }
+        let database = Database::in_memory(&home).unwrap();
+        let supervisor = watched::start(Supervisor::new(peers, home, capacity(), Recovered::default()));
+        Self { supervisor, commits, reapers, view, database }
     }
 
     pub fn submit(&self, spec: JobSpec) -> Answer<JobId> {
@@ -116,16 +113,11 @@ impl Rig {
     }
 
     pub fn cancel(&self, id: JobId) -> Answer<Vec<JobRef>> {
-        let (jobs, cancel) = (Some(vec![id.into()]), Cancel::default());
-        Box::pin(in_time(ask(&self.supervisor, move |reply| CancelJob { jobs, cancel, reply })))
+        Box::pin(in_time(ask(&self.supervisor, move |reply| Apply { operation: cancel_of(id), reply })))
     }
 
-    pub async fn store(&mut self, Commit { batch, specs_for, reply }: Commit) {
-        self.specs.extend(batch.specs.into_iter().map(|(id, spec, _)| (id, spec)));
-        self.stored.extend(batch.rows.iter().map(|row| row.job.clone()));
-        let wanted = self.specs.iter().filter(|(id, _)| specs_for.contains(id));
-        let specs = wanted.map(|(id, spec)| (*id, Ok(Arc::clone(spec)))).collect();
-        reply.send(Ok(Committed { specs, ..Committed::default() })).unwrap();
+    pub async fn store(&mut self, query: Query) {
+        (query.serve)(Ok(&mut self.database));
         settle().await;
     }
 
@@ -137,7 +129,7 @@ impl Rig {
     }
 
     pub fn stored_state(&self, id: JobId) -> JobState {
-        self.stored.iter().rfind(|job| job.id == id).expect("the job was never stored").state
+        self.database.job(id.into()).unwrap().state
     }
 
     pub async fn accept(&mut self, spec: JobSpec) -> JobId {
@@ -149,10 +141,10 @@ impl Rig {
     /// Plays the next reaper's part until its attempt is running.
     pub async fn launch(&mut self) -> StandInReaper {
         let mut reaper = self.reapers.next().await;
-        reaper.report(Fact::WorkerLeased(worker_id()));
+        reaper.report(TaskEvent::WorkerLeased(worker_id()));
         self.store_all().await;
         assert!(matches!(reaper.orders.next().await, Order::Launch(_)));
-        reaper.report(Fact::Began(BEGAN));
+        reaper.report(TaskEvent::Began(BEGAN));
         self.store_all().await;
         reaper
     }

@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use actix::Addr;
 use headlet::EventStatus;
-use headlet::internal::actors::ticker::{Action, Periodic, Ticker};
+use headlet::internal::actors::ticker::{EventBody, Periodic, Ticker};
 use headlet::internal::actors::{Inspect, ask, watched};
 
 use crate::stand_in::{Inbox, in_time, settle};
 
 const OFTEN: Duration = Duration::from_millis(2);
 
-fn often(name: &str, run: Action) -> Periodic {
+fn often(name: &str, run: EventBody) -> Periodic {
     Periodic { name: name.into(), interval: OFTEN, start: None, run }
 }
 
 /// An action that announces each run, and hangs until the sender is dropped.
-fn hanging() -> (Action, Inbox<()>, mpsc::Sender<()>) {
+fn hanging() -> (EventBody, Inbox<()>, mpsc::Sender<()>) {
     let ((began, runs), (hold, held)) = (Inbox::channel(), mpsc::channel());
     let held = Mutex::new(held);
     let action = move || {

@@ -3,7 +3,10 @@
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use headlet::{AutostopChange, Error, Hook, JobSpec, JobState, Listing, LogQuery, Operation, OperationName, Settings};
+use headlet::{
+    AutostopChange, Error, Hook, JobSpec, JobState, Listing, LogQuery, Operation, OperationName, Prune, ServiceSpec,
+    Settings,
+};
 
 use crate::fixture::{Embedded, in_time};
 
@@ -76,4 +79,48 @@ async fn a_policy_that_hangs_refuses_and_does_not_hold_up_shutdown() {
     let _hold = hold;
     assert!(refusal(&agent).await.contains("no answer"));
     in_time(agent.shutdown()).await.unwrap();
+}
+
+/// Takes a pool up and down, cancels a request and prunes. Returns the answers that the policy may change.
+async fn use_what_the_first_release_did_not_ask_about(agent: &Embedded) -> [Option<Error>; 3] {
+    in_time(agent.serve("pool", ServiceSpec::pool(JobSpec::shell("").each_task(|task| task.run = None))))
+        .await
+        .unwrap();
+    assert_eq!(in_time(agent.output_of(JobSpec::shell("echo hello").pool("pool"))).await, b"hello\n");
+    in_time(agent.take_down("pool", false)).await.unwrap();
+    let cancelled = agent.cancel_request("7".parse().unwrap()).await;
+    let cancelled = cancelled.err().filter(|error| !matches!(error, Error::UnknownRequest { .. }));
+    [cancelled, agent.preempted().await.err(), agent.prune(Prune::default()).await.err()]
+}
+
+#[tokio::test]
+async fn a_policy_sees_every_change_and_decides_those_that_users_ask_for() {
+    let (note, mut seen) = tokio::sync::mpsc::unbounded_channel();
+    let policy = move |operation: &mut Operation| {
+        let _ = note.send(operation.name().as_str());
+        match operation {
+            Operation::Launch { .. } | Operation::TakeDown { .. } | Operation::Probe { .. } => Ok(()),
+            _ => Err("no".into()),
+        }
+    };
+    let agent = Embedded::with(|builder| builder.policy(policy));
+    for refusal in use_what_the_first_release_did_not_ask_about(&agent).await {
+        assert!(matches!(refusal, Some(Error::Rejected { .. })), "{refusal:?}");
+    }
+    let mut unseen = vec!["serve.replica", "jobs.host", "requests.cancel", "autostop.preempted", "jobs.prune"];
+    while !unseen.is_empty() {
+        let name = in_time(seen.recv()).await.unwrap();
+        unseen.retain(|&other| other != name);
+    }
+}
+
+#[tokio::test]
+async fn a_policy_that_refuses_whatever_it_does_not_know_works_as_it_did() {
+    let policy = |operation: &mut Operation| match operation {
+        Operation::Launch { .. } | Operation::TakeDown { .. } => Ok(()),
+        _ => Err("unknown operation".to_owned()),
+    };
+    let agent = Embedded::with(|builder| builder.policy(policy));
+    assert_eq!(use_what_the_first_release_did_not_ask_about(&agent).await, [None, None, None]);
+    assert!(agent.set_paused(true).await.is_err());
 }

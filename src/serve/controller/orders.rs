@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use actix::{ActorFutureExt, Context, Handler};
+use actix::{Context, Handler};
 
 use super::{Intent, Managed, ServiceController, ServiceOrder};
 use crate::actors::Reply;

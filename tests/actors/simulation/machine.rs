@@ -1,0 +1,275 @@
+//! Fake workers, which keep to the worker protocol, and a fake network. Nothing here moves by itself.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::Recipient;
+use async_trait::async_trait;
+use headlet::internal::Record;
+use headlet::internal::actors::pool::{LinkCommand, Sighting, Worker, WorkerDied, WorkerEvent, Workers};
+use headlet::internal::model::ids::{AttemptId, ProcessId, TaskId, WorkerId, WorkerName};
+use headlet::internal::model::task::{End, Outcome, Phase, Progress, Stop, Survivor, Task, Work};
+use headlet::internal::protocol::{FromWorker, ToWorker};
+use headlet::internal::serve::balancer::{Balancer, Rotation};
+use headlet::internal::serve::network::Network;
+use headlet::{JobRef, Probe, Timestamp};
+use tokio::sync::mpsc::error::TryRecvError;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+/// A fault that breaks a promise, to show that the checks notice.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Sabotage {
+    StartIsNotRecorded,
+    LeftoversSurvive,
+    KillIsIgnored,
+    FailureReadsAsSuccess,
+    DiskForgets,
+}
+
+/// A task's processes. They outlive a worker that is killed.
+pub struct Tree {
+    pub task: Box<Task>,
+    pub was_told_to_end: bool,
+}
+
+impl Tree {
+    pub fn job(&self) -> Option<JobRef> {
+        if let TaskId::Job(attempt) = self.task.id { Some(attempt.job) } else { None }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let Work::Programs(programs) = &self.task.work else { return None };
+        Some(programs.steps.last()?.env.get(name)?.display().to_string())
+    }
+}
+
+struct Link {
+    orders: UnboundedReceiver<LinkCommand>,
+    holder: Option<Recipient<WorkerEvent>>,
+    unsent: VecDeque<FromWorker>,
+}
+
+pub struct FakeWorker {
+    record: Record,
+    pub is_alive: bool,
+    pub tree: Option<Tree>,
+    link: Option<Link>,
+}
+
+#[derive(Default)]
+pub struct Machine {
+    pub sabotage: Option<Sabotage>,
+    pub boot: u32,
+    /// By pid, for as long as they have files or processes.
+    pub workers: BTreeMap<i32, FakeWorker>,
+    last_pid: i32,
+    pub deaths: Option<Recipient<WorkerDied>>,
+    pub cannot_fork: bool,
+    pub probes_fail: bool,
+    pub rotations: Vec<Arc<Rotation>>,
+    pub started: BTreeSet<AttemptId>,
+    pub succeeded: BTreeSet<JobRef>,
+}
+
+fn began(pid: i32) -> FromWorker {
+    FromWorker::Began(Progress { phase: Phase::Run, pid, log_offset: 0 })
+}
+
+impl FakeWorker {
+    fn connect(&mut self) -> Worker {
+        let (link, orders) = unbounded_channel();
+        let unsent = self.tree.iter().map(|_| began(self.record.worker.process.pid)).collect();
+        self.link = Some(Link { orders, holder: None, unsent });
+        Worker { id: self.record.worker.clone(), link }
+    }
+
+    /// A request ends with its agent, and a worker with nothing to do exits.
+    fn lose_agent(&mut self) {
+        self.link = None;
+        if self.is_alive {
+            self.tree.take_if(|tree| tree.job().is_none());
+            self.is_alive = self.tree.is_some();
+        }
+    }
+}
+
+impl Machine {
+    pub fn trees(&self) -> impl Iterator<Item = (i32, &Tree)> {
+        self.workers.iter().filter_map(|(&pid, worker)| Some((pid, worker.tree.as_ref()?)))
+    }
+
+    /// Those whose workers live, and so can tell of their end.
+    pub fn watched_trees(&self) -> impl Iterator<Item = (i32, &Tree)> {
+        self.trees().filter(|(pid, _)| self.workers[pid].is_alive)
+    }
+
+    /// Has the worker take one order. Says whether there was one.
+    pub fn take_order(&mut self, pid: i32) -> bool {
+        let Some(worker) = self.workers.get_mut(&pid) else { return false };
+        let Some(link) = &mut worker.link else { return false };
+        match link.orders.try_recv() {
+            Err(TryRecvError::Empty) => return false,
+            Err(TryRecvError::Disconnected) => worker.lose_agent(),
+            Ok(LinkCommand::Attach(holder)) => link.holder = Some(holder),
+            Ok(LinkCommand::Send(_)) if !worker.is_alive => {}
+            Ok(LinkCommand::Send(ToWorker::Run(task))) => {
+                assert!(worker.tree.is_none(), "worker {pid} was given a second task");
+                if let TaskId::Job(attempt) = task.id {
+                    assert!(self.started.insert(attempt), "{attempt:?} ran twice");
+                    if self.sabotage != Some(Sabotage::StartIsNotRecorded) {
+                        worker.record.task = Some(task.id);
+                    }
+                    worker.record.outcome = None;
+                }
+                worker.tree = Some(Tree { task, was_told_to_end: false });
+                link.unsent.push_back(began(pid));
+            }
+            Ok(LinkCommand::Send(ToWorker::Kill { task, .. })) => {
+                if let Some(tree) = worker.tree.as_mut().filter(|tree| tree.task.id == task) {
+                    tree.was_told_to_end = self.sabotage != Some(Sabotage::KillIsIgnored);
+                }
+            }
+            Ok(LinkCommand::Send(ToWorker::Exit)) if worker.tree.is_none() => _ = self.workers.remove(&pid),
+            Ok(LinkCommand::Send(other)) => panic!("worker {pid} did not expect {other:?}"),
+        }
+        true
+    }
+
+    /// Has the agent hear one thing from the worker, or of its death. Says whether there was anything.
+    pub fn send_news(&mut self, pid: i32) -> bool {
+        // The agent's end of the link takes what the actors have said before it reads.
+        if self.workers.get(&pid).is_some_and(|worker| !worker.is_alive) {
+            while self.take_order(pid) {}
+        }
+        let Some(worker) = self.workers.get_mut(&pid) else { return false };
+        let Some(Link { holder: Some(holder), unsent, .. }) = &mut worker.link else { return false };
+        match unsent.pop_front() {
+            Some(news) => holder.do_send(WorkerEvent::Said(news)),
+            None if worker.is_alive => return false,
+            None => {
+                holder.do_send(WorkerEvent::Lost);
+                worker.link = None;
+            }
+        }
+        true
+    }
+
+    pub fn exit(&mut self, pid: i32, code: i32, now: Timestamp) {
+        let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.is_alive) else { return };
+        let Some(tree) = worker.tree.take() else { return };
+        self.succeeded.extend(tree.job().filter(|_| code == 0));
+        let code = if self.sabotage == Some(Sabotage::FailureReadsAsSuccess) { 0 } else { code };
+        let outcome =
+            Outcome { stop: tree.was_told_to_end.then_some(Stop::Cancelled), ..Outcome::new(End::Exited(code), now) };
+        if tree.job().is_some() {
+            worker.record.task = Some(tree.task.id);
+            worker.record.outcome = Some(outcome.clone());
+        }
+        match &mut worker.link {
+            Some(link) => link.unsent.push_back(FromWorker::TreeEmpty(outcome)),
+            None => worker.lose_agent(),
+        }
+    }
+
+    /// A spawner that is alive ends what the worker left, and says so.
+    pub fn kill_worker(&mut self, pid: i32, has_spawner: bool) {
+        let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.is_alive) else { return };
+        worker.is_alive = false;
+        if has_spawner {
+            worker.tree = None;
+            if let Some(deaths) = &self.deaths {
+                deaths.do_send(WorkerDied { worker: worker.record.worker.name, signal: Some(9) });
+            }
+        }
+    }
+
+    pub fn lose_agent(&mut self) {
+        self.deaths = None;
+        self.rotations.clear();
+        for worker in self.workers.values_mut() {
+            worker.lose_agent();
+            // Nothing is stored of a request, so if its worker and spawner died too, no agent can end it.
+            worker.tree.take_if(|tree| tree.job().is_none());
+        }
+    }
+
+    /// A record is not synced at a task's start, so a power cut may leave an earlier one.
+    pub fn reboot(&mut self) {
+        self.boot += 1;
+        for worker in self.workers.values_mut() {
+            if worker.tree.take().is_some() {
+                worker.record.task = None;
+            }
+            worker.is_alive = false;
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct SharedMachine(pub Rc<RefCell<Machine>>);
+
+#[async_trait(?Send)]
+impl Workers for SharedMachine {
+    async fn start(&self, name: WorkerName) -> io::Result<Worker> {
+        let mut machine = self.0.borrow_mut();
+        if machine.cannot_fork {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        machine.last_pid += 1;
+        let process = ProcessId { pid: machine.last_pid, start_ticks: 0 };
+        let worker = WorkerId { name, boot: machine.boot.to_string(), process, cgroup: None };
+        let record = Record { worker, task: None, outcome: None };
+        let fake = FakeWorker { record, is_alive: true, tree: None, link: None };
+        Ok(machine.workers.entry(process.pid).or_insert(fake).connect())
+    }
+
+    async fn look_for(&self, id: &WorkerId) -> Sighting {
+        let mut machine = self.0.borrow_mut();
+        let has_rebooted = id.boot != machine.boot.to_string();
+        match machine.workers.get_mut(&id.process.pid) {
+            Some(worker) if worker.is_alive => Sighting::Connected(worker.connect()),
+            Some(worker) => Sighting::Gone { record: Ok(worker.record.clone()), has_rebooted },
+            None => Sighting::Gone { record: Err("it is missing".into()), has_rebooted },
+        }
+    }
+
+    fn is_gone(&self, id: &WorkerId) -> bool {
+        self.0.borrow().workers.get(&id.process.pid).is_none_or(|worker| !worker.is_alive)
+    }
+
+    async fn end_processes(&self, id: &WorkerId, _: Option<i32>) -> headlet::Result<Vec<Survivor>> {
+        let mut machine = self.0.borrow_mut();
+        if machine.sabotage != Some(Sabotage::LeftoversSurvive)
+            && let Some(worker) = machine.workers.get_mut(&id.process.pid)
+        {
+            worker.tree = None;
+        }
+        Ok(Vec::new())
+    }
+
+    fn remove_files(&self, id: WorkerId) {
+        self.0.borrow_mut().workers.retain(|&pid, worker| pid != id.process.pid || worker.tree.is_some());
+    }
+}
+
+#[async_trait(?Send)]
+impl Network for SharedMachine {
+    fn listen(&self, at: SocketAddr, _: &[u16], rotation: Arc<Rotation>) -> io::Result<(SocketAddr, Option<Balancer>)> {
+        self.0.borrow_mut().rotations.push(rotation);
+        Ok((at, None))
+    }
+
+    fn port_for_replica(&self, _: Option<u16>, promised: &[u16]) -> io::Result<u16> {
+        Ok(promised.iter().max().map_or(1, |highest| highest + 1))
+    }
+
+    async fn probe(&self, port: u16, _: &Probe) -> Result<(), String> {
+        let machine = self.0.borrow();
+        let listens = machine.trees().any(|(_, tree)| tree.variable("HEADLET_PORT") == Some(port.to_string()));
+        if listens && !machine.probes_fail { Ok(()) } else { Err("refused".into()) }
+    }
+}

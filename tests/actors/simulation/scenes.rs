@@ -1,0 +1,196 @@
+//! Particular orders of events, which real processes produce only under load.
+
+use std::time::Duration;
+
+use futures::FutureExt;
+use headlet::{Error, Filter, JobId, JobState, RequestState, ServiceSpec, UpdateMode};
+
+use super::history::{autostop_after, job, pool};
+use super::world::World;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+impl World {
+    fn pids(&self) -> Vec<i32> {
+        self.machine().trees().map(|(pid, _)| pid).collect()
+    }
+
+    fn is_stopping_the_machine(&self) -> bool {
+        self.machine().trees().any(|(_, tree)| tree.variable("HEADLET_HOOK_EVENT").is_some())
+    }
+
+    /// Lets time pass in short steps, with everything delivered in between.
+    fn run_for(&mut self, seconds: u32) {
+        for _ in 0..10 * seconds {
+            self.obey();
+            self.settle();
+            self.wait(SECOND / 10);
+        }
+        self.settle();
+    }
+
+    fn ready(&mut self, name: &'static str) -> u32 {
+        self.ask(async move |agent| agent.service(name).await).unwrap().ready
+    }
+}
+
+#[test]
+fn a_cancel_is_answered_only_once_the_tree_is_empty_and_that_is_stored() {
+    let mut world = World::new(1);
+    let id = world.ask(async |agent| agent.submit(job()).await).unwrap().id;
+    let mut cancelled = world.call(async move |agent| agent.cancel(id).await);
+    world.think();
+    world.deliver();
+    assert!(world.machine().trees().all(|(_, tree)| tree.was_told_to_end), "the signal waited for the disk");
+    world.settle();
+    world.obey();
+    world.deliver();
+    world.think();
+    assert!(cancelled.try_recv().is_err());
+    assert_eq!(world.stored(id).state, JobState::Cancelling);
+    world.settle();
+    assert_eq!(cancelled.try_recv().unwrap().unwrap().state, JobState::Cancelled);
+    assert_eq!(world.ask(async |agent| agent.info().await).unwrap().executor.idle_job_workers, 1);
+}
+
+#[test]
+fn a_caller_that_hangs_up_undoes_neither_a_submit_nor_a_cancel() {
+    let mut world = World::new(1);
+    drop(world.call(async |agent| agent.submit(job()).now_or_never()));
+    world.settle();
+    drop(world.call(async |agent| agent.cancel_all(None).now_or_never()));
+    world.run_for(1);
+    assert_eq!(world.stored(JobId(1)).state, JobState::Cancelled);
+}
+
+#[test]
+fn a_lane_takes_a_warm_worker_then_a_burst_one_then_queues_then_refuses() {
+    let mut world = World::new(1);
+    let tickets = [(); 4].map(|()| world.ask(async |agent| agent.request::<()>("work", &()).await.map(|it| it.id())));
+    assert!(matches!(tickets[3], Err(Error::PoolFull { .. })));
+    let using = world.ask(async |agent| agent.info().await).unwrap().executor.lanes[0].using;
+    assert_eq!((using.busy, using.bursting, using.waiting), (1, 1, 1));
+
+    let waiting = tickets[2].clone().unwrap();
+    let cancelled = world.ask(async move |agent| agent.cancel_request(waiting).await).unwrap();
+    assert_eq!((cancelled.state, cancelled.started_at), (RequestState::Cancelled, None));
+    for pid in world.pids() {
+        world.exit(pid, 0);
+    }
+    world.settle();
+    assert_eq!(world.machine().workers.len(), 1, "the burst worker stayed");
+}
+
+#[test]
+fn autostop_hears_of_a_job_that_ended_while_there_was_no_agent() {
+    let mut world = World::new(1);
+    world.ask(async |agent| agent.submit(job()).await).unwrap();
+    world.ask(async |agent| agent.set_autostop(autostop_after(5), None).await).unwrap();
+    world.kill_agent();
+    world.exit(world.pids()[0], 0);
+    world.start_agent();
+    world.run_for(4);
+    assert!(!world.is_stopping_the_machine());
+    world.run_for(2);
+    assert!(world.is_stopping_the_machine());
+}
+
+#[test]
+fn a_submit_that_is_not_yet_stored_keeps_the_machine_up() {
+    let mut world = World::new(1);
+    world.ask(async |agent| agent.set_autostop(autostop_after(5), None).await).unwrap();
+    let mut submitted = world.call(async |agent| agent.submit(job()).await);
+    world.wait(20 * SECOND);
+    world.settle();
+    assert!(submitted.try_recv().unwrap().is_ok() && !world.is_stopping_the_machine());
+}
+
+#[test]
+fn a_store_that_fails_does_not_keep_an_idle_machine_up() {
+    let mut world = World::new(1);
+    world.ask(async |agent| agent.set_autostop(autostop_after(5), None).await).unwrap();
+    for _ in 0..20 {
+        world.wait(SECOND);
+        world.fail_query();
+        world.deliver();
+    }
+    assert!(world.is_stopping_the_machine());
+}
+
+#[test]
+fn a_replica_gets_one_job_wherever_the_agent_is_killed() {
+    for queries in 0..8 {
+        let mut world = World::new(4);
+        drop(world.call(async |agent| agent.serve("web", ServiceSpec::service(job())).await));
+        for _ in 0..=queries {
+            world.think();
+            world.deliver();
+            world.serve_query();
+        }
+        world.kill_agent();
+        world.start_agent();
+        world.run_for(2);
+        assert_eq!(world.ready("web"), 1);
+        assert_eq!(world.database.jobs(Filter::All, JobId(0), 10).unwrap().len(), 1, "after {queries} queries");
+    }
+}
+
+#[test]
+fn an_update_on_a_full_machine_keeps_a_replica_whatever_is_heard_first() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut world = World::new(3);
+        let spec = || ServiceSpec::service(job()).replicas(3);
+        world.ask(async move |agent| agent.serve("web", spec()).await).unwrap();
+        world.run_for(1);
+        drop(world.call(async move |agent| agent.update_service("web", spec(), UpdateMode::Rolling).await));
+        for _ in 0..300 {
+            match random.u8(..4) {
+                0 => drop(world.serve_query()),
+                1 => drop(world.deliver()),
+                2 => world.obey(),
+                _ => world.wait(SECOND / 10),
+            }
+            let mut status = world.call(async |agent| agent.service("web").await);
+            world.think();
+            assert!(status.try_recv().unwrap().unwrap().ready >= 2, "with seed {seed}, two were replaced at once");
+        }
+        world.run_for(2);
+        let status = world.ask(async |agent| agent.service("web").await).unwrap();
+        assert!(status.settled && status.version == 2, "{status:?}");
+    }
+}
+
+#[test]
+fn a_job_that_races_with_its_pools_end_never_waits_forever() {
+    for queries in 0..4 {
+        let mut world = World::new(2);
+        world.ask(async |agent| agent.serve("pool", pool()).await).unwrap();
+        drop(world.call(async |agent| agent.take_down("pool", true).await));
+        drop(world.call(async |agent| agent.submit(job().pool("pool")).await));
+        for _ in 0..queries {
+            world.think();
+            world.serve_query();
+        }
+        world.run_for(2);
+        assert_eq!(world.database.jobs(Filter::Unfinished, JobId(0), 10).unwrap(), []);
+    }
+}
+
+#[test]
+fn a_pool_and_a_service_wake_from_nothing_without_waiting_for_a_timer() {
+    let mut world = World::new(2);
+    for (name, mut spec) in [("pool", pool()), ("web", ServiceSpec::service(job()))] {
+        spec.scaling.min = 0;
+        spec.scaling.target_per_replica = Some(1.0);
+        world.ask(async move |agent| agent.serve(name, spec).await).unwrap();
+    }
+    world.wait(3600 * SECOND);
+    let id = world.ask(async |agent| agent.submit(job().pool("pool")).await).unwrap().id;
+    world.machine().rotations[0].count_request();
+    world.settle();
+    assert_eq!(world.pids().len(), 3);
+    let machine = world.machine();
+    let (_, tenant) = machine.trees().find(|(_, tree)| tree.job() == Some(id.into())).unwrap();
+    assert_eq!(tenant.variable("HEADLET_REPLICA_ID").unwrap(), "1");
+}
