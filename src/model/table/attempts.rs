@@ -250,6 +250,8 @@ impl Table {
         }
         self.end_auxiliaries(id, now);
         self.refresh(id, now);
+        // If it was a host that never started, its tenant has taken what it held.
+        self.vacate(id, now);
     }
 
     pub(super) fn cancel_member(&mut self, id: JobId, index: u32, cancel: Cancel, now: Now) {

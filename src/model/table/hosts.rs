@@ -40,6 +40,13 @@ impl Hosts {
         Some(self.waiting.get(pool)?.first()?.job)
     }
 
+    /// The job is over. Until then it stays a host, even if an attempt of it fails to start.
+    pub fn forget(&mut self, host: JobId) {
+        self.open.remove(&host);
+        self.closing.remove(&host);
+        self.variables.remove(&host);
+    }
+
     pub fn leave_line(&mut self, pool: &str, position: QueuePosition) {
         if self.waiting.get_mut(pool).is_some_and(|line| line.remove(&position) && line.is_empty()) {
             self.waiting.remove(pool);
@@ -48,11 +55,11 @@ impl Hosts {
 }
 
 impl Table {
-    /// Lets a running job take the pool's jobs, or ends it as soon as it has none. It is not stored: the
+    /// Lets a job, once it runs, take the pool's jobs, or ends it as soon as it has none. It is not stored: the
     /// pool's controller repeats it for each agent.
     pub fn set_host(&mut self, host: JobId, pool: String, variables: Environment, is_open: bool, now: Now) {
         let hosts = &mut self.sites.hosts;
-        if self.grants.contains_key(&host.into()) {
+        if self.jobs.contains_key(&host) {
             hosts.variables.insert(host, variables);
             if is_open && !hosts.closing.contains(&host) {
                 hosts.open.insert(host, pool);
@@ -97,9 +104,6 @@ impl Table {
     /// An attempt has ended. If it was a host with a tenant, what it held is still in use, and
     /// passes to the tenant. Otherwise it is given back.
     pub(super) fn pass_on(&mut self, ended: JobRef, grant: Grant) -> Option<Grant> {
-        self.sites.hosts.open.remove(&ended.id);
-        self.sites.hosts.closing.remove(&ended.id);
-        self.sites.hosts.variables.remove(&ended.id);
         let Some(tenant) = self.sites.hosts.tenants.remove(&ended.id) else { return Some(grant) };
         self.grants.insert(tenant, grant.clone());
         self.change(tenant.id, tenant.member.unwrap_or(0), true, |member| {

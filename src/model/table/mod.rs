@@ -142,6 +142,7 @@ impl Table {
         self.set_stalled(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
         self.endless_jobs -= usize::from(live.plan.is_endless);
+        self.sites.hosts.forget(id);
         self.sites.hosts.tenants.retain(|_, tenant| tenant.id != id);
         for &index in live.members.keys() {
             self.give_back(live.reference(index), live.plan.is_endless);
@@ -354,6 +355,7 @@ impl Table {
         self.set_stalled(id, next);
         if over && let Some(mut live) = self.jobs.remove(&id) {
             self.endless_jobs -= usize::from(live.plan.is_endless);
+            self.sites.hosts.forget(id);
             live.whole.blocked_by.clear();
             self.ended.push((id.into(), live.whole.job.state));
             self.effects.push(Effect::Changed { row: Box::new(live.whole), store: true });

@@ -50,6 +50,8 @@ struct History {
     jobs: BTreeMap<u8, JobId>,
     trace: Vec<String>,
     is_shown: bool,
+    /// A second change would let jobs in again, even once the stop command runs.
+    autostop_changes: u32,
 }
 
 /// Returns all that happened, or panics at a broken promise.
@@ -59,7 +61,8 @@ pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Vec<String
     let world = World::new(CPUS);
     world.machine().sabotage = sabotage;
     let (calls, jobs, trace) = Default::default();
-    let mut history = History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown };
+    let mut history =
+        History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown, autostop_changes: 0 };
     for _ in 0..STEPS {
         let step = history.step();
         // Otherwise the next step races with this one.
@@ -176,7 +179,10 @@ impl History {
             5..7 => self.call(async move |agent| agent.update_service(name, spec, UpdateMode::Rolling).await),
             7 => self.call(async move |agent| agent.take_down(name, flag).await),
             8 => self.call(async move |agent| agent.set_paused(flag).await),
-            9 => self.call(async |agent| agent.set_autostop(autostop_after(1), None).await),
+            9 => {
+                self.autostop_changes += 1;
+                self.call(async |agent| agent.set_autostop(autostop_after(1), None).await);
+            }
             _ => self.call(async |agent| agent.request::<()>("work", &()).await?.await),
         }
         format!("call {choice} about {name} with {flag}")
@@ -232,7 +238,8 @@ impl History {
         }
         self.world.check();
         let machine = self.world.machine();
-        let is_stopping = machine.trees().any(|(_, tree)| tree.variable("HEADLET_HOOK_EVENT").is_some());
+        let is_stopping = self.autostop_changes == 1
+            && machine.trees().any(|(_, tree)| tree.variable("HEADLET_HOOK_EVENT").is_some());
         assert!(!is_stopping || machine.trees().all(|(_, tree)| tree.job().is_none()), "a busy machine is stopped");
     }
 
@@ -272,6 +279,7 @@ impl History {
         self.world.machine().cannot_fork = false;
         self.world.machine().probes_fail = false;
         self.world.wait(Duration::from_secs(1));
+        self.autostop_changes += 1;
         self.world.ask(async |agent| agent.set_autostop(AutostopChange::Off, None).await).unwrap();
         for (_, tree) in self.world.machine().watched_trees() {
             let is_cancelling = tree.job().is_some_and(|job| self.world.stored(job).state == JobState::Cancelling);

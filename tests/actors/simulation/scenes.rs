@@ -194,3 +194,24 @@ fn a_pool_and_a_service_wake_from_nothing_without_waiting_for_a_timer() {
     let (_, tenant) = machine.trees().find(|(_, tree)| tree.job() == Some(id.into())).unwrap();
     assert_eq!(tenant.variable("HEADLET_REPLICA_ID").unwrap(), "1");
 }
+
+#[test]
+fn a_pools_worker_that_could_not_be_forked_at_first_takes_jobs_later() {
+    for queries in 0..6 {
+        let mut world = World::new(1);
+        drop(world.call(async |agent| agent.serve("pool", pool()).await));
+        for _ in 0..queries {
+            world.think();
+            world.serve_query();
+        }
+        // The worker reads as running, and its process dies before it is told to start.
+        world.think();
+        world.machine().kill_worker(1, true);
+        world.machine().cannot_fork = true;
+        world.run_for(2);
+        world.machine().cannot_fork = false;
+        let id = world.ask(async |agent| agent.submit(job().pool("pool")).await).unwrap().id;
+        world.run_for(3);
+        assert_eq!(world.stored(id).state, JobState::Running, "after {queries} queries");
+    }
+}
