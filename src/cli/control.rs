@@ -18,47 +18,58 @@ use crate::{Client, Prune};
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
 const AGENT_POLL: Duration = Duration::from_millis(2);
 
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet priority 7 10")]
-pub struct PriorityArgs {
-    /// The job
-    id: JobName,
-    /// Higher starts sooner; jobs have 0 unless told otherwise
-    #[arg(allow_negative_numbers = true)]
-    priority: i32,
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+pub enum Control {
+    /// Change an unfinished job's priority
+    #[command(after_help = "Example:\n  headlet priority 7 10")]
+    Priority {
+        /// The job
+        id: JobName,
+        /// Higher starts sooner; jobs have 0 unless told otherwise
+        #[arg(allow_negative_numbers = true)]
+        priority: i32,
+    },
+    /// Start no more jobs; running ones go on
+    #[command(after_help = "Example:\n  headlet pause")]
+    Pause,
+    /// Start jobs again
+    #[command(after_help = "Example:\n  headlet resume")]
+    Resume,
+    /// Remove finished jobs and their logs
+    #[command(after_help = "Example:\n  headlet prune --older-than 7d")]
+    Prune {
+        /// Only jobs that ended at least this long ago
+        #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "0")]
+        older_than: Duration,
+        /// Also delete removed jobs' snapshots, with the outputs in them
+        #[arg(long)]
+        snapshots: bool,
+    },
 }
 
-pub async fn priority(session: &Session, PriorityArgs { id, priority }: PriorityArgs) -> CommandResult {
-    let id = id.resolve_whole(session).await?;
-    session.call(async |client| client.set_priority(id, priority).await).await?;
+pub async fn run(session: &Session, command: Control) -> CommandResult {
+    match command {
+        Control::Priority { id, priority } => {
+            let id = id.resolve_whole(session).await?;
+            session.call(async |client| client.set_priority(id, priority).await).await?;
+        }
+        Control::Pause => session.call(async |client| client.set_paused(true).await).await?,
+        Control::Resume => session.call(async |client| client.set_paused(false).await).await?,
+        Control::Prune { older_than, snapshots } => prune(session, Prune { older_than, snapshots }).await?,
+    }
     Ok(0)
 }
 
-pub async fn set_paused(session: &Session, paused: bool) -> CommandResult {
-    session.call(async |client| client.set_paused(paused).await).await?;
-    Ok(0)
-}
-
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet prune --older-than 7d")]
-pub struct PruneArgs {
-    /// Only jobs that ended at least this long ago
-    #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "0")]
-    older_than: Duration,
-    /// Also delete removed jobs' snapshots, with the outputs in them
-    #[arg(long)]
-    snapshots: bool,
-}
-
-pub async fn prune(session: &Session, PruneArgs { older_than, snapshots }: PruneArgs) -> CommandResult {
-    let pruned = session.call(async |client| client.prune(Prune { older_than, snapshots }).await).await?;
+async fn prune(session: &Session, which: Prune) -> Result<()> {
+    let pruned = session.call(async |client| client.prune(which).await).await?;
     note(format_args!("removed {} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot")));
     if pruned.snapshots_kept > 0 {
         let kept = counted(pruned.snapshots_kept, "snapshot");
         let folder = session.home.snapshots();
         note(format_args!("kept {kept} in {}; --snapshots deletes them, outputs and all", folder.display()));
     }
-    Ok(0)
+    Ok(())
 }
 
 #[derive(clap::Args)]

@@ -67,16 +67,8 @@ enum Command {
     Cancel(cancel::Args),
     /// Submit a finished job again
     Rerun(submit::RerunArgs),
-    /// Change an unfinished job's priority
-    Priority(control::PriorityArgs),
-    /// Start no more jobs; running ones go on
-    #[command(after_help = "Example:\n  headlet pause")]
-    Pause,
-    /// Start jobs again
-    #[command(after_help = "Example:\n  headlet resume")]
-    Resume,
-    /// Remove finished jobs and their logs
-    Prune(control::PruneArgs),
+    #[command(flatten)]
+    Control(control::Control),
     /// Show how a task file is understood, without running it
     Check(check::Args),
     /// Say whether a task can ever be placed: here, on Ray, or on Kubernetes
@@ -138,10 +130,7 @@ fn dispatch(command: Command) -> CommandResult {
         Command::Wait(args) => as_client(async |session| wait::run(session, args).await),
         Command::Cancel(args) => as_client(async |session| cancel::run(session, args).await),
         Command::Rerun(args) => as_client(async |session| submit::rerun(session, args).await),
-        Command::Priority(args) => as_client(async |session| control::priority(session, args).await),
-        Command::Pause => as_client(async |session| control::set_paused(session, true).await),
-        Command::Resume => as_client(async |session| control::set_paused(session, false).await),
-        Command::Prune(args) => as_client(async |session| control::prune(session, args).await),
+        Command::Control(command) => as_client(async |session| control::run(session, command).await),
         Command::Fit(args) => as_client(async |session| fit::run(session, args).await),
         Command::Serve(command) => as_client(async |session| serve::serve(session, command).await),
         Command::Pool(command) => as_client(async |session| serve::pool(session, command).await),

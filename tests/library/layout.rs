@@ -70,6 +70,13 @@ fn imports_point_one_way() {
 }
 
 #[test]
+fn loops_are_written_as_loops() {
+    for (path, text) in files_in(&source()) {
+        assert!(!text.contains(".for_each(|"), "{}: write `for` or `if let`", path.display());
+    }
+}
+
+#[test]
 fn the_core_names_no_feature() {
     for (path, text) in LAYERS[..CORE].iter().flat_map(|layer| files_in(&source().join(layer))) {
         if PUBLIC_VALUES.iter().any(|name| path.ends_with(Path::new("model").join(name))) {
