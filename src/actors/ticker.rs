@@ -75,7 +75,7 @@ impl Ticker {
         ctx.spawn(result.into_actor(self).map(move |result, ticker, ctx| {
             let status = &mut ticker.events[event].1;
             status.running = false;
-            status.runs = status.runs + 1;
+            status.runs += 1;
             status.last_run_at = Some(clock::wall());
             status.last_error = result.unwrap_or_else(|_| Err("no thread could be started for it".into())).err();
             if let Some(error) = &status.last_error {

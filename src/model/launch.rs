@@ -36,12 +36,14 @@ pub struct Placement<'a> {
     pub host_variables: Option<&'a Environment>,
 }
 
+/// Further variables for a task that has this many GPUs.
+pub type ExtraVariables = fn(&JobSpec, &TaskSpec, JobRef, usize) -> Vec<(&'static str, String)>;
+
 /// What features add to a launch.
 #[derive(Debug, Clone)]
 pub struct LaunchExtensions {
     pub cluster: Arc<dyn ClusterScheduler>,
-    /// Further variables for a task that has this many GPUs.
-    pub variables: fn(&JobSpec, &TaskSpec, JobRef, usize) -> Vec<(&'static str, String)>,
+    pub variables: ExtraVariables,
 }
 
 /// The task for one attempt.

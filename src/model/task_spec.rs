@@ -58,7 +58,7 @@ pub struct TaskSpec {
     /// The time between TERM and KILL.
     #[serde(with = "seconds", rename = "grace_seconds")]
     pub grace: Duration,
-    /// Who gets TERM. The agent's setting replaces `Tree`, unless [`JobSpec::kill_mode`] chose it.
+    /// Who gets TERM. The agent's setting replaces `Tree`, unless the job's `kill_mode` chose it.
     pub kill_mode: KillMode,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_chosen_kill_mode: bool,

@@ -139,7 +139,8 @@ async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus
             let unready = status.replicas.iter().filter(|replica| replica.state == ReplicaState::Starting);
             starting = unready.filter_map(|replica| Some((replica.id, replica.reason.clone()?))).collect();
             let is_over = status.given_up || status.version != begun.version;
-            if !is_over && std::mem::replace(&mut said, status.reason.clone()) != said {
+            if !is_over && status.reason != said {
+                said.clone_from(&status.reason);
                 if let Some(text) = &said {
                     note(text);
                 }

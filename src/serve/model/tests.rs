@@ -73,7 +73,7 @@ impl Trial {
     }
 
     fn tick(&mut self) {
-        self.now.uptime = self.now.uptime + TICK;
+        self.now.uptime += TICK;
         self.now.wall = self.now.wall.plus(TICK);
         for step in std::mem::take(&mut self.steps) {
             match step {

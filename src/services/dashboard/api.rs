@@ -84,7 +84,7 @@ pub async fn jobs(
         let limit = if searched == 0 { ROWS + 1 } else { limits::PAGE_JOBS };
         let piece = agent.latest(filter, before, limit).await?;
         next = piece.last().filter(|_| piece.len() == limit).map(|job| job.id);
-        searched = searched + limit;
+        searched += limit;
         found.extend(piece.into_iter().filter(is_wanted));
     }
     if found.len() > ROWS {
