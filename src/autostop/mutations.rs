@@ -1,4 +1,4 @@
-//! Autostop's way through the facade: by operations of its own, and with a job that asks for it.
+//! Operations on autostop, and the extension for a job that asks for a change to it.
 
 use actix::Recipient;
 use async_trait::async_trait;
@@ -23,6 +23,11 @@ impl Mutation for ChangeAutostop {
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
         Ok(self.operation.clone())
+    }
+
+    /// A preemption happens whatever the policy says, and its hooks have only seconds.
+    async fn needs_consent(&self, _: &Core) -> bool {
+        !matches!(self.operation, Operation::Preempted {})
     }
 
     async fn perform(self, approved: Operation, _: &Core) -> Result<()> {

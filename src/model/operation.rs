@@ -35,7 +35,7 @@ named_enum! {
         JobsPrune = "jobs.prune",
         /// Pausing or resuming the queue.
         QueuePause = "queue.pause",
-        /// Starting or updating a service or a pool. The policy sees its replica's job as `jobs.launch`.
+        /// Never sent: a policy sees each version of a service or a pool as the `jobs.launch` of its replica.
         ServeUp = "serve.up",
         /// Taking one down, or one of its replicas.
         ServeDown = "serve.down",
@@ -72,7 +72,7 @@ named_enum! {
     }
 }
 
-/// An operation that creates or changes work. An admin policy may amend it or reject it.
+/// A change to the agent's state. An admin policy may amend or reject those that users ask for.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "operation")]
 #[non_exhaustive]

@@ -1,4 +1,4 @@
-//! The ways of services and pools through the facade, and their part in a job's.
+//! Operations on services and pools, and the extension that joins a job to a pool.
 
 use actix::Recipient;
 use async_trait::async_trait;
@@ -102,8 +102,9 @@ impl Mutation for ReserveVersion {
         Ok(Operation::ReserveVersion { name: self.name.clone() })
     }
 
-    async fn perform(self, _: Operation, _: &Core) -> Result<u32> {
-        ask(&self.controller, |reply| ServiceOrder::ReserveVersion { name: self.name, reply }).await
+    async fn perform(self, approved: Operation, _: &Core) -> Result<u32> {
+        let Operation::ReserveVersion { name } = approved else { return Err(approved.misdirected()) };
+        ask(&self.controller, |reply| ServiceOrder::ReserveVersion { name, reply }).await
     }
 }
 

@@ -60,3 +60,30 @@ fn a_program_that_a_handler_starts_dies_of_a_closed_pipe() {
     sandbox.headlet(&["run", "--", "true"]).ok();
     assert_eq!(sandbox.read("code"), "141\n");
 }
+
+#[test]
+fn a_policy_that_is_missing_or_hangs_refuses_a_prune() {
+    let sandbox = with_policy("if grep -qv jobs.launch; then fixture linger policy; fi");
+    let sandbox = sandbox.with("HEADLET_POLICY_TIMEOUT", "2s");
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    sandbox.headlet(&["prune"]).refused(&["no answer"]);
+    std::fs::remove_file(sandbox.path("policy")).unwrap();
+    sandbox.headlet(&["prune"]).refused(&["cannot run"]);
+    assert_eq!(sandbox.state_of("1"), "succeeded");
+}
+
+#[test]
+fn a_policy_that_hangs_delays_neither_a_preemption_nor_the_cancel_of_its_own_review() {
+    let sandbox = with_policy("if grep -qv autostop.set; then fixture linger policy; fi");
+    let sandbox = sandbox.with("HEADLET_POLICY_TIMEOUT", "1h");
+    let hook = format!("touch {}", sandbox.quoted("hook"));
+    sandbox.headlet(&["autostop", "--idle", "1h", "--stop-command", "true", "--hook", &hook]).ok();
+    let submit = sandbox.start(&["submit", "--", "true"]);
+    sandbox.process("policy");
+    let requests = sandbox.headlet(&["requests", "--json"]).json();
+    let review = list(&requests).iter().find(|request| request["state"] == "running").unwrap();
+    sandbox.headlet(&["requests", "cancel", review["id"].as_str().unwrap()]).ok();
+    submit.finish().refused(&["policy"]);
+    sandbox.headlet(&["autostop", "--preempted"]).ok();
+    sandbox.await_file("hook");
+}

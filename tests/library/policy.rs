@@ -82,7 +82,7 @@ async fn a_policy_that_hangs_refuses_and_does_not_hold_up_shutdown() {
 }
 
 /// Takes a pool up and down, cancels a request and prunes. Returns the answers that the policy may change.
-async fn use_what_the_first_release_did_not_ask_about(agent: &Embedded) -> [Option<Error>; 3] {
+async fn use_what_the_first_release_did_not_ask_about(agent: &Embedded) -> [Option<Error>; 2] {
     in_time(agent.serve("pool", ServiceSpec::pool(JobSpec::shell("").each_task(|task| task.run = None))))
         .await
         .unwrap();
@@ -90,7 +90,8 @@ async fn use_what_the_first_release_did_not_ask_about(agent: &Embedded) -> [Opti
     in_time(agent.take_down("pool", false)).await.unwrap();
     let cancelled = agent.cancel_request("7".parse().unwrap()).await;
     let cancelled = cancelled.err().filter(|error| !matches!(error, Error::UnknownRequest { .. }));
-    [cancelled, agent.preempted().await.err(), agent.prune(Prune::default()).await.err()]
+    agent.preempted().await.unwrap();
+    [cancelled, agent.prune(Prune::default()).await.err()]
 }
 
 #[tokio::test]
@@ -121,6 +122,6 @@ async fn a_policy_that_refuses_whatever_it_does_not_know_works_as_it_did() {
         _ => Err("unknown operation".to_owned()),
     };
     let agent = Embedded::with(|builder| builder.policy(policy));
-    assert_eq!(use_what_the_first_release_did_not_ask_about(&agent).await, [None, None, None]);
+    assert_eq!(use_what_the_first_release_did_not_ask_about(&agent).await, [None, None]);
     assert!(agent.set_paused(true).await.is_err());
 }

@@ -37,8 +37,13 @@ const IN_FLIGHT: u32 = 10_000;
 pub trait Mutation: Send + 'static {
     type Answer: Send + 'static;
 
-    /// The operation that the policy is shown. It may take from `self` what `perform` will get back.
+    /// The operation that the policy is shown. It may move fields out of `self`: `perform` gets them back.
     fn describe(&mut self, core: &Core) -> impl Future<Output = Result<Operation>>;
+
+    /// Whether it waits for the policy's consent. If not, the policy is only shown it.
+    fn needs_consent(&self, _: &Core) -> impl Future<Output = bool> {
+        async { true }
+    }
 
     /// Carries it out. `approved` is the same kind of operation, as the policy has left it.
     fn perform(self, approved: Operation, core: &Core) -> impl Future<Output = Result<Self::Answer>>;
@@ -125,7 +130,11 @@ impl<M: Mutation> Handler<Perform<M>> for Facade {
             let mut operation = mutation.describe(&core).await?;
             tracing::debug!(operation = %operation.name(), channel = ?origin.channel, uid = origin.uid, "received");
             if let Some(reviewer) = reviewer {
-                operation = reviewer.review(operation, origin).await?;
+                if origin.channel != Channel::Agent && mutation.needs_consent(&core).await {
+                    operation = reviewer.review(operation).await?;
+                } else {
+                    reviewer.show(operation.clone());
+                }
             }
             mutation.perform(operation, &core).await
         };

@@ -82,6 +82,12 @@ impl Mutation for CancelRequest {
         Ok(Operation::CancelRequest { id: self.0 })
     }
 
+    /// A policy that hangs cannot be asked whether its own review may be ended.
+    async fn needs_consent(&self, core: &Core) -> bool {
+        let found = ask(&core.requests, |reply| RequestOrder::Get { id: self.0, reply }).await;
+        !found.is_ok_and(|found| found.request.name == OperationName::PolicyReview.as_str())
+    }
+
     async fn perform(self, approved: Operation, core: &Core) -> Result<Request> {
         let Operation::CancelRequest { id } = approved else { return Err(approved.misdirected()) };
         Ok(ask(&core.requests, |reply| RequestOrder::Cancel { id, reply }).await?.request)

@@ -15,7 +15,7 @@ use crate::actors::requests::{NewRequest, RequestOrder};
 use crate::actors::watched;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::lanes::Lane;
-use crate::model::operation::{Channel, Operation, OperationName, Origin};
+use crate::model::operation::{Operation, OperationName};
 use crate::model::request::RequestFailure;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
@@ -43,6 +43,14 @@ pub enum PolicySource {
     Program(PathBuf),
 }
 
+/// Why the policy did not accept an operation.
+enum Refusal {
+    /// It ran to its end, and said something other than yes.
+    Said(String),
+    /// It could not be run, took too long or was interrupted.
+    NoAnswer(String),
+}
+
 pub struct Reviewer {
     source: PolicySource,
     limit: Duration,
@@ -64,33 +72,47 @@ impl Reviewer {
     }
 
     /// Returns the operation to carry out, which is always of the same kind.
-    pub async fn review(self: Rc<Self>, operation: Operation, origin: Origin) -> Result<Operation> {
-        match operation {
-            _ if origin.channel == Channel::Agent => Ok(self.show(operation)),
-            Operation::Launch { job } => self.review_launch(job).await,
+    pub async fn review(&self, operation: Operation) -> Result<Operation> {
+        let name = operation.name();
+        let decided = match operation {
+            Operation::Launch { job } => self.decide_launch(job).await,
             _ if operation.is_known_to_every_policy() => self.decide(operation).await,
-            _ => match self.decide(operation.clone()).await {
-                // It may have been written before it was asked about this, and then its no means nothing.
-                Err(_) if self.decide(Operation::Probe {}).await.is_err() => Ok(operation),
-                decided => decided,
-            },
-        }
+            _ => self.decide_newer(operation).await,
+        };
+        decided.map_err(|(Refusal::Said(message) | Refusal::NoAnswer(message))| Error::Rejected {
+            operation: name,
+            message,
+        })
     }
 
-    /// The policy cannot hold up or refuse what only finishes an operation that it has accepted.
-    fn show(self: Rc<Self>, operation: Operation) -> Operation {
-        if let Ok(place) = Arc::clone(&self.room_to_wait).try_acquire_owned() {
-            let shown = operation.clone();
-            watched::spawn("show the policy an operation", async move {
-                let _held = (place, self.showing.lock().await);
-                let _ = self.decide(shown).await;
-            });
-        }
-        operation
+    /// Shows the policy an operation that it cannot refuse, without waiting for its answer.
+    pub fn show(self: Rc<Self>, operation: Operation) {
+        let name = operation.name();
+        let Ok(place) = Arc::clone(&self.room_to_wait).try_acquire_owned() else {
+            return tracing::warn!(operation = %name, "the policy is too far behind to be shown this");
+        };
+        watched::spawn("show the policy an operation", async move {
+            let _held = (place, self.showing.lock().await);
+            if let Err(Refusal::NoAnswer(why)) = self.decide(operation).await {
+                tracing::warn!(operation = %name, why, "the policy may not have seen this");
+            }
+        });
     }
 
-    /// The policy sees the names of secrets without their values, and nothing that the user did not ask for.
-    async fn review_launch(&self, mut job: JobSpec) -> Result<Operation> {
+    /// An older policy may refuse every operation that it does not know. If it refuses the probe too, it is one.
+    async fn decide_newer(&self, operation: Operation) -> Result<Operation, Refusal> {
+        let decided = self.decide(operation.clone()).await;
+        if matches!(decided, Err(Refusal::Said(_)))
+            && matches!(self.decide(Operation::Probe {}).await, Err(Refusal::Said(_)))
+        {
+            tracing::warn!(operation = %operation.name(), "going ahead: the policy refuses policy.probe too");
+            return Ok(operation);
+        }
+        decided
+    }
+
+    /// Hides the secrets' values, the controller's options and the caller's limits from the policy, then restores them.
+    async fn decide_launch(&self, mut job: JobSpec) -> Result<Operation, Refusal> {
         let controller = std::mem::take(&mut job.controller);
         let caller = job.caller.take();
         let secrets: Vec<_> = job.tasks.iter().map(|task| task.secrets.clone()).collect();
@@ -108,40 +130,43 @@ impl Reviewer {
     }
 
     /// Anything but a clear yes is a no.
-    async fn decide(&self, operation: Operation) -> Result<Operation> {
+    async fn decide(&self, operation: Operation) -> Result<Operation, Refusal> {
         let name = operation.name();
-        let message = match tokio::time::timeout(self.limit, self.ask(operation)).await {
-            Ok(Ok(amended)) if amended.name() == name => return Ok(amended),
-            Ok(Ok(_)) => "it answered with another operation".into(),
-            Ok(Err(message)) => message,
-            Err(_) => format!("it gave no answer within {}", brief(self.limit)),
-        };
-        Err(Error::Rejected { operation: name, message })
+        match tokio::time::timeout(self.limit, self.ask(operation)).await {
+            Ok(Ok(amended)) if amended.name() != name => {
+                Err(Refusal::Said("it answered with another operation".into()))
+            }
+            Ok(answer) => answer,
+            Err(_) => Err(Refusal::NoAnswer(format!("it gave no answer within {}", brief(self.limit)))),
+        }
     }
 
-    async fn ask(&self, mut operation: Operation) -> Result<Operation, String> {
+    async fn ask(&self, mut operation: Operation) -> Result<Operation, Refusal> {
         let program = match &self.source {
             PolicySource::Embedded(policy) => {
                 let policy = Arc::clone(policy);
-                // A thread of its own: a shutdown would wait for one of the runtime's that hangs.
+                // A thread of its own: one that hangs must not use up the runtime's.
                 let (verdict, review) = tokio::sync::oneshot::channel();
                 let ask = move || verdict.send(policy.review(&mut operation).map(|()| operation)).is_ok();
-                std::thread::Builder::new()
-                    .name("headlet-policy".into())
-                    .spawn(ask)
-                    .map_err(|error| error.to_string())?;
-                return review.await.unwrap_or_else(|_| Err("it panicked".into()));
+                let thread = std::thread::Builder::new().name("headlet-policy".into()).spawn(ask);
+                thread.map_err(|error| Refusal::NoAnswer(error.to_string()))?;
+                return review.await.unwrap_or_else(|_| Err("it panicked".into())).map_err(Refusal::Said);
             }
             PolicySource::Program(program) => OsText::from(program),
         };
-        let request = NewRequest::calling(OperationName::PolicyReview, Lane::Short, &(program, &operation));
-        let request = request.map_err(|error| error.to_string())?.about(operation.name()).within(self.limit);
+        let no_answer = |error: Error| Refusal::NoAnswer(error.to_string());
+        let request = NewRequest::calling(OperationName::PolicyReview, Lane::Short, &(&program, &operation));
+        let request = request.map_err(no_answer)?.about(operation.name()).within(self.limit);
         match request.run(&self.requests).await {
             Ok(json) => serde_json::from_str::<Option<Operation>>(&json)
                 .map(|amended| amended.unwrap_or(operation))
-                .map_err(|error| format!("its answer is not an operation: {error}")),
-            Err(Error::Request { failure: RequestFailure::Failed(message), .. }) => Err(message),
-            Err(error) => Err(error.to_string()),
+                .map_err(|error| Refusal::Said(format!("its answer is not an operation: {error}"))),
+            // A failed request carries only a message, and this one is `run_program`'s own.
+            Err(Error::Request { failure: RequestFailure::Failed(message), .. }) => {
+                let never_ran = message.starts_with(&format!("cannot run {program}"));
+                Err(if never_ran { Refusal::NoAnswer(message) } else { Refusal::Said(message) })
+            }
+            Err(error) => Err(no_answer(error)),
         }
     }
 }
