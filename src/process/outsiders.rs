@@ -12,7 +12,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Outsiders {
     pub grace: Duration,
-    /// Whether one that is first found during the grace period gets TERM too. It may be a TERM handler's clean-up.
+    /// Whether processes that appear during the grace period get TERM too. Off, it spares a TERM handler's children.
     pub asks_latecomers: bool,
     /// How long KILL may take.
     pub patience: Duration,

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::identity::{Group, Process};
+use super::identity::{self, Group, Process};
 use super::outsiders::Outsiders;
 use super::sys::{self, SingleThreaded};
 use super::tree::{self, Tree};
+use crate::model::ids::ProcessId;
 
 const LIST_EVERY: Duration = Duration::from_millis(250);
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -39,7 +40,7 @@ pub fn start(watch: &Watch) -> io::Result<()> {
     let mut watched = Watched { members: HashMap::new(), group: led.filter(|_| watch.by_group) };
     watched
         .members
-        .extend(watch.known_children.iter().chain([&watch.target]).filter_map(|&pid| Some((pid, open(pid)?))));
+        .extend(watch.known_children.iter().chain([&watch.target]).filter_map(|&pid| Some((pid, open(pid)?.id))));
     watched.refresh();
     alone.fork_detached(|| {
         let _ = sys::drop_stdio().and_then(|()| std::env::set_current_dir("/"));
@@ -55,14 +56,15 @@ pub fn start(watch: &Watch) -> io::Result<()> {
 }
 
 struct Watched {
-    members: HashMap<i32, Process>,
+    /// Not held open, since there may be more of them than descriptors.
+    members: HashMap<i32, ProcessId>,
     group: Option<Group>,
 }
 
 impl Watched {
-    /// Forgets the dead, and takes hold of new descendants of the living.
+    /// Forgets the dead, and notes new descendants of the living.
     fn refresh(&mut self) {
-        self.members.retain(|_, process| process.is_alive());
+        self.members.retain(|_, process| !identity::is_gone(*process));
         let tree = Tree::now();
         let me = std::process::id() as i32;
         let mut parents: Vec<i32> = self.members.keys().copied().collect();
@@ -70,7 +72,7 @@ impl Watched {
             for child in tree.children(parent) {
                 let is_new = child.pid != me && !self.members.contains_key(&child.pid);
                 if is_new && let Some(process) = Process::open_if(child.pid, |stat| stat.ppid == parent) {
-                    self.members.insert(child.pid, process);
+                    self.members.insert(child.pid, process.id);
                     parents.push(child.pid);
                 }
             }
@@ -81,7 +83,7 @@ impl Watched {
     fn narrow_to_group(&mut self, group: Group) {
         let in_group = tree::all_processes().filter_map(|stat| group.contains(stat.pid).then_some(stat.pid));
         self.members =
-            in_group.filter_map(|pid| Some((pid, Process::open_if(pid, |_| group.contains(pid))?))).collect();
+            in_group.filter_map(|pid| Some((pid, Process::open_if(pid, |_| group.contains(pid))?.id))).collect();
     }
 
     fn end(&mut self, grace: Duration) {
@@ -93,7 +95,7 @@ impl Watched {
             if let Some(group) = self.group.filter(|_| is_killing && !self.members.is_empty()) {
                 group.signal(Signal::SIGKILL);
             }
-            self.members.values().map(|process| process.id).collect()
+            self.members.values().copied().collect()
         });
     }
 }

@@ -144,3 +144,14 @@ fn reap_spares_the_group_of_a_target_that_does_not_lead_it() {
     watched.parent.signal(Signal::SIGKILL);
     eventually("only the leader to be left", || sandbox.processes() == [leader]);
 }
+
+#[test]
+fn reap_ends_more_processes_than_it_has_descriptors() {
+    let sandbox = Sandbox::new();
+    let watched = Watched::start(&sandbox, "for _ in $(seq 60); do sleep 1000 & done; touch forked; wait");
+    sandbox.await_file("forked");
+    let [parent, target] = [&watched.parent, &watched.target].map(|running| running.process().pid);
+    sandbox.shell(&format!("ulimit -n 20; headlet reap --parent-pid {parent} --proc-pid {target}")).ok();
+    watched.parent.signal(Signal::SIGKILL);
+    eventually("all to be gone", || sandbox.processes().is_empty());
+}
