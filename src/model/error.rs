@@ -95,10 +95,8 @@ impl From<ParseError> for Error {
 #[doc(hidden)]
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
-        match error.is_cancelled() {
-            true => Self::stopped(),
-            false => Self::System { action: "finish a task".into(), cause: error.to_string() },
-        }
+        // A panic in blocking work is passed on, as if the work had been done in place.
+        error.try_into_panic().map_or_else(|_| Self::stopped(), |panic| std::panic::resume_unwind(panic))
     }
 }
 

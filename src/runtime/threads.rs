@@ -2,7 +2,7 @@
 //! for the API and the logs, so that a flood of either cannot delay a cancel.
 
 use std::path::PathBuf;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use actix::System;
@@ -24,7 +24,7 @@ use crate::model::limits;
 use crate::store::home::{self, Home};
 use crate::wire::net::Token;
 
-const BLOCKING_THREADS: usize = 8;
+const BLOCKING_THREADS: usize = 64;
 /// These two bound a shutdown.
 const REQUESTS_END_WITHIN: Duration = Duration::from_secs(3);
 const LAST_COMMIT_WITHIN: Duration = Duration::from_secs(1);
@@ -82,7 +82,7 @@ fn run(
     identity.dashboard_url = dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal()));
     let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
     let listeners = Listeners { socket, socket_path: home.socket(), port, most_connections };
-    let actors = runtime()?;
+    let actors_runtime = Arc::new(runtime()?);
     let api_runtime = runtime()?;
     let lifecycle = Lifecycle {
         api_runtime: api_runtime.handle().clone(),
@@ -91,7 +91,7 @@ fn run(
         ended,
     };
 
-    let system = System::with_tokio_rt(|| actors);
+    let system = System::with_tokio_rt(|| Arc::clone(&actors_runtime));
     let (agent, store_closed) = system.block_on(async {
         let (agent, store_closed) = prepared.start(lifecycle.clone());
         // Once this is answered, the view holds every job that was recovered.
@@ -126,6 +126,10 @@ fn run(
     }
     lifecycle.actors_stopped.cancel();
     drop(actors);
+    if let Some(runtime) = Arc::into_inner(actors_runtime) {
+        // Blocking work, on a hung mount say, must not keep the lock from the next agent.
+        runtime.shutdown_background();
+    }
     let _ = store_closed.recv();
     let served = api_thread.join().unwrap_or_else(|_| Err("it panicked").doing("serve the API"));
     tracing::info!("the agent has stopped");
