@@ -1,7 +1,7 @@
 //! Named requests: owns their table, and one reaper for each that is unfinished.
 //!
 //! It receives `RequestOrder`s from the facade and from actors with slow work of their own, and
-//! `TaskNews`s from reapers. Nothing here is stored: a request ends with its agent.
+//! `TaskNews` from reapers. Nothing here is stored: a request ends with its agent.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! The store: owns the SQLite connection, on a thread of its own.
 //!
-//! It receives commits from the supervisor and queries from anyone, and sends nothing but replies.
+//! It runs queries in the order they come, commits among them, and sends only replies.
 //! If it panics, the agent stops.
 
 use std::sync::{Mutex, mpsc};
@@ -21,7 +21,6 @@ type Serve = Box<dyn FnOnce(Result<&mut Database>) + Send>;
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Query {
-    pub writes: bool,
     pub serve: Serve,
 }
 
@@ -41,7 +40,6 @@ impl Store {
         F: FnOnce(&Database) -> Result<T> + Send + 'static,
     {
         ask(&self.0, move |reply| Query {
-            writes: false,
             serve: Box::new(move |database| _ = reply.send(database.and_then(|database| read(database)))),
         })
     }
@@ -50,10 +48,7 @@ impl Store {
     where
         F: FnOnce(&mut Database) -> Result<T> + Send + 'static,
     {
-        ask(&self.0, move |reply| Query {
-            writes: true,
-            serve: Box::new(move |database| _ = reply.send(database.and_then(write))),
-        })
+        ask(&self.0, move |reply| Query { serve: Box::new(move |database| _ = reply.send(database.and_then(write))) })
     }
 }
 

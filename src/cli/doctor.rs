@@ -9,7 +9,6 @@ use super::daemon::Flags;
 use super::output::{self, CommandResult, Fields};
 use super::session::Session;
 use crate::fit::model::Cluster;
-use crate::model::ids::WorkerName;
 use crate::model::text::counted;
 use crate::model::units::{GIB, format_size};
 use crate::process::cgroup;
@@ -36,7 +35,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     let mut settings = Flags::remembered(&session.home).settings()?;
     let info = session.info_if_running().await?;
     let has_cgroups = info.as_ref().map_or_else(
-        || settings.cgroups != Some(false) && cgroup::writable_parent(WorkerName(fastrand::u64(..))).is_some(),
+        || settings.cgroups != Some(false) && cgroup::writable_parent().is_some(),
         |info| info.containment == Containment::Cgroup,
     );
     let capacity = info.as_ref().map_or_else(|| settings.capacity(), |info| info.capacity.clone());

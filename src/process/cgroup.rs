@@ -26,10 +26,11 @@ pub fn own(controller: Option<&str>) -> Option<PathBuf> {
 }
 
 /// This process's cgroup, if groups can be made beneath it, joined and killed.
-pub fn writable_parent(probe: WorkerName) -> Option<PathBuf> {
+pub fn writable_parent() -> Option<PathBuf> {
     let parent = own(None)?;
     nix::unistd::access(&parent.join("cgroup.procs"), nix::unistd::AccessFlags::W_OK).ok()?;
-    let probe = of_worker(&parent, probe);
+    // Not fastrand's: every worker would inherit its state from the spawner, and draw the same numbers.
+    let probe = of_worker(&parent, WorkerName(uuid::Uuid::now_v7().as_u64_pair().1));
     fs::create_dir(&probe).ok()?;
     let killable = probe.join("cgroup.kill").exists();
     remove(&probe);

@@ -110,7 +110,7 @@ impl<'a> Spawner<'a> {
         let signals = Signals::take(&[Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
         let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         sys::drop_stdio()?;
-        let cgroup = setup.cgroups.then(|| cgroup::writable_parent(WorkerName(fastrand::u64(..)))).flatten();
+        let cgroup = setup.cgroups.then(cgroup::writable_parent).flatten();
         let ready = FromSpawner::Ready {
             version: protocol::VERSION,
             cgroups: cgroup.is_some(),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::identity::{self};
+use super::identity;
 use super::outsiders::Outsiders;
 use super::record::Record;
 use super::tree::{self, Tree};

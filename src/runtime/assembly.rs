@@ -94,7 +94,7 @@ pub fn assemble(
 ) -> Agent {
     let Configuration { settings, home, boot, identity, pool_size, stored, .. } = configuration;
     let Outside { store, workers, network, clock } = outside;
-    // These are told of by actors that must exist before they do.
+    // Their addresses are needed before the actors can be built.
     let pool_context = Context::<ExecutorPool>::new();
     let autostop_context = Context::<Autostop>::new();
     let services_context = Context::<ServiceController>::new();

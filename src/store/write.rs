@@ -30,7 +30,7 @@ pub struct Batch {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RecordKey {
     Setting(Setting),
-    /// One of a list. It may hold secrets.
+    /// One of any number of records, by name. It may hold secrets.
     Named(String),
 }
 

@@ -117,7 +117,7 @@ fn encode_events(hook: &mut Hook) -> proto::Hook {
     proto::Hook { events: take(&mut hook.events).encode(), ..Default::default() }
 }
 
-/// None means all.
+/// An empty list means every event.
 fn decode_events(wire: &mut proto::Hook, hook: &mut Hook) -> Result<()> {
     if !wire.events.is_empty() {
         hook.events = Wire::decode(take(&mut wire.events))?;

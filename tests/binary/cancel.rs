@@ -175,6 +175,6 @@ fn the_log_shows_a_cancel_going_down_the_cascade_and_back() {
     sandbox.headlet(&["cancel", &id]).ok();
     sandbox.shut_down();
     let log = sandbox.agent_log();
-    let places = ["CancelJob", "Terminate", "TreeEmpty", "JobFinished"].map(|message| log.find(message));
+    let places = [": Cancel", "Terminate", "TreeEmpty", ": Finished"].map(|message| log.find(message));
     assert!(places[0].is_some() && places.is_sorted(), "{places:?}");
 }

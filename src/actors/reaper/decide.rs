@@ -14,8 +14,9 @@ pub enum Input {
     Said(FromWorker),
     /// The connection to the worker has closed.
     Lost,
-    /// These two end a search.
+    /// The search reconnected to the worker.
     Adopted,
+    /// The search found the task over.
     FoundOver(Outcome),
 }
 

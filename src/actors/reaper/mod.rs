@@ -1,7 +1,7 @@
 //! A reaper: owns one attempt or request, and its worker, from the lease until the tree is empty.
 //!
 //! It receives `Order`s from its owner and `WorkerEvent`s from the pool and the worker, and sends
-//! its owner `TaskNews`s, of which `Finished` is the last and comes exactly once. If the worker dies,
+//! its owner `TaskNews`, of which `Finished` is the last and comes exactly once. If the worker dies,
 //! it ends what the worker left before it reports.
 
 mod decide;

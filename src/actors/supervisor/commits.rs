@@ -16,7 +16,7 @@ use crate::actors::reaper::Order;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::job::JobKind;
-use crate::model::launch::{self};
+use crate::model::launch;
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::task::{End, Outcome, Task};

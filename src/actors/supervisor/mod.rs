@@ -138,7 +138,7 @@ impl Supervisor {
                 Effect::Adopt(attempt, worker) => self.start_reaper(attempt, WorkerSource::Adopt(worker), ctx),
                 Effect::Terminate(attempt, cancel) => {
                     if let Some(reaper) = self.reapers.get(&attempt) {
-                        reaper.span.in_scope(|| debug!("CancelJob"));
+                        reaper.span.in_scope(|| debug!("Cancel"));
                         reaper.orders.do_send(Order::Terminate(cancel));
                     }
                 }
@@ -167,7 +167,7 @@ impl Supervisor {
 
     fn finish(&mut self, attempt: AttemptId, outcome: &Outcome) {
         let Some(reaper) = self.reapers.remove(&attempt) else { return };
-        reaper.span.in_scope(|| debug!(attempt = attempt.number, end = ?outcome.end, "JobFinished"));
+        reaper.span.in_scope(|| debug!(attempt = attempt.number, end = ?outcome.end, "Finished"));
         if outcome.needed_kill {
             self.peers.view.metrics.needed_kill();
         }

@@ -250,7 +250,7 @@ impl Table {
         }
         self.end_auxiliaries(id, now);
         self.refresh(id, now);
-        // If it was a host that never started, its tenant has taken what it held.
+        // If this job is a host, its reservation has passed to its tenant, so a closing host can end now.
         self.vacate(id, now);
     }
 

@@ -1,6 +1,6 @@
 //! The one place where the table tells the [`Site`]s apart.
 //!
-//! Each has a line of its own. An attempt that needs something from the cluster's scheduler is in flight, with
+//! Each has its own waiting line. An attempt that needs something from the cluster's scheduler is in flight, with
 //! a worker, while its job still reads as pending.
 
 use std::collections::BTreeSet;
@@ -69,7 +69,7 @@ impl Sites {
         asks.then(|| self.cluster.why_unplaced(task))
     }
 
-    /// An attempt is in flight.
+    /// Records that an attempt in flight occupies its host, or is the one that the cluster is placing.
     pub fn occupy(&mut self, job: JobRef, plan: &Plan, host: Option<JobId>, has_begun: bool) {
         if plan.site(job.member.unwrap_or(0)) == Site::Cluster && !has_begun {
             self.placing.get_or_insert(job);

@@ -139,7 +139,7 @@ impl ServiceController {
         });
     }
 
-    /// Reports how a job stands that may have changed before the controller knew whose it is.
+    /// Reports the job's current state, since its `TableChanged` may have come before the replica knew its id.
     fn look_up(&self, job: JobId, reporter: Reporter) {
         if let Some(row) = self.jobs.rows.get(&job) {
             return reporter.tell(ReplicaEvent::Job(Box::new(row.job.clone())));
