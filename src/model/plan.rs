@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::{JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
+use super::queue::Shape;
 use super::resources::Resources;
 use super::site::Site;
 use super::spec::{JobSpec, Layout};
@@ -72,6 +73,9 @@ pub struct TaskPlan {
     pub has_callback: bool,
     pub has_cleanup: bool,
     pub nodes: u32,
+    /// Its time limit and its grace period together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub longest: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -206,7 +210,12 @@ impl TaskPlan {
             has_cleanup: task.cleanup.is_some(),
             nodes: task.nodes,
             has_callback: task.event_callback.is_some(),
+            longest: task.timeout.map(|timeout| timeout.saturating_add(task.grace)),
         }
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape { wants: self.resources.clone(), longest: self.longest }
     }
 }
 

@@ -248,6 +248,11 @@ pub enum End {
 }
 
 impl End {
+    /// Whether the machine was too short of something to start the task.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self, Self::NeverStarted { problem: Some(_) })
+    }
+
     /// Whether the worker did not live to tell.
     pub fn is_workers_death(&self) -> bool {
         matches!(self, Self::WorkerDied { .. } | Self::Rebooted | Self::Unknown { .. })

@@ -12,12 +12,12 @@ use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
+use crate::model::table::StoredJob;
 
 /// What a new agent starts from.
 #[derive(Debug, Default)]
 pub struct Recovered {
-    /// Each unfinished job, with the rows of its members.
-    pub jobs: Vec<(Row, Vec<Row>)>,
+    pub jobs: Vec<StoredJob>,
     pub last_id: JobId,
     pub paused: bool,
     pub has_lost_commits: bool,
@@ -46,15 +46,16 @@ pub(super) fn setting<T: DeserializeOwned>(connection: &Connection, setting: Set
 
 impl Database {
     pub fn recover(&self) -> Result<Recovered> {
-        let with_members = |whole: Row| match whole.job.kind {
-            JobKind::Single => Ok((whole, Vec::new())),
-            _ => self.member_rows(whole.job.id, 0, u32::MAX).map(|members| (whole, members)),
-        };
-        let jobs = self
-            .column("row", Filter::Unfinished, JobId(0), u32::MAX as usize)?
-            .into_iter()
-            .map(with_members)
-            .collect::<Result<_>>()?;
+        let mut jobs = Vec::new();
+        for whole in self.column::<Row>("row", Filter::Unfinished, JobId(0), u32::MAX as usize)? {
+            let id = whole.job.id;
+            let has_members = whole.job.kind != JobKind::Single;
+            let Some(mut job) = StoredJob::new(whole) else { continue };
+            if has_members {
+                self.add_members(id, &mut job).doing(self.action("read"))?;
+            }
+            jobs.push(job);
+        }
         let highest: Option<u64> =
             self.connection.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0)).doing(self.action("read"))?;
         let last_id = JobId(highest.max(self.get(Setting::HIGHEST_PRUNED_ID)?).unwrap_or(0));
@@ -64,6 +65,15 @@ impl Database {
             paused: self.get(Setting::PAUSED)?.unwrap_or(false),
             has_lost_commits: self.loss.is_some(),
         })
+    }
+
+    /// One at a time, since an array may have a million.
+    fn add_members(&self, id: JobId, job: &mut StoredJob) -> rusqlite::Result<()> {
+        let mut query = self.connection.prepare_cached("SELECT row FROM members WHERE id = ? ORDER BY member")?;
+        for row in query.query_map([key(id)], |row| decode(row, 0))? {
+            job.add_member(row?);
+        }
+        Ok(())
     }
 
     pub fn get<T: DeserializeOwned>(&self, setting: Setting) -> Result<Option<T>> {

@@ -97,8 +97,8 @@ impl Supervisor {
         let now = (peers.clock)();
         let mut table = Table::new(capacity, Arc::clone(&peers.extensions.cluster));
         table.set_paused(recovered.paused, false);
-        for (whole, members) in recovered.jobs {
-            table.recover(whole, members, now);
+        for job in recovered.jobs {
+            table.recover(job, now);
         }
         if recovered.has_lost_commits {
             table.hold_all(&Hold::MayHaveRun, now);

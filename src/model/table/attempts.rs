@@ -79,8 +79,12 @@ impl Member {
 }
 
 impl Table {
+    /// Says whether the queue has changed, so that there may be more to start.
     pub(super) fn start_next(&mut self, now: Now) -> bool {
-        let Some(Start { job: id, grant, host }) = self.next_start() else { return false };
+        let Some(Start { job: id, grant, host }) = self.next_start(now) else { return false };
+        if self.waits_for_turn(id) {
+            return true;
+        }
         let Some(live) = self.jobs.get_mut(&id) else { return false };
         let Some((_, index)) = live.queued else { return false };
         live.ready.remove(&index);
@@ -96,6 +100,7 @@ impl Table {
         self.requeue(id, None);
         self.reserve(job, grant.clone(), plan.is_endless);
         self.sites.occupy(job, &plan, host, false);
+        self.pace.wait_for_worker(job);
         // The row is stored once it names a worker; until then the next agent would just start it.
         self.change(id, index, false, |member| {
             let job = &mut member.job;
@@ -142,6 +147,7 @@ impl Table {
 
     /// The attempt has a worker. Once this is stored, it may be launched.
     pub fn assign(&mut self, attempt: AttemptId, worker: WorkerId) {
+        self.pace.stop_waiting(attempt.job);
         self.change_attempt(attempt, true, |member| {
             member.job.worker_pid = Some(worker.process.pid);
             if let Some(run) = &mut member.run {
@@ -237,6 +243,10 @@ impl Table {
             return;
         }
         self.give_back(attempt.job, plan.is_endless);
+        if outcome.end.is_shortage() {
+            self.pace.begin_shortage(self.running());
+            self.timers.insert((now.uptime + SHORTAGE_PAUSE, Timer::EndShortage));
+        }
         if let Some(host) = host {
             self.vacate(host, now);
         }

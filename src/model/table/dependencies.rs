@@ -1,5 +1,7 @@
 //! Jobs that wait for other jobs.
 
+use std::collections::{BTreeMap, HashMap};
+
 use super::{Effect, Table};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::JobState;
@@ -7,39 +9,52 @@ use crate::model::plan::Row;
 use crate::model::time::Now;
 
 impl Table {
-    pub(super) fn watch_dependencies(&mut self, whole: &Row) {
-        for dependency in &whole.blocked_by {
+    pub(super) fn watch_dependencies(&mut self, whole: &Row, ended: &HashMap<JobRef, JobState>) {
+        for dependency in whole.blocked_by.iter().filter(|dependency| !ended.contains_key(&dependency.on)) {
             self.dependents.entry(dependency.on).or_default().push(whole.job.id);
         }
     }
 
-    pub(super) fn tell_dependents(&mut self, ended: JobRef, state: JobState, now: Now) {
-        for id in self.dependents.remove(&ended).unwrap_or_default() {
-            self.settle(id, ended, state, now);
-        }
-        if ended.member.is_some() {
-            return;
+    /// Passes on all the news at once, so that a job with many dependencies is changed once.
+    pub(super) fn tell_dependents(&mut self, now: Now) {
+        let ended = std::mem::take(&mut self.ended);
+        let mut told: Vec<(Vec<JobId>, JobRef, JobState)> = Vec::new();
+        for &(job, state) in &ended {
+            self.end_turn(job, now);
+            told.extend(self.dependents.remove(&job).map(|waiting| (waiting, job, state)));
         }
         // Whoever still waits for a member of an ended job waits for one that never ran.
-        let members = ended.id.member(0)..=ended.id.member(u32::MAX);
-        let never_ran = if state == JobState::Cancelled { state } else { JobState::Skipped };
-        let told_later = |member: &JobRef| self.ended.iter().any(|(other, _)| other == member);
-        let waited_for: Vec<JobRef> =
-            self.dependents.range(members).map(|(on, _)| *on).filter(|on| !told_later(on)).collect();
-        self.ended.extend(waited_for.into_iter().map(|member| (member, never_ran)));
+        for (job, state) in ended.into_iter().filter(|(job, _)| job.member.is_none()) {
+            let never_ran = if state == JobState::Cancelled { state } else { JobState::Skipped };
+            let members = self.dependents.extract_if(job.id.member(0)..=job.id.member(u32::MAX), |_, _| true);
+            told.extend(members.map(|(member, waiting)| (waiting, member, never_ran)));
+        }
+        let mut news: BTreeMap<JobId, HashMap<JobRef, JobState>> = BTreeMap::new();
+        for (waiting, job, state) in told {
+            for id in waiting {
+                news.entry(id).or_default().insert(job, state);
+            }
+        }
+        for (id, ended) in news {
+            self.settle(id, &ended, now);
+        }
     }
 
-    fn settle(&mut self, id: JobId, ended: JobRef, state: JobState, now: Now) {
+    /// Takes these jobs off a job's dependencies, and skips it if it needed one that did not succeed.
+    pub(super) fn settle(&mut self, id: JobId, ended: &HashMap<JobRef, JobState>, now: Now) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
-        let settled: Vec<_> = live.whole.blocked_by.extract_if(.., |dependency| dependency.on == ended).collect();
-        if state != JobState::Succeeded && settled.iter().any(|dependency| dependency.needs_success) {
-            return self.skip(id, ended, state, now);
+        let mut needed = live.whole.blocked_by.iter().filter(|dependency| dependency.needs_success);
+        let failed = needed
+            .find_map(|needed| ended.get_key_value(&needed.on).filter(|(_, state)| **state != JobState::Succeeded));
+        if let Some((&dependency, &state)) = failed {
+            return self.skip(id, dependency, state, now);
         }
+        live.whole.blocked_by.retain(|dependency| !ended.contains_key(&dependency.on));
         self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
         self.refresh(id, now);
     }
 
-    pub(super) fn skip(&mut self, id: JobId, dependency: JobRef, state: JobState, now: Now) {
+    fn skip(&mut self, id: JobId, dependency: JobRef, state: JobState, now: Now) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
         live.whole.job.state = JobState::Skipped;
         live.whole.job.reason = Some(format!("it needed job {dependency} to succeed, which ended as {state}"));

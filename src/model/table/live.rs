@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::ids::JobRef;
-use crate::model::job::{Job, JobKind, JobState};
+use crate::model::job::{Counts, Job, JobKind, JobState, Usage};
+use crate::model::ledger::Grant;
 use crate::model::plan::{InFlight, Plan, Row};
-use crate::model::queue::QueuePosition;
+use crate::model::queue::{Holder, QueuePosition};
 use crate::model::spec::Layout;
 use crate::model::time::Timestamp;
 
@@ -26,6 +27,7 @@ pub struct LiveJob {
     /// The member that keeps the job from succeeding. A failure counts before a cancel.
     first_failed: Option<Box<Job>>,
     primaries_left: u64,
+    pub has_auxiliaries: bool,
     /// The job's place in the queue, and the member that holds it.
     pub queued: Option<(QueuePosition, u32)>,
 }
@@ -36,12 +38,40 @@ pub struct Member {
     pub run: Option<InFlight>,
 }
 
+/// An unfinished job that is being read from the store. Finished members are counted, and not kept.
+#[derive(Debug)]
+pub struct StoredJob(pub(super) Box<LiveJob>);
+
+impl StoredJob {
+    pub fn new(mut whole: Row) -> Option<Self> {
+        let plan = whole.plan.clone()?;
+        if let Some(counts) = &mut whole.job.members {
+            // Totals are not stored as members change; they are added up again.
+            *counts = Counts { pending: plan.count(), ..Counts::default() };
+            whole.job.usage = Usage::default();
+        }
+        let own_member = (whole.job.members.is_none() && !whole.job.attempts.is_empty()).then(|| whole.clone());
+        let mut stored = Self(Box::new(LiveJob::new(whole, plan)));
+        if let Some(row) = own_member {
+            stored.add_member(row);
+        }
+        Some(stored)
+    }
+
+    pub fn add_member(&mut self, Row { job, run, .. }: Row) {
+        let index = job.member.unwrap_or(0);
+        self.0.restore(index, job, run);
+        self.0.absorb(index, JobState::Pending);
+    }
+}
+
 impl LiveJob {
     pub fn new(whole: Row, plan: Arc<Plan>) -> Self {
         let helpers = plan.tasks.iter().filter(|task| task.auxiliary.is_some()).count() as u64;
         Self {
             cursor: plan.first_from(0),
             primaries_left: plan.count() - helpers,
+            has_auxiliaries: helpers > 0,
             whole,
             plan,
             members: BTreeMap::new(),
@@ -64,7 +94,15 @@ impl LiveJob {
     /// Auxiliary tasks give nothing back until the primary ones are over, so once such a pipeline
     /// has begun, a job that waits for its resources must not stand in the way of the rest of it.
     pub fn must_finish(&self) -> bool {
-        self.whole.job.started_at.is_some() && self.plan.tasks.iter().any(|task| task.auxiliary.is_some())
+        self.whole.job.started_at.is_some() && self.has_auxiliaries
+    }
+
+    /// A running member, as the queue sees it.
+    pub fn holder<'a>(&self, index: u32, grant: &'a Grant, now: Timestamp) -> Holder<'a> {
+        let began = self.members.get(&index).and_then(|member| Some(member.job.attempts.last()?.started_at));
+        let time_left = began.zip(self.plan.task(index).longest).map(|(began, longest)| began.plus(longest).since(now));
+        let position = Some(self.position()).filter(|_| !self.must_finish() && !self.plan.is_endless);
+        Holder { grant, position, time_left }
     }
 
     pub fn reference(&self, index: u32) -> JobRef {

@@ -3,9 +3,11 @@
 //! Each event is a method. What must happen outside comes back as [`Effect`]s.
 
 mod attempts;
+mod auxiliaries;
 mod dependencies;
 mod hosts;
 mod live;
+mod pace;
 mod sites;
 #[cfg(test)]
 mod tests;
@@ -14,11 +16,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::auxiliaries::Turns;
+pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
+use self::pace::Pace;
 use self::sites::Sites;
 use super::explain::QueueState;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
-use super::job::{Counts, Job, JobState, Usage};
+use super::job::{Job, JobState};
 use super::launch::Placement;
 use super::ledger::{Grant, Ledger};
 use super::plan::{Cancel, Hold, Row};
@@ -48,12 +53,15 @@ pub enum Effect {
 enum Timer {
     Retry(JobId, u32),
     EndAuxiliary(JobId, u32),
+    EndShortage,
 }
 
 #[derive(Debug)]
 pub struct Table {
     jobs: BTreeMap<JobId, Box<LiveJob>>,
     sites: Sites,
+    turns: Turns,
+    pace: Pace,
     ledger: Ledger,
     /// The part of it that endless jobs hold.
     endless_ledger: Ledger,
@@ -75,6 +83,8 @@ impl Table {
         Self {
             jobs: BTreeMap::new(),
             sites: Sites::new(cluster),
+            turns: Turns::default(),
+            pace: Pace::default(),
             endless_ledger: Ledger::new(capacity.clone()),
             endless_jobs: 0,
             ledger: Ledger::new(capacity),
@@ -88,27 +98,10 @@ impl Table {
         }
     }
 
-    /// Takes in a stored job with the rows of its members.
-    pub fn recover(&mut self, mut whole: Row, mut members: Vec<Row>, now: Now) {
-        let Some(plan) = whole.plan.clone() else { return };
-        let id = whole.job.id;
-        match &mut whole.job.members {
-            // Totals are not stored as members change; they are added up again here.
-            Some(counts) => {
-                *counts = Counts { pending: plan.count(), ..Counts::default() };
-                whole.job.usage = Usage::default();
-            }
-            None if whole.job.attempts.is_empty() => {}
-            None => members.push(whole.clone()),
-        }
-        self.watch_dependencies(&whole);
-        self.endless_jobs += usize::from(plan.is_endless);
-        let mut live = Box::new(LiveJob::new(whole, plan));
-        for Row { job, run, .. } in members {
-            let index = job.member.unwrap_or(0);
-            live.restore(index, job, run);
-            live.absorb(index, JobState::Pending);
-        }
+    pub fn recover(&mut self, StoredJob(live): StoredJob, now: Now) {
+        let id = live.whole.job.id;
+        self.watch_dependencies(&live.whole, &HashMap::new());
+        self.endless_jobs += usize::from(live.plan.is_endless);
         let unfinished: Vec<u32> = live.members.keys().copied().collect();
         self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: false });
         self.jobs.insert(id, live);
@@ -120,20 +113,13 @@ impl Table {
     }
 
     /// Takes in a new job. `ended` gives the state of each dependency that is over already.
-    pub fn submit(&mut self, mut whole: Row, ended: &HashMap<JobRef, JobState>, now: Now) {
+    pub fn submit(&mut self, whole: Row, ended: &HashMap<JobRef, JobState>, now: Now) {
         let Some(plan) = whole.plan.clone() else { return };
         let id = whole.job.id;
-        let settled: Vec<_> =
-            whole.blocked_by.extract_if(.., |dependency| ended.contains_key(&dependency.on)).collect();
-        self.watch_dependencies(&whole);
-        self.effects.push(Effect::Changed { row: Box::new(whole.clone()), store: true });
+        self.watch_dependencies(&whole, ended);
         self.endless_jobs += usize::from(plan.is_endless);
         self.jobs.insert(id, Box::new(LiveJob::new(whole, plan)));
-        let mut states = settled.iter().filter(|dependency| dependency.needs_success).map(|d| (d.on, ended[&d.on]));
-        match states.find(|(_, state)| *state != JobState::Succeeded) {
-            Some((dependency, state)) => self.skip(id, dependency, state, now),
-            None => self.refresh(id, now),
-        }
+        self.settle(id, ended, now);
     }
 
     /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
@@ -209,12 +195,13 @@ impl Table {
             match timer {
                 Timer::Retry(id, index) => self.retry_now(id, index, now),
                 Timer::EndAuxiliary(id, index) => self.cancel(id.member(index), Cancel::default(), now),
+                Timer::EndShortage => self.pace.end_shortage(),
             }
         }
-        while let Some((ended, state)) = self.ended.pop() {
-            self.tell_dependents(ended, state, now);
+        while !self.ended.is_empty() {
+            self.tell_dependents(now);
         }
-        while !self.paused && self.start_next(now) {}
+        while !self.paused && self.pace.allows_another(self.running()) && self.start_next(now) {}
         std::mem::take(&mut self.effects)
     }
 
@@ -335,6 +322,7 @@ impl Table {
 
     fn give_back(&mut self, job: JobRef, is_endless: bool) {
         self.sites.stop_placing(job);
+        self.pace.stop_waiting(job);
         let Some(grant) = self.grants.remove(&job) else { return };
         if is_endless {
             self.endless_ledger.release(&grant);
@@ -351,6 +339,9 @@ impl Table {
         let fits = |index: &u32| !over && Sites::could_ever_start(&live.plan, *index, self.ledger.capacity());
         let place = live.candidate().filter(fits).map(|index| (live.position(), index));
         let next = live.stalled_at(self.sites.placing);
+        if live.must_finish() {
+            self.turns.begin(id);
+        }
         self.requeue(id, place);
         self.set_stalled(id, next);
         if over && let Some(mut live) = self.jobs.remove(&id) {

@@ -14,6 +14,7 @@ use crate::model::plan::Plan;
 use crate::model::queue::{Queue, QueuePosition};
 use crate::model::resources::Capacity;
 use crate::model::site::{ClusterScheduler, Site};
+use crate::model::time::Now;
 
 #[derive(Debug)]
 pub struct Sites {
@@ -39,7 +40,7 @@ impl Sites {
 
     pub fn join_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
-            Site::Here => self.queue.insert(position, &plan.task(index).resources),
+            Site::Here => self.queue.insert(position, &plan.task(index).shape()),
             Site::Pool(pool) => self.hosts.join_line(pool, position),
             Site::Cluster => _ = self.cluster_line.insert(position),
         }
@@ -47,7 +48,7 @@ impl Sites {
 
     pub fn leave_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
-            Site::Here => self.queue.remove(position, &plan.task(index).resources),
+            Site::Here => self.queue.remove(position, &plan.task(index).shape()),
             Site::Pool(pool) => self.hosts.leave_line(pool, position),
             Site::Cluster => _ = self.cluster_line.remove(&position),
         }
@@ -86,7 +87,7 @@ impl Sites {
 }
 
 impl Table {
-    pub(super) fn next_start(&mut self) -> Option<Start> {
+    pub(super) fn next_start(&mut self, now: Now) -> Option<Start> {
         if let Some((job, host)) = self.next_tenant() {
             return Some(Start { job, grant: Grant::default(), host: Some(host) });
         }
@@ -94,14 +95,13 @@ impl Table {
         if cluster_is_free && let Some(first) = self.sites.cluster_line.first() {
             return Some(Start { job: first.job, grant: Grant::default(), host: None });
         }
-        let held_after = |first: QueuePosition| {
-            let later = self.grants.iter().filter(|(job, _)| {
-                let live = self.jobs.get(&job.id);
-                live.is_some_and(|live| live.position() > first || live.must_finish() || live.plan.is_endless)
+        let holders = || {
+            let holders = self.grants.iter().filter_map(|(job, grant)| {
+                Some(self.jobs.get(&job.id)?.holder(job.member.unwrap_or(0), grant, now.wall))
             });
-            later.fold((0, 0), |(cpus, memory), (_, grant)| (cpus + grant.cpus.millis(), memory + grant.memory))
+            holders.collect()
         };
-        let (job, grant) = self.sites.queue.decide(&self.ledger, &self.endless_ledger, held_after)?;
+        let (job, grant) = self.sites.queue.decide(&self.ledger, &self.endless_ledger, holders)?;
         Some(Start { job, grant, host: None })
     }
 

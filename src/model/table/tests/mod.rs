@@ -1,6 +1,7 @@
 //! Drives a table as the supervisor does, checking its invariants after every event.
 
 mod examples;
+mod progress;
 mod properties;
 
 use super::*;
@@ -169,7 +170,11 @@ impl World {
         self.table = Table::new(self.capacity.clone(), Arc::clone(&self.table.sites.cluster));
         for whole in self.stored.values().filter(|row| row.job.member.is_none() && !row.job.state.is_final()) {
             let members = self.stored.range(whole.job.id.member(0)..=whole.job.id.member(u32::MAX));
-            self.table.recover(whole.clone(), members.map(|(_, row)| row.clone()).collect(), self.now);
+            let mut job = StoredJob::new(whole.clone()).unwrap();
+            for (_, row) in members {
+                job.add_member(row.clone());
+            }
+            self.table.recover(job, self.now);
         }
         let adopted = self.table.effects.iter().filter(|effect| matches!(effect, Effect::Adopt(..))).count();
         assert_eq!(adopted, self.flights.len());
@@ -272,8 +277,14 @@ impl World {
                 let backs_off = self.seen.values().any(|row| row.job.id == id && row.job.retry_at.is_some());
                 let fits = self.capacity.could_hold(&self.job(id).resources);
                 let needs_more = self.specs[id.0 as usize - 1].pool.is_some() || self.seen[&id.into()].hold.is_some();
+                let other_has_begun = self.table.jobs.iter().any(|(other, live)| *other != id && live.must_finish());
+                let waits_for_turn = self.table.jobs[&id].has_auxiliaries && other_has_begun;
                 assert!(
-                    blocked || needs_more || !fits || (backs_off && self.table.next_timer().is_some()),
+                    blocked
+                        || waits_for_turn
+                        || needs_more
+                        || !fits
+                        || (backs_off && self.table.next_timer().is_some()),
                     "{id} could run"
                 );
             }
