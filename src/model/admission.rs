@@ -1,11 +1,13 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
+use super::caller::LimitName;
 use super::environment::Environment;
 use super::error::{Error, at_most, require};
 use super::ids::JobRef;
 use super::ledger::Ledger;
 use super::limits;
 use super::resources::Capacity;
+use super::shell;
 use super::spec::{JobSpec, Layout};
 use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::{OsText, counted};
@@ -32,7 +34,35 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
         "auxiliary tasks need a parallel pipeline with at least one primary task".into()
     })?;
     let base = spec.base_env.as_ref().map_or(0, |base| base.block().len());
-    spec.tasks.iter().try_for_each(|spec| task(spec, base))
+    spec.tasks.iter().try_for_each(|spec| task(spec, base))?;
+    spec.tasks.iter().try_for_each(|task| room_to_start(task, spec))
+}
+
+/// Linux starts no program whose arguments and variables take more than a quarter of its stack.
+fn room_to_start(task: &TaskSpec, spec: &JobSpec) -> Result<(), Error> {
+    const USUAL_STACK: u64 = 8 << 20;
+    const ADDED_BY_HEADLET: usize = 8 << 10;
+    let stack = spec.caller.as_ref().and_then(|caller| caller.limits.get(&LimitName::Stack));
+    let room = (stack.map_or(USUAL_STACK, |stack| stack.soft) / 4).clamp(128 << 10, 6 << 20) as usize;
+    let size = |variables: &Environment, prefix: &str| {
+        variables.entries().map(|entry| entry.len() + prefix.len() + size_of::<usize>()).sum::<usize>()
+    };
+    let own = |prefix| size(&task.env, prefix) + size(&task.secrets, prefix);
+    let kept_from_bashrc = if task.reads_bashrc() { own(shell::KEPT_PREFIX) } else { 0 };
+    let run = match &task.run {
+        Some(Command::Argv(argv)) => argv.iter().map(|word| word.as_bytes().len() + 1 + size_of::<usize>()).sum(),
+        Some(Command::Shell(script)) => script.as_bytes().len(),
+        None => 0,
+    };
+    let command = run.max(task.setup.as_ref().map_or(0, |setup| setup.as_bytes().len()));
+    let inherited = spec.base_env.as_ref().map_or(0, |base| size(base, ""));
+    let needed = inherited + own("") + kept_from_bashrc + command + ADDED_BY_HEADLET;
+    require(needed <= room, || {
+        format!(
+            "the command and its variables need {needed} bytes, and Linux gives a program {room}; \
+             pass the largest in a file, or raise `ulimit -s`"
+        )
+    })
 }
 
 fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
@@ -120,9 +150,8 @@ pub fn apply_kill_mode(spec: &mut JobSpec, setting: KillMode) {
 /// Keeps secrets out of the parts of a job that are stored for good.
 pub fn separate_secrets(spec: &mut JobSpec) {
     for task in spec.tasks.iter_mut().filter(|task| !task.secrets.is_empty()) {
-        let is_secret = |name: &std::ffi::OsStr| task.secrets.get(name).is_some();
-        spec.base_env = spec.base_env.take().map(|base| base.without(is_secret));
-        task.env = task.env.without(is_secret);
+        spec.base_env = spec.base_env.take().map(|base| base.without_those_of(&task.secrets));
+        task.env = task.env.without_those_of(&task.secrets);
     }
 }
 

@@ -1,6 +1,6 @@
 //! A set of environment variables, kept as the block that `execve` takes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
@@ -45,6 +45,21 @@ impl Environment {
         self.iter().find(|(found, _)| *found == name.as_ref()).map(|(_, value)| value)
     }
 
+    /// For many lookups, since [`get`](Self::get) reads all the variables each time.
+    pub(crate) fn by_name(&self) -> HashMap<&OsStr, &OsStr> {
+        let mut values = HashMap::new();
+        for (name, value) in self.iter() {
+            values.entry(name).or_insert(value);
+        }
+        values
+    }
+
+    /// These variables, less those that `other` has.
+    pub(crate) fn without_those_of(&self, other: &Self) -> Self {
+        let names = other.by_name();
+        self.without(|name| names.contains_key(name))
+    }
+
     /// Whether there are no variables.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -60,8 +75,8 @@ impl Environment {
         if top.is_empty() {
             return self.clone();
         }
-        let hidden: Vec<&OsStr> = top.iter().map(|(name, _)| name).collect();
-        self.edited(|name| hidden.contains(&name), top.block())
+        let hidden = top.by_name();
+        self.edited(|name| hidden.contains_key(name), top.block())
     }
 
     /// These variables, less those whose name `drop` accepts.

@@ -85,8 +85,9 @@ pub fn guarded_from_bashrc<'a>(env: &'a Environment, names: impl Iterator<Item =
         names.extend(env.iter().map(|(name, _)| name).filter(describes_it));
         added.set("HEADLET_ACTIVE_PATH", active);
     }
+    let values = env.by_name();
     let copies =
-        names.into_iter().filter_map(|name| Some((format!("{KEPT_PREFIX}{}", name.display()), env.get(name)?)));
+        names.into_iter().filter_map(|name| Some((format!("{KEPT_PREFIX}{}", name.display()), *values.get(name)?)));
     env.overlaid(&added.overlaid(&copies.collect()))
 }
 

@@ -5,20 +5,21 @@ use std::path::{Path, PathBuf};
 
 use super::node::{Parsed, YamlNode};
 use super::reader::TaskReader;
-use super::variables::substitute;
+use super::variables::{Values, substitute, values};
 use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 use crate::model::text::OsText;
 
 impl TaskReader<'_> {
     pub fn files(&mut self, document: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
-        task.workdir = document.get("workdir").map(|node| self.workdir(node, task)).transpose()?;
+        let values = &values(&task.env, &task.secrets);
+        task.workdir = document.get("workdir").map(|node| self.workdir(node, values)).transpose()?;
         for entry in document.get("file_mounts").map_or(Ok(&[][..]), YamlNode::entries)? {
-            let source = (!entry.is_map()).then(|| substitute(entry, entry.text()?, task)).transpose()?;
+            let source = (!entry.is_map()).then(|| substitute(entry, entry.text()?, values)).transpose()?;
             let Some(source) = source.filter(|source| !is_url(source)) else {
                 self.refuse(entry, format!("a bucket or URL in `file_mounts` at {}", entry.name()));
                 continue;
             };
-            let destination = substitute(entry, &entry.key, task)?;
+            let destination = substitute(entry, &entry.key, values)?;
             if destination.as_encoded_bytes().ends_with(b"/") {
                 return Err(entry.problem(format_args!("{} ends in a slash; name the copy itself", entry.name())));
             }
@@ -28,9 +29,9 @@ impl TaskReader<'_> {
         Ok(())
     }
 
-    fn workdir(&self, node: &YamlNode, task: &TaskSpec) -> Parsed<Workdir> {
+    fn workdir(&self, node: &YamlNode, values: &Values) -> Parsed<Workdir> {
         if !node.is_map() {
-            let path = substitute(node, node.text()?, task)?;
+            let path = substitute(node, node.text()?, values)?;
             if is_url(&path) {
                 return Err(node.expected("a local directory, or `url:` on the next line for a git repository"));
             }
@@ -38,7 +39,7 @@ impl TaskReader<'_> {
         }
         node.only(&["url", "ref"])?;
         let filled =
-            |node: &YamlNode| substitute(node, node.text()?, task).map(|text| text.to_string_lossy().into_owned());
+            |node: &YamlNode| substitute(node, node.text()?, values).map(|text| text.to_string_lossy().into_owned());
         let url = node.get("url").ok_or_else(|| node.expected("a `url`"))?;
         Ok(Workdir::Git { url: filled(url)?, reference: node.get("ref").map(filled).transpose()? })
     }

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::node::{Parsed, YamlNode, YamlValue};
 use super::reader::TaskReader;
-use super::variables::substitute;
+use super::variables::{Values, substitute, values};
 use crate::model::task_spec::TaskSpec;
 use crate::serve::model::{MOST_REPLICAS, Probe, Scaling, ServiceKind, ServiceSpec};
 
@@ -41,8 +41,10 @@ impl TaskReader<'_> {
         let (node, spec) = match (document.get("service"), document.get("pool")) {
             (None, None) => return Ok(()),
             (Some(_), Some(pool)) => return Err(pool.problem("`service` and `pool` are both given; keep one")),
-            (None, Some(node)) => (node, pool(&filled(node, task)?)?),
-            (Some(node), None) => (node, self.served(&filled(node, task)?, document, task)?),
+            (None, Some(node)) => (node, pool(&filled(node, &values(&task.env, &task.secrets))?)?),
+            (Some(node), None) => {
+                (node, self.served(&filled(node, &values(&task.env, &task.secrets))?, document, task)?)
+            }
         };
         self.service = Some((node.line, spec));
         Ok(())
@@ -167,12 +169,12 @@ fn seconds(map: &YamlNode, key: &str) -> Parsed<Option<Duration>> {
 }
 
 /// The node with the task's variables filled into its text.
-fn filled(node: &YamlNode, task: &TaskSpec) -> Parsed<YamlNode> {
-    let each = |nodes: &[YamlNode]| nodes.iter().map(|node| filled(node, task)).collect::<Parsed<_>>();
+fn filled(node: &YamlNode, values: &Values) -> Parsed<YamlNode> {
+    let each = |nodes: &[YamlNode]| nodes.iter().map(|node| filled(node, values)).collect::<Parsed<_>>();
     let value = match &node.value {
         YamlValue::Null => YamlValue::Null,
         YamlValue::Scalar { text, plain } => {
-            let with_values = substitute(node, text, task)?.to_string_lossy().into_owned();
+            let with_values = substitute(node, text, values)?.to_string_lossy().into_owned();
             YamlValue::Scalar { plain: *plain && with_values == *text, text: with_values }
         }
         YamlValue::List(items) => YamlValue::List(each(items)?),

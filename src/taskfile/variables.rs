@@ -1,5 +1,6 @@
 //! `envs` and `secrets`, and filling them into paths.
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 
 use super::node::{Parsed, YamlNode, YamlValue};
@@ -24,12 +25,13 @@ impl TaskReader<'_> {
         // What the file calls a secret stays one, whichever flag gives its value.
         task.secrets = self.declared(secrets, "--secret")?.overlaid(&self.options.secrets);
         let env = self.declared(env, "--env")?.overlaid(&self.options.env);
-        task.env = env.without(|name| task.secrets.get(name).is_some());
+        task.env = env.without_those_of(&task.secrets);
         Ok(())
     }
 
     fn declared(&mut self, map: Option<&YamlNode>, flag: &str) -> Parsed<Environment> {
-        let options = self.options;
+        let given = self.options.env.overlaid(&self.options.secrets);
+        let given = given.by_name();
         let mut variables = Vec::new();
         for entry in map.map_or(Ok(&[][..]), YamlNode::entries)? {
             let name = entry.key.as_str();
@@ -37,8 +39,8 @@ impl TaskReader<'_> {
                 // The key is not shown: `TOKEN=value` is a likely slip, and holds the value.
                 return Err(entry.problem("this is not a variable's name; use letters, digits and _, then a colon"));
             }
-            match options.secrets.get(name).or_else(|| options.env.get(name)) {
-                Some(given) => variables.push((name, given)),
+            match given.get(OsStr::new(name)) {
+                Some(&given) => variables.push((name, given)),
                 None if entry.is_null() => drop(self.missing.entry(format!("{flag} {name}")).or_insert(entry.line)),
                 None => variables.push((name, OsStr::new(value(entry)?))),
             }
@@ -62,15 +64,21 @@ fn leading_name(text: &str) -> &str {
     if text.starts_with(|c: char| c.is_ascii_digit()) { "" } else { &text[..end] }
 }
 
+pub type Values<'a> = HashMap<&'a OsStr, &'a OsStr>;
+
+pub fn values<'a>(env: &'a Environment, secrets: &'a Environment) -> Values<'a> {
+    env.iter().chain(secrets.iter()).collect()
+}
+
 /// Replaces `$NAME` and `${NAME}`. Unknown names stay, and values are not searched again.
-pub fn substitute(at: &YamlNode, text: &str, task: &TaskSpec) -> Parsed<OsString> {
+pub fn substitute(at: &YamlNode, text: &str, values: &Values) -> Parsed<OsString> {
     let mut pieces = text.split('$');
     let mut filled = OsString::from(pieces.next().unwrap_or_default());
     for piece in pieces {
         let inner = piece.strip_prefix('{');
         let name = leading_name(inner.unwrap_or(piece));
         let rest = inner.map_or_else(|| Some(&piece[name.len()..]), |inner| inner[name.len()..].strip_prefix('}'));
-        match task.secrets.get(name).or_else(|| task.env.get(name)).zip(rest) {
+        match values.get(OsStr::new(name)).copied().zip(rest) {
             Some((value, rest)) => filled.extend([value, OsStr::new(rest)]),
             None => filled.extend([OsStr::new("$"), OsStr::new(piece)]),
         }

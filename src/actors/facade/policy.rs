@@ -122,7 +122,8 @@ impl Reviewer {
             job.controller = controller;
             job.caller = caller;
             for (task, values) in job.tasks.iter_mut().zip(secrets) {
-                let is_dropped_or_set = |name: &OsStr| task.secrets.get(name).is_none_or(|value| !value.is_empty());
+                let left = task.secrets.by_name();
+                let is_dropped_or_set = |name: &OsStr| left.get(name).is_none_or(|value| !value.is_empty());
                 task.secrets = task.secrets.overlaid(&values.without(is_dropped_or_set));
             }
         }

@@ -43,7 +43,7 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
         })?;
         task.resources = has.clone();
         task.fallbacks = Vec::new();
-        task.secrets = worker.secrets.without(|name| task.env.get(name).is_some()).overlaid(&task.secrets);
+        task.secrets = worker.secrets.without_those_of(&task.env).overlaid(&task.secrets);
         task.env = worker.env.overlaid(&task.env);
     }
     separate_secrets(spec);
