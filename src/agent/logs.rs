@@ -50,8 +50,10 @@ impl Agent {
     ) -> Log {
         let (out, parts) = mpsc::channel(1);
         let (done, result) = oneshot::channel();
-        let sending =
-            send(LogSender { out: out.clone(), changes: self.parts.changes.clone(), base: 0, position: query.offset });
+        // Each reader's place holds a reference.
+        let readers = std::sync::Arc::strong_count(&self.parts.followers) as u64;
+        let changes = self.parts.changes.clone();
+        let sending = send(LogSender { out: out.clone(), changes, base: 0, position: query.offset, readers });
         let place = std::sync::Arc::clone(&self.parts.followers).try_acquire_owned();
         self.parts.lifecycle.api_runtime.spawn(async move {
             let Ok(_place) = place else {

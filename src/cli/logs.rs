@@ -148,7 +148,7 @@ pub async fn copy_parts(
         RelayEnd::InPart => {}
     }
     let (sender, mut parts) = mpsc::channel(1);
-    let mut reader = LogSender { out: sender, changes: changes.clone(), base: 0, position: query.offset };
+    let mut reader = LogSender { out: sender, changes: changes.clone(), base: 0, position: query.offset, readers: 1 };
     let file = path.clone();
     let ended = session.wait(async |client| client.wait(job).await);
     let reading = async move { Ok(Some(reader.follow_file(file, ended).await?)) };

@@ -44,9 +44,7 @@ pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) 
     let most = limit.unwrap_or(if filter == Filter::All || json { usize::MAX } else { ROWS_BY_DEFAULT });
     let listing = Listing { filter, members_of: id, after: None, limit: 0 };
     if json {
-        let (jobs, _) = list(session, listing, most, |job| serde_json::to_string(&job)).await?;
-        let jobs = jobs.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::invalid)?;
-        return output::line(format_args!("[{}]", jobs.join(",\n")));
+        return print_json(session, listing, most).await;
     }
     if watch {
         return keep_showing(session, listing, most).await;
@@ -57,6 +55,25 @@ pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) 
         note(format_args!("only the first {most} are shown; --limit N shows more"));
     }
     Ok(0)
+}
+
+/// Prints each page as it comes, since there may be a million jobs.
+async fn print_json(session: &Session, mut listing: Listing, mut left: usize) -> CommandResult {
+    let mut separator = "[";
+    while left > 0 {
+        listing.limit = left;
+        let page = session.call(async |client| client.list(listing.clone()).await).await?;
+        let mut text = String::new();
+        for job in page.jobs.iter().take(left) {
+            text += separator;
+            text += &serde_json::to_string(job).map_err(Error::invalid)?;
+            separator = ",\n";
+        }
+        output::write(text.as_bytes())?;
+        left = page.next.map_or(0, |_| left.saturating_sub(page.jobs.len()));
+        listing.after = page.next;
+    }
+    output::line(if separator == "[" { "[]" } else { "]" })
 }
 
 /// Up to `most` rows, and whether there are more.

@@ -14,13 +14,13 @@ use crate::model::time::Timestamp;
 const STEP: usize = 200;
 
 impl Database {
-    /// The next few jobs after `after` that had ended by `ended_by`.
-    pub fn prunable(&self, after: JobId, ended_by: Timestamp) -> Result<Vec<JobId>> {
+    /// The next few jobs after `after`, each with whether it had ended by `ended_by`.
+    pub fn prunable(&self, after: JobId, ended_by: Timestamp) -> Result<Vec<(JobId, bool)>> {
         let read = || {
-            let sql = "SELECT id FROM jobs WHERE ended_at <= ? AND id > ? AND standing != 0 ORDER BY id LIMIT ?";
+            let sql = "SELECT id, (ended_at <= ? AND standing != 0) IS TRUE FROM jobs WHERE id > ? ORDER BY id LIMIT ?";
             let mut query = self.connection.prepare_cached(sql)?;
             query
-                .query_map(params![ended_by.as_micros(), after.0, STEP], |row| row.get(0).map(JobId))?
+                .query_map(params![ended_by.as_micros(), after.0, STEP], |row| Ok((JobId(row.get(0)?), row.get(1)?)))?
                 .collect::<rusqlite::Result<_>>()
         };
         read().doing(self.action("read"))

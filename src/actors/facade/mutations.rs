@@ -108,8 +108,12 @@ impl Mutation for Prune {
         let mut after = JobId(0);
         loop {
             let jobs = core.store.read(move |database| database.prunable(after, ended_by)).await?;
-            let Some(&last) = jobs.last() else { break };
+            let Some(&(last, _)) = jobs.last() else { break };
             after = last;
+            let jobs: Vec<JobId> = jobs.into_iter().filter(|(_, is_old)| *is_old).map(|(id, _)| id).collect();
+            if jobs.is_empty() {
+                continue;
+            }
             pruned.jobs += jobs.len() as u64;
             // Logs go first: on a full disk, that makes the room that the commit needs.
             let home = core.home.clone();

@@ -12,13 +12,13 @@ mod rotation;
 use std::convert::Infallible;
 use std::net::TcpListener;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures::StreamExt;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpStream;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio_stream::wrappers::TcpListenerStream;
 
 pub use self::probe::probe;
@@ -27,6 +27,15 @@ use crate::process::sockets::accepted;
 
 /// How long a client's connection may sit with no request, or with half of one's head.
 const IDLE_CLIENT: Duration = Duration::from_secs(75);
+
+/// For the clients of all services. Each may need a second descriptor for its replica, which leaves the agent half.
+static ROOM: LazyLock<Semaphore> = LazyLock::new(|| {
+    let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    Semaphore::new(descriptors.map_or(Semaphore::MAX_PERMITS, |descriptors| descriptors as usize / 4))
+});
+
+/// A client's part of [`ROOM`], which a tunnel keeps after its HTTP connection is over.
+type Place = Arc<SemaphorePermit<'static>>;
 
 /// Dropping it closes the port and every connection.
 pub struct Balancer {
@@ -59,16 +68,19 @@ impl Balancer {
 async fn accept(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Result<()> {
     let mut clients = pin!(accepted(TcpListenerStream::new(tokio::net::TcpListener::from_std(listener)?)));
     while let Some(client) = clients.next().await {
-        tokio::spawn(serve_connection(client, Arc::clone(&rotation)));
+        // Further clients wait in the kernel's backlog, where they cost no descriptor.
+        let Ok(place) = ROOM.acquire().await else { break };
+        tokio::spawn(serve_connection(client, Arc::clone(&rotation), Arc::new(place)));
     }
     Ok(())
 }
 
-async fn serve_connection(client: TcpStream, rotation: Arc<Rotation>) -> std::io::Result<()> {
+async fn serve_connection(client: TcpStream, rotation: Arc<Rotation>, place: Place) -> std::io::Result<()> {
     crate::process::sockets::tune(&client)?;
     let origin = headers::address_value(client.peer_addr()?.ip());
-    let forward =
-        hyper::service::service_fn(move |request| proxy::forward(request, Arc::clone(&rotation), origin.clone()));
+    let forward = hyper::service::service_fn(move |request| {
+        proxy::forward(request, Arc::clone(&rotation), origin.clone(), Arc::clone(&place))
+    });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_CLIENT);
     // A client that hangs up or talks nonsense concerns no one else.

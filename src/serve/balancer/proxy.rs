@@ -9,8 +9,8 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::body::Relayed;
-use super::headers;
 use super::rotation::{self, Lease, Rotation};
+use super::{Place, headers};
 
 /// A request that crashes replicas must not get to all of them.
 const RESENDS: u32 = 2;
@@ -19,6 +19,7 @@ pub async fn forward(
     mut request: Request<Incoming>,
     rotation: Arc<Rotation>,
     client: HeaderValue,
+    place: Place,
 ) -> Result<Response<Relayed>, Infallible> {
     rotation.count_request();
     if request.method() == Method::CONNECT {
@@ -35,7 +36,7 @@ pub async fn forward(
     Ok(match (response.status(), from_client.zip(protocol)) {
         (StatusCode::SWITCHING_PROTOCOLS, Some((from_client, protocol))) => {
             headers::ask_for_upgrade(response.headers_mut(), protocol);
-            tokio::spawn(tunnel(from_client, upgrade::on(&mut response), lease));
+            tokio::spawn(tunnel(from_client, upgrade::on(&mut response), lease, place));
             response.map(|_| Relayed::Whole(None))
         }
         (StatusCode::SWITCHING_PROTOCOLS, None) => {
@@ -120,7 +121,7 @@ fn bodiless_copy(request: &Request<Relayed>) -> Request<Relayed> {
     copy
 }
 
-async fn tunnel(client: OnUpgrade, replica: OnUpgrade, _lease: Lease) {
+async fn tunnel(client: OnUpgrade, replica: OnUpgrade, _lease: Lease, _place: Place) {
     if let Ok((client, replica)) = futures::future::try_join(client, replica).await {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(replica)).await;
     }

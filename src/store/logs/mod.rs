@@ -103,7 +103,13 @@ pub struct LogSender {
     pub base: u64,
     /// The next byte to send.
     pub position: u64,
+    /// How many logs are being read, this one included.
+    pub readers: u64,
 }
+
+/// What all readers together read at once. One that stalls holds on to about three of its pieces.
+const SHARED_BY_READERS: u64 = 16 * file::PIECE;
+const SMALLEST_PIECE: u64 = 32 * 1024;
 
 impl LogSender {
     /// Sends what the file holds now, up to `limit`.
@@ -149,7 +155,9 @@ impl LogSender {
         while self.position < self.base + size {
             // The piece is read only once there is room for it, so a stalled reader holds just one.
             let room = self.out.reserve().await.map_err(|_| Error::stopped())?;
-            let data = file.read(self.position - self.base, size).await.map_err(|error| file.unreadable(&error))?;
+            let start = self.position - self.base;
+            let end = size.min(start + (SHARED_BY_READERS / self.readers).max(SMALLEST_PIECE));
+            let data = file.read(start, end).await.map_err(|error| file.unreadable(&error))?;
             let kept_from = self.base + file.kept_from().min(size);
             if self.position < kept_from {
                 self.position = kept_from;

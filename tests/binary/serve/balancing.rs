@@ -100,3 +100,15 @@ fn connections_that_are_too_old_for_a_post_do_not_pile_up() {
     }
     eventually("one thread that listens and one that serves", || std::fs::read_dir(&threads).unwrap().count() == 2);
 }
+
+#[test]
+fn idle_clients_leave_the_agent_its_descriptors() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("ulimit -n 128; headlet queue").ok();
+    let address = up(&sandbox, "web", "replicas: 1");
+    let idle: Vec<_> = (0..128).map(|_| std::net::TcpStream::connect(&address).unwrap()).collect();
+    sandbox.headlet(&["run", "--cpus", "0", "--", "true"]).ok();
+    assert!(sandbox.agent().open_files() < 100);
+    drop(idle);
+    assert_eq!(get(&address, "/").status, 200);
+}
