@@ -12,7 +12,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::protocol;
-use crate::model::ids::{TaskId, WorkerId};
+use crate::model::ids::{ProcessId, TaskId, WorkerId};
 use crate::model::task::Outcome;
 
 const BLOCK: usize = 4096;
@@ -22,6 +22,9 @@ pub struct Record {
     pub worker: WorkerId,
     pub task: Option<TaskId>,
     pub outcome: Option<Outcome>,
+    /// The first process of the step that is running, which leads its session.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leader: Option<ProcessId>,
 }
 
 impl Record {

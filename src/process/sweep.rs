@@ -47,6 +47,22 @@ pub fn remove_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) 
     Ok(())
 }
 
+/// Whether this process descends from one of the state directory's workers, whatever its environment says.
+pub fn is_beneath_a_worker(home: &Home) -> bool {
+    let ancestors = std::iter::successors(identity::stat(std::process::id() as i32), |stat| identity::stat(stat.ppid));
+    let ancestors: Vec<ProcessId> = ancestors.map(|stat| identity::id_of(&stat)).collect();
+    let entries = std::fs::read_dir(home.workers()).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| Record::read(&entry.path()).ok())
+        .any(|record| ancestors.contains(&record.worker.process))
+}
+
+/// The session of the step that a dead worker was running, if its leader still lives to vouch for the id.
+pub fn recorded_session(home: &Home, worker: &WorkerId) -> Option<i32> {
+    let leader = Record::read(&home.worker_record(worker.name)).ok()?.leader?;
+    identity::Process::open(leader).map(|_| leader.pid)
+}
+
 fn find(worker: &WorkerId, session: Option<i32>) -> Vec<ProcessId> {
     let pids: HashSet<i32> = match &worker.cgroup {
         Some(cgroup) => cgroup::members(cgroup).into_iter().collect(),

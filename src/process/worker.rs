@@ -17,7 +17,7 @@ use super::run::{OomCounter, RunningTask, WorkerContext};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::{MARKER, cgroup, identity, inheritance, program};
-use crate::model::ids::{WorkerId, WorkerName};
+use crate::model::ids::{ProcessId, WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
 use crate::store::home::{self, Home};
 
@@ -102,7 +102,7 @@ impl<'a> WorkerProcess<'a> {
         let umask = umask(Mode::from_bits_truncate(0o077));
         let files = home.map(|home| -> io::Result<_> {
             let record = RecordFile::create(&home.worker_record(name))?;
-            record.write(&Record { worker: id.clone(), task: None, outcome: None })?;
+            record.write(&Record { worker: id.clone(), task: None, outcome: None, leader: None })?;
             Ok(Files { home, record, listener: home::listen(&home.worker_socket(name))? })
         });
         let marker = CString::new(format!("{MARKER}={name}"))?;
@@ -257,7 +257,7 @@ impl<'a> WorkerProcess<'a> {
         self.has_outcome = false;
         self.context.oom.note();
         let mut run = RunningTask::new(task);
-        match (self.record(&run.task, None), &run.task.work) {
+        match (self.record(&run.task, None, None), &run.task.work) {
             (Err(error), _) => run.fail(program::cannot("write the worker's record", &error, 1)),
             (Ok(()), Work::Programs(_)) => {
                 // Only with no other child does `ECHILD` prove that the task has left nothing.
@@ -309,6 +309,11 @@ impl<'a> WorkerProcess<'a> {
             return;
         }
         let news = std::mem::take(&mut run.news);
+        for news in &news {
+            if let FromWorker::Began(progress) = news {
+                self.record_leader(progress.pid);
+            }
+        }
         self.tell(&news);
         for news in news {
             self.told.retain(|old| std::mem::discriminant(old) != std::mem::discriminant(&news));
@@ -318,15 +323,23 @@ impl<'a> WorkerProcess<'a> {
 
     fn finish(&mut self, outcome: Outcome) {
         let Some(mut run) = self.run.take() else { return };
-        self.has_outcome = run.task.is_durable() && self.record(&run.task, Some(outcome.clone())).is_ok();
+        self.has_outcome = run.task.is_durable() && self.record(&run.task, Some(outcome.clone()), None).is_ok();
         self.told.clear();
         run.news.push(FromWorker::TreeEmpty(outcome));
         self.tell(&run.news);
     }
 
-    fn record(&self, task: &Task, outcome: Option<Outcome>) -> io::Result<()> {
+    /// For an agent that finds this worker and its spawner dead, and must end the task itself.
+    fn record_leader(&self, pid: i32) {
+        let leader = identity::stat(pid).filter(|stat| stat.ppid == self.id.process.pid);
+        if let Some((run, leader)) = self.run.as_ref().zip(leader) {
+            let _ = self.record(&run.task, None, Some(identity::id_of(&leader)));
+        }
+    }
+
+    fn record(&self, task: &Task, outcome: Option<Outcome>, leader: Option<ProcessId>) -> io::Result<()> {
         let Some(files) = self.files.as_ref().filter(|_| task.is_durable()) else { return Ok(()) };
-        files.record.write(&Record { worker: self.id.clone(), task: Some(task.id), outcome })
+        files.record.write(&Record { worker: self.id.clone(), task: Some(task.id), outcome, leader })
     }
 
     /// A failure means that the agent has gone, which the next read shows.

@@ -32,6 +32,8 @@ pub trait Workers {
     fn is_gone(&self, worker: &WorkerId) -> bool;
     /// Kills what a dead worker left, for a few seconds at most. Returns what still lives.
     async fn end_processes(&self, worker: &WorkerId, session: Option<i32>) -> Result<Vec<Survivor>>;
+    /// Lets it go on, should something have stopped it.
+    fn wake(&self, worker: &WorkerId);
     fn remove_files(&self, dead: WorkerId);
 }
 

@@ -102,7 +102,15 @@ impl Workers for SpawnedWorkers {
 
     async fn end_processes(&self, worker: &WorkerId, session: Option<i32>) -> Result<Vec<Survivor>> {
         let worker = worker.clone();
-        Ok(spawn_blocking(move || sweep::kill_leftovers(&worker, session, KILL_PATIENCE)).await?)
+        let home = self.home.clone();
+        let session = move |worker: &WorkerId| session.or_else(|| sweep::recorded_session(&home, worker));
+        Ok(spawn_blocking(move || sweep::kill_leftovers(&worker, session(&worker), KILL_PATIENCE)).await?)
+    }
+
+    fn wake(&self, worker: &WorkerId) {
+        if let Some(process) = Process::open(worker.process).filter(|_| worker.boot == self.boot) {
+            process.signal(nix::sys::signal::Signal::SIGCONT);
+        }
     }
 
     fn remove_files(&self, dead: WorkerId) {

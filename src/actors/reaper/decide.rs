@@ -26,6 +26,8 @@ pub enum ReaperStep {
     Send(ToWorker),
     WithdrawLease,
     CheckWorker,
+    /// A worker that was sent STOP would never carry out a cancel.
+    KeepWorkerAwake,
     Search,
     GiveBack {
         is_reusable: bool,
@@ -53,13 +55,13 @@ pub struct ReaperState {
     /// A lease that was withdrawn may be granted all the same, and then the worker must go back.
     awaits_lease: bool,
     cancel: Option<Cancel>,
-    has_guests: bool,
+    is_reusable: bool,
 }
 
 impl ReaperState {
     pub fn new(task: TaskId, adopts: bool) -> Self {
         let stage = if adopts { Stage::Searching } else { Stage::Leasing };
-        Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, has_guests: false }
+        Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, is_reusable: true }
     }
 
     pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<ReaperStep> {
@@ -75,8 +77,9 @@ impl ReaperState {
             (Ready, Input::Order(Order::Launch(task))) => self.enter(Running, ReaperStep::Send(ToWorker::Run(task))),
             (Ready, Input::Lost) => self.finish(never_started(None)),
             (Running | Searching, Input::Order(Order::Terminate(cancel))) => {
+                let keep_awake = self.cancel.is_none().then_some(ReaperStep::KeepWorkerAwake);
                 self.cancel = Some(self.cancel.map_or(cancel, |first| first.and(cancel)));
-                self.pass_cancel_on()
+                self.pass_cancel_on().into_iter().chain(keep_awake).collect()
             }
             (Running, Input::Order(Order::Verify)) => vec![ReaperStep::CheckWorker],
             (Running, Input::Said(FromWorker::Began(progress))) => {
@@ -97,7 +100,7 @@ impl ReaperState {
             }
             (Leasing | Ready | Finished, Input::Order(Order::Release))
             | (Released, Input::Leased(_) | Input::LeaseFailed(_)) => {
-                let mut actions = self.enter(Released, ReaperStep::GiveBack { is_reusable: !self.has_guests });
+                let mut actions = self.enter(Released, ReaperStep::GiveBack { is_reusable: self.is_reusable });
                 actions.extend((!self.awaits_lease).then_some(ReaperStep::Stop));
                 actions
             }
@@ -111,7 +114,8 @@ impl ReaperState {
     }
 
     fn finish(&mut self, outcome: Outcome) -> Vec<ReaperStep> {
-        self.has_guests = outcome.has_guests;
+        // In a shortage, an idle worker would hold the very process that a job lacks.
+        self.is_reusable = !outcome.has_guests && !outcome.end.is_shortage();
         self.enter(Stage::Finished, ReaperStep::Tell(TaskEvent::Finished(outcome)))
     }
 

@@ -8,6 +8,7 @@ mod decide;
 mod search;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
 use tracing::{Instrument, Span, debug};
@@ -23,6 +24,8 @@ use crate::model::task::{Outcome, Progress, StepReport, Survivor, Task};
 use crate::process::clock::Clock;
 use crate::process::protocol::{FromWorker, ToWorker};
 use crate::store::crash;
+
+const WAKE_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, PartialEq, Message)]
 #[rtype(result = "()")]
@@ -122,11 +125,18 @@ impl Reaper {
                     self.worker = None;
                     self.step(Input::Lost, ctx);
                 }
-                ReaperStep::CheckWorker => {}
+                ReaperStep::CheckWorker => self.wake_worker(),
+                ReaperStep::KeepWorkerAwake => _ = ctx.run_interval(WAKE_EVERY, |reaper, _| reaper.wake_worker()),
                 ReaperStep::Search => self.search(ctx),
                 ReaperStep::GiveBack { is_reusable } => self.give_back(is_reusable),
                 ReaperStep::Stop => ctx.stop(),
             }
+        }
+    }
+
+    fn wake_worker(&self) {
+        if let Some(worker) = &self.worker_id {
+            self.peers.workers.wake(worker);
         }
     }
 

@@ -222,7 +222,7 @@ impl Workers for SharedMachine {
         machine.last_pid += 1;
         let process = ProcessId { pid: machine.last_pid, start_ticks: 0 };
         let worker = WorkerId { name, boot: machine.boot.to_string(), process, cgroup: None };
-        let record = Record { worker, task: None, outcome: None };
+        let record = Record { worker, task: None, outcome: None, leader: None };
         let fake = FakeWorker { record, is_alive: true, tree: None, link: None };
         Ok(machine.workers.entry(process.pid).or_insert(fake).connect())
     }
@@ -240,6 +240,8 @@ impl Workers for SharedMachine {
     fn is_gone(&self, id: &WorkerId) -> bool {
         self.0.borrow().workers.get(&id.process.pid).is_none_or(|worker| !worker.is_alive)
     }
+
+    fn wake(&self, _: &WorkerId) {}
 
     async fn end_processes(&self, id: &WorkerId, _: Option<i32>) -> headlet::Result<Vec<Survivor>> {
         let mut machine = self.0.borrow_mut();
