@@ -13,6 +13,7 @@ use crate::model::time::parse_duration;
 use crate::process::identity::Process;
 use crate::process::interrupt::stop_workers;
 use crate::process::machine;
+use crate::store::home::HomeLock;
 use crate::{Client, Prune};
 
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
@@ -124,7 +125,7 @@ async fn interrupt_jobs(session: &Session) -> Result<()> {
 }
 
 /// Stops the agent if there is one, and returns its lock.
-async fn take_agents_place(session: &Session) -> Result<File> {
+async fn take_agents_place(session: &Session) -> Result<HomeLock> {
     loop {
         match session.home.lock() {
             Err(Error::AlreadyRunning { .. }) => {}
@@ -150,9 +151,10 @@ pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
         return Ok(());
     }
     // Without blocking, since the agent waits for this thread to close the connection.
-    let lock = session.home.open_private("agent.lock")?;
+    let lock = session.home.open_lock()?;
     // An embedded agent's process goes on, and all that shows of its end is its lock.
-    let is_locked = || matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let is_held = |file: &File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let is_locked = || is_held(&lock.file) || is_held(&lock.directory);
     while agent.as_ref().map_or_else(is_locked, Process::is_alive) {
         tokio::time::sleep(AGENT_POLL).await;
     }

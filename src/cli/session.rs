@@ -1,6 +1,7 @@
 //! A command's way to its agent: starting one if there is none, and riding through a restart.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::output::note;
 use crate::agent::info::Info;
 use crate::client::{Client, Remote};
 use crate::model::error::{Doing, Error, Result};
-use crate::process::MARKER;
+use crate::process::{MARKER, sweep};
 use crate::store::home::{Home, env_path};
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
@@ -27,6 +28,8 @@ pub struct Session {
     /// The mask that the command was started with, for its jobs.
     pub umask: u32,
     client: RefCell<Option<Client>>,
+    /// Looked up at once: after an upgrade, the kernel names only the deleted file.
+    program: Result<PathBuf>,
 }
 
 impl Session {
@@ -36,6 +39,7 @@ impl Session {
             remote: Remote::from_env()?,
             umask: daemon::take_umask(),
             client: RefCell::new(None),
+            program: std::env::current_exe().doing("start an agent"),
         })
     }
 
@@ -133,6 +137,7 @@ impl Session {
     /// An agent started from here would be a leftover of this job, and be ended with all its jobs.
     fn is_inside_a_job(&self) -> bool {
         env_path(MARKER).is_some_and(|worker| self.home.workers().join(worker).exists())
+            || sweep::is_beneath_a_worker(&self.home)
     }
 
     async fn await_agent_from_outside(&self) -> Result<Client> {
@@ -178,7 +183,7 @@ impl Session {
 
     /// Returns once the agent listens.
     fn spawn_agent(&self) -> Result<()> {
-        let mut command = Command::new(std::env::current_exe().doing("start an agent")?);
+        let mut command = Command::new(self.program.clone()?);
         let log = self.home.path().join("agent.log");
         if log.metadata().is_ok_and(|log| log.len() > LARGEST_LOG) {
             let _ = std::fs::rename(&log, log.with_extension("log.old"));

@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::future::ready;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,8 +26,8 @@ use crate::model::limits::MESSAGE_BYTES;
 use crate::model::operation::{Channel, Origin};
 use crate::process::sockets::accepted;
 use crate::services::Api;
-use crate::store::home;
 use crate::store::logs::Changes;
+use crate::store::{OpenFiles, home};
 use crate::wire::net::{PortAccess, Socket};
 use crate::wire::proto::jobs_server::JobsServer;
 use crate::wire::proto::node_server::NodeServer;
@@ -45,7 +44,7 @@ const CALLS_ON_A_CONNECTION: u32 = 10_000;
 
 pub struct Listeners {
     pub socket: UnixListener,
-    pub socket_path: PathBuf,
+    pub database: OpenFiles,
     pub port: Option<Port>,
     pub most_connections: usize,
 }
@@ -59,7 +58,7 @@ struct Server {
 }
 
 /// Serves until the agent has stopped.
-pub async fn serve(agent: Agent, Listeners { socket, socket_path, port, most_connections }: Listeners) -> Result<()> {
+pub async fn serve(agent: Agent, Listeners { socket, database, port, most_connections }: Listeners) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
         for name in NAMES {
@@ -85,7 +84,8 @@ pub async fn serve(agent: Agent, Listeners { socket, socket_path, port, most_con
         port.serve(move |socket, access| remote.clone().serve_connection(socket, Channel::Port.into(), Some(access)))
     }));
     tokio::select! {
-        failed = server.on_socket(socket, socket_path) => failed?,
+        failed = server.on_socket(socket, &database) => failed?,
+        never = server.stop_when_deleted() => match never {},
         Some(failed) = on_port => failed?,
         () = server.agent.actors_stopped() => {}
     }
@@ -95,8 +95,16 @@ pub async fn serve(agent: Agent, Listeners { socket, socket_path, port, most_con
 }
 
 impl Server {
+    async fn stop_when_deleted(&self) -> Infallible {
+        deleted(self.agent.changes(), &self.agent.parts.home.database()).await;
+        tracing::error!("the database was deleted, so the agent stops; running jobs go on to their end, unrecorded");
+        self.agent.parts.lifecycle.shutdown_asked.cancel();
+        std::future::pending().await
+    }
+
     /// A cleaner of temporary files may delete the socket, and is answered with a new one.
-    async fn on_socket(&self, mut listener: UnixListener, path: PathBuf) -> Result<()> {
+    async fn on_socket(&self, mut listener: UnixListener, database: &OpenFiles) -> Result<()> {
+        let path = self.agent.parts.home.socket();
         let may_connect =
             |caller: &UnixStream| ready(caller.peer_cred().is_ok_and(|peer| home::may_connect(peer.uid())));
         loop {
@@ -109,8 +117,9 @@ impl Server {
             };
             let replaced = async {
                 deleted(self.agent.changes(), &path).await;
-                match home::listen(&path) {
-                    Ok(listener) if !self.agent.is_stopping() => listener,
+                // Without the database, the path may be another agent's by now.
+                match (!database.are_gone()).then(|| home::listen(&path)) {
+                    Some(Ok(listener)) if !self.agent.is_stopping() => listener,
                     _ => std::future::pending().await,
                 }
             };
@@ -142,6 +151,8 @@ impl Server {
         };
         let mut http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
         http.max_frame_size(1 << 20).max_concurrent_streams(CALLS_ON_A_CONNECTION).auto_date_header(false);
+        // What a stalled reader of a log has not taken stays in this buffer.
+        http.max_send_buf_size(32 * 1024);
         let mut connection = pin!(http.serve_connection(TokioIo::new(socket), hyper::service::service_fn(call)));
         tokio::select! {
             _ = &mut connection => return,

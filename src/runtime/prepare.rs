@@ -25,7 +25,7 @@ use crate::store::home::Home;
 
 pub struct Prepared {
     pub configuration: Configuration,
-    database: Database,
+    pub database: Database,
     spawner_command: SpawnerCommand,
     spawner: LaunchedSpawner,
 }
@@ -89,7 +89,8 @@ impl Prepared {
     }
 
     /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
-    pub fn start(self, lifecycle: Lifecycle) -> (Agent, mpsc::Receiver<()>) {
+    pub fn start(mut self, lifecycle: Lifecycle) -> (Agent, mpsc::Receiver<()>) {
+        self.database.when_gone = lifecycle.shutdown_asked.clone();
         let (store, store_closed) = Store::start(self.database);
         let workers = |deaths| Rc::new(SpawnedWorkers::start(self.spawner_command, self.spawner, deaths)) as _;
         let outside = Outside { store, workers, network: Rc::new(RealNetwork), clock: clock::now };

@@ -73,7 +73,7 @@ fn run(
 ) -> Result<()> {
     let home = builder.home.as_deref().map_or_else(Home::from_env, |path| Ok(Home::at(path)))?;
     home.create()?;
-    let _lock = home.lock()?;
+    let lock = home.lock()?;
     let (port, dashboard) = open_ports(&builder.settings, &home)?;
     let most_connections = builder.settings.max_connections.unwrap_or(limits::CONNECTIONS);
     let mut prepared = Prepared::new(builder, home.clone())?;
@@ -81,7 +81,7 @@ fn run(
     identity.api_url = port.as_ref().map(|port| port.url.clone());
     identity.dashboard_url = dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal()));
     let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
-    let listeners = Listeners { socket, socket_path: home.socket(), port, most_connections };
+    let listeners = Listeners { socket, database: prepared.database.files.clone(), port, most_connections };
     let actors_runtime = Arc::new(runtime()?);
     let api_runtime = runtime()?;
     let lifecycle = Lifecycle {
@@ -120,7 +120,7 @@ fn run(
 
     let (actors, stop) = system.into_parts();
     let code = actors.block_on(stop).unwrap_or(watched::PANICKED);
-    if code == 0 {
+    if code == 0 && home.is_held_by(&lock) {
         // A socket that is left tells clients that the agent crashed.
         let _ = std::fs::remove_file(home.socket());
     }

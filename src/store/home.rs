@@ -17,6 +17,13 @@ const JOBS_PER_FOLDER: u64 = 1000;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Home(PathBuf);
 
+/// The directory is locked because the file may be deleted. The file is locked because NFS cannot
+/// lock a directory, and because the first release looks only there.
+pub struct HomeLock {
+    pub file: File,
+    pub directory: File,
+}
+
 impl Home {
     pub fn at(path: &Path) -> Self {
         Self(std::path::absolute(path).unwrap_or_else(|_| path.into()))
@@ -48,13 +55,27 @@ impl Home {
     }
 
     /// The agent's lock. The kernel lets go of it however its holder ends.
-    pub fn lock(&self) -> Result<File> {
-        let lock = self.open_private("agent.lock")?;
-        match lock.try_lock() {
-            Ok(()) => Ok(lock),
-            Err(TryLockError::WouldBlock) => Err(Error::AlreadyRunning { home: self.0.display().to_string() }),
-            Err(TryLockError::Error(error)) => Err(error).doing(format_args!("lock {}", self.0.display())),
+    pub fn lock(&self) -> Result<HomeLock> {
+        let lock = self.open_lock()?;
+        match (lock.file.try_lock(), lock.directory.try_lock()) {
+            (Err(TryLockError::WouldBlock), _) | (_, Err(TryLockError::WouldBlock)) => {
+                Err(Error::AlreadyRunning { home: self.0.display().to_string() })
+            }
+            (Err(TryLockError::Error(error)), _) => Err(error).doing(format_args!("lock {}", self.0.display())),
+            (Ok(()), _) => Ok(lock),
         }
+    }
+
+    /// Whether the directory at this path is still the one that was locked.
+    pub fn is_held_by(&self, lock: &HomeLock) -> bool {
+        let both = fs::metadata(&self.0).ok().zip(lock.directory.metadata().ok());
+        both.is_some_and(|(found, held)| (found.dev(), found.ino()) == (held.dev(), held.ino()))
+    }
+
+    /// The files of the lock, not yet locked.
+    pub fn open_lock(&self) -> Result<HomeLock> {
+        let directory = File::open(&self.0).doing(format_args!("open {}", self.0.display()))?;
+        Ok(HomeLock { file: self.open_private("agent.lock")?, directory })
     }
 
     /// Opens a file of this directory for appending.

@@ -3,6 +3,7 @@
 pub mod crash;
 pub mod home;
 pub mod logs;
+mod open_files;
 mod prune;
 mod read;
 mod recent;
@@ -17,8 +18,10 @@ use std::time::Duration;
 use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
 
 use self::home::Home;
+pub use self::open_files::OpenFiles;
 pub use self::read::Recovered;
 use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates, RecordKey};
@@ -26,6 +29,7 @@ use crate::model::error::{Doing, Result};
 
 /// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
 const RESERVE_BYTES: usize = 256 * 1024;
+const RESERVE_FILE: &str = "reserve";
 /// How long a commit waits for an outside writer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -50,10 +54,17 @@ pub struct Database {
     tally_file: TallyFile,
     /// What the user must be told, if commits were lost.
     pub loss: Option<String>,
+    pub files: OpenFiles,
+    /// Cancelled by a commit that finds those files gone.
+    pub when_gone: CancellationToken,
 }
 
 impl Database {
     pub fn open(home: &Home) -> Result<Self> {
+        // SQLite makes files as it opens, and on a full disk only the reserve leaves room for them.
+        if rustix::fs::statvfs(home.path()).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < RESERVE_BYTES as u64) {
+            let _ = std::fs::remove_file(home.path().join(RESERVE_FILE));
+        }
         let path = home.database();
         let action = format!("open {}", path.display());
         std::fs::File::options().create(true).append(true).mode(0o600).open(&path).doing(&action)?;
@@ -81,7 +92,7 @@ impl Database {
                         PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
         let tally = Tally { commits: stored.max(tally.commits), ..tally };
-        let mut database = Self { tally, loss, ..Self::over(connection, home, tally_file) };
+        let mut database = Self { tally, loss, files: OpenFiles::of(home), ..Self::over(connection, home, tally_file) };
         if database.loss.is_some() {
             let highest = encode(&tally.last_id.0.max(database.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
             let highest = highest.doing(&action)?;
@@ -110,11 +121,13 @@ impl Database {
             tally,
             tally_file,
             loss: None,
+            files: OpenFiles::default(),
+            when_gone: CancellationToken::new(),
         }
     }
 
     fn reserve(&self) -> PathBuf {
-        self.home.path().join("reserve")
+        self.home.path().join(RESERVE_FILE)
     }
 
     /// Says whether there is room on the disk for more than the bare necessities.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rusqlite::Connection;
+use rusqlite::{Connection, ErrorCode};
 
 use crate::model::error::{Doing, Error, Result};
 
@@ -29,7 +29,12 @@ pub const VERSION: u32 = MIGRATIONS.len() as u32;
 
 pub fn version(connection: &Connection, path: &Path) -> Result<u32> {
     let found = connection.pragma_query_value(None, "user_version", |row| row.get(0));
-    match found.doing(format_args!("read {} (move it aside to start afresh)", path.display()))? {
+    let advice = match found.as_ref().err().and_then(rusqlite::Error::sqlite_error_code) {
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => " (move it aside to start afresh)",
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => " (if its disk is full, free some space)",
+        _ => "",
+    };
+    match found.doing(format_args!("read {}{advice}", path.display()))? {
         found if found > VERSION => {
             Err(Error::NewerState { path: path.display().to_string(), found, supported: VERSION })
         }

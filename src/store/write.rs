@@ -8,7 +8,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 use super::tally::Tally;
 use super::{Database, Setting, crash, encode, unencodable};
 use crate::model::environment::Environment;
-use crate::model::error::{Doing, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
 use crate::model::plan::Row;
@@ -65,6 +65,10 @@ impl Database {
         });
         let (duplicates, erased) = committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
         crash::point("after-commit");
+        if self.files.are_gone() {
+            self.when_gone.cancel();
+            return Err(Error::Unavailable { problem: "the database was deleted, so this agent is stopping".into() });
+        }
         self.tally = tally;
         self.tally_file.write(tally);
         if erased || self.log_holds_secrets {
