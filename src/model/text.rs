@@ -101,14 +101,17 @@ impl<'de> Visitor<'de> for TextOrBytes {
     }
 }
 
-/// Escapes control characters, so that the text stays on one line and moves no cursor.
+/// Escapes control characters, so that the text stays on one line, moves no cursor and reverses nothing around it.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(char::is_control) {
+    let sets_direction =
+        |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_control = |c: char| c.is_control() || sets_direction(c);
+    if !text.contains(is_control) {
         return text.into();
     }
     let mut shown = String::with_capacity(text.len() + 8);
     for c in text.chars() {
-        if c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if is_control(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
     }
     shown.into()
 }

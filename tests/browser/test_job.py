@@ -93,3 +93,10 @@ def test_markup_is_shown_as_text(agent: Agent, tab: Tab):
 def test_a_missing_job_is_reported(tab: Tab):
     tab.expects_failed_requests = True
     expect(tab.open("/jobs/99").get_by_role("alert")).to_contain_text(re.compile("The agent says: .*99"))
+
+
+def test_controls_in_a_name_are_shown_as_text(agent: Agent, tab: Tab):
+    job = agent.submit(FOREVER, "--name", "a\u202eb\x9bc")
+    tab.open()
+    expect(tab.rows()).to_contain_text([r"a\u{202e}b\u{9b}c"])
+    expect(tab.bar(job)).to_have_attribute("title", re.compile(re.escape(r"a\u{202e}b")))

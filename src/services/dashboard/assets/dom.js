@@ -5,13 +5,21 @@
 /** @typedef {Node | string | number | null | undefined | false | Child[]} Child */
 
 /**
+ * Escapes the controls that are invisible, or that would reverse the text around them.
+ * @param {unknown} text
+ */
+function printable(text) {
+  return String(text).replace(/[\p{Bidi_Control}\x80-\x9f]/gu, (control) => `\\u{${control.charCodeAt(0).toString(16)}}`);
+}
+
+/**
  * Strings become text nodes. Nothing on the page is ever parsed as markup.
  * @param {Child[]} children
  * @returns {Node[]}
  */
 function nodes(children) {
   const present = children.flat(Infinity).filter((child) => child || child === 0);
-  return present.map((child) => (child instanceof Node ? child : document.createTextNode(String(child))));
+  return present.map((child) => (child instanceof Node ? child : document.createTextNode(printable(child))));
 }
 
 /**
@@ -27,7 +35,7 @@ function el(name, attributes = {}, ...children) {
   for (const [key, value] of Object.entries(attributes)) {
     // The content security policy refuses style attributes, but allows the CSSOM.
     if (key === "style") Object.assign(element.style, value);
-    else if (value != null && value !== false) element.setAttribute(key, value === true ? "" : value);
+    else if (value != null && value !== false) element.setAttribute(key, value === true ? "" : key === "title" ? printable(value) : value);
   }
   element.append(...nodes(children));
   return element;
