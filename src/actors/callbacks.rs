@@ -2,17 +2,23 @@
 //! its states in order. A failed one is logged, and changes nothing for its job.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
+use tokio::sync::Semaphore;
 
 use super::requests::{NewRequest, RequestOrder};
+use crate::model::error::Error;
 use crate::model::ids::JobRef;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::task::Work;
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
+/// The others wait here, and leave the lane's queue to users' requests.
+const IN_THE_LANE: usize = 64;
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
@@ -25,6 +31,7 @@ pub struct Callbacks {
     requests: Recipient<RequestOrder>,
     /// Each job with a callback running, and those that wait behind it.
     waiting: HashMap<JobRef, VecDeque<Work>>,
+    room: Arc<Semaphore>,
 }
 
 impl Actor for Callbacks {
@@ -33,13 +40,23 @@ impl Actor for Callbacks {
 
 impl Callbacks {
     pub fn new(requests: Recipient<RequestOrder>) -> Self {
-        Self { requests, waiting: HashMap::new() }
+        Self { requests, waiting: HashMap::new(), room: Semaphore::new(IN_THE_LANE).into() }
     }
 
     fn run(&mut self, job: JobRef, work: Work, ctx: &mut Context<Self>) {
         let request = NewRequest::built_in(OperationName::JobsCallback, Lane::Long, work).about(job).within(TIME_LIMIT);
         let requests = self.requests.clone();
-        ctx.spawn(async move { request.run(&requests).await }.into_actor(self).map(move |result, callbacks, ctx| {
+        let room = Arc::clone(&self.room);
+        let run = async move {
+            let _place = room.acquire().await;
+            loop {
+                match request.clone().run(&requests).await {
+                    Err(Error::PoolFull { .. }) => tokio::time::sleep(RETRY_AFTER).await,
+                    result => return result,
+                }
+            }
+        };
+        ctx.spawn(run.into_actor(self).map(move |result, callbacks, ctx| {
             if let Err(error) = result {
                 tracing::warn!(%job, %error, "an event callback failed");
             }

@@ -56,7 +56,7 @@ pub struct JobArgs {
     /// Keep only the newest part of the log, such as 100MB
     #[arg(long, value_name = "SIZE", value_parser = log_limit)]
     log_limit: Option<u64>,
-    /// Submitting again with the same key makes no second job
+    /// Submitting again with the same key makes no second job. An empty key is none
     #[arg(long)]
     key: Option<String>,
 
@@ -246,7 +246,9 @@ impl JobArgs {
             after: resolve_all(session, &self.after).await?,
             after_any: resolve_all(session, &self.after_any).await?,
             // With a key, the submit can be repeated if the agent dies before it answers.
-            idempotency_key: Some(self.key.unwrap_or_else(|| uuid::Uuid::now_v7().to_string())),
+            idempotency_key: Some(
+                self.key.filter(|key| !key.is_empty()).unwrap_or_else(|| uuid::Uuid::now_v7().to_string()),
+            ),
             ..spec
         })
     }

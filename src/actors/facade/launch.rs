@@ -71,6 +71,8 @@ impl Extension for FitMachine {
 impl Core {
     /// The launch of this job, with the agent's defaults filled in.
     pub fn describe_launch(&self, mut job: JobSpec) -> Operation {
+        // An unset variable must not make every job that it keys the same one.
+        job.idempotency_key.take_if(|key| key.is_empty());
         admission::separate_secrets(&mut job);
         if job.controller.is_unused() {
             admission::apply_kill_mode(&mut job, self.kill_mode);

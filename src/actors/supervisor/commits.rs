@@ -241,7 +241,8 @@ impl Supervisor {
         for controller in &self.peers.controllers {
             controller.do_send(changed.clone());
         }
-        if self.table.is_idle() && self.outbox.is_empty() {
+        // Those who wait read the outcomes from the store next.
+        if is_stored && self.table.is_idle() && self.outbox.is_empty() {
             self.watchers.queue_is_idle();
         }
     }
