@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 
 use super::Table;
-use super::sites::Sites;
 use crate::model::ids::{JobId, JobRef};
+use crate::model::ledger::Ledger;
 use crate::model::queue::QueuePosition;
 use crate::model::site::Site;
 use crate::model::time::Now;
@@ -15,8 +15,12 @@ use crate::model::time::Now;
 #[derive(Debug, Default)]
 pub struct Turns {
     begun: BTreeSet<JobId>,
-    /// These stay out of the queue until one that has begun ends.
-    waiting: BTreeSet<QueuePosition>,
+    /// These stay out of the queue until something changes that they may wait for.
+    waiting: BTreeSet<JobId>,
+    /// The first of them that could run alone. No later one may begin, or it might never get its turn.
+    next: Option<QueuePosition>,
+    /// What the endless jobs held when the last one began to wait.
+    endless: Ledger,
 }
 
 impl Turns {
@@ -32,31 +36,49 @@ impl Table {
             return false;
         };
         let position = live.position();
-        let is_behind_another = self.turns.waiting.first().is_some_and(|&first| first < position);
-        let waits = !self.turns.begun.is_empty() && (is_behind_another || !self.all_could_finish_with(id));
-        if waits {
-            self.turns.waiting.insert(position);
-            self.requeue(id, None);
+        let is_behind_another = self.turns.next.is_some_and(|next| next < position);
+        if self.turns.begun.is_empty() || (!is_behind_another && self.could_finish(id, &self.turns.begun)) {
+            return false;
         }
-        waits
+        if !is_behind_another && self.could_finish(id, &BTreeSet::new()) {
+            self.turns.next = Some(position);
+        }
+        self.turns.waiting.insert(id);
+        self.turns.endless.clone_from(&self.endless_ledger);
+        self.requeue(id, None);
+        true
     }
 
+    /// A job or a member has ended.
     pub(super) fn end_turn(&mut self, ended: JobRef, now: Now) {
-        if ended.member.is_none() && self.turns.begun.remove(&ended.id) {
-            for position in std::mem::take(&mut self.turns.waiting) {
-                self.refresh(position.job, now);
+        self.reconsider_turns(ended.id, now);
+        if ended.member.is_none() {
+            self.turns.begun.remove(&ended.id);
+        }
+    }
+
+    /// Puts those that wait back in the queue, if a change to this job may concern them.
+    pub(super) fn reconsider_turns(&mut self, changed: JobId, now: Now) {
+        let Turns { begun, waiting, endless, .. } = &self.turns;
+        if begun.contains(&changed) || waiting.contains(&changed) || *endless != self.endless_ledger {
+            self.turns.next = None;
+            for id in std::mem::take(&mut self.turns.waiting) {
+                self.refresh(id, now);
             }
         }
     }
 
-    fn all_could_finish_with(&self, newcomer: JobId) -> bool {
+    fn could_finish(&self, newcomer: JobId, beside: &BTreeSet<JobId>) -> bool {
         let mut ledger = self.endless_ledger.clone();
         let mut unstarted = Vec::new();
         let mut primaries = Vec::new();
-        for live in self.turns.begun.iter().chain([&newcomer]).filter_map(|id| self.jobs.get(id)) {
+        for live in beside.iter().chain([&newcomer]).filter_map(|id| self.jobs.get(id)) {
             let is_left = |&index: &u32| live.is_unfinished(index) && live.plan.site(index) == Site::Here;
-            // One that a smaller agent can never run must not hold up other pipelines.
-            let could_start = |&index: &u32| Sites::could_ever_start(&live.plan, index, self.ledger.capacity());
+            // A task that waits for a replica to end, or for a larger agent, must not hold up other pipelines.
+            let could_start = |&index: &u32| {
+                live.whole.job.id == newcomer
+                    || self.endless_ledger.offer(&live.plan.task(index).resources, |_| true).is_some()
+            };
             for index in live.plan.indexes_from(0).filter(is_left).filter(could_start) {
                 let task = live.plan.task(index);
                 match (task.auxiliary, self.grants.get(&live.reference(index))) {

@@ -163,6 +163,7 @@ impl Table {
             member.job.priority = live.whole.job.priority;
         }
         self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+        self.reconsider_turns(id, now);
         self.refresh(id, now);
     }
 

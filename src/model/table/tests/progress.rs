@@ -146,3 +146,37 @@ fn a_job_is_changed_once_when_its_dependencies_end_together() {
     let is_about_it = |effect: &&Effect| matches!(effect, Effect::Changed { row, .. } if row.job.id == last);
     assert_eq!(world.table.advance(world.now).iter().filter(is_about_it).count(), 1);
 }
+
+fn served_by_auxiliary(primary: JobSpec) -> JobSpec {
+    let mut spec = pipeline(Layout::Parallel, 1);
+    spec.tasks[0].auxiliary = Some(Duration::ZERO);
+    spec.tasks.extend(primary.tasks);
+    spec
+}
+
+#[test]
+fn a_pipeline_that_waits_for_a_replica_holds_up_no_other() {
+    let mut world = World::new(8, "0");
+    let mut replica = on_gpus("1");
+    replica.controller.is_endless = true;
+    let replica = world.submit(replica);
+    let [first, second, on_cpus] =
+        [on_gpus("1"), on_gpus("1"), job()].map(|spec| world.submit(served_by_auxiliary(spec)));
+    assert_eq!(world.state(on_cpus.member(1)), JobState::Running);
+    world.exit(replica, 0);
+    assert_eq!([first.member(1), second.member(0)].map(|task| world.state(task)), [JobState::Running; 2]);
+}
+
+#[test]
+fn a_pipeline_that_is_cancelled_or_demoted_gives_up_its_turn() {
+    for is_cancelled in [true, false] {
+        let mut world = World::new(8, "");
+        let [_begun, large, small] = [1u32, 7, 1].map(|cpus| world.submit(served_by_auxiliary(job().cpus(cpus))));
+        assert_eq!(world.state(small), JobState::Pending);
+        match is_cancelled {
+            true => world.cancel(large),
+            false => world.operate(Operation::SetPriority { job: large, priority: -1 }),
+        }
+        assert_eq!(world.state(small.member(1)), JobState::Running);
+    }
+}
