@@ -1,6 +1,6 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
-use super::caller::LimitName;
+use super::caller::{LimitName, UNLIMITED};
 use super::environment::Environment;
 use super::error::{Error, at_most, require};
 use super::ids::JobRef;
@@ -40,10 +40,10 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
 
 /// Linux starts no program whose arguments and variables take more than a quarter of its stack.
 fn room_to_start(task: &TaskSpec, spec: &JobSpec) -> Result<(), Error> {
-    const USUAL_STACK: u64 = 8 << 20;
     const ADDED_BY_HEADLET: usize = 8 << 10;
     let stack = spec.caller.as_ref().and_then(|caller| caller.limits.get(&LimitName::Stack));
-    let room = (stack.map_or(USUAL_STACK, |stack| stack.soft) / 4).clamp(128 << 10, 6 << 20) as usize;
+    // Where the limit is not known, only what no limit would allow is refused.
+    let room = (stack.map_or(UNLIMITED, |stack| stack.soft) / 4).clamp(128 << 10, 6 << 20) as usize;
     let size = |variables: &Environment, prefix: &str| {
         variables.entries().map(|entry| entry.len() + prefix.len() + size_of::<usize>()).sum::<usize>()
     };

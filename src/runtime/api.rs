@@ -85,7 +85,7 @@ pub async fn serve(agent: Agent, Listeners { socket, database, port, most_connec
     }));
     tokio::select! {
         failed = server.on_socket(socket, &database) => failed?,
-        never = server.stop_when_deleted() => match never {},
+        never = server.stop_when_deleted(&database) => match never {},
         Some(failed) = on_port => failed?,
         () = server.agent.actors_stopped() => {}
     }
@@ -95,8 +95,15 @@ pub async fn serve(agent: Agent, Listeners { socket, database, port, most_connec
 }
 
 impl Server {
-    async fn stop_when_deleted(&self) -> Infallible {
-        deleted(self.agent.changes(), &self.agent.parts.home.database()).await;
+    async fn stop_when_deleted(&self, database: &OpenFiles) -> Infallible {
+        let mut subscription = self.agent.changes().subscribe(&self.agent.parts.home.database());
+        while !database.are_gone() {
+            match subscription.is_watching() {
+                true => subscription.changed().await,
+                // The next commit will notice.
+                false => std::future::pending().await,
+            }
+        }
         tracing::error!("the database was deleted, so the agent stops; running jobs go on to their end, unrecorded");
         self.agent.parts.lifecycle.shutdown_asked.cancel();
         std::future::pending().await

@@ -57,12 +57,12 @@ impl Home {
     /// The agent's lock. The kernel lets go of it however its holder ends.
     pub fn lock(&self) -> Result<HomeLock> {
         let lock = self.open_lock()?;
-        match (lock.file.try_lock(), lock.directory.try_lock()) {
-            (Err(TryLockError::WouldBlock), _) | (_, Err(TryLockError::WouldBlock)) => {
-                Err(Error::AlreadyRunning { home: self.0.display().to_string() })
-            }
-            (Err(TryLockError::Error(error)), _) => Err(error).doing(format_args!("lock {}", self.0.display())),
-            (Ok(()), _) => Ok(lock),
+        let taken = || Error::AlreadyRunning { home: self.0.display().to_string() };
+        match lock.file.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(taken()),
+            Err(TryLockError::Error(error)) => Err(error).doing(format_args!("lock {}", self.0.display())),
+            Ok(()) if matches!(lock.directory.try_lock(), Err(TryLockError::WouldBlock)) => Err(taken()),
+            Ok(()) => Ok(lock),
         }
     }
 
