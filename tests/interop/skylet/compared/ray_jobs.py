@@ -40,6 +40,7 @@ def ray_queue(node, see):
     until("the second job waits for Ray", lambda: MARKER in node.run_log(waiting).read_text())
     see("one runs, one waits for Ray, one is not launched", node.client.get_job_queue())
 
+    processes.until_watched(command)
     see("cancel", route.cancel(hog, behind))
     route.until(waiting, "SUCCEEDED")
     processes.until_gone(command)
