@@ -74,7 +74,7 @@ impl Table {
         let mut primaries = Vec::new();
         for live in beside.iter().chain([&newcomer]).filter_map(|id| self.jobs.get(id)) {
             let is_left = |&index: &u32| live.is_unfinished(index) && live.plan.site(index) == Site::Here;
-            // A task that waits for a replica to end, or for a larger agent, must not hold up other pipelines.
+            // A task that waits for an endless job, or for a larger agent, must not hold up other pipelines.
             let could_start = |&index: &u32| {
                 live.whole.job.id == newcomer
                     || self.endless_ledger.offer(&live.plan.task(index).resources, |_| true).is_some()
