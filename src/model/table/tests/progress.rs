@@ -155,15 +155,15 @@ fn served_by_auxiliary(primary: JobSpec) -> JobSpec {
 }
 
 #[test]
-fn a_pipeline_that_waits_for_a_replica_holds_up_no_other() {
+fn a_pipeline_that_waits_for_an_endless_job_holds_up_no_other() {
     let mut world = World::new(8, "0");
-    let mut replica = on_gpus("1");
-    replica.controller.is_endless = true;
-    let replica = world.submit(replica);
+    let mut endless = on_gpus("1");
+    endless.controller.is_endless = true;
+    let endless = world.submit(endless);
     let [first, second, on_cpus] =
         [on_gpus("1"), on_gpus("1"), job()].map(|spec| world.submit(served_by_auxiliary(spec)));
     assert_eq!(world.state(on_cpus.member(1)), JobState::Running);
-    world.exit(replica, 0);
+    world.exit(endless, 0);
     assert_eq!([first.member(1), second.member(0)].map(|task| world.state(task)), [JobState::Running; 2]);
 }
 
