@@ -10,6 +10,8 @@ use futures::FutureExt;
 
 use crate::process::handlers::panic_message;
 
+use crate::model::error::Error;
+
 /// The exit code of a `System` that a panic stopped.
 pub const PANICKED: i32 = 1;
 
@@ -35,4 +37,12 @@ pub fn spawn(name: &'static str, task: impl Future<Output = ()> + 'static) {
             System::current().stop_with_code(PANICKED);
         }
     });
+}
+
+#[doc(hidden)]
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        // A panic in blocking work is passed on, as if the work had been done in place.
+        error.try_into_panic().map_or_else(|_| Self::stopped(), |panic| std::panic::resume_unwind(panic))
+    }
 }

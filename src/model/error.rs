@@ -92,14 +92,6 @@ impl From<ParseError> for Error {
     }
 }
 
-#[doc(hidden)]
-impl From<tokio::task::JoinError> for Error {
-    fn from(error: tokio::task::JoinError) -> Self {
-        // A panic in blocking work is passed on, as if the work had been done in place.
-        error.try_into_panic().map_or_else(|_| Self::stopped(), |panic| std::panic::resume_unwind(panic))
-    }
-}
-
 /// Says what was being done when a system call failed.
 pub(crate) trait Doing<T> {
     /// `action` completes the words "cannot ...".
