@@ -110,18 +110,13 @@ async fn keep_showing(session: &Session, listing: Listing, most: usize) -> Comma
     }
 }
 
-/// Up to `most` jobs, each as `keep` makes it, and whether there are more.
-pub async fn list<T>(
-    session: &Session,
-    mut listing: Listing,
-    most: usize,
-    keep: impl Fn(Job) -> T,
-) -> Result<(Vec<T>, bool)> {
+/// Up to `most` jobs, and whether there are more.
+pub async fn list(session: &Session, mut listing: Listing, most: usize) -> Result<(Vec<Job>, bool)> {
     let mut found = Vec::new();
     loop {
         listing.limit = (most - found.len()).saturating_add(1);
         let page = session.call(async |client| client.list(listing.clone()).await).await?;
-        found.extend(page.jobs.into_iter().map(&keep));
+        found.extend(page.jobs);
         listing.after = page.next;
         if found.len() > most || listing.after.is_none() {
             let has_more = found.len() > most;

@@ -26,7 +26,7 @@ pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Opti
     // Each member has attempts of its own.
     let mut listing = Listing::members(id.id);
     loop {
-        let (members, has_more) = queue::list(session, listing.clone(), 100, |member| member).await?;
+        let (members, has_more) = queue::list(session, listing.clone(), 100).await?;
         listing.after = members.last().map(Job::reference);
         for member in members {
             if member.started_at.is_some() || (query.follow && !member.state.is_final()) {

@@ -31,8 +31,7 @@ pub struct Args {
 pub async fn run(session: &Session, Args { ids, all }: Args) -> CommandResult {
     if all {
         session.wait(async |client| client.wait_idle().await).await?;
-        let (failed, has_more) =
-            queue::list(session, Listing::of(Filter::Unsuccessful), FAILURES_NAMED, |job| job).await?;
+        let (failed, has_more) = queue::list(session, Listing::of(Filter::Unsuccessful), FAILURES_NAMED).await?;
         for job in &failed {
             note_failure(job);
         }

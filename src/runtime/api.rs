@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::future::ready;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -96,14 +97,8 @@ pub async fn serve(agent: Agent, Listeners { socket, database, port, most_connec
 
 impl Server {
     async fn stop_when_deleted(&self, database: &OpenFiles) -> Infallible {
-        let mut subscription = self.agent.changes().subscribe(&self.agent.parts.home.database());
-        while !database.are_gone() {
-            match subscription.is_watching() {
-                true => subscription.changed().await,
-                // The next commit will notice.
-                false => std::future::pending().await,
-            }
-        }
+        // If it cannot be watched, the next commit will notice.
+        until(self.agent.changes(), &self.agent.parts.home.database(), || database.are_gone()).await;
         tracing::error!("the database was deleted, so the agent stops; running jobs go on to their end, unrecorded");
         self.agent.parts.lifecycle.shutdown_asked.cancel();
         std::future::pending().await
@@ -188,12 +183,16 @@ impl Server {
     }
 }
 
-/// Never returns if the file cannot be watched: an idle agent does not look around.
-async fn deleted(changes: &Changes, path: &std::path::Path) {
-    let mut subscription = changes.subscribe(path);
+async fn deleted(changes: &Changes, path: &Path) {
     let identity = || path.metadata().map(|file| file.ino()).ok();
     let first = identity();
-    while first.is_some() && identity() == first {
+    until(changes, path, || first.is_none() || identity() != first).await;
+}
+
+/// Looks now, and at each change to the file. If that cannot be watched it never looks again: an idle agent does not poll.
+async fn until(changes: &Changes, path: &Path, holds: impl Fn() -> bool) {
+    let mut subscription = changes.subscribe(path);
+    while !holds() {
         match subscription.is_watching() {
             true => subscription.changed().await,
             false => std::future::pending().await,
