@@ -53,12 +53,13 @@ fn trainers_side_by_side_all_save_and_the_next_program_is_asked_only_if_it_handl
 #[test]
 fn torchruns_ranks_are_asked_first_and_it_cannot_end_one_that_is_still_saving() {
     let sandbox = Sandbox::new();
-    let launcher =
-        "trap 'touch asked; exit' TERM; echo $$ > launcher.pid; fixture train quick & ./rank & wait; sleep 100 & wait";
+    // One rank saves and succeeds, one dies of the signal, and one takes its time.
+    let ranks = "fixture train quick & fixture linger failing & ./rank &";
+    let launcher = &format!("trap 'touch asked; exit' TERM; echo $$ > launcher.pid; {ranks} wait; sleep 100 & wait");
     sandbox.write_program("torchrun", launcher);
     sandbox.write_program("rank", "trap '' TERM; exec fixture linger slow");
     let id = submit_in_main_mode(&sandbox, &["--", "./torchrun"]);
-    let [launcher, quick, slow] = ["launcher", "quick", "slow"].map(|name| sandbox.process(name));
+    let [launcher, quick, _, slow] = ["launcher", "quick", "failing", "slow"].map(|name| sandbox.process(name));
 
     let cancel = sandbox.start(&["cancel", &id]);
 
