@@ -1,0 +1,107 @@
+"""A Debian machine under qemu, with a shell on a serial port."""
+
+import base64
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+# Emulation is slow.
+PATIENCE = 300
+HERE = Path(__file__).parent
+ROOT = Path(os.environ["HEADLET_VM_DIR"]) / "root"
+
+
+def make_disk(disk):
+    """Installs headlet and its unit as the manual says, for `user`."""
+    home = ROOT / "home/user"
+    for source, folder in [
+        (Path(os.environ["HEADLET"]), home / ".cargo/bin"),
+        (HERE / "../../contrib/headlet.service", home / ".config/systemd/user"),
+        (HERE / "guest/control", ROOT / "usr/local/bin"),
+        (HERE / "guest/workload", ROOT / "usr/local/bin"),
+        (HERE / "guest/control.service", ROOT / "etc/systemd/system"),
+    ]:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, folder)
+    (home / ".bash_profile").write_text("PATH=~/.cargo/bin:$PATH\n")
+    subprocess.run(["chown", "-R", "1000:1000", home], check=True)
+    subprocess.run(["chroot", ROOT, "systemctl", "-q", "add-wants", "multi-user.target", "control.service"], check=True)
+    subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", ROOT, disk, "2G"], check=True, stdout=subprocess.DEVNULL)
+
+
+class Machine:
+    def __init__(self, disk, folder):
+        self.folder = folder
+        self.qemu = None
+        subprocess.run(["cp", "--sparse=always", disk, folder / "disk"], check=True)
+
+    def boot(self, init="/sbin/init"):
+        self.shell, theirs = socket.socketpair()
+        self.shell.settimeout(PATIENCE)
+        # The kernel has NVMe and ext4 built in, so it needs no initrd.
+        options = f"""
+            -accel tcg -m 1G -nic none -display none -monitor none -no-reboot
+            -kernel {max(ROOT.glob("boot/vmlinuz-*"))}
+            -append 'root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 init={init}'
+            -drive file=disk,format=raw,if=none,id=disk,cache=unsafe -device nvme,drive=disk,serial=1
+            -chardev socket,id=shell,fd={theirs.fileno()} -chardev file,id=events,path=events,append=on
+            -serial file:console -serial chardev:shell -serial chardev:events
+        """
+        with theirs:
+            words = ["qemu-system-x86_64", *shlex.split(options)]
+            self.qemu = subprocess.Popen(words, cwd=self.folder, pass_fds=[theirs.fileno()])
+        self.answer()
+
+    def cut_power(self):
+        """What the guest has not written to its disk is lost."""
+        self.qemu.kill()
+        self.qemu.wait()
+        self.shell.close()
+
+    def reboot(self):
+        self.send("systemctl reboot")
+        self.qemu.wait(PATIENCE)
+        self.shell.close()
+        self.boot()
+
+    def send(self, script):
+        self.shell.sendall(base64.b64encode(script.encode()) + b"\n")
+
+    def answer(self):
+        received = b""
+        while not (end := re.search(rb"@@ (\d+)\n\Z", received[-16:])):
+            part = self.shell.recv(1 << 16)
+            assert part, "the machine stopped:\n" + (self.folder / "console").read_text(errors="replace")
+            received += part
+        return int(end[1]), received[: -len(end[0])].decode().strip()
+
+    def root(self, script, code=0):
+        self.send(script)
+        ended, output = self.answer()
+        assert code in (None, ended), f"{script} ended with {ended}: {output}"
+        return output
+
+    def user(self, script, code=0):
+        """Logs in, runs the script, and logs out."""
+        return self.root(f"su -l user -c {shlex.quote(script)}", code)
+
+    def json(self, command):
+        return json.loads(self.user(f"headlet {command} --json"))
+
+    def events(self, kind):
+        """The words of each whole line that the guest wrote to its third serial port."""
+        text = (self.folder / "events").read_text()
+        return [found.split() for found in re.findall(rf"{kind} ([-.\d ]+) END", text)]
+
+
+def eventually(what, holds):
+    give_up = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < give_up, f"gave up waiting for {what}"
+        time.sleep(0.02)
