@@ -12,7 +12,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(var("OUT_DIR")?);
     let descriptors = protox::compile(["headlet/v1/headlet.proto", "headlet/v1/services.proto"], ["proto"])?;
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().build_transport(false).bytes(".headlet.v1.LogPart.data").compile_fds(descriptors)?;
+    let ours = tonic_prost_build::configure().build_transport(false).codec_path("crate::wire::codec::CountingCodec");
+    ours.bytes(".headlet.v1.LogPart.data").compile_fds(descriptors)?;
     if var("CARGO_FEATURE_SKYPILOT").is_ok() {
         let files = ["autostop", "jobs", "managed_jobs", "serve"].map(|name| format!("skypilot/{name}.proto"));
         let descriptors = protox::Compiler::with_file_resolver(Renaming).open_files(files)?.file_descriptor_set();

@@ -2,6 +2,7 @@
 
 use super::daemon::{self, Daemon, Flags};
 use super::output::CommandResult;
+use super::systemd::{self, Unit};
 use crate::Settings;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::units::format_size;
@@ -19,7 +20,8 @@ pub struct Args {
     background: bool,
 }
 
-pub fn run(Args { flags, background }: Args) -> CommandResult {
+pub fn run(Args { mut flags, background }: Args) -> CommandResult {
+    flags.unit = Unit::of_this_process();
     let home = Home::from_env()?;
     let alone = SingleThreaded::check().doing("start the agent")?;
     match background {
@@ -27,7 +29,7 @@ pub fn run(Args { flags, background }: Args) -> CommandResult {
         false => daemon::in_foreground(alone, || {
             serve(&home, flags.settings()?, &|| {
                 flags.remember(&home);
-                daemon::notify_ready();
+                systemd::notify_ready();
             })
         }),
     }

@@ -1,8 +1,6 @@
 //! What the commands that are an agent share: its flags, its start, and its way into the background.
 
 use std::io::Read;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
@@ -13,10 +11,11 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use super::output::{self, CommandResult, note};
+use super::systemd::Unit;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
-use crate::store::home::{Home, env_path};
+use crate::store::home::Home;
 use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
@@ -61,6 +60,10 @@ pub struct Flags {
     /// The settings file
     #[arg(long, value_name = "FILE", value_parser = |path: &str| std::path::absolute(path))]
     config: Option<PathBuf>,
+    /// What ran the agent that had these flags, and is to run the next.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unit: Option<Unit>,
 }
 
 /// Flags are remembered for agents that start elsewhere.
@@ -140,18 +143,6 @@ pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) 
         return Ok(init::stand_in(alone, &[Signal::SIGTERM, Signal::SIGINT], agent).doing("act as init")?);
     }
     Ok(serve().map(|()| 0)?)
-}
-
-/// Tells systemd that the agent takes clients, if systemd started it.
-pub fn notify_ready() {
-    let Some(socket) = env_path("NOTIFY_SOCKET") else { return };
-    let address = match socket.as_os_str().as_encoded_bytes().strip_prefix(b"@") {
-        Some(name) => SocketAddr::from_abstract_name(name),
-        None => SocketAddr::from_pathname(&socket),
-    };
-    if let Err(error) = address.and_then(|address| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address)) {
-        tracing::warn!(%error, "cannot tell systemd that the agent is ready");
-    }
 }
 
 /// Detaches, and says on stdout that it is ready, when `serve` calls its argument, or why it is not.

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::daemon::Flags;
 use super::output::{self, CommandResult, Fields};
 use super::session::Session;
+use super::systemd::{self, LogoutRisk};
 use crate::fit::model::Cluster;
 use crate::model::text::counted;
 use crate::model::units::{GIB, format_size};
@@ -56,6 +57,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     let findings = [
         ("agent", (agent, is_stale.then_some(replace_it))),
         ("containment", containment(has_cgroups)),
+        ("logout", logout(systemd::logout_risk(info.as_ref().map_or(std::process::id() as i32, |info| info.pid)))),
         ("kernel", kernel()),
         ("resources", resources(&capacity)),
         ("ray", on_ray(cluster)),
@@ -81,8 +83,23 @@ fn containment(has_cgroups: bool) -> Finding {
         false => (
             "subreapers: every process of a job is ended, unless it has become another user's".into(),
             Some(
-                "for cgroups too, run the agent from the systemd unit, or under `systemd-run --user --scope -p Delegate=yes`",
+                "for cgroups too, run `sudo loginctl enable-linger $USER`, and then the agent from the systemd unit, or under \
+                 `systemd-run --user --scope -p Delegate=yes`",
             ),
+        ),
+    }
+}
+
+fn logout(risk: Option<LogoutRisk>) -> Finding {
+    match risk {
+        None => ("jobs go on when you log out".into(), None),
+        Some(LogoutRisk::EndsWithItsLogin) => (
+            "jobs end with the login that started the agent, since logind has KillUserProcesses on".into(),
+            Some("run `sudo loginctl enable-linger $USER`, and the agent from the systemd unit"),
+        ),
+        Some(LogoutRisk::EndsWithTheLastLogin) => (
+            "jobs end with your last login, since systemd then stops all that it runs for you".into(),
+            Some("run `sudo loginctl enable-linger $USER`"),
         ),
     }
 }

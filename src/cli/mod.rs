@@ -28,6 +28,7 @@ mod session;
 mod skylet;
 mod status;
 mod submit;
+mod systemd;
 mod table;
 mod terminal_log;
 mod wait;

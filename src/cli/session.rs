@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use super::daemon;
+use super::daemon::{self, Flags};
 use super::output::note;
+use super::systemd::Unit;
 use crate::agent::info::Info;
 use crate::client::{Client, Remote};
 use crate::model::error::{Doing, Error, Result};
-use crate::process::{MARKER, sweep};
-use crate::store::home::{Home, env_path};
+use crate::process::{MARKER, guests, sweep};
+use crate::store::home::Home;
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
 const RESTART_PATIENCE: Duration = Duration::from_secs(10);
@@ -28,6 +29,8 @@ pub struct Session {
     /// The mask that the command was started with, for its jobs.
     pub umask: u32,
     client: RefCell<Option<Client>>,
+    /// A command may make several calls at once, and a second lock on `start.lock` would wait for its own first.
+    starting: tokio::sync::Mutex<()>,
     /// Looked up at once: after an upgrade, the kernel names only the deleted file.
     program: Result<PathBuf>,
 }
@@ -39,6 +42,7 @@ impl Session {
             remote: Remote::from_env()?,
             umask: daemon::take_umask(),
             client: RefCell::new(None),
+            starting: tokio::sync::Mutex::default(),
             program: std::env::current_exe().doing("start an agent"),
         })
     }
@@ -134,14 +138,8 @@ impl Session {
         }
     }
 
-    /// An agent started from here would be a leftover of this job, and be ended with all its jobs.
-    fn is_inside_a_job(&self) -> bool {
-        env_path(MARKER).is_some_and(|worker| self.home.workers().join(worker).exists())
-            || sweep::is_beneath_a_worker(&self.home)
-    }
-
     async fn await_agent_from_outside(&self) -> Result<Client> {
-        note("no agent is running, and a job cannot start its own; waiting for one");
+        note("no agent is running, and a job from before the upgrade cannot start one; waiting for one");
         loop {
             tokio::time::sleep(LONGEST_PAUSE).await;
             match self.running().await {
@@ -152,13 +150,19 @@ impl Session {
     }
 
     async fn start_agent(&self) -> Result<Client> {
-        if self.is_inside_a_job() {
+        if sweep::is_beneath_an_old_worker(&self.home) {
             return self.await_agent_from_outside().await;
         }
+        let _only_this_call = self.starting.lock().await;
         self.home.create()?;
         // Racing commands take turns, and all but the first find an agent.
         let turn = self.home.open_private("start.lock")?;
         turn.lock().doing("wait for another command to start the agent")?;
+        if let Some(unit) = Flags::remembered(&self.home).unit
+            && let Some(client) = self.start_unit(&unit).await?
+        {
+            return Ok(client);
+        }
         let give_up = Instant::now() + START_PATIENCE;
         loop {
             match self.running().await {
@@ -181,6 +185,24 @@ impl Session {
         }
     }
 
+    /// Has systemd start the agent that it ran before, since any other would take the lock from it.
+    async fn start_unit(&self, unit: &Unit) -> Result<Option<Client>> {
+        let give_up = Instant::now() + START_PATIENCE;
+        loop {
+            let started = unit.start();
+            match self.running().await {
+                Err(Error::Unavailable { .. }) => {}
+                connected => return connected.map(Some),
+            }
+            if !unit.is_in_use() || Instant::now() >= give_up {
+                let why = started.err().unwrap_or_else(|| "it does not serve this state directory".into());
+                note(format_args!("starting an agent outside {unit}: {why}"));
+                return Ok(None);
+            }
+            tokio::time::sleep(LONGEST_PAUSE).await;
+        }
+    }
+
     /// Returns once the agent listens.
     fn spawn_agent(&self) -> Result<()> {
         let mut command = Command::new(self.program.clone()?);
@@ -188,6 +210,8 @@ impl Session {
         if log.metadata().is_ok_and(|log| log.len() > LARGEST_LOG) {
             let _ = std::fs::rename(&log, log.with_extension("log.old"));
         }
+        // If this command is part of a job, the agent is not.
+        command.env_remove(MARKER).envs(guests::variable_to_outlive_tasks());
         command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
         daemon::await_background(command, &log)
     }

@@ -56,7 +56,7 @@ pub fn run(args: Args) -> CommandResult {
     let alone = SingleThreaded::check().doing("start the agent")?;
     match args.detach {
         true => daemon::in_background(alone, |ready| serve(args, node, &session, ready)),
-        false => daemon::in_foreground(alone, || serve(args, node, &session, &daemon::notify_ready)),
+        false => daemon::in_foreground(alone, || serve(args, node, &session, &super::systemd::notify_ready)),
     }
 }
 

@@ -1,10 +1,13 @@
 //! `headlet wait`.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use futures::{StreamExt, TryStreamExt};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use super::names::{JobName, resolve_all};
 use super::output::{CommandResult, note, note_failure, progress};
@@ -12,9 +15,11 @@ use super::queue;
 use super::session::Session;
 use crate::model::time::brief;
 use crate::process::clock;
-use crate::{Filter, Job, JobRef, JobState, Listing};
+use crate::{Client, Filter, Job, JobRef, JobState, Listing};
 
 const FAILURES_NAMED: usize = 20;
+/// Below the calls that one connection may have open.
+const WATCHED_AT_ONCE: usize = 5000;
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -41,32 +46,36 @@ pub async fn run(session: &Session, Args { ids, all }: Args) -> CommandResult {
         return Ok(u8::from(!failed.is_empty()));
     }
     let ids = resolve_all(session, &ids).await?;
-    // A mistyped id is reported now, and not after hours of waiting for those before it.
-    for &id in ids.iter().skip(1) {
-        session.call(async |client| client.job(id).await).await?;
+    let ended = RefCell::new(BTreeMap::new());
+    // All are watched at once, so that a mistyped id is reported now, and a job that ends early cannot be pruned unseen.
+    let wait_for_the_rest = async |client: Client| {
+        let rest: Vec<JobRef> = ids.iter().copied().filter(|id| !ended.borrow().contains_key(id)).collect();
+        let mut ends = futures::stream::iter(rest).map(|id| client.wait(id)).buffer_unordered(WATCHED_AT_ONCE);
+        while let Some(job) = ends.try_next().await? {
+            note_failure(&job);
+            ended.borrow_mut().insert(job.reference(), job);
+        }
+        Ok(())
+    };
+    let first_unfinished = || ids.iter().copied().find(|id| !ended.borrow().contains_key(id));
+    tokio::select! {
+        biased;
+        waited = session.wait(wait_for_the_rest) => waited?,
+        never = show_progress(session, first_unfinished), if std::io::stderr().is_terminal() => match never {},
     }
-    let mut code = 0;
-    for &id in &ids {
-        let job = tokio::select! {
-            biased;
-            job = session.wait(async |client| client.wait(id).await) => job?,
-            never = show_progress(session, id), if std::io::stderr().is_terminal() => match never {},
-        };
-        note_failure(&job);
-        code = if ids.len() == 1 { job.shell_code() } else { code.max(u8::from(job.state != JobState::Succeeded)) };
-    }
-    Ok(code)
+    let code = |job: &Job| if ids.len() == 1 { job.shell_code() } else { u8::from(job.state != JobState::Succeeded) };
+    Ok(ended.borrow().values().map(code).max().unwrap_or(0))
 }
 
 /// Draws a bar for an array or a pipeline. It is erased when this is dropped.
-async fn show_progress(session: &Session, id: JobRef) -> Infallible {
+async fn show_progress(session: &Session, current: impl Fn() -> Option<JobRef>) -> Infallible {
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     loop {
         tokio::time::sleep(REDRAW_EVERY).await;
         // It never starts an agent: the wait itself sees to that.
-        match async { session.connected()?.job(id).await.ok() }.await {
+        match async { session.connected()?.job(current()?).await.ok() }.await {
             Some(Job { members: Some(counts), started_at, .. }) => {
                 let done = counts.finished();
                 let total = counts.total();
@@ -79,7 +88,13 @@ async fn show_progress(session: &Session, id: JobRef) -> Infallible {
                     left.map_or(String::new(), |left| format!("about {} left; ", brief(left))) + &progress(&counts),
                 );
             }
-            Some(_) => return std::future::pending().await,
+            Some(plain) => {
+                bar.set_draw_target(ProgressDrawTarget::hidden());
+                while current() == Some(plain.reference()) {
+                    tokio::time::sleep(REDRAW_EVERY).await;
+                }
+                bar.set_draw_target(ProgressDrawTarget::stderr());
+            }
             None => {}
         }
     }

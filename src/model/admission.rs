@@ -21,6 +21,8 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
     at_most("the number of tasks", spec.tasks.len(), limits::PIPELINE_TASKS)?;
     at_most("the number of dependencies", spec.after.len() + spec.after_any.len(), limits::DEPENDENCIES)?;
     at_most("the number of hooks", spec.hooks.len(), limits::HOOKS)?;
+    let choices = spec.tasks.iter().map(|task| task.fallbacks.len()).sum();
+    at_most("the number of fallback resources", choices, limits::FALLBACKS)?;
     at_most("the number of labels", spec.labels.len(), 64)?;
     let labels = spec.labels.iter().flat_map(|(name, value)| [name, value]);
     let names = spec.tasks.iter().filter_map(|task| task.name.as_ref()).chain(&spec.name);

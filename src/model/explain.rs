@@ -8,6 +8,7 @@ use super::ids::{JobId, JobRef};
 use super::job::{Job, JobState};
 use super::ledger::Ledger;
 use super::plan::Row;
+use super::resources::Resources;
 use super::site::Site;
 use super::spec::Layout;
 use super::text::{counted, some_of};
@@ -36,7 +37,7 @@ pub enum Wait {
     Paused,
     EarlierTask,
     ArrayCap(u32),
-    Worker(String),
+    Worker { pool: String, wanted: Resources },
     Cluster(&'static str),
     TooLarge(String),
     Gpus(String),
@@ -69,9 +70,12 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
         }
         _ => {}
     }
-    let site = whole.plan.as_ref().map_or(Site::Here, |plan| plan.site(job.member.unwrap_or(0)));
+    let index = job.member.unwrap_or(0);
+    let site = whole.plan.as_ref().map_or(Site::Here, |plan| plan.site(index));
     if let Site::Pool(pool) = site {
-        Wait::Worker(pool.into())
+        // After an attempt, the job itself shows what its host had.
+        let wanted = whole.plan.as_ref().map_or(wanted, |plan| &plan.task(index).resources);
+        Wait::Worker { pool: pool.into(), wanted: wanted.clone() }
     } else if site == Site::Cluster {
         Wait::Cluster(queue_state.cluster_wait)
     } else if !ledger.capacity().could_hold(wanted) {
@@ -130,7 +134,10 @@ impl fmt::Display for Wait {
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),
-            Self::Worker(pool) => write!(f, "waiting for a worker of the pool {pool}"),
+            Self::Worker { pool, wanted } if *wanted == Resources::default() => {
+                write!(f, "waiting for a worker of the pool {pool}")
+            }
+            Self::Worker { pool, wanted } => write!(f, "waiting for a worker of the pool {pool} that has {wanted}"),
             Self::Cluster(reason) => f.write_str(reason),
             Self::TooLarge(has) => write!(f, "needs more than this agent has ({has}); restart the agent with more"),
             Self::Gpus(wanted) => write!(f, "waiting for {wanted}"),

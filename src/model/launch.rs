@@ -1,7 +1,10 @@
 //! Turns a spec into the exact programs and environments that a worker runs.
 
+use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use super::environment::Environment;
 use super::error::{Error, Result};
@@ -34,6 +37,21 @@ pub struct Placement<'a> {
     pub host: Option<&'a Job>,
     pub snapshot: Option<&'a OsText>,
     pub host_variables: Option<&'a Environment>,
+    pub pool_variables: Option<&'a PoolVariables>,
+}
+
+/// What a pool gives to its jobs. They get it as they start, so that an update reaches those that wait.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PoolVariables {
+    env: Environment,
+    #[serde(skip)]
+    secrets: Environment,
+}
+
+impl PoolVariables {
+    pub(crate) fn of(host: &TaskSpec) -> Self {
+        Self { env: host.env.clone(), secrets: host.secrets.clone() }
+    }
 }
 
 /// Further variables for a task that has this many GPUs.
@@ -50,13 +68,13 @@ pub struct LaunchExtensions {
 pub fn attempt(
     spec: &JobSpec,
     id: AttemptId,
-    Placement { gpus, host, snapshot, host_variables }: Placement<'_>,
+    placement: Placement<'_>,
     log: OsText,
     extensions: &LaunchExtensions,
 ) -> Result<Task> {
     let task = spec.task_of(id.job.member).ok_or(Error::UnknownJob { job: id.job })?;
-    let hosted = host.map(|host| on_host(task, host, host_variables));
-    let task = hosted.as_ref().unwrap_or(task);
+    let Placement { gpus, snapshot, .. } = placement;
+    let task = &*in_pool(task, placement);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
     let setup_env = environment(spec, task, id, gpu_count, extensions);
     let mut visible = vec![(VISIBLE_GPUS, gpus.join(","))];
@@ -110,19 +128,33 @@ pub fn attempt(
     })
 }
 
-/// A pool that has a workdir has prepared it for its jobs, so they run there unless they bring their own.
-fn on_host(task: &TaskSpec, host: &Job, variables: Option<&Environment>) -> TaskSpec {
-    let mut task = task.clone();
-    task.cwd = task.cwd.or_else(|| host.snapshot.as_ref().map(|_| host.cwd.clone()));
-    if let Some(variables) = variables {
-        task.env = task.env.overlaid(variables);
+/// The task with what its pool and its host add, if it has them. Its own variables beat the pool's.
+fn in_pool<'a>(task: &'a TaskSpec, placement: Placement<'_>) -> Cow<'a, TaskSpec> {
+    let mut task = Cow::Borrowed(task);
+    if let Some(pool) = placement.pool_variables {
+        let task = task.to_mut();
+        task.secrets = pool.secrets.without_those_of(&task.env).overlaid(&task.secrets);
+        task.env = pool.env.overlaid(&task.env);
+    }
+    if let Some(host) = placement.host {
+        let task = task.to_mut();
+        task.resources = host.resources.clone();
+        // A pool that has a workdir has prepared it for its jobs, so they run there unless they bring their own.
+        task.cwd = task.cwd.take().or_else(|| host.snapshot.as_ref().map(|_| host.cwd.clone()));
+        task.env = task.env.overlaid(&placement.host_variables.cloned().unwrap_or_default());
     }
     task
 }
 
 /// A task's `event_callback` for one change of state, if it has one.
-pub fn callback(spec: &JobSpec, id: AttemptId, status: &str, extensions: &LaunchExtensions) -> Option<Work> {
-    let task = spec.task_of(id.job.member)?;
+pub fn callback(
+    spec: &JobSpec,
+    id: AttemptId,
+    status: &str,
+    pool_variables: Option<&PoolVariables>,
+    extensions: &LaunchExtensions,
+) -> Option<Work> {
+    let task = &*in_pool(spec.task_of(id.job.member)?, Placement { pool_variables, ..Placement::default() });
     let event = [
         ("JOB_ID", id.job.id.to_string()),
         ("JOB_STATUS", status.into()),

@@ -29,3 +29,5 @@ pub const NODES: usize = 1000;
 pub const HOOKS: usize = 32;
 pub const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
 pub const LEAST_LOG_LIMIT: u64 = 1024;
+/// Over all of a job's tasks.
+pub const FALLBACKS: usize = 10_000;

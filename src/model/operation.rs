@@ -8,6 +8,7 @@ use super::autostop::{AutostopChange, AutostopRule, Hook};
 use super::environment::Environment;
 use super::error::{Error, Result};
 use super::ids::{JobId, JobRef, RequestId};
+use super::launch::PoolVariables;
 use super::plan::{Cancel, Hold};
 use super::spec::JobSpec;
 use super::table::Table;
@@ -69,6 +70,8 @@ named_enum! {
         JobsRelease = "jobs.release",
         /// Finding out whether the admin policy refuses whatever it does not know.
         PolicyProbe = "policy.probe",
+        /// Giving a pool's variables to its jobs.
+        JobsVariables = "jobs.variables",
     }
 }
 
@@ -213,6 +216,15 @@ pub enum Operation {
     #[serde(rename = "policy.probe")]
     #[non_exhaustive]
     Probe {},
+    /// The jobs of a pool get these variables from now on. Its secrets are withheld.
+    #[serde(rename = "jobs.variables")]
+    #[non_exhaustive]
+    Variables {
+        /// The pool.
+        pool: String,
+        /// `None` once it has gone.
+        variables: Option<PoolVariables>,
+    },
 }
 
 impl Operation {
@@ -236,6 +248,7 @@ impl Operation {
             Self::Host { .. } => OperationName::JobsHost,
             Self::Release { .. } => OperationName::JobsRelease,
             Self::Probe { .. } => OperationName::PolicyProbe,
+            Self::Variables { .. } => OperationName::JobsVariables,
         }
     }
 
@@ -270,6 +283,7 @@ impl Operation {
             }
             Self::Retire { job } => table.cancel(job.into(), Cancel::default(), now),
             Self::Host { job, pool, variables, open } => table.set_host(job, pool, variables, open, now),
+            Self::Variables { pool, variables } => table.set_pool_variables(pool, variables),
             Self::Release { job } => table.edit(job, now, |row| row.hold = None),
             other => return Err(other.misdirected()),
         }

@@ -34,6 +34,15 @@ impl Resources {
     pub(crate) fn wanted_gpus(&self) -> Option<&GpuRequest> {
         self.gpus.as_ref().filter(|request| request.count > Amount::ZERO)
     }
+
+    /// Whether a job that asks for these could run on what a host has reserved.
+    pub(crate) fn fit_on_host(&self, has: &Self) -> bool {
+        let gpus = |resources: &Self| resources.wanted_gpus().map(GpuRequest::count).unwrap_or_default();
+        // Every job asks for one CPU unless it says otherwise, and a host need not reserve memory.
+        gpus(self) <= gpus(has)
+            && self.cpus <= has.cpus.max(Amount::ONE)
+            && (self.memory <= has.memory || has.memory == 0)
+    }
 }
 
 impl fmt::Display for Resources {

@@ -110,14 +110,18 @@ impl Ending {
             if !is_first_round && job.is_led_by(child.pid) {
                 programs.retain(|program| !unprepared.contains(&program.id.pid));
             }
-            for program in programs.into_iter().filter(|program| self.told.insert(program.id.pid)) {
+            programs.retain(|program| self.told.insert(program.id.pid));
+            // Without a rank to wait for, it may be a launcher's fork that is about to become another program.
+            if !programs.is_empty() {
+                self.asked.launchers.extend(launchers);
+            }
+            for program in programs {
                 for &signal in ASK {
                     program.signal(signal);
                 }
                 self.asked.programs.push(program);
             }
             self.asked.filters.extend(filters);
-            self.asked.launchers.extend(launchers);
         }
         self.look_at = Some(Instant::now() + if self.asked.launchers.is_empty() { PROGRAM_POLL } else { RANK_POLL });
     }

@@ -1,4 +1,5 @@
-//! Work that a task starts on behalf of others, and that must outlive it.
+//! Work that a task starts on behalf of others, and that must outlive it: an agent that one of its commands
+//! started, or what its controller has marked.
 //!
 //! Nothing can leave a subreaper's tree, so guests stay in their worker's, and are overlooked.
 
@@ -7,18 +8,27 @@ use std::collections::HashSet;
 use super::identity;
 use super::tree::Tree;
 
+/// In a guest's environment, the pids of the workers that are to overlook it. Other workers do not, so that
+/// it means nothing to the guest's own jobs, which may inherit it.
+const HOSTS: &str = "HEADLET_GUEST_OF";
+
+/// The variable that lets a process which this one detaches outlive the tasks that this one is part of.
+pub fn variable_to_outlive_tasks() -> Option<(&'static str, String)> {
+    let workers = identity::ancestors().filter(|stat| stat.comm == "headlet-worker");
+    let pids: Vec<String> = workers.map(|worker| worker.pid.to_string()).collect();
+    (!pids.is_empty()).then(|| (HOSTS, pids.join(",")))
+}
+
 pub struct Guests {
     mark: Option<String>,
     sessions: HashSet<i32>,
+    /// The children whose environment has been read, and makes no guests of them.
+    ordinary: HashSet<i32>,
 }
 
 impl Guests {
     pub fn marked(mark: Option<String>) -> Self {
-        Self { mark, sessions: HashSet::new() }
-    }
-
-    pub fn are_expected(&self) -> bool {
-        self.mark.is_some()
+        Self { mark, sessions: HashSet::new(), ordinary: HashSet::new() }
     }
 
     pub fn any(&self) -> bool {
@@ -27,14 +37,28 @@ impl Guests {
 
     /// The calling worker's tree as it is now, without the guests. `own` is the task's sessions.
     pub fn tree_without_them(&mut self, own: &[i32]) -> Tree {
+        let me = std::process::id() as i32;
         let tree = Tree::now();
-        let Some(mark) = &self.mark else { return tree };
-        let sessions = tree.descendants(std::process::id() as i32).into_iter().filter_map(|process| {
-            let session = identity::session_of(process.pid).filter(|session| !own.contains(session))?;
-            (self.sessions.contains(&session) || identity::is_marked(process.pid, mark)).then_some(session)
-        });
-        // A session that has emptied is forgotten, since its id may be reused.
-        self.sessions = sessions.collect();
+        // An agent detaches, so only what is marked can be further down.
+        let candidates = if self.mark.is_some() { tree.descendants(me) } else { tree.children(me) };
+        // What has gone is forgotten, since its id may be reused.
+        let known = std::mem::take(&mut self.sessions);
+        let ordinary = std::mem::take(&mut self.ordinary);
+        for pid in candidates.into_iter().map(|process| process.pid) {
+            let Some(session) = identity::session_of(pid).filter(|session| !own.contains(session)) else { continue };
+            let is_marked = || self.mark.as_ref().is_some_and(|mark| identity::is_marked(pid, mark));
+            if known.contains(&session) || is_marked() || (!ordinary.contains(&pid) && is_guest_of(pid, me)) {
+                self.sessions.insert(session);
+            } else {
+                self.ordinary.insert(pid);
+            }
+        }
         tree.without_sessions(self.sessions.clone())
     }
+}
+
+fn is_guest_of(pid: i32, worker: i32) -> bool {
+    let environment = identity::environment(pid);
+    let hosts = environment.get(HOSTS).unwrap_or_default().to_string_lossy();
+    hosts.split(',').any(|host| host.parse() == Ok(worker))
 }

@@ -41,6 +41,11 @@ pub fn id_of(stat: &Stat) -> ProcessId {
     ProcessId { pid: stat.pid, start_ticks: stat.starttime }
 }
 
+/// This process, its parent, and so on upwards.
+pub fn ancestors() -> impl Iterator<Item = Stat> {
+    std::iter::successors(stat(std::process::id() as i32), |child| stat(child.ppid))
+}
+
 pub fn session_of(pid: i32) -> Option<i32> {
     nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(nix::unistd::Pid::as_raw)
 }

@@ -11,7 +11,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod contain;
 mod ending;
-mod guests;
+pub mod guests;
 pub mod handlers;
 pub mod identity;
 pub mod inheritance;
@@ -37,6 +37,7 @@ pub mod watch;
 mod worker;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub use program::is_shortage;
 pub use worker::REBIND;
 
 /// Every process of a task carries its worker's name in this variable, unless it drops it.

@@ -41,12 +41,13 @@ pub fn start(step: &Step, with: &Start<'_>) -> Result<i32, End> {
 /// A shortage passes, so it is a reason to try again, where any other error fails the task.
 pub fn cannot(action: &str, error: &io::Error, code: i32) -> End {
     let problem = format!("cannot {}: {error}", shorten(action, 400));
-    match error.raw_os_error() {
-        Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM) => {
-            End::NeverStarted { problem: Some(problem) }
-        }
-        _ => End::CannotStart { code, problem },
-    }
+    if is_shortage(error) { End::NeverStarted { problem: Some(problem) } } else { End::CannotStart { code, problem } }
+}
+
+/// Whether the machine, or this process, is only short of something for now.
+pub fn is_shortage(error: &io::Error) -> bool {
+    use libc::{EAGAIN, EDQUOT, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+    matches!(error.raw_os_error(), Some(ENOSPC | EDQUOT | EMFILE | ENFILE | EAGAIN | ENOMEM | ENOBUFS))
 }
 
 fn spawn(step: &Step, with: &Start<'_>) -> io::Result<i32> {

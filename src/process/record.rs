@@ -25,6 +25,9 @@ pub struct Record {
     /// The first process of the step that is running, which leads its session.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leader: Option<ProcessId>,
+    /// Whether an agent that the task starts is this worker's guest. To the first release's workers it is a leftover.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spares_agents: bool,
 }
 
 impl Record {

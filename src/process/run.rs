@@ -338,15 +338,18 @@ impl RunningTask {
         self.guests.tree_without_them(&self.sessions)
     }
 
+    fn has_only_guests(&mut self) -> bool {
+        let tree = self.tree();
+        self.guests.any() && tree.children(std::process::id() as i32).is_empty()
+    }
+
     /// Says whether the tree is empty, guests aside.
     fn reap(&mut self, context: &mut WorkerContext) -> bool {
         loop {
             let (pid, status, usage) = match sys::reap() {
                 Reaped::Child { pid, status, usage } => (pid, status, usage),
                 Reaped::Running => {
-                    let may_be_guests = self.main.is_none() && self.guests.are_expected();
-                    self.outcome.has_guests =
-                        may_be_guests && self.tree().children(std::process::id() as i32).is_empty();
+                    self.outcome.has_guests = self.main.is_none() && self.has_only_guests();
                     return self.outcome.has_guests;
                 }
                 Reaped::Empty => {

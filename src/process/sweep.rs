@@ -41,20 +41,23 @@ pub fn remove_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) 
     for entry in std::fs::read_dir(home.workers())? {
         let Ok(Record { worker, .. }) = Record::read(&entry?.path()) else { continue };
         if (worker.boot != boot || identity::is_gone(worker.process)) && !is_needed(worker.name) {
+            // Only a killed worker leaves its socket. If its spawner and its agent were killed too, nothing has ended its request.
+            if worker.boot == boot && home.worker_socket(worker.name).exists() {
+                kill_leftovers(&worker, None, Duration::from_secs(1));
+            }
             remove_files(home, &worker);
         }
     }
     Ok(())
 }
 
-/// Whether this process descends from one of the state directory's workers, whatever its environment says.
-pub fn is_beneath_a_worker(home: &Home) -> bool {
-    let ancestors = std::iter::successors(identity::stat(std::process::id() as i32), |stat| identity::stat(stat.ppid));
-    let ancestors: Vec<ProcessId> = ancestors.map(|stat| identity::id_of(&stat)).collect();
+/// Whether this process descends from one of the state directory's workers that would end an agent with its task.
+pub fn is_beneath_an_old_worker(home: &Home) -> bool {
+    let ancestors: Vec<ProcessId> = identity::ancestors().map(|stat| identity::id_of(&stat)).collect();
     let entries = std::fs::read_dir(home.workers()).into_iter().flatten().flatten();
     entries
         .filter_map(|entry| Record::read(&entry.path()).ok())
-        .any(|record| ancestors.contains(&record.worker.process))
+        .any(|record| !record.spares_agents && ancestors.contains(&record.worker.process))
 }
 
 /// The session of the step that a dead worker was running, if its leader still lives to vouch for the id.

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Stat;
@@ -145,7 +146,12 @@ pub fn describe(root: i32, most: usize) -> Vec<ProcessInfo> {
 
 /// Names those of these processes that are still alive, up to a screenful.
 pub fn survivors(pids: impl Iterator<Item = i32>) -> Vec<Survivor> {
-    pids.filter_map(stat).filter(is_live).map(|stat| Survivor { pid: stat.pid, name: stat.comm }).take(64).collect()
+    let name = |pid| match stat(pid) {
+        Some(stat) => is_live(&stat).then_some(stat.comm),
+        // With `hidepid=2`, /proc does not show another user's.
+        None => (kill(Pid::from_raw(pid), None) == Err(Errno::EPERM)).then(|| "hidden".into()),
+    };
+    pids.filter_map(|pid| Some(Survivor { pid, name: name(pid)? })).take(64).collect()
 }
 
 #[cfg(test)]

@@ -71,6 +71,9 @@ pub fn serve(setup: WorkerSetup<'_>, agent: UnixStream) -> i32 {
         Ok(mut worker) => {
             worker.greet(agent);
             worker.work();
+            drop(worker);
+            // Only guests can be left. A worker that has a home has a spawner above it, which would kill them.
+            while home.is_some() && nix::sys::wait::wait() != Err(nix::errno::Errno::ECHILD) {}
         }
         Err(error) => {
             if let Some(home) = home {
@@ -102,7 +105,13 @@ impl<'a> WorkerProcess<'a> {
         let umask = umask(Mode::from_bits_truncate(0o077));
         let files = home.map(|home| -> io::Result<_> {
             let record = RecordFile::create(&home.worker_record(name))?;
-            record.write(&Record { worker: id.clone(), task: None, outcome: None, leader: None })?;
+            record.write(&Record {
+                worker: id.clone(),
+                task: None,
+                outcome: None,
+                leader: None,
+                spares_agents: true,
+            })?;
             Ok(Files { home, record, listener: home::listen(&home.worker_socket(name))? })
         });
         let marker = CString::new(format!("{MARKER}={name}"))?;
@@ -167,10 +176,6 @@ impl<'a> WorkerProcess<'a> {
                 let _ = files.record.sync();
             }
         }
-        self.agent = None;
-        self.files = None;
-        // Only guests can be left. If this process exited now, they would pass to the spawner, which would kill them.
-        while nix::sys::wait::wait() != Err(nix::errno::Errno::ECHILD) {}
     }
 
     fn greet(&mut self, agent: UnixStream) {
@@ -339,7 +344,13 @@ impl<'a> WorkerProcess<'a> {
 
     fn record(&self, task: &Task, outcome: Option<Outcome>, leader: Option<ProcessId>) -> io::Result<()> {
         let Some(files) = self.files.as_ref().filter(|_| task.is_durable()) else { return Ok(()) };
-        files.record.write(&Record { worker: self.id.clone(), task: Some(task.id), outcome, leader })
+        files.record.write(&Record {
+            worker: self.id.clone(),
+            task: Some(task.id),
+            outcome,
+            leader,
+            spares_agents: true,
+        })
     }
 
     /// A failure means that the agent has gone, which the next read shows.

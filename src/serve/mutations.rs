@@ -48,7 +48,9 @@ impl Mutation for Deploy {
         let snapshot = snapshot::copy_files(&mut spec.replica, &mut Vec::new(), core).await?;
         let version = Version { spec: spec.into(), snapshot: snapshot.clone() };
         let deployed = ask(&controller, |reply| ServiceOrder::Deploy { name, version, intent, reply }).await;
-        if let (Err(Error::Invalid { .. } | Error::UnknownService { .. }), Some(root)) = (&deployed, snapshot) {
+        // Only an agent that stopped before it answered may have stored it.
+        let is_refused = deployed.as_ref().is_err_and(|error| !matches!(error, Error::Unavailable { .. }));
+        if let Some(root) = snapshot.filter(|_| is_refused) {
             snapshot::discard(root).await;
         }
         deployed
@@ -127,7 +129,7 @@ impl Mutation for StartReplica {
     }
 }
 
-/// Gives a job what the pool that it names has.
+/// Checks a job against the pool that it names.
 pub struct JoinPool(pub Recipient<ServiceOrder>);
 
 #[async_trait(?Send)]

@@ -19,8 +19,8 @@ pub trait Network {
         rotation: Arc<Rotation>,
     ) -> io::Result<(SocketAddr, Option<Balancer>)>;
     fn port_for_replica(&self, fixed: Option<u16>, promised: &[u16]) -> io::Result<u16>;
-    /// Says why the replica is not ready, if it is not.
-    async fn probe(&self, port: u16, probe: &Probe) -> Result<(), String>;
+    /// Says why the replica is not ready, if it is not. `None` means that this process lacked the means to ask.
+    async fn probe(&self, port: u16, probe: &Probe) -> Option<Result<(), String>>;
 }
 
 pub struct RealNetwork;
@@ -41,7 +41,7 @@ impl Network for RealNetwork {
         ports::for_replica(fixed, promised)
     }
 
-    async fn probe(&self, port: u16, probe: &Probe) -> Result<(), String> {
+    async fn probe(&self, port: u16, probe: &Probe) -> Option<Result<(), String>> {
         balancer::probe(port, probe).await
     }
 }

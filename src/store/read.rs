@@ -56,6 +56,7 @@ impl Database {
             }
             jobs.push(job);
         }
+        StoredJob::drop_met_dependencies(&mut jobs);
         let highest: Option<u64> =
             self.connection.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0)).doing(self.action("read"))?;
         let last_id = JobId(highest.max(self.get(Setting::HIGHEST_PRUNED_ID)?).unwrap_or(0));

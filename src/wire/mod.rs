@@ -1,5 +1,6 @@
 //! What the server and the client share: generated types, conversions, status codes, tokens and TLS.
 
+mod codec;
 mod convert;
 pub mod net;
 mod records;

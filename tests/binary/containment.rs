@@ -157,6 +157,20 @@ fn a_process_that_cannot_be_killed_is_named_keeps_its_gpu_and_blocks_nothing_els
 }
 
 #[test]
+fn a_process_that_proc_hides_is_named_too() {
+    let hide = "mount -t proc -o hidepid=2 proc /proc";
+    let sandbox = require!(Sandbox::new().with("HEADLET_GPUS", "0").with_mounts(hide)).unprivileged();
+    let (id, other) = require!(submit_as_another_user(&sandbox));
+    sandbox.shell(&format!("test -e /proc/{}", other.pid)).exits(1);
+
+    let cancel = sandbox.headlet(&["cancel", &id, "--force"]).exits(1);
+
+    assert_contains(&cancel.stderr, &other.pid.to_string());
+    sandbox.kill(other);
+    assert_eq!(sandbox.wait(&id)["state"], "cancelled");
+}
+
+#[test]
 fn a_cgroup_ends_a_process_that_became_another_users() {
     require!(root());
     let sandbox = require!(Sandbox::new().with("HEADLET_GPUS", "0").with_cgroups()).unprivileged();

@@ -1,4 +1,4 @@
-//! One agent owns a state directory, whatever is deleted from it.
+//! One agent owns a state directory, whatever is deleted from it and whoever starts it.
 
 use std::fs;
 
@@ -31,14 +31,63 @@ fn nothing_is_acknowledged_into_a_database_that_is_gone() {
 }
 
 #[test]
-fn a_job_that_cleared_its_environment_starts_no_agent_beneath_itself() {
+fn an_agent_that_a_job_started_outlives_that_job() {
+    for (sandbox, prefix) in [(Sandbox::new(), ""), (Sandbox::new().unprivileged(), "env -u HEADLET_WORKER")] {
+        let submit = format!("{prefix} headlet submit -- fixture linger second");
+        let id = sandbox.submit(&["-c", &format!("fixture linger first & fixture await go; {submit}")]);
+        let first = sandbox.process("first");
+        sandbox.shut_down();
+        sandbox.release("go");
+        let second = sandbox.process("second");
+        let agent = sandbox.agent();
+
+        assert_ended(&sandbox.wait(&id), "succeeded", 0);
+
+        first.assert_gone();
+        assert!(agent.is_alive() && second.is_alive());
+        sandbox.headlet(&["cancel", "2"]).ok();
+        second.assert_gone();
+    }
+}
+
+#[test]
+fn an_agent_that_was_started_under_contain_outlives_it() {
     let sandbox = Sandbox::new();
-    let submit = "env -u HEADLET_WORKER headlet submit -- true 2>said";
-    let id = sandbox.submit(&["-c", &format!("fixture linger main & fixture await go; {submit}")]);
-    sandbox.process("main");
-    sandbox.shut_down();
+    let script = "fixture linger left & fixture await left.pid; headlet submit -- fixture await go";
+    assert_eq!(sandbox.headlet(&["contain", "--", "bash", "-c", script]).ok(), "1\n");
+    sandbox.process("left").assert_gone();
+    let agent = sandbox.agent();
     sandbox.release("go");
-    eventually("it to wait", || sandbox.exists("said") && sandbox.read("said").contains("waiting for one"));
-    assert_ended(&sandbox.wait(&id), "succeeded", 0);
-    assert_ended(&sandbox.wait("2"), "succeeded", 0);
+    assert_ended(&sandbox.wait("1"), "succeeded", 0);
+    assert_eq!(sandbox.agent(), agent);
+}
+
+#[test]
+fn a_job_can_start_the_agent_of_another_state_directory() {
+    for outer in [Ok(Sandbox::new()), Sandbox::new().with_cgroups()] {
+        let (outer, inner) = (require!(outer), Sandbox::new());
+        let (state, go) = (inner.state(), inner.quoted("go"));
+        let submit = format!("HEADLET_HOME={} headlet submit -- fixture await {go}", state.display());
+        let id = outer.submit(&["-c", &format!("{submit}; fixture linger main")]);
+        let main = outer.process("main");
+        let agent = inner.agent();
+
+        outer.headlet(&["cancel", &id, "--force"]).ok();
+
+        main.assert_gone();
+        inner.release("go");
+        assert_ended(&inner.wait("1"), "succeeded", 0);
+        assert_eq!(inner.agent(), agent);
+        inner.shut_down();
+    }
+}
+
+#[test]
+fn an_agent_that_is_a_jobs_own_program_ends_with_it() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["-c", "HEADLET_HOME=$PWD/other headlet agent & echo $! >agent.pid; wait"]);
+    let agent = sandbox.process("agent");
+    sandbox.await_file("other/agent.sock");
+    sandbox.headlet(&["cancel", &id]).ok();
+    agent.assert_gone();
 }

@@ -123,3 +123,25 @@ fn a_pools_workers_leave_out_its_run() {
     sandbox.headlet(&["run", "--pool", "p", "pool.yaml"]).ok();
     assert!(sandbox.exists("ran"));
 }
+
+#[test]
+fn a_waiting_job_gets_the_pools_newest_variables_and_can_be_run_again() {
+    let sandbox = Sandbox::new();
+    apply(&sandbox, "workers: 1", "envs: {MODEL: old, DROPPED: old}\nsecrets: {TOKEN: old}");
+    sandbox.headlet(&["pause"]).ok();
+    let id = sandbox.submit(&["--pool", "p", "-c", "echo $MODEL $TOKEN ${DROPPED-unset} >> seen"]);
+    let busy = sandbox.submit(&["--pool", "p", "--priority", "9", "--", "fixture", "await", "go"]);
+    sandbox.headlet(&["resume"]).ok();
+    sandbox.await_state(&busy, "running");
+    sandbox.write("pool.yaml", "pool: {workers: 1}\nenvs: {MODEL: new}\nsecrets: {TOKEN: new}");
+    let update = sandbox.start(&["pool", "apply", "pool.yaml", "--name", "p"]);
+    assert_ended(&sandbox.wait(&id), "succeeded", 0);
+    sandbox.release("go");
+    update.finish().ok();
+    sandbox.kill_agent();
+
+    let again = sandbox.headlet(&["rerun", &id]).ok();
+
+    assert_ended(&sandbox.wait(again.trim()), "succeeded", 0);
+    assert_eq!(sandbox.read("seen"), "new new unset\n".repeat(2));
+}

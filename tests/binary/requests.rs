@@ -66,3 +66,20 @@ fn an_unknown_request_is_a_one_line_error() {
         sandbox.headlet(&["requests", command, "0123456789ab"]).refused(&["no request 0123456789ab"]);
     }
 }
+
+#[test]
+fn the_next_agent_ends_a_request_after_everything_of_ours_was_killed() {
+    let sandbox = Sandbox::new();
+    let callback = start_lingering_callback(&sandbox, ":");
+    let is_worker = |process: &Process| process.stat().unwrap().comm == "headlet-worker";
+    let worker = std::iter::successors(Some(callback), |process| Some(process.parent())).find(is_worker).unwrap();
+    let ours = [sandbox.agent(), worker.parent(), worker];
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        for process in ours {
+            sandbox.signal(process, signal);
+        }
+    }
+    ours.into_iter().for_each(Process::await_end);
+    sandbox.ensure_agent();
+    callback.await_end();
+}

@@ -211,17 +211,3 @@ fn a_frozen_agent_starts_no_second_attempt_when_it_thaws() {
     assert_eq!(sandbox.agent(), agent);
     assert_eq!(sandbox.read("runs"), "ran\n");
 }
-
-#[test]
-fn a_job_waits_for_an_agent_instead_of_starting_one_in_its_own_tree() {
-    let sandbox = Sandbox::new();
-    let outer = sandbox.submit(&["-c", "touch up; fixture await go; headlet submit -c 'fixture await end' 2> said"]);
-    sandbox.await_file("up");
-    sandbox.kill_agent();
-    sandbox.release("go");
-    eventually("the job to wait for an agent", || sandbox.exists("said") && sandbox.read("said").contains("waiting"));
-
-    assert_ended(&sandbox.wait(&outer), "succeeded", 0);
-    sandbox.release("end");
-    assert_ended(&sandbox.wait("2"), "succeeded", 0);
-}

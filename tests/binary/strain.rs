@@ -102,3 +102,19 @@ fn controls_in_a_name_are_shown_as_text() {
         assert_contains(&sandbox.headlet(&command).ok(), r"a\u{202e}b\u{9b}c");
     }
 }
+
+#[test]
+fn wait_knows_how_a_job_ended_that_was_pruned_while_it_waited_for_another() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.submit(&["--", "fixture", "await", "slow"]);
+    let quick = sandbox.submit(&["-c", "fixture await quick; exit 3"]);
+    let probe = sandbox.submit(&["--", "false"]);
+    let wait = sandbox.start(&["wait", &slow, &quick, &probe]);
+    // It asks in order, so by then it watches the others.
+    eventually("it to wait", || wait.stderr().contains(&format!("job {probe} ")));
+    sandbox.release("quick");
+    eventually("it to tell of the failure", || wait.stderr().contains(&format!("job {quick} ")));
+    sandbox.headlet(&["prune"]).ok();
+    sandbox.release("slow");
+    assert!(!wait.finish().exits(1).stderr.contains("no job"));
+}

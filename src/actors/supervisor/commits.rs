@@ -147,9 +147,9 @@ impl Supervisor {
             acknowledgement.send(Ok(()));
         }
         for (attempt, status) in outbox.callbacks {
-            let work =
-                spec_of(attempt).ok().and_then(|spec| launch::callback(&spec, attempt, status, &self.peers.extensions));
-            if let Some(work) = work {
+            let Ok(spec) = spec_of(attempt) else { continue };
+            let from_pool = spec.pool.as_deref().and_then(|pool| self.table.pool_variables(pool));
+            if let Some(work) = launch::callback(&spec, attempt, status, from_pool, &self.peers.extensions) {
                 self.peers.callbacks.do_send(RunCallback { job: attempt.job, work });
             }
         }

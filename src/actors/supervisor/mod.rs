@@ -188,7 +188,7 @@ impl Supervisor {
     }
 
     /// Accepts a job once the state of each finished dependency is in `ended`.
-    fn admit(&mut self, submit: SubmitJob, mut ended: HashMap<JobRef, JobState>, ctx: &mut Context<Self>) {
+    fn admit(&mut self, submit: SubmitJob, mut ended: BTreeMap<JobRef, JobState>, ctx: &mut Context<Self>) {
         let dependencies = Dependency::all_of(&submit.spec).map(|dependency| dependency.on);
         let unknown: Vec<JobRef> =
             dependencies.filter(|job| !self.table.is_unfinished(*job) && !ended.contains_key(job)).collect();
@@ -218,7 +218,7 @@ impl Supervisor {
     fn accept(
         &mut self,
         SubmitJob { spec, snapshot, reply }: SubmitJob,
-        ended: &HashMap<JobRef, JobState>,
+        ended: &BTreeMap<JobRef, JobState>,
         ctx: &mut Context<Self>,
     ) {
         if self.gate_is_closed {
@@ -242,7 +242,7 @@ impl Handler<SubmitJob> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, submit: SubmitJob, ctx: &mut Context<Self>) {
-        self.admit(submit, HashMap::new(), ctx);
+        self.admit(submit, BTreeMap::new(), ctx);
     }
 }
 

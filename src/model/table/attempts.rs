@@ -96,7 +96,9 @@ impl Table {
             true => JobState::SettingUp,
             false => JobState::Running,
         };
-        let gpus = host.and_then(|host| self.jobs.get(&host)).map_or(&grant.gpus, |host| &host.whole.job.gpus).clone();
+        let hosts_job = host.and_then(|host| self.jobs.get(&host)).map(|host| &host.whole.job);
+        let gpus = hosts_job.map_or(&grant.gpus, |host| &host.gpus).clone();
+        let lent = hosts_job.map(|host| host.resources.clone());
         self.requeue(id, None);
         self.reserve(job, grant.clone(), plan.is_endless);
         self.sites.occupy(job, &plan, host, false);
@@ -110,6 +112,9 @@ impl Table {
             job.reason = reason;
             job.retry_at = None;
             job.gpus = gpus;
+            if let Some(lent) = lent {
+                job.resources = lent;
+            }
             job.ranks = Vec::new();
             member.run = Some(InFlight { grant, worker: None, cancel: None, host, is_announced: false });
         });

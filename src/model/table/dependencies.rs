@@ -1,15 +1,15 @@
 //! Jobs that wait for other jobs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use super::{Effect, Table};
+use super::{Effect, StoredJob, Table};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::JobState;
 use crate::model::plan::Row;
 use crate::model::time::Now;
 
 impl Table {
-    pub(super) fn watch_dependencies(&mut self, whole: &Row, ended: &HashMap<JobRef, JobState>) {
+    pub(super) fn watch_dependencies(&mut self, whole: &Row, ended: &BTreeMap<JobRef, JobState>) {
         for dependency in whole.blocked_by.iter().filter(|dependency| !ended.contains_key(&dependency.on)) {
             self.dependents.entry(dependency.on).or_default().push(whole.job.id);
         }
@@ -29,19 +29,19 @@ impl Table {
             let members = self.dependents.extract_if(job.id.member(0)..=job.id.member(u32::MAX), |_, _| true);
             told.extend(members.map(|(member, waiting)| (waiting, member, never_ran)));
         }
-        let mut news: BTreeMap<JobId, HashMap<JobRef, JobState>> = BTreeMap::new();
+        let mut news: BTreeMap<JobId, BTreeMap<JobRef, JobState>> = BTreeMap::new();
         for (waiting, job, state) in told {
             for id in waiting {
                 news.entry(id).or_default().insert(job, state);
             }
         }
         for (id, ended) in news {
-            self.settle(id, &ended, now);
+            self.settle(id, &ended, false, now);
         }
     }
 
     /// Takes these jobs off a job's dependencies, and skips it if it needed one that did not succeed.
-    pub(super) fn settle(&mut self, id: JobId, ended: &HashMap<JobRef, JobState>, now: Now) {
+    pub(super) fn settle(&mut self, id: JobId, ended: &BTreeMap<JobRef, JobState>, is_new: bool, now: Now) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
         let mut needed = live.whole.blocked_by.iter().filter(|dependency| dependency.needs_success);
         let failed = needed
@@ -50,7 +50,9 @@ impl Table {
             return self.skip(id, dependency, state, now);
         }
         live.whole.blocked_by.retain(|dependency| !ended.contains_key(&dependency.on));
-        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+        // Storing the list each time it shrinks would write its square. The next agent works out what is left.
+        let store = is_new || live.whole.blocked_by.is_empty();
+        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store });
         self.refresh(id, now);
     }
 
@@ -59,5 +61,20 @@ impl Table {
         live.whole.job.state = JobState::Skipped;
         live.whole.job.reason = Some(format!("it needed job {dependency} to succeed, which ended as {state}"));
         self.refresh(id, now);
+    }
+}
+
+impl StoredJob {
+    /// `unfinished` is every unfinished job, by id. What is not among them was no obstacle: a dependency's
+    /// failure is stored together with the end of the job that needed it.
+    pub fn drop_met_dependencies(unfinished: &mut [Self]) {
+        for position in 0..unfinished.len() {
+            let mut blocked_by = std::mem::take(&mut unfinished[position].0.whole.blocked_by);
+            blocked_by.retain(|dependency| {
+                let found = unfinished.binary_search_by_key(&dependency.on.id, |stored| stored.0.whole.job.id);
+                found.is_ok_and(|found| unfinished[found].0.has_unfinished(dependency.on.member))
+            });
+            unfinished[position].0.whole.blocked_by = blocked_by;
+        }
     }
 }

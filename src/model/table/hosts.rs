@@ -3,15 +3,17 @@
 //! A *host* is a job that holds resources and does nothing with them. A *tenant* is an attempt that
 //! runs on what one host holds, and reserves nothing itself. Hosts take one tenant at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Table;
 use crate::model::environment::Environment;
 use crate::model::ids::{JobId, JobRef};
-use crate::model::job::JobState;
+use crate::model::job::{Job, JobState};
+use crate::model::launch::PoolVariables;
 use crate::model::ledger::Grant;
 use crate::model::plan::Cancel;
 use crate::model::queue::QueuePosition;
+use crate::model::resources::Resources;
 use crate::model::time::Now;
 
 /// How many waiting jobs have their members counted. The rest count as one each.
@@ -19,8 +21,10 @@ const COUNTED_IN_FULL: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Hosts {
-    /// By pool, the jobs that could start if it had a vacant host.
-    waiting: BTreeMap<String, BTreeSet<QueuePosition>>,
+    /// By pool, the jobs that could start if it had a vacant host, in a line for each size.
+    waiting: BTreeMap<String, HashMap<Resources, BTreeSet<QueuePosition>>>,
+    /// By pool, what its newest version gives to its jobs.
+    pool_variables: BTreeMap<String, PoolVariables>,
     /// The hosts that take tenants, each with its pool.
     open: BTreeMap<JobId, String>,
     /// The hosts that are to end once they are vacant.
@@ -32,12 +36,8 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn join_line(&mut self, pool: &str, position: QueuePosition) {
-        self.waiting.entry(pool.into()).or_default().insert(position);
-    }
-
-    pub fn first_waiting(&self, pool: &str) -> Option<JobId> {
-        Some(self.waiting.get(pool)?.first()?.job)
+    pub fn join_line(&mut self, pool: &str, wanted: &Resources, position: QueuePosition) {
+        self.waiting.entry(pool.into()).or_default().entry(wanted.clone()).or_default().insert(position);
     }
 
     /// The job is over. Until then it stays a host, even if an attempt of it fails to start.
@@ -47,8 +47,12 @@ impl Hosts {
         self.variables.remove(&host);
     }
 
-    pub fn leave_line(&mut self, pool: &str, position: QueuePosition) {
-        if self.waiting.get_mut(pool).is_some_and(|line| line.remove(&position) && line.is_empty()) {
+    pub fn leave_line(&mut self, pool: &str, wanted: &Resources, position: QueuePosition) {
+        let Some(lines) = self.waiting.get_mut(pool) else { return };
+        if lines.get_mut(wanted).is_some_and(|line| line.remove(&position) && line.is_empty()) {
+            lines.remove(wanted);
+        }
+        if lines.is_empty() {
             self.waiting.remove(pool);
         }
     }
@@ -75,6 +79,18 @@ impl Table {
         }
     }
 
+    /// Like a host, they are not stored. `None` is for a pool that has gone.
+    pub fn set_pool_variables(&mut self, pool: String, variables: Option<PoolVariables>) {
+        match variables {
+            Some(variables) => self.sites.hosts.pool_variables.insert(pool, variables),
+            None => self.sites.hosts.pool_variables.remove(&pool),
+        };
+    }
+
+    pub fn pool_variables(&self, pool: &str) -> Option<&PoolVariables> {
+        self.sites.hosts.pool_variables.get(pool)
+    }
+
     /// The pool's unfinished jobs.
     pub fn jobs_of_pool(&self, pool: &str) -> Vec<JobRef> {
         self.jobs.iter().filter(|(_, live)| live.whole.job.pool() == Some(pool)).map(|(&id, _)| id.into()).collect()
@@ -88,17 +104,23 @@ impl Table {
         let length = |line: &BTreeSet<QueuePosition>| {
             line.len() as u64 + line.iter().take(COUNTED_IN_FULL).filter_map(members).sum::<u64>()
         };
-        self.sites.hosts.waiting.iter().map(|(pool, line)| (pool.clone(), length(line))).collect()
+        self.sites.hosts.waiting.iter().map(|(pool, lines)| (pool.clone(), lines.values().map(length).sum())).collect()
     }
 
-    /// A job that waits for a pool, and a vacant host for it.
+    /// A job that waits for a pool, and a vacant host that is large enough for it.
     pub(super) fn next_tenant(&self) -> Option<(JobId, JobId)> {
-        let is_running =
-            |host: &JobId| self.jobs.get(host).is_some_and(|live| live.whole.job.state == JobState::Running);
-        self.sites.hosts.open.iter().find_map(|(host, pool)| {
-            let first = self.sites.hosts.first_waiting(pool)?;
-            (!self.sites.hosts.tenants.contains_key(host) && is_running(host)).then_some((first, *host))
+        let hosts = &self.sites.hosts;
+        hosts.open.iter().find_map(|(id, pool)| {
+            let lines = hosts.waiting.get(pool).filter(|_| !hosts.tenants.contains_key(id))?;
+            let host = Some(&self.jobs.get(id)?.whole.job).filter(|host| host.state == JobState::Running)?;
+            let fitting = lines.iter().filter(|(wanted, _)| self.has_room(host, wanted));
+            Some((fitting.filter_map(|(_, line)| line.first()).min()?.job, *id))
         })
+    }
+
+    fn has_room(&self, host: &Job, wanted: &Resources) -> bool {
+        let mut held = self.ledger.capacity().gpus.iter().filter(|gpu| host.gpus.contains(&gpu.id));
+        wanted.fit_on_host(&host.resources) && wanted.wanted_gpus().is_none_or(|kind| held.all(|gpu| kind.accepts(gpu)))
     }
 
     /// An attempt has ended. If it was a host with a tenant, what it held is still in use, and

@@ -117,6 +117,11 @@ impl LiveJob {
         self.members.contains_key(&index) || self.is_untouched(index)
     }
 
+    /// Whether that member is unfinished. `None` is the job itself.
+    pub fn has_unfinished(&self, member: Option<u32>) -> bool {
+        member.is_none_or(|index| !self.is_single() && self.is_unfinished(index))
+    }
+
     /// The member, which gets a record of its own if it had none. `None` once it is final.
     pub fn touch(&mut self, index: u32) -> Option<&mut Member> {
         if self.is_untouched(index) {

@@ -100,7 +100,7 @@ impl Table {
 
     pub fn recover(&mut self, StoredJob(live): StoredJob, now: Now) {
         let id = live.whole.job.id;
-        self.watch_dependencies(&live.whole, &HashMap::new());
+        self.watch_dependencies(&live.whole, &BTreeMap::new());
         self.endless_jobs += usize::from(live.plan.is_endless);
         let unfinished: Vec<u32> = live.members.keys().copied().collect();
         self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: false });
@@ -113,13 +113,13 @@ impl Table {
     }
 
     /// Takes in a new job. `ended` gives the state of each dependency that is over already.
-    pub fn submit(&mut self, whole: Row, ended: &HashMap<JobRef, JobState>, now: Now) {
+    pub fn submit(&mut self, whole: Row, ended: &BTreeMap<JobRef, JobState>, now: Now) {
         let Some(plan) = whole.plan.clone() else { return };
         let id = whole.job.id;
         self.watch_dependencies(&whole, ended);
         self.endless_jobs += usize::from(plan.is_endless);
         self.jobs.insert(id, Box::new(LiveJob::new(whole, plan)));
-        self.settle(id, ended, now);
+        self.settle(id, ended, true, now);
     }
 
     /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
@@ -213,9 +213,7 @@ impl Table {
 
     /// Whether this job or member exists and is not final.
     pub fn is_unfinished(&self, target: JobRef) -> bool {
-        self.jobs
-            .get(&target.id)
-            .is_some_and(|live| target.member.is_none_or(|index| !live.is_single() && live.is_unfinished(index)))
+        self.jobs.get(&target.id).is_some_and(|live| live.has_unfinished(target.member))
     }
 
     pub fn unfinished(&self) -> impl ExactSizeIterator<Item = JobId> {
@@ -252,6 +250,7 @@ impl Table {
             snapshot: member.and_then(|member| member.job.snapshot.as_ref()),
             host: host.and_then(|host| self.jobs.get(&host)).map(|host| &host.whole.job),
             host_variables: host.and_then(|host| self.sites.hosts.variables.get(&host)),
+            pool_variables: self.jobs.get(&job.id).and_then(|live| self.pool_variables(live.plan.pool.as_deref()?)),
         }
     }
 

@@ -41,7 +41,7 @@ impl Sites {
     pub fn join_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
             Site::Here => self.queue.insert(position, &plan.task(index).shape()),
-            Site::Pool(pool) => self.hosts.join_line(pool, position),
+            Site::Pool(pool) => self.hosts.join_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.insert(position),
         }
     }
@@ -49,7 +49,7 @@ impl Sites {
     pub fn leave_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
             Site::Here => self.queue.remove(position, &plan.task(index).shape()),
-            Site::Pool(pool) => self.hosts.leave_line(pool, position),
+            Site::Pool(pool) => self.hosts.leave_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.remove(&position),
         }
     }

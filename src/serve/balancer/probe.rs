@@ -10,6 +10,7 @@ use hyper::body::Body;
 use super::body::Relayed;
 use super::{redirect, rotation};
 use crate::model::time::brief;
+use crate::process::is_shortage;
 use crate::serve::model::Probe;
 
 /// As many as SkyPilot's probe follows.
@@ -25,13 +26,30 @@ struct Question<'a> {
     cookies: BTreeMap<String, String>,
 }
 
-/// Says why it is not ready, if it is not. Each connection is new, as a request's may be.
-pub async fn probe(port: u16, probe: &Probe) -> Result<(), String> {
-    let answer = tokio::time::timeout(probe.timeout, follow(port, probe)).await;
-    answer.unwrap_or_else(|_| Err(format!("the probe had no answer within {}", brief(probe.timeout))))
+enum Failure {
+    /// What is wrong with the replica.
+    Replica(String),
+    /// The agent could not open a connection.
+    Shortage,
 }
 
-async fn follow(port: u16, probe: &Probe) -> Result<(), String> {
+impl From<String> for Failure {
+    fn from(problem: String) -> Self {
+        Self::Replica(problem)
+    }
+}
+
+/// Says why it is not ready, if it is not and could be asked. Each connection is new, as a request's may be.
+pub async fn probe(port: u16, probe: &Probe) -> Option<Result<(), String>> {
+    match tokio::time::timeout(probe.timeout, follow(port, probe)).await {
+        Ok(Ok(())) => Some(Ok(())),
+        Ok(Err(Failure::Replica(problem))) => Some(Err(problem)),
+        Ok(Err(Failure::Shortage)) => None,
+        Err(_) => Some(Err(format!("the probe had no answer within {}", brief(probe.timeout)))),
+    }
+}
+
+async fn follow(port: u16, probe: &Probe) -> Result<(), Failure> {
     let mut question = Question::first(port, probe);
     for redirects in 0..=MOST_REDIRECTS {
         let Parts { status, headers, .. } = ask(port, question.request()?).await?;
@@ -39,8 +57,8 @@ async fn follow(port: u16, probe: &Probe) -> Result<(), String> {
         let Some(location) = headers.get(header::LOCATION).filter(|_| is_redirect) else {
             return match redirects {
                 _ if status.is_success() => Ok(()),
-                0 => Err(format!("the probe was answered with {status}")),
-                _ => Err(format!("the probe was redirected, and then answered with {status}")),
+                0 => Err(format!("the probe was answered with {status}").into()),
+                _ => Err(format!("the probe was redirected, and then answered with {status}").into()),
             };
         };
         // What another server answers says nothing of this replica, and the probe's headers may hold secrets.
@@ -55,11 +73,15 @@ async fn follow(port: u16, probe: &Probe) -> Result<(), String> {
         }
         question.keep_cookies(&headers);
     }
-    Err(format!("the probe was redirected more than {MOST_REDIRECTS} times; probe a path that the replica answers"))
+    Err(format!("the probe was redirected more than {MOST_REDIRECTS} times; probe a path that the replica answers")
+        .into())
 }
 
-async fn ask(port: u16, request: Request<Relayed>) -> Result<Parts, String> {
-    let unreachable = |error| format!("cannot connect to its HEADLET_PORT, {port}: {error}");
+async fn ask(port: u16, request: Request<Relayed>) -> Result<Parts, Failure> {
+    let unreachable = |error| match is_shortage(&error) {
+        true => Failure::Shortage,
+        false => format!("cannot connect to its HEADLET_PORT, {port}: {error}").into(),
+    };
     let mut connection = rotation::connect(port).await.map_err(unreachable)?;
     let answer = connection.send_request(request).await.map_err(|error| format!("the probe failed: {error}"))?;
     let (head, mut body) = answer.into_parts();

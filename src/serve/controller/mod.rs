@@ -30,6 +30,8 @@ use crate::actors::supervisor::{Acknowledgement, Commit};
 use crate::actors::watched;
 use crate::autostop::AutostopOrder;
 use crate::model::error::Doing;
+use crate::model::launch::PoolVariables;
+use crate::model::operation::Operation;
 use crate::process::clock::Clock;
 use crate::store::{RecordKey, encode};
 
@@ -56,6 +58,8 @@ struct Managed {
     service: Service,
     /// The record as it was last sent to be stored.
     saved: Option<Vec<u8>>,
+    /// The version of a pool whose variables the table has.
+    shared_version: Option<u32>,
     is_listening: bool,
     balancer: Option<Balancer>,
     /// Why it is not listening, if it should be.
@@ -88,6 +92,9 @@ impl ServiceController {
             let listening =
                 managed.listen(address, &[], &*self.peers.network).doing(format_args!("listen on {address}"));
             managed.problem = listening.err().map(|error| error.to_string());
+        }
+        if let Some(operation) = managed.news_of_variables() {
+            drop(self.peers.facade.perform(operation));
         }
         managed.changed.send_replace(());
         managed.set_wake_up(now.uptime, ctx);
@@ -144,6 +151,7 @@ impl Managed {
         Self {
             service,
             saved: None,
+            shared_version: None,
             is_listening: false,
             balancer: None,
             problem: None,
@@ -156,6 +164,17 @@ impl Managed {
 
     fn demand(&self, jobs: &KnownJobs) -> u64 {
         if self.service.is_pool() { jobs.waiting_for(&self.service.name) } else { self.rotation.requests() }
+    }
+
+    /// What the table must hear before any of a pool's workers is opened, and whenever its version changes.
+    fn news_of_variables(&mut self) -> Option<Operation> {
+        let service = &self.service;
+        let version = Some(service.version).filter(|_| service.is_pool() && !service.is_gone());
+        if std::mem::replace(&mut self.shared_version, version) == version {
+            return None;
+        }
+        let variables = version.and(service.spec().replica.tasks.first()).map(PoolVariables::of);
+        Some(Operation::Variables { pool: service.name.clone(), variables })
     }
 
     fn listen(&mut self, address: SocketAddr, promised: &[u16], network: &dyn Network) -> std::io::Result<()> {

@@ -1,12 +1,15 @@
 //! What users ask of the service controller.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
-use actix::{Context, Handler};
+use actix::{ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use futures::future::OptionFuture;
+use tokio::sync::{oneshot, watch};
 
 use super::{Intent, Managed, ServiceController, ServiceOrder};
-use crate::actors::Reply;
 use crate::actors::supervisor::Acknowledgement;
+use crate::actors::{Reply, watched};
 use crate::model::error::{Doing, Error, Result};
 use crate::serve::model::{MOST_SERVICES, Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
 use crate::snapshot::ListSnapshots;
@@ -19,10 +22,7 @@ impl Handler<ServiceOrder> for ServiceController {
             ServiceOrder::Check { name, spec, intent, reply } => {
                 _ = reply.send(self.check(&name, &spec, intent).map(drop))
             }
-            ServiceOrder::Deploy { name, version, intent, reply } => {
-                let deployed = self.deploy(&name, version, intent, ctx);
-                self.acknowledge(&name, deployed, reply, ctx);
-            }
+            ServiceOrder::Deploy { name, version, intent, reply } => self.deploy(name, version, intent, reply, ctx),
             ServiceOrder::ReserveVersion { name, reply } => {
                 let reserved = self.named(&name).map(|Managed { service, .. }| {
                     service.highest_version += 1;
@@ -141,7 +141,39 @@ impl ServiceController {
         }
     }
 
+    /// Answers once the change is stored, or else once it is undone.
     fn deploy(
+        &mut self,
+        name: String,
+        version: Version,
+        intent: Intent,
+        reply: Reply<ServiceStatus>,
+        ctx: &mut Context<Self>,
+    ) {
+        let before = self.services.get(&name).map(|managed| managed.service.clone());
+        let spec = Arc::clone(&version.spec);
+        let deployed = self.begin_version(&name, version, intent, ctx);
+        let (stored, answer) = oneshot::channel();
+        self.acknowledge(&name, deployed, stored, ctx);
+        ctx.spawn(answer.into_actor(self).map(move |answer, controller, ctx| {
+            let Ok(answer) = answer else { return };
+            let is_this_version = |managed: &&mut Managed| Arc::ptr_eq(&managed.service.wanted.spec, &spec);
+            let unstored = controller.services.get_mut(&name).filter(is_this_version).filter(|_| answer.is_err());
+            let Some(Managed { service, changed, .. }) = unstored else { return drop(reply.send(answer)) };
+            let mut until_gone = before.is_none().then(|| changed.subscribe());
+            match before {
+                Some(before) => service.undo_update(before),
+                None => service.is_closing = true,
+            }
+            controller.advance(&name, ctx);
+            watched::spawn("undo a deployment", async move {
+                while let Some(Ok(())) = OptionFuture::from(until_gone.as_mut().map(watch::Receiver::changed)).await {}
+                let _ = reply.send(answer);
+            });
+        }));
+    }
+
+    fn begin_version(
         &mut self,
         name: &str,
         version: Version,

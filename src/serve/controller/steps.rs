@@ -6,15 +6,17 @@ use actix::{AsyncContext, Context, Handler, Message, Recipient};
 use tokio::sync::oneshot;
 
 use super::{RETRY_AFTER, ServiceController};
+use crate::actors::store::Store;
 use crate::actors::supervisor::Acknowledgement;
 use crate::actors::watched;
 use crate::model::environment::Environment;
-use crate::model::error::Error;
+use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::operation::Operation;
+use crate::process::is_shortage;
 use crate::serve::model::{Replica, ReplicaEvent, ServiceStep};
 use crate::serve::mutations::StartReplica;
-use crate::store::crash;
+use crate::store::{Database, crash};
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -68,7 +70,8 @@ impl ServiceController {
                 let network = Rc::clone(&self.peers.network);
                 let reporter = reporter(id);
                 watched::spawn("probe", async move {
-                    reporter.tell(ReplicaEvent::Probed(network.probe(port, &probe).await))
+                    reporter
+                        .tell(network.probe(port, &probe).await.map_or(ReplicaEvent::ProbePutOff, ReplicaEvent::Probed))
                 });
             }
             ServiceStep::Drain(id, limit) => {
@@ -99,43 +102,51 @@ impl ServiceController {
         if let Some(job) = replica.job {
             return self.look_up(job, reporter);
         }
-        if replica.probe.is_some() && replica.port.is_none() {
+        if replica.probe.is_some() && replica.port.is_none() && replica.state.is_active() {
             // A stranger on the port would answer the probes, and get the requests.
             match self.peers.network.port_for_replica(fixed, &promised) {
                 Ok(port) => replica.port = Some(port),
                 Err(error) => {
                     let port = fixed.map_or("a port".into(), |port| format!("port {port}"));
-                    return reporter.tell(ReplicaEvent::CannotRun(format!("cannot have {port}: {error}")));
+                    let event = if is_shortage(&error) { ReplicaEvent::LaunchPutOff } else { ReplicaEvent::CannotRun };
+                    return reporter.tell(event(format!("cannot have {port}: {error}")));
                 }
             }
         }
         let replica = replica.clone();
         let key = service.key_of(&replica);
         let snapshot = service.wanted.snapshot.clone();
-        let start = service.job_for(&replica).map(|spec| StartReplica {
-            name: name.into(),
-            replica: replica.id,
-            spec,
-            snapshot,
-        });
+        let Some(spec) = service.job_for(&replica) else { return self.find_earlier_job(key, reporter) };
+        let start = StartReplica { name: name.into(), replica: replica.id, spec, snapshot };
         // The replica is stored before its job exists, so no crash leaves a job that no service knows.
         let (reply, saved) = oneshot::channel();
         self.save(name, Some(Acknowledgement::new(reply, ())));
         let facade = self.peers.facade.clone();
-        let store = self.peers.store.clone();
         let submit = async move {
             saved.await.map_err(|_| Error::stopped())??;
             crash::point("after-record");
-            if let Some(start) = start {
-                return facade.perform(start).await;
-            }
-            let earlier = store.read(move |database| database.job_with_key(&key)).await?;
-            earlier.ok_or(Error::invalid("it is not wanted any more"))
+            facade.perform(start).await
         };
         watched::spawn("start a replica", async move {
-            reporter.tell(
-                submit.await.map_or_else(|error| ReplicaEvent::CannotRun(error.to_string()), ReplicaEvent::Submitted),
-            );
+            reporter.tell(match submit.await {
+                Ok(job) => ReplicaEvent::Submitted(job),
+                Err(error @ (Error::Invalid { .. } | Error::NeverFits { .. })) => {
+                    ReplicaEvent::CannotRun(error.to_string())
+                }
+                Err(error) => ReplicaEvent::LaunchPutOff(error.to_string()),
+            });
+        });
+    }
+
+    /// A replica that is not wanted any more gets no job, but the last agent may have given it one.
+    fn find_earlier_job(&self, key: String, reporter: Reporter) {
+        let store = self.peers.store.clone();
+        watched::spawn("find a replica's job", async move {
+            let found = read_until_answered(&store, move |database| database.job_with_key(&key)).await;
+            reporter.tell(match found {
+                Some(job) => ReplicaEvent::Submitted(job),
+                None => ReplicaEvent::CannotRun("it is not wanted any more".into()),
+            });
         });
     }
 
@@ -146,15 +157,23 @@ impl ServiceController {
         }
         let store = self.peers.store.clone();
         watched::spawn("look up a replica's job", async move {
-            loop {
-                match store.read(move |database| database.job(job.into())).await {
-                    Ok(job) => return reporter.tell(ReplicaEvent::Job(job.into())),
-                    Err(pruned @ Error::UnknownJob { .. }) => {
-                        return reporter.tell(ReplicaEvent::CannotRun(pruned.to_string()));
-                    }
-                    Err(_) => tokio::time::sleep(RETRY_AFTER).await,
-                }
-            }
+            let read = move |database: &Database| match database.job(job.into()) {
+                Err(pruned @ Error::UnknownJob { .. }) => Ok(ReplicaEvent::CannotRun(pruned.to_string())),
+                found => found.map(|job| ReplicaEvent::Job(job.into())),
+            };
+            reporter.tell(read_until_answered(&store, read).await);
         });
+    }
+}
+
+async fn read_until_answered<T: Send + 'static>(
+    store: &Store,
+    read: impl Fn(&Database) -> Result<T> + Clone + Send + 'static,
+) -> T {
+    loop {
+        match store.read(read.clone()).await {
+            Ok(answer) => return answer,
+            Err(_) => tokio::time::sleep(RETRY_AFTER).await,
+        }
     }
 }

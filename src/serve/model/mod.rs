@@ -161,6 +161,18 @@ impl Service {
         self.autoscaler = Autoscaler::default();
     }
 
+    /// Goes back to what it wanted before an update that could not be stored.
+    pub fn undo_update(&mut self, before: Self) {
+        *self = Self {
+            replicas: std::mem::take(&mut self.replicas),
+            failed: std::mem::take(&mut self.failed),
+            launched: self.launched,
+            highest_version: self.highest_version,
+            is_closing: self.is_closing,
+            ..before
+        };
+    }
+
     /// Says whether there is such a replica. One that has failed is forgotten.
     pub fn end_replica(&mut self, id: u32) -> bool {
         let kept = self.failed.len();

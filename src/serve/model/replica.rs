@@ -19,6 +19,8 @@ const DEFAULT_LOG_LIMIT: u64 = 100 * MIB;
 
 /// A replica that is not ready is asked sooner the shorter it has been so, between these.
 const EAGER_PROBES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+/// The pause before a step that was put off is taken again.
+const PUT_OFF_FOR: Duration = Duration::from_secs(1);
 
 named_enum! {
     /// Where a replica stands.
@@ -65,6 +67,9 @@ pub enum ReplicaEvent {
     Job(Box<Job>),
     /// It has no job, and will get none.
     CannotRun(String),
+    /// Its launch or its probe met a lack of the agent's own, which says nothing against it.
+    LaunchPutOff(String),
+    ProbePutOff,
     Probed(Result<(), String>),
     Drained,
 }
@@ -87,6 +92,9 @@ pub struct Replica {
     pub(super) is_counted: bool,
     #[serde(skip)]
     pub(super) last_probe: Option<String>,
+    /// Why it has no job yet.
+    #[serde(skip)]
+    pub(super) put_off: Option<String>,
     #[serde(skip)]
     clocks: Clocks,
 }
@@ -95,6 +103,7 @@ pub struct Replica {
 #[derive(Debug, Clone, Default, PartialEq)]
 struct Clocks {
     is_followed: bool,
+    launch_at: Duration,
     /// The last step that a state called for. A drain is asked for again when its limit changes.
     attended: Option<ServiceStep>,
     /// When it began to start, or to fail its probes.
@@ -139,6 +148,16 @@ impl Replica {
             ReplicaEvent::Submitted(job) => self.job = Some(job),
             ReplicaEvent::Job(job) => self.follow(&job, now),
             ReplicaEvent::CannotRun(why) => self.end(why),
+            ReplicaEvent::LaunchPutOff(why) => {
+                self.put_off = Some(why);
+                self.clocks.is_followed = false;
+                self.clocks.launch_at = now.uptime + PUT_OFF_FOR;
+            }
+            ReplicaEvent::ProbePutOff => {
+                self.clocks.unready_since = None;
+                self.clocks.is_probing = false;
+                self.clocks.probe_at = now.uptime + PUT_OFF_FOR;
+            }
             ReplicaEvent::Probed(answer) => self.hear(answer, now),
             ReplicaEvent::Drained if self.state == ReplicaState::Draining => self.state = ReplicaState::Stopping,
             ReplicaEvent::Drained => {}
@@ -147,6 +166,9 @@ impl Replica {
 
     fn follow(&mut self, job: &Job, now: Now) {
         self.job = Some(job.id);
+        self.put_off = None;
+        // The machine or its worker was stopped, which says nothing against its version.
+        self.is_counted |= job.state == JobState::Lost && self.failure.is_none();
         match job.state {
             JobState::Pending => {}
             JobState::SettingUp => self.state = self.state.max(ReplicaState::SettingUp),
@@ -206,13 +228,15 @@ impl Replica {
 
     pub(super) fn due(&self) -> Option<Duration> {
         let probe = self.probed_by().filter(|_| !self.clocks.is_probing).map(|_| self.clocks.probe_at);
-        probe.into_iter().chain(self.deadline()).min()
+        let launch = Some(self.clocks.launch_at).filter(|_| !self.clocks.is_followed);
+        probe.into_iter().chain(self.deadline()).chain(launch).min()
     }
 
     /// Each step is taken once by each agent, so all of them must be safe to repeat.
     pub(super) fn next_steps(&mut self, drain: Duration, now: Now) -> Vec<ServiceStep> {
         let mut steps = Vec::new();
-        if !std::mem::replace(&mut self.clocks.is_followed, true) {
+        let is_due = self.clocks.launch_at <= now.uptime || !self.state.is_active();
+        if is_due && !std::mem::replace(&mut self.clocks.is_followed, true) {
             steps.push(ServiceStep::Launch(self.id));
         }
         if self.probed_by().is_some() && !self.clocks.is_probing && self.clocks.probe_at <= now.uptime {

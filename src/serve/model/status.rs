@@ -108,6 +108,7 @@ impl Service {
             let (job, tenant) = replica.job.and_then(&live).unzip();
             let waits_for =
                 job.as_ref().filter(|_| replica.state == ReplicaState::Pending).and_then(|job| job.reason.clone());
+            let waits_for = waits_for.or_else(|| replica.put_off.clone());
             ReplicaStatus {
                 id: replica.id,
                 version: replica.version,

@@ -52,17 +52,25 @@ struct History {
     is_shown: bool,
     /// A second change would let jobs in again, even once the stop command runs.
     autostop_changes: u32,
+    faults: usize,
 }
 
-/// Returns all that happened, or panics at a broken promise.
-pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Vec<String> {
+pub struct Played {
+    /// All that happened.
+    pub trace: Vec<String>,
+    /// The queries that failed, and the workers and agents that were killed.
+    pub faults: usize,
+}
+
+/// Panics at a broken promise.
+pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Played {
     // The agent names workers and requests from this.
     fastrand::seed(seed);
     let world = World::new(CPUS);
     world.machine().sabotage = sabotage;
     let (calls, jobs, trace) = Default::default();
     let mut history =
-        History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown, autostop_changes: 0 };
+        History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown, autostop_changes: 0, faults: 0 };
     for _ in 0..STEPS {
         let step = history.step();
         // Otherwise the next step races with this one.
@@ -73,7 +81,7 @@ pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Vec<String
         history.check();
     }
     history.end();
-    history.trace
+    Played { trace: history.trace, faults: history.faults }
 }
 
 impl History {
@@ -106,7 +114,11 @@ impl History {
                 "everything is delivered".into()
             }
             37..52 => format!("a query is served: {}", self.world.serve_query()),
-            52..57 => format!("a query fails: {}", self.world.fail_query()),
+            52..57 => {
+                let has_failed = self.world.fail_query();
+                self.faults += usize::from(has_failed);
+                format!("a query fails: {has_failed}")
+            }
             57..63 => format!("orders and news are delivered: {}", self.world.deliver()),
             63..68 => format!("{worker} takes an order: {}", self.world.machine().take_order(worker)),
             68..72 => format!("{worker} is heard: {}", self.world.machine().send_news(worker)),
@@ -117,6 +129,7 @@ impl History {
             }
             84..89 => {
                 let has_spawner = self.random.bool();
+                self.faults += usize::from(self.world.machine().workers.get(&worker).is_some_and(|it| it.is_alive));
                 self.world.machine().kill_worker(worker, has_spawner);
                 format!("{worker} is killed; its spawner lives: {has_spawner}")
             }
@@ -129,7 +142,9 @@ impl History {
                 let mut machine = self.world.machine();
                 machine.cannot_fork = self.random.bool();
                 machine.probes_fail = self.random.bool();
-                format!("forks fail: {}; probes fail: {}", machine.cannot_fork, machine.probes_fail)
+                machine.has_no_descriptors = self.random.bool();
+                let failing = [machine.cannot_fork, machine.probes_fail, machine.has_no_descriptors];
+                format!("forks, probes and sockets fail: {failing:?}")
             }
             _ => self.restart(busy),
         }
@@ -147,7 +162,10 @@ impl History {
                 spec.layout = if shape == 1 { Layout::Serial } else { Layout::Parallel };
             }
             3 => spec = spec.gpus(self.random.u32(1..=2)),
-            4 => spec.after.extend(self.some_job().map(JobRef::from)),
+            4 => {
+                spec.after.extend(self.some_job().map(JobRef::from));
+                spec.after_any.extend(self.some_job().map(JobRef::from));
+            }
             5 => spec.tasks[0].cleanup = Some("tidy".into()),
             6 => spec.tasks[0].event_callback = Some("tell".into()),
             7..10 => spec = spec.cpus(1u32).pool("pool"),
@@ -198,6 +216,7 @@ impl History {
             self.world.deliver();
         }
         self.world.kill_agent();
+        self.faults += 1;
         self.check_nothing_is_lost();
         self.check();
         if exits {
@@ -278,6 +297,7 @@ impl History {
     fn end(&mut self) {
         self.world.machine().cannot_fork = false;
         self.world.machine().probes_fail = false;
+        self.world.machine().has_no_descriptors = false;
         self.world.wait(Duration::from_secs(1));
         self.autostop_changes += 1;
         self.world.ask(async |agent| agent.set_autostop(AutostopChange::Off, None).await).unwrap();

@@ -70,6 +70,7 @@ pub struct Machine {
     pub deaths: Option<Recipient<WorkerDied>>,
     pub cannot_fork: bool,
     pub probes_fail: bool,
+    pub has_no_descriptors: bool,
     pub rotations: Vec<Arc<Rotation>>,
     pub started: BTreeSet<AttemptId>,
     pub succeeded: BTreeSet<JobRef>,
@@ -222,7 +223,7 @@ impl Workers for SharedMachine {
         machine.last_pid += 1;
         let process = ProcessId { pid: machine.last_pid, start_ticks: 0 };
         let worker = WorkerId { name, boot: machine.boot.to_string(), process, cgroup: None };
-        let record = Record { worker, task: None, outcome: None, leader: None };
+        let record = Record { worker, task: None, outcome: None, leader: None, spares_agents: true };
         let fake = FakeWorker { record, is_alive: true, tree: None, link: None };
         Ok(machine.workers.entry(process.pid).or_insert(fake).connect())
     }
@@ -266,12 +267,16 @@ impl Network for SharedMachine {
     }
 
     fn port_for_replica(&self, _: Option<u16>, promised: &[u16]) -> io::Result<u16> {
+        if self.0.borrow().has_no_descriptors {
+            return Err(nix::errno::Errno::EMFILE.into());
+        }
         Ok(promised.iter().max().map_or(1, |highest| highest + 1))
     }
 
-    async fn probe(&self, port: u16, _: &Probe) -> Result<(), String> {
+    async fn probe(&self, port: u16, _: &Probe) -> Option<Result<(), String>> {
         let machine = self.0.borrow();
         let listens = machine.trees().any(|(_, tree)| tree.variable("HEADLET_PORT") == Some(port.to_string()));
-        if listens && !machine.probes_fail { Ok(()) } else { Err("refused".into()) }
+        let answer = if listens && !machine.probes_fail { Ok(()) } else { Err("refused".into()) };
+        (!machine.has_no_descriptors).then_some(answer)
     }
 }

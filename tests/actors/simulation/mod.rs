@@ -9,6 +9,7 @@ mod scenes;
 mod world;
 
 use std::panic::catch_unwind;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use self::history::play;
 use self::machine::Sabotage;
@@ -25,20 +26,24 @@ fn every_history_keeps_the_promises() {
     }
     let histories = setting("HEADLET_SIMULATION_HISTORIES").unwrap_or(2000);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let share = |first: usize| {
-        (first as u64..histories).step_by(threads).find(|&seed| catch_unwind(|| play(seed, None, false)).is_err())
+    let faults = AtomicUsize::new(0);
+    let keeps_them = |seed| {
+        let played = catch_unwind(|| play(seed, None, false));
+        played.map(|played| faults.fetch_add(played.faults, Ordering::Relaxed)).is_ok()
     };
+    let share = |first: usize| (first as u64..histories).step_by(threads).find(|&seed| !keeps_them(seed));
     let failed: Vec<u64> = std::thread::scope(|scope| {
         let playing: Vec<_> = (0..threads).map(|first| scope.spawn(move || share(first))).collect();
         playing.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
     });
     assert!(failed.is_empty(), "replay these with HEADLET_SIMULATION_SEED: {failed:?}");
+    println!("{histories} histories, with {} faults", faults.into_inner());
 }
 
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..30 {
-        assert_eq!(play(seed, None, false), play(seed, None, false), "seed {seed}");
+        assert_eq!(play(seed, None, false).trace, play(seed, None, false).trace, "seed {seed}");
     }
 }
 

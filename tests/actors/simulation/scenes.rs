@@ -29,6 +29,14 @@ impl World {
         self.settle();
     }
 
+    fn fail_for(&mut self, seconds: u32) {
+        for _ in 0..10 * seconds {
+            self.wait(SECOND / 10);
+            self.fail_query();
+            self.deliver();
+        }
+    }
+
     fn ready(&mut self, name: &'static str) -> u32 {
         self.ask(async move |agent| agent.service(name).await).unwrap().ready
     }
@@ -213,5 +221,89 @@ fn a_pools_worker_that_could_not_be_forked_at_first_takes_jobs_later() {
         let id = world.ask(async |agent| agent.submit(job().pool("pool")).await).unwrap().id;
         world.run_for(3);
         assert_eq!(world.stored(id).state, JobState::Running, "after {queries} queries");
+    }
+}
+
+#[test]
+fn a_pools_job_waits_for_a_worker_that_is_large_enough_and_hides_no_other() {
+    let mut world = World::new(8);
+    let sized = |cpus: u32| ServiceSpec::pool(job().cpus(cpus).each_task(|task| task.run = None));
+    world.ask(async move |agent| agent.serve("pool", sized(4)).await).unwrap();
+    let gate = world.ask(async |agent| agent.submit(job()).await).unwrap().id;
+    let [large, small] = [4u32, 1].map(|cpus| {
+        let mut spec = job().cpus(cpus).pool("pool");
+        spec.after_any.push(gate.into());
+        world.ask(async |agent| agent.submit(spec).await).unwrap().id
+    });
+    world.ask(async move |agent| agent.update_service("pool", sized(2), UpdateMode::Rolling).await).unwrap();
+    world.run_for(2);
+    drop(world.call(async move |agent| agent.cancel(gate).await));
+    world.run_for(2);
+    assert_eq!([large, small].map(|id| world.stored(id).state), [JobState::Pending, JobState::Running]);
+    let reason = world.ask(async move |agent| agent.job(large).await).unwrap().reason.unwrap();
+    assert!(reason.contains("that has 4 CPUs"), "{reason}");
+
+    world.ask(async move |agent| agent.update_service("pool", sized(4), UpdateMode::Rolling).await).unwrap();
+    world.run_for(2);
+    assert_eq!(world.stored(large).state, JobState::Running);
+}
+
+#[test]
+fn a_service_does_not_pay_for_the_agents_lack_of_descriptors() {
+    let mut world = World::new(4);
+    world.machine().has_no_descriptors = true;
+    world.ask(async |agent| agent.serve("web", ServiceSpec::service(job())).await).unwrap();
+    for _ in 0..2 {
+        world.machine().has_no_descriptors = true;
+        for _ in 0..1500 {
+            world.wait(SECOND);
+            world.obey();
+            world.settle();
+        }
+        world.machine().has_no_descriptors = false;
+        world.run_for(3);
+        assert_eq!(world.ready("web"), 1);
+        assert_eq!(world.database.jobs(Filter::All, JobId(0), 10).unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn a_service_does_not_pay_for_a_store_that_fails() {
+    for served in 1..6 {
+        let mut world = World::new(4);
+        drop(world.call(async |agent| agent.serve("web", ServiceSpec::service(job())).await));
+        for _ in 0..served {
+            world.think();
+            world.serve_query();
+        }
+        world.fail_for(60);
+        world.run_for(3);
+        let status = world.ask(async |agent| agent.service("web").await).unwrap();
+        assert!(status.ready == 1 && status.replicas.len() == 1, "after {served} queries: {status:?}");
+    }
+}
+
+#[test]
+fn a_deployment_that_returned_an_error_has_left_nothing() {
+    let mut world = World::new(4);
+    let spec = || ServiceSpec::service(job());
+    let mut started = world.call(async move |agent| agent.serve("web", spec()).await);
+    world.fail_for(3);
+    world.run_for(3);
+    assert!(started.try_recv().unwrap().is_err());
+    assert!(world.pids().is_empty() && world.ask(async |agent| agent.services().await).unwrap().is_empty());
+
+    world.ask(async move |agent| agent.serve("web", spec()).await).unwrap();
+    world.run_for(1);
+    let replicas = world.pids();
+    let mut updated = world.call(async move |agent| agent.update_service("web", spec(), UpdateMode::Rolling).await);
+    world.fail_for(3);
+    assert!(updated.try_recv().unwrap().is_err());
+    for _ in 0..2 {
+        world.run_for(3);
+        assert_eq!(world.ask(async |agent| agent.service("web").await).unwrap().version, 1);
+        assert_eq!(world.pids(), replicas);
+        world.kill_agent();
+        world.start_agent();
     }
 }

@@ -98,13 +98,16 @@ impl Sandbox {
     }
 
     /// Puts the state directory on a disk of this size, in a mount namespace of its own.
-    pub fn with_small_disk(mut self, size: &str) -> Result<Self, String> {
+    pub fn with_small_disk(self, size: &str) -> Result<Self, String> {
+        self.with_mounts(&format!("mkdir $HEADLET_HOME && mount -t tmpfs -o size={size},mode=700 tmpfs $HEADLET_HOME"))
+    }
+
+    /// Runs everything in a mount namespace of its own, which this script prepares.
+    pub fn with_mounts(mut self, script: &str) -> Result<Self, String> {
         super::namespaces(&["--mount"])?;
-        let mount = format!(
-            "mkdir $HEADLET_HOME && mount -t tmpfs -o size={size},mode=700 tmpfs $HEADLET_HOME && exec fixture linger disk"
-        );
+        let mount = format!("{script} && exec fixture linger mounts");
         let holder = self.keep(self.spawn(self.command("unshare").args(["--mount", "sh", "-c", &mount])));
-        self.process("disk");
+        self.process("mounts");
         self.wrap(["nsenter", "--target", &holder.pid.to_string(), "--mount", "--wd"]);
         Ok(self)
     }

@@ -168,12 +168,17 @@ impl World {
         self.flights.retain(|_, flight| flight.launched);
         self.seen = self.stored.clone();
         self.table = Table::new(self.capacity.clone(), Arc::clone(&self.table.sites.cluster));
+        let mut jobs = Vec::new();
         for whole in self.stored.values().filter(|row| row.job.member.is_none() && !row.job.state.is_final()) {
             let members = self.stored.range(whole.job.id.member(0)..=whole.job.id.member(u32::MAX));
             let mut job = StoredJob::new(whole.clone()).unwrap();
             for (_, row) in members {
                 job.add_member(row.clone());
             }
+            jobs.push(job);
+        }
+        StoredJob::drop_met_dependencies(&mut jobs);
+        for job in jobs {
             self.table.recover(job, self.now);
         }
         let adopted = self.table.effects.iter().filter(|effect| matches!(effect, Effect::Adopt(..))).count();
@@ -241,6 +246,9 @@ impl World {
                 self.state(host) == JobState::Running && !self.flights.keys().any(is_tenant),
                 "{host} was not vacant"
             );
+            let (wanted, has) = (&spec.task_of(target.member).unwrap().resources, self.job(host));
+            let gpus = wanted.wanted_gpus().map_or(0, GpuRequest::devices) as usize;
+            assert!(gpus <= has.gpus.len() && wanted.cpus <= has.resources.cpus.max(1.into()), "{host} is too small");
         }
         if self.seen[&target].job.nodes > 1 {
             let is_unplaced = |other: &JobRef| self.job(*other).nodes > 1 && self.state(*other) == JobState::Pending;

@@ -51,7 +51,7 @@ fn spec() -> impl Strategy<Value = JobSpec> {
             2 if shape != 6 => spec = spec.nodes(2),
             3 => spec.controller.hold = Some("held".into()),
             4 | 5 => {
-                spec = job();
+                spec = JobSpec { tasks: spec.tasks[..1].to_vec(), ..job() }.retries(0);
                 spec.controller.is_endless = true;
             }
             _ => {}
@@ -126,15 +126,20 @@ impl World {
         for job in Vec::from_iter(self.table.unfinished()) {
             self.operate(Operation::Release { job });
         }
-        for _ in 0..2000 {
+        for round in 0..2000 {
             match self.flights.keys().next().copied() {
                 Some(target) => self.exit(target, 0),
                 None if self.table.next_timer().is_some() => self.wait(300),
                 None if self.table.unfinished().len() == 0 => break,
                 None => {
-                    let mut host = job().cpus(0u32);
+                    let waiting = self.table.unfinished().next().unwrap();
+                    let tasks = &self.specs[waiting.0 as usize - 1].tasks;
+                    let mut host = job();
+                    host.tasks[0].resources =
+                        tasks[fastrand::Rng::with_seed(round).usize(..tasks.len())].resources.clone();
                     host.controller.is_endless = true;
                     let host = self.submit(host);
+                    self.begin(host.into());
                     self.host(host, true);
                 }
             }
