@@ -9,6 +9,7 @@ mod list;
 mod logs;
 mod memory;
 mod requests;
+mod sizes;
 mod slow_sync;
 mod throughput;
 
@@ -37,6 +38,7 @@ const GROWTH: &[Case] = &[
     ("followers", followers::measure),
     ("tail", logs::tail),
     ("requests", requests::measure),
+    ("sizes", sizes::measure),
     ("slow-sync", slow_sync::measure),
 ];
 

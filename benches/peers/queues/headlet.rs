@@ -47,8 +47,12 @@ impl Headlet {
         self.agent.0.id()
     }
 
+    pub fn state(&self) -> PathBuf {
+        self.sandbox.file(STATE)
+    }
+
     pub fn connect(&self) -> Result<Client> {
-        Ok(self.runtime.block_on(Client::connect_to(self.sandbox.file(STATE)))?)
+        Ok(self.runtime.block_on(Client::connect_to(self.state()))?)
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
