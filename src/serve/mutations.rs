@@ -138,7 +138,7 @@ impl Extension for JoinPool {
         let Some(name) = job.spec.pool.clone() else { return rest.admit(job).await };
         let find_pool = || ask(&self.0, |reply| ServiceOrder::Pool { name: name.clone(), reply });
         for worker in &find_pool().await?.spec.replica.tasks {
-            join_pool(&mut job.spec, worker)?;
+            join_pool(&mut job.spec, worker, &rest.core.capacity)?;
         }
         let core = rest.core;
         let submitted = rest.admit(job).await?;

@@ -145,3 +145,12 @@ fn a_waiting_job_gets_the_pools_newest_variables_and_can_be_run_again() {
     assert_ended(&sandbox.wait(again.trim()), "succeeded", 0);
     assert_eq!(sandbox.read("seen"), "new new unset\n".repeat(2));
 }
+
+#[test]
+fn a_job_that_needs_another_kind_of_gpu_is_refused_or_takes_its_fallback() {
+    let sandbox = Sandbox::new().with("HEADLET_GPUS", "0=A100,1=V100");
+    apply(&sandbox, "workers: 1", "resources: {accelerators: V100}");
+    sandbox.headlet(&["submit", "--pool", "p", "--gpus", "A100", "--", "true"]).refused(&["A100", "V100"]);
+    sandbox.write("task.yaml", "resources: {accelerators: [A100, V100]}\nrun: echo $CUDA_VISIBLE_DEVICES");
+    assert_eq!(sandbox.headlet(&["run", "--pool", "p", "task.yaml"]).ok(), "1\n");
+}

@@ -21,8 +21,8 @@ const COUNTED_IN_FULL: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Hosts {
-    /// By pool, the jobs that could start if it had a vacant host, in a line for each size.
-    waiting: BTreeMap<String, HashMap<Resources, BTreeSet<QueuePosition>>>,
+    /// By pool, the jobs that could start if it had a vacant host.
+    waiting: BTreeMap<String, PoolLine>,
     /// By pool, what its newest version gives to its jobs.
     pool_variables: BTreeMap<String, PoolVariables>,
     /// The hosts that take tenants, each with its pool.
@@ -35,9 +35,32 @@ pub struct Hosts {
     pub tenants: BTreeMap<JobId, JobRef>,
 }
 
+#[derive(Debug, Default)]
+struct PoolLine {
+    all: BTreeSet<QueuePosition>,
+    by_size: HashMap<Resources, BTreeSet<QueuePosition>>,
+    /// The first of each size, so that many jobs that are too large for a host are passed as one.
+    fronts: BTreeMap<QueuePosition, Resources>,
+}
+
+impl PoolLine {
+    fn change(&mut self, wanted: &Resources, change: impl Fn(&mut BTreeSet<QueuePosition>) -> bool) {
+        change(&mut self.all);
+        let line = self.by_size.entry(wanted.clone()).or_default();
+        if let Some(front) = line.first() {
+            self.fronts.remove(front);
+        }
+        change(line);
+        match line.first() {
+            Some(&front) => _ = self.fronts.insert(front, wanted.clone()),
+            None => _ = self.by_size.remove(wanted),
+        }
+    }
+}
+
 impl Hosts {
     pub fn join_line(&mut self, pool: &str, wanted: &Resources, position: QueuePosition) {
-        self.waiting.entry(pool.into()).or_default().entry(wanted.clone()).or_default().insert(position);
+        self.waiting.entry(pool.into()).or_default().change(wanted, |line| line.insert(position));
     }
 
     /// The job is over. Until then it stays a host, even if an attempt of it fails to start.
@@ -48,11 +71,9 @@ impl Hosts {
     }
 
     pub fn leave_line(&mut self, pool: &str, wanted: &Resources, position: QueuePosition) {
-        let Some(lines) = self.waiting.get_mut(pool) else { return };
-        if lines.get_mut(wanted).is_some_and(|line| line.remove(&position) && line.is_empty()) {
-            lines.remove(wanted);
-        }
-        if lines.is_empty() {
+        let Some(waiting) = self.waiting.get_mut(pool) else { return };
+        waiting.change(wanted, |line| line.remove(&position));
+        if waiting.all.is_empty() {
             self.waiting.remove(pool);
         }
     }
@@ -79,7 +100,7 @@ impl Table {
         }
     }
 
-    /// Like a host, they are not stored. `None` is for a pool that has gone.
+    /// Sets what the pool gives its jobs, or with `None` forgets the pool. Its controller repeats it for each agent.
     pub fn set_pool_variables(&mut self, pool: String, variables: Option<PoolVariables>) {
         match variables {
             Some(variables) => self.sites.hosts.pool_variables.insert(pool, variables),
@@ -104,17 +125,17 @@ impl Table {
         let length = |line: &BTreeSet<QueuePosition>| {
             line.len() as u64 + line.iter().take(COUNTED_IN_FULL).filter_map(members).sum::<u64>()
         };
-        self.sites.hosts.waiting.iter().map(|(pool, lines)| (pool.clone(), lines.values().map(length).sum())).collect()
+        self.sites.hosts.waiting.iter().map(|(pool, waiting)| (pool.clone(), length(&waiting.all))).collect()
     }
 
     /// A job that waits for a pool, and a vacant host that is large enough for it.
     pub(super) fn next_tenant(&self) -> Option<(JobId, JobId)> {
         let hosts = &self.sites.hosts;
         hosts.open.iter().find_map(|(id, pool)| {
-            let lines = hosts.waiting.get(pool).filter(|_| !hosts.tenants.contains_key(id))?;
+            let waiting = hosts.waiting.get(pool).filter(|_| !hosts.tenants.contains_key(id))?;
             let host = Some(&self.jobs.get(id)?.whole.job).filter(|host| host.state == JobState::Running)?;
-            let fitting = lines.iter().filter(|(wanted, _)| self.has_room(host, wanted));
-            Some((fitting.filter_map(|(_, line)| line.first()).min()?.job, *id))
+            let (first, _) = waiting.fronts.iter().find(|(_, wanted)| self.has_room(host, wanted))?;
+            Some((first.job, *id))
         })
     }
 

@@ -170,7 +170,8 @@ impl Managed {
     fn news_of_variables(&mut self) -> Option<Operation> {
         let service = &self.service;
         let version = Some(service.version).filter(|_| service.is_pool() && !service.is_gone());
-        if std::mem::replace(&mut self.shared_version, version) == version {
+        if (service.is_unstored && version.is_some()) || std::mem::replace(&mut self.shared_version, version) == version
+        {
             return None;
         }
         let variables = version.and(service.spec().replica.tasks.first()).map(PoolVariables::of);

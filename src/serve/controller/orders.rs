@@ -150,16 +150,28 @@ impl ServiceController {
         reply: Reply<ServiceStatus>,
         ctx: &mut Context<Self>,
     ) {
+        // One at a time, so that each can be undone.
+        if let Some(earlier) = self.services.get(&name).filter(|managed| managed.service.is_unstored) {
+            let mut changes = earlier.changed.subscribe();
+            let changed = async move { changes.changed().await }.into_actor(self);
+            ctx.spawn(changed.map(move |_, controller, ctx| controller.deploy(name, version, intent, reply, ctx)));
+            return;
+        }
         let before = self.services.get(&name).map(|managed| managed.service.clone());
         let spec = Arc::clone(&version.spec);
-        let deployed = self.begin_version(&name, version, intent, ctx);
+        let deployed = self.begin_version(&name, version, intent);
         let (stored, answer) = oneshot::channel();
         self.acknowledge(&name, deployed, stored, ctx);
         ctx.spawn(answer.into_actor(self).map(move |answer, controller, ctx| {
             let Ok(answer) = answer else { return };
             let is_this_version = |managed: &&mut Managed| Arc::ptr_eq(&managed.service.wanted.spec, &spec);
-            let unstored = controller.services.get_mut(&name).filter(is_this_version).filter(|_| answer.is_err());
+            let unstored = controller.services.get_mut(&name).filter(is_this_version);
             let Some(Managed { service, changed, .. }) = unstored else { return drop(reply.send(answer)) };
+            service.is_unstored = false;
+            if answer.is_ok() {
+                controller.advance(&name, ctx);
+                return drop(reply.send(controller.status(&name).or(answer)));
+            }
             let mut until_gone = before.is_none().then(|| changed.subscribe());
             match before {
                 Some(before) => service.undo_update(before),
@@ -173,22 +185,16 @@ impl ServiceController {
         }));
     }
 
-    fn begin_version(
-        &mut self,
-        name: &str,
-        version: Version,
-        intent: Intent,
-        ctx: &mut Context<Self>,
-    ) -> Result<ServiceStatus> {
+    fn begin_version(&mut self, name: &str, version: Version, intent: Intent) -> Result<ServiceStatus> {
         match (self.check(name, &version.spec, intent)?, intent) {
-            (false, _) => {}
+            (false, _) => return self.status(name),
             (true, Intent::Create) => self.create(name, version)?,
             (true, Intent::Update(mode, number)) => {
                 let service = &mut self.named(name)?.service;
                 service.update(number.unwrap_or(service.highest_version + 1), version, mode);
             }
         }
-        self.advance(name, ctx);
+        self.named(name)?.service.is_unstored = true;
         self.status(name)
     }
 

@@ -3,7 +3,7 @@
 use super::ServiceSpec;
 use crate::model::error::{Error, require};
 use crate::model::ledger::Ledger;
-use crate::model::resources::Capacity;
+use crate::model::resources::{Capacity, Resources};
 use crate::model::spec::JobSpec;
 use crate::model::task_spec::TaskSpec;
 
@@ -20,13 +20,18 @@ pub fn room_for_replicas(spec: &ServiceSpec, capacity: &Capacity) -> Result<(), 
 }
 
 /// Settles each task on the first of its choices that a pool's worker could hold.
-pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec) -> Result<(), Error> {
+pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec, capacity: &Capacity) -> Result<(), Error> {
     let has = &worker.resources;
+    let has_gpus_for = |wanted: &Resources| match (wanted.wanted_gpus(), has.wanted_gpus()) {
+        (Some(job), Some(worker)) => Ledger::new(capacity.clone()).pick_gpus(worker, |gpu| job.accepts(gpu)).is_some(),
+        _ => true,
+    };
     for task in &mut spec.tasks {
-        let fitting = std::iter::once(&task.resources).chain(&task.fallbacks).find(|wanted| wanted.fit_on_host(has));
+        let mut choices = std::iter::once(&task.resources).chain(&task.fallbacks);
+        let fitting = choices.find(|wanted| wanted.fit_on_host(has) && has_gpus_for(wanted));
         task.resources = fitting.cloned().ok_or_else(|| {
             Error::invalid(format_args!(
-                "the job needs {}, and the pool's workers have {has}; ask for less, or use another pool",
+                "the job needs {}, and the pool's workers have {has}; ask for that or less, or use another pool",
                 task.resources
             ))
         })?;

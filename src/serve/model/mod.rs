@@ -26,6 +26,7 @@ use self::scaling::Autoscaler;
 pub use self::spec::{Balancing, Probe, Scaling, ServiceKind, ServiceSpec, UpdateMode, check_name};
 pub use self::status::{ReplicaStatus, ServiceState, ServiceStatus};
 use crate::model::ids::JobId;
+use crate::model::job::JobState;
 use crate::model::text::OsText;
 use crate::model::time::{Now, Timestamp};
 
@@ -105,6 +106,9 @@ pub struct Service {
     /// A new replica cannot start, so any change among other jobs may matter.
     #[serde(skip)]
     pub waits_for_room: bool,
+    /// The wanted version may yet be undone, so no replica starts or makes way for it.
+    #[serde(skip)]
+    pub is_unstored: bool,
 }
 
 impl Service {
@@ -133,6 +137,7 @@ impl Service {
             autoscaler: Autoscaler::default(),
             look_again_at: None,
             waits_for_room: false,
+            is_unstored: false,
         }
     }
 
@@ -190,6 +195,9 @@ impl Service {
     }
 
     pub fn learn(&mut self, id: u32, event: ReplicaEvent, now: Now) {
+        if matches!(&event, ReplicaEvent::Job(job) if job.state == JobState::Lost) {
+            self.strikes.pause(now);
+        }
         let Some(replica) = self.replica(id) else { return };
         replica.learn(event, now);
     }
@@ -209,7 +217,7 @@ impl Service {
             for replica in &mut self.replicas {
                 replica.retire();
             }
-        } else {
+        } else if !self.is_unstored {
             self.rescale(world, now);
             self.converge(world, now);
         }
@@ -223,7 +231,10 @@ impl Service {
     /// When `advance` next has something to do by itself.
     pub fn next_due(&self) -> Option<Duration> {
         let replicas = self.replicas.iter().filter_map(Replica::due);
-        replicas.chain(self.look_again_at).chain(self.autoscaler.due().filter(|_| !self.is_closing)).min()
+        replicas
+            .chain(self.look_again_at)
+            .chain(self.autoscaler.due().filter(|_| !self.is_closing && !self.is_unstored))
+            .min()
     }
 
     /// Whether it is down, and nothing of it is left.

@@ -40,6 +40,13 @@ pub struct FailureRounds {
     retry_at: Duration,
 }
 
+impl FailureRounds {
+    /// For an end that is not held against the version, and may still come again at once.
+    pub(super) fn pause(&mut self, now: Now) {
+        self.retry_at = self.retry_at.max(now.uptime + FIRST_BACKOFF);
+    }
+}
+
 impl Service {
     pub(super) fn target(&self) -> usize {
         (self.needed + self.spec().scaling.spare) as usize

@@ -254,3 +254,14 @@ fn an_update_has_no_gap_with_spare_replicas_or_when_more_are_called_for_than_fit
         }
     }
 }
+
+#[test]
+fn a_replica_that_is_lost_again_and_again_is_replaced_each_time_after_a_pause() {
+    let mut trial = Trial::of(version(1, true), 1);
+    for id in 1..20 {
+        trial.report(id, JobState::Lost);
+        trial.tick();
+        assert_eq!(trial.service.replicas, []);
+        assert_eq!(trial.run(2).ready, 1);
+    }
+}

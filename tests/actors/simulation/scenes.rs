@@ -307,3 +307,21 @@ fn a_deployment_that_returned_an_error_has_left_nothing() {
         world.start_agent();
     }
 }
+
+#[test]
+fn updates_that_cannot_be_stored_cost_no_replica_on_a_full_machine() {
+    let mut world = World::new(2);
+    let spec = |replicas| ServiceSpec::service(job()).replicas(replicas);
+    world.ask(async move |agent| agent.serve("web", spec(2)).await).unwrap();
+    world.run_for(1);
+    let replicas = world.pids();
+
+    let update = async move |agent: headlet::Agent| agent.update_service("web", spec(1), UpdateMode::Rolling).await;
+    let overlapping = [world.call(update), world.call(update)];
+    world.fail_for(5);
+    world.run_for(3);
+
+    assert!(overlapping.into_iter().all(|mut updated| updated.try_recv().unwrap().is_err()));
+    assert_eq!(world.ask(async |agent| agent.service("web").await).unwrap().version, 1);
+    assert_eq!(world.pids(), replicas);
+}

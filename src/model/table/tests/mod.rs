@@ -247,7 +247,7 @@ impl World {
                 "{host} was not vacant"
             );
             let (wanted, has) = (&spec.task_of(target.member).unwrap().resources, self.job(host));
-            let gpus = wanted.wanted_gpus().map_or(0, GpuRequest::devices) as usize;
+            let gpus = wanted.wanted_gpus().map_or(0, GpuRequest::devices);
             assert!(gpus <= has.gpus.len() && wanted.cpus <= has.resources.cpus.max(1.into()), "{host} is too small");
         }
         if self.seen[&target].job.nodes > 1 {
