@@ -60,7 +60,7 @@ pub struct Flags {
     /// The settings file
     #[arg(long, value_name = "FILE", value_parser = |path: &str| std::path::absolute(path))]
     config: Option<PathBuf>,
-    /// What ran the agent that had these flags, and is to run the next.
+    /// The systemd unit that ran the agent with these flags. Commands have it start the next one too.
     #[arg(skip)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unit: Option<Unit>,

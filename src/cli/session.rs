@@ -158,10 +158,13 @@ impl Session {
         // Racing commands take turns, and all but the first find an agent.
         let turn = self.home.open_private("start.lock")?;
         turn.lock().doing("wait for another command to start the agent")?;
-        if let Some(unit) = Flags::remembered(&self.home).unit
-            && let Some(client) = self.start_unit(&unit).await?
-        {
-            return Ok(client);
+        if let Some(unit) = Flags::remembered(&self.home).unit {
+            // At a reboot the unit needs this lock to end its jobs, and starting it waits for that.
+            turn.unlock().doing("let the unit stop")?;
+            if let Some(client) = self.start_unit(&unit).await? {
+                return Ok(client);
+            }
+            turn.lock().doing("wait for another command to start the agent")?;
         }
         let give_up = Instant::now() + START_PATIENCE;
         loop {
@@ -188,8 +191,10 @@ impl Session {
     /// Has systemd start the agent that it ran before, since any other would take the lock from it.
     async fn start_unit(&self, unit: &Unit) -> Result<Option<Client>> {
         let give_up = Instant::now() + START_PATIENCE;
+        let mut started = Ok(());
         loop {
-            let started = unit.start();
+            // A start that succeeded may have met an agent on its way out. One that failed is systemd's to repeat.
+            started = started.and_then(|()| unit.start());
             match self.running().await {
                 Err(Error::Unavailable { .. }) => {}
                 connected => return connected.map(Some),

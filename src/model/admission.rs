@@ -69,7 +69,7 @@ fn room_to_start(task: &TaskSpec, spec: &JobSpec) -> Result<(), Error> {
 
 fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
     // Each mount, the setup, the run and the clean-up are sent to the worker with their environment.
-    let env_bytes = base_env_bytes + 2 * (task.env.block().len() + task.secrets.block().len()) + 16 * 1024;
+    let env_bytes = base_env_bytes + 2 * (task.env.block().len() + task.secrets.block().len()) + limits::STEP_BYTES;
     at_most(
         "the environment's size times the number of steps",
         (task.mounts.len() + 3) * env_bytes,

@@ -9,6 +9,9 @@ pub const COMMAND_BYTES: usize = 1536 * 1024;
 pub const ENVIRONMENT_BYTES: usize = 1024 * 1024;
 /// Leaves room in a worker's largest message for the commands.
 pub const TASK_BYTES: usize = 12 * 1024 * 1024;
+/// What a step takes of that besides its variables.
+pub const STEP_BYTES: usize = 16 * 1024;
+pub const MOUNTS: usize = TASK_BYTES / STEP_BYTES;
 pub const NAME_BYTES: usize = 256;
 pub const ARRAY_ELEMENTS: u64 = 1_000_000;
 pub const PIPELINE_TASKS: usize = 1000;

@@ -111,7 +111,7 @@ impl Ending {
                 programs.retain(|program| !unprepared.contains(&program.id.pid));
             }
             programs.retain(|program| self.told.insert(program.id.pid));
-            // Without a rank to wait for, it may be a launcher's fork that is about to become another program.
+            // A launcher with no new ranks may be a fork that has yet to exec, so it is not remembered.
             if !programs.is_empty() {
                 self.asked.launchers.extend(launchers);
             }

@@ -22,7 +22,7 @@ pub fn variable_to_outlive_tasks() -> Option<(&'static str, String)> {
 pub struct Guests {
     mark: Option<String>,
     sessions: HashSet<i32>,
-    /// The children whose environment has been read, and makes no guests of them.
+    /// The processes whose environment has been read, and makes no guests of them.
     ordinary: HashSet<i32>,
 }
 
@@ -39,12 +39,11 @@ impl Guests {
     pub fn tree_without_them(&mut self, own: &[i32]) -> Tree {
         let me = std::process::id() as i32;
         let tree = Tree::now();
-        // An agent detaches, so only what is marked can be further down.
-        let candidates = if self.mark.is_some() { tree.descendants(me) } else { tree.children(me) };
         // What has gone is forgotten, since its id may be reused.
         let known = std::mem::take(&mut self.sessions);
         let ordinary = std::mem::take(&mut self.ordinary);
-        for pid in candidates.into_iter().map(|process| process.pid) {
+        // An agent detaches, but a subreaper within the task keeps it further down.
+        for pid in tree.descendants(me).into_iter().map(|process| process.pid) {
             let Some(session) = identity::session_of(pid).filter(|session| !own.contains(session)) else { continue };
             let is_marked = || self.mark.as_ref().is_some_and(|mark| identity::is_marked(pid, mark));
             if known.contains(&session) || is_marked() || (!ordinary.contains(&pid) && is_guest_of(pid, me)) {

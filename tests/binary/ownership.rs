@@ -64,11 +64,14 @@ fn an_agent_that_was_started_under_contain_outlives_it() {
 
 #[test]
 fn a_job_can_start_the_agent_of_another_state_directory() {
-    for outer in [Ok(Sandbox::new()), Sandbox::new().with_cgroups()] {
+    let contained = "headlet contain -- bash -c";
+    for (outer, shell) in
+        [(Ok(Sandbox::new()), "bash -c"), (Ok(Sandbox::new()), contained), (Sandbox::new().with_cgroups(), "bash -c")]
+    {
         let (outer, inner) = (require!(outer), Sandbox::new());
         let (state, go) = (inner.state(), inner.quoted("go"));
         let submit = format!("HEADLET_HOME={} headlet submit -- fixture await {go}", state.display());
-        let id = outer.submit(&["-c", &format!("{submit}; fixture linger main")]);
+        let id = outer.submit(&["-c", &format!("{shell} \"{submit}; fixture linger main\"")]);
         let main = outer.process("main");
         let agent = inner.agent();
 

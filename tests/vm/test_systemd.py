@@ -79,6 +79,17 @@ def test_a_command_starts_the_unit_again(machine, stop):
 
 
 @pytest.mark.usefixtures("unit")
+def test_a_command_says_why_the_units_agent_cannot_start(machine):
+    settings = ".config/headlet/config.toml"
+    machine.user(f"headlet shutdown; mkdir -p .config/headlet; echo 'cpus = [' >{settings}")
+    said = machine.user("headlet queue 2>&1", code=None)
+    machine.user(f"rm {settings}; headlet queue")
+    assert "outside systemd's headlet.service" in said
+    assert "config.toml" in said
+    assert main_pid(machine) == machine.json("info")["pid"]
+
+
+@pytest.mark.usefixtures("unit")
 def test_a_reboot_lets_a_job_save_and_the_queue_go_on(machine):
     saving = 'trap "sleep 3; echo saved >checkpoint; exit" TERM; touch training; sleep 3000 & wait'
     job, _ = start_job(machine, saving, "--grace 60s")
