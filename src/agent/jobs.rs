@@ -127,7 +127,12 @@ impl Agent {
         async move {
             match watched.await? {
                 Some(found) => Ok(found),
-                None => self.job(job).await,
+                None => match self.job(job).await {
+                    Err(Error::UnknownJob { .. }) => {
+                        self.parts.store.read(move |database| database.ended_job(job)).await
+                    }
+                    found => found,
+                },
             }
         }
     }

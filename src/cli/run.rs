@@ -29,14 +29,24 @@ pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
         SubmitResult::QueuedDespiteInterrupt(id) => (id, true),
         SubmitResult::Interrupted => return Ok(INTERRUPTED),
     };
-    let ended = async {
+    let wait = async || Ok(Some(session.wait(async |client| client.wait(id).await).await?));
+    let follow = async {
         try_join_all(
             (0..).zip(&side_by_side).map(|(index, name)| follow_labelled(session, id.member(index), name.as_deref())),
         )
         .await?;
         match side_by_side.is_empty() {
             true => logs::print(session, id.into(), LogQuery::following()).await,
-            false => Ok(Some(session.wait(async |client| client.wait(id).await).await?)),
+            false => wait().await,
+        }
+    };
+    let ended = async {
+        match follow.await {
+            Err(Failure::Error(crate::Error::UnknownJob { .. })) => {
+                note(format_args!("job {id} has been pruned, so some of its output may be missing"));
+                wait().await
+            }
+            followed => followed,
         }
     };
     let ended = tokio::select! {

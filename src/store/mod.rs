@@ -11,6 +11,7 @@ mod schema;
 mod tally;
 mod write;
 
+use std::collections::VecDeque;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -26,6 +27,7 @@ pub use self::read::Recovered;
 use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates, RecordKey};
 use crate::model::error::{Doing, Result};
+use crate::model::job::Job;
 
 /// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
 const RESERVE_BYTES: usize = 256 * 1024;
@@ -52,6 +54,7 @@ pub struct Database {
     log_holds_secrets: bool,
     tally: Tally,
     tally_file: TallyFile,
+    just_pruned: VecDeque<Job>,
     /// What the user must be told, if commits were lost.
     pub loss: Option<String>,
     pub files: OpenFiles,
@@ -120,6 +123,7 @@ impl Database {
             log_holds_secrets: false,
             tally,
             tally_file,
+            just_pruned: VecDeque::new(),
             loss: None,
             files: OpenFiles::default(),
             when_gone: CancellationToken::new(),

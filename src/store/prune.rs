@@ -1,17 +1,23 @@
 //! Forgetting finished jobs, in small steps so that commits go on in between.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use rusqlite::params;
 
 use super::write::save_setting;
 use super::{Database, Setting};
 use crate::model::error::{Doing, Result};
-use crate::model::ids::JobId;
+use crate::model::ids::{JobId, JobRef};
+use crate::model::job::Job;
+use crate::model::plan::Row;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 
 const STEP: usize = 200;
+/// A prune may come between a submit and its wait, so the last few jobs that had only just ended stay in memory.
+const OUTCOMES_KEPT: usize = 200;
+const JUST_ENDED: Duration = Duration::from_secs(600);
 
 impl Database {
     /// The next few jobs after `after`, each with whether it had ended by `ended_by`.
@@ -26,7 +32,14 @@ impl Database {
         read().doing(self.action("read"))
     }
 
-    pub fn forget(&mut self, jobs: &[JobId]) -> Result<()> {
+    pub fn forget(&mut self, jobs: &[JobId], now: Timestamp) -> Result<()> {
+        for id in jobs {
+            let sql = "SELECT row FROM jobs WHERE id = ? AND ended_at > ?";
+            // A row that cannot be read must still be pruned.
+            let rows = self.select::<Row>(sql, [id.0, now.minus(JUST_ENDED).as_micros()]).unwrap_or_default();
+            self.just_pruned.extend(rows.into_iter().map(|row| row.job));
+        }
+        self.just_pruned.drain(..self.just_pruned.len().saturating_sub(OUTCOMES_KEPT));
         let highest = jobs.iter().map(|id| id.0).max().max(self.get(Setting::HIGHEST_PRUNED_ID)?);
         let forgotten = self.transact(|connection| {
             for sql in
@@ -38,6 +51,12 @@ impl Database {
             save_setting(connection, Setting::HIGHEST_PRUNED_ID, &super::encode(&highest.unwrap_or(0))?)
         });
         forgotten.doing(self.action("write"))
+    }
+
+    /// As [`job`](Self::job), but it also finds one that was pruned just after its end.
+    pub fn ended_job(&self, job: JobRef) -> Result<Job> {
+        self.job(job)
+            .or_else(|error| self.just_pruned.iter().find(|kept| kept.reference() == job).cloned().ok_or(error))
     }
 
     pub fn forget_unused_environments(&mut self) -> Result<()> {

@@ -46,6 +46,32 @@ fn prune_removes_finished_jobs_and_their_ids_are_never_reused() {
 }
 
 #[test]
+fn a_prune_between_a_submit_and_its_wait_does_not_hide_the_exit_code() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["-c", "exit 7"]);
+    sandbox.wait(&id);
+    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["wait", &id]).exits(7);
+    sandbox.headlet(&["wait", "2"]).refused(&["no job 2"]);
+}
+
+#[test]
+fn run_gives_the_code_of_a_job_that_was_pruned_before_it_found_the_next_agent() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.start(&["run", "-c", "fixture await go; exit 7"]);
+    eventually("the job", || sandbox.headlet(&["queue"]).ok().contains("running"));
+    run.signal(Signal::SIGSTOP);
+    sandbox.kill_agent();
+    sandbox.release("go");
+    sandbox.wait("1");
+    sandbox.headlet(&["prune"]).ok();
+
+    run.signal(Signal::SIGCONT);
+
+    assert!(run.finish().exits(7).stderr.contains("pruned"));
+}
+
+#[test]
 fn thousands_of_jobs_leak_no_descriptors() {
     let sandbox = Sandbox::new();
     sandbox.headlet(&["run", "--array", "1-20", "--", "true"]).ok();

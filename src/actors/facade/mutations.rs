@@ -103,7 +103,8 @@ impl Mutation for Prune {
 
     async fn perform(self, approved: Operation, core: &Core) -> Result<Pruned> {
         let Operation::Prune { older_than, snapshots } = approved else { return Err(approved.misdirected()) };
-        let ended_by = (core.clock)().wall.minus(older_than);
+        let now = (core.clock)().wall;
+        let ended_by = now.minus(older_than);
         let mut pruned = Pruned::default();
         let mut after = JobId(0);
         loop {
@@ -118,7 +119,7 @@ impl Mutation for Prune {
             // Logs go first: on a full disk, that makes the room that the commit needs.
             let home = core.home.clone();
             let jobs = spawn_blocking(move || remove_logs(&home, jobs)).await?;
-            core.store.write(move |database| database.forget(&jobs)).await?;
+            core.store.write(move |database| database.forget(&jobs, now)).await?;
         }
         if pruned.jobs > 0 {
             core.store.write(Database::forget_unused_environments).await?;
