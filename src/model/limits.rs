@@ -31,6 +31,7 @@ pub const PROCESSES_SHOWN: usize = 200;
 pub const NODES: usize = 1000;
 pub const HOOKS: usize = 32;
 pub const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
+pub const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
 pub const LEAST_LOG_LIMIT: u64 = 1024;
 /// Over all of a job's tasks.
 pub const FALLBACKS: usize = 10_000;

@@ -73,7 +73,7 @@ pub struct TaskPlan {
     pub has_callback: bool,
     pub has_cleanup: bool,
     pub nodes: u32,
-    /// Its time limit and its grace period together.
+    /// Its time limit, its grace period and its clean-up together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub longest: Option<Duration>,
 }
@@ -199,6 +199,7 @@ impl TaskPlan {
             (None, Some(setup)) => setup.to_string().trim().into(),
             (None, None) => String::new(),
         };
+        let cleanup = if task.cleanup.is_some() { super::limits::CLEANUP_LIMIT } else { Duration::ZERO };
         Self {
             name: task.name.clone(),
             command: shorten(&command, COMMAND_SHOWN).into(),
@@ -210,7 +211,7 @@ impl TaskPlan {
             has_cleanup: task.cleanup.is_some(),
             nodes: task.nodes,
             has_callback: task.event_callback.is_some(),
-            longest: task.timeout.map(|timeout| timeout.saturating_add(task.grace)),
+            longest: task.timeout.map(|timeout| timeout.saturating_add(task.grace).saturating_add(cleanup)),
         }
     }
 

@@ -23,11 +23,11 @@ use super::{clock, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::launch;
+use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{End, HandlerReply, Outcome, Phase, Progress, Step, StepReport, Stop, Task, Work};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 
-const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
 const FORCED: &str = "HEADLET_FORCED";
 
 /// What every task of one worker shares.

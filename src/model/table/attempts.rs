@@ -14,9 +14,6 @@ use crate::model::text::some_of;
 use crate::model::time::{Now, brief};
 use crate::model::verdict::{judge, retry_after};
 
-/// The pause before another try, when the machine was too short of something to start a job.
-const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
-
 impl Member {
     fn attempt_id(&self) -> AttemptId {
         AttemptId { job: self.job.reference(), number: self.job.attempts.len() as u32 }
@@ -215,6 +212,7 @@ impl Table {
         let id = attempt.job.id;
         let index = attempt.job.member.unwrap_or(0);
         let Some(plan) = self.jobs.get(&id).map(|live| live.plan.clone()) else { return };
+        let shortage_left = self.pace.shortage_left(now.uptime);
         let mut retry_in = None;
         let mut state = JobState::Pending;
         let host = self.member(id, index).and_then(|member| member.run.as_ref()?.host);
@@ -230,7 +228,7 @@ impl Table {
                 member.job.gpus = Vec::new();
                 match problem {
                     _ if cancelled => member.end_as_cancelled(now),
-                    Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(SHORTAGE_PAUSE), now),
+                    Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(shortage_left), now),
                     None => retry_in = Some(Duration::ZERO),
                 }
             } else {
@@ -249,8 +247,8 @@ impl Table {
         }
         self.give_back(attempt.job, plan.is_endless);
         if outcome.end.is_shortage() {
-            self.pace.begin_shortage(self.running());
-            self.timers.insert((now.uptime + SHORTAGE_PAUSE, Timer::EndShortage));
+            let ends_at = self.pace.begin_shortage(self.running(), now.uptime);
+            self.timers.insert((ends_at, Timer::EndShortage));
         }
         if let Some(host) = host {
             self.vacate(host, now);

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::Table;
+use super::live::LiveJob;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::ledger::Ledger;
 use crate::model::queue::QueuePosition;
@@ -66,6 +67,39 @@ impl Table {
                 self.refresh(id, now);
             }
         }
+    }
+
+    /// What is held for as long as the endless jobs run: by them, and by the auxiliary tasks of pipelines that
+    /// cannot finish beside them. No room is kept for a job that needs any of it.
+    pub(super) fn held_for_good(&self) -> Ledger {
+        if self.endless_jobs == 0 || self.turns.begun.is_empty() {
+            return self.endless_ledger.clone();
+        }
+        let mut stuck: Vec<&LiveJob> =
+            self.turns.begun.iter().filter_map(|id| self.jobs.get(id)).map(|live| &**live).collect();
+        loop {
+            let mut held = self.endless_ledger.clone();
+            for live in &stuck {
+                let helpers = live.members.keys().filter(|&&index| live.plan.task(index).auxiliary.is_some());
+                for grant in helpers.filter_map(|&index| self.grants.get(&live.reference(index))) {
+                    held.hold(grant);
+                }
+            }
+            let before = stuck.len();
+            stuck.retain(|live| self.has_primary_that_cannot_start(live, &held));
+            if stuck.len() == before {
+                return held;
+            }
+        }
+    }
+
+    fn has_primary_that_cannot_start(&self, live: &LiveJob, held: &Ledger) -> bool {
+        live.plan.indexes_from(0).any(|index| {
+            let task = live.plan.task(index);
+            let waits = live.is_unfinished(index) && !self.grants.contains_key(&live.reference(index));
+            let is_primary_here = task.auxiliary.is_none() && live.plan.site(index) == Site::Here;
+            waits && is_primary_here && held.offer(&task.resources, |_| true).is_none()
+        })
     }
 
     fn could_finish(&self, newcomer: JobId, beside: &BTreeSet<JobId>) -> bool {

@@ -1,17 +1,20 @@
 //! How fast attempts may start, whatever room the ledger has.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use crate::model::ids::JobRef;
 
 /// Jobs that reserve nothing all fit at once, and must not all ask for a worker at once.
 const WAITING_FOR_WORKERS: usize = 64;
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Pace {
     without_worker: HashSet<JobRef>,
     /// Set while the machine is short of processes, descriptors or memory.
     most_running: Option<usize>,
+    shortage_ends_at: Option<Duration>,
 }
 
 impl Pace {
@@ -27,12 +30,20 @@ impl Pace {
         self.without_worker.remove(&job);
     }
 
+    /// How long an attempt waits that could not start. All come back together, so that they keep their order.
+    pub fn shortage_left(&self, now: Duration) -> Duration {
+        self.shortage_ends_at.map_or(SHORTAGE_PAUSE, |end| end.saturating_sub(now))
+    }
+
     /// The machine could not start one more beside these. Trying at once would take what they need to go on.
-    pub fn begin_shortage(&mut self, running: usize) {
-        self.most_running = Some(running.max(1));
+    /// The place of the first to end stays free, or later jobs could take every one. Returns when to try again.
+    pub fn begin_shortage(&mut self, running: usize, now: Duration) -> Duration {
+        self.most_running = Some(running.saturating_sub(1).max(1));
+        *self.shortage_ends_at.get_or_insert(now + SHORTAGE_PAUSE)
     }
 
     pub fn end_shortage(&mut self) {
         self.most_running = None;
+        self.shortage_ends_at = None;
     }
 }

@@ -101,7 +101,8 @@ impl Table {
             });
             holders.collect()
         };
-        let (job, grant) = self.sites.queue.decide(&self.ledger, &self.endless_ledger, holders)?;
+        let endless = self.held_for_good();
+        let (job, grant) = self.sites.queue.decide(&self.ledger, &endless, holders)?;
         Some(Start { job, grant, host: None })
     }
 

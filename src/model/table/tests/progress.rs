@@ -137,6 +137,23 @@ fn starts_are_paced_by_workers_and_by_a_shortage() {
 }
 
 #[test]
+fn later_jobs_do_not_take_every_place_from_one_that_met_a_shortage() {
+    let mut world = World::new(1, "");
+    world.pause(true);
+    let later = world.submit(array("0-9").cpus(0u32));
+    world.pause(false);
+    let first = world.submit(job().priority(1));
+    for job in (3..10).map(|index| later.member(index)).chain([first.into()]) {
+        world.end(job, End::NeverStarted { problem: Some("no processes".into()) });
+    }
+    world.submit(array("0-9").cpus(0u32));
+    world.exit(later.member(0), 0);
+    assert_eq!(world.flights.len(), 2);
+    world.wait(1);
+    assert_eq!(world.state(first), JobState::Running);
+}
+
+#[test]
 fn a_job_is_changed_once_when_its_dependencies_end_together() {
     let mut world = World::new(1, "");
     world.pause(true);
@@ -165,6 +182,20 @@ fn a_pipeline_that_waits_for_an_endless_job_holds_up_no_other() {
     assert_eq!(world.state(on_cpus.member(1)), JobState::Running);
     world.exit(endless, 0);
     assert_eq!([first.member(1), second.member(0)].map(|task| world.state(task)), [JobState::Running; 2]);
+}
+
+#[test]
+fn no_room_is_kept_for_a_task_that_cannot_fit_beside_its_auxiliary_and_an_endless_job() {
+    let mut world = World::new(4, "");
+    let mut endless = job();
+    endless.controller.is_endless = true;
+    let endless = world.submit(endless);
+    let pipeline = world.submit(served_by_auxiliary(job().cpus(3u32)));
+    let small = world.submit(job());
+    assert_eq!(world.state(small), JobState::Running);
+    world.exit(small, 0);
+    world.exit(endless, 0);
+    assert_eq!(world.state(pipeline.member(1)), JobState::Running);
 }
 
 #[test]
