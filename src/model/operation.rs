@@ -222,7 +222,7 @@ pub enum Operation {
     Variables {
         /// The pool.
         pool: String,
-        /// `None` once it has gone.
+        /// `None` once it has gone, which cancels any job that is left in it.
         variables: Option<PoolVariables>,
     },
 }
@@ -283,7 +283,7 @@ impl Operation {
             }
             Self::Retire { job } => table.cancel(job.into(), Cancel::default(), now),
             Self::Host { job, pool, variables, open } => table.set_host(job, pool, variables, open, now),
-            Self::Variables { pool, variables } => table.set_pool_variables(pool, variables),
+            Self::Variables { pool, variables } => table.set_pool_variables(pool, variables, now),
             Self::Release { job } => table.edit(job, now, |row| row.hold = None),
             other => return Err(other.misdirected()),
         }

@@ -100,12 +100,17 @@ impl Table {
         }
     }
 
-    /// Sets what the pool gives its jobs, or with `None` forgets the pool. Its controller repeats it for each agent.
-    pub fn set_pool_variables(&mut self, pool: String, variables: Option<PoolVariables>) {
-        match variables {
-            Some(variables) => self.sites.hosts.pool_variables.insert(pool, variables),
-            None => self.sites.hosts.pool_variables.remove(&pool),
-        };
+    /// Sets what the pool gives its jobs. Its controller repeats it for each agent. `None` says that there is no
+    /// such pool, so its jobs are cancelled: they would wait forever.
+    pub fn set_pool_variables(&mut self, pool: String, variables: Option<PoolVariables>, now: Now) {
+        if let Some(variables) = variables {
+            self.sites.hosts.pool_variables.insert(pool, variables);
+            return;
+        }
+        self.sites.hosts.pool_variables.remove(&pool);
+        for job in self.jobs_of_pool(&pool) {
+            self.cancel(job, Cancel::default(), now);
+        }
     }
 
     pub fn pool_variables(&self, pool: &str) -> Option<&PoolVariables> {

@@ -10,6 +10,7 @@ use crate::actors::supervisor::TableChanged;
 use crate::model::explain::{QueueState, with_reason};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobState};
+use crate::model::operation::Operation;
 use crate::model::plan::Row;
 use crate::serve::model::{ReplicaEvent, Room, ServiceSpec, World};
 
@@ -64,6 +65,10 @@ impl Handler<TableChanged> for ServiceController {
             if is_first || managed.service.waits_for_room || (has_new_demand && managed.service.scales()) {
                 affected.insert(name.clone());
             }
+        }
+        // A submit can cross its pool's end, and the agent be killed before the submit notices.
+        for pool in queue_state.pool_queues.keys().filter(|pool| !self.services.contains_key(*pool)) {
+            drop(self.peers.facade.perform(Operation::Variables { pool: pool.clone(), variables: None }));
         }
         for name in affected {
             self.advance(&name, ctx);

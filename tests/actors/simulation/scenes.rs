@@ -171,7 +171,7 @@ fn an_update_on_a_full_machine_keeps_a_replica_whatever_is_heard_first() {
 
 #[test]
 fn a_job_that_races_with_its_pools_end_never_waits_forever() {
-    for queries in 0..4 {
+    for (queries, is_killed) in (0..4).flat_map(|queries| [(queries, false), (queries, true)]) {
         let mut world = World::new(2);
         world.ask(async |agent| agent.serve("pool", pool()).await).unwrap();
         drop(world.call(async |agent| agent.take_down("pool", true).await));
@@ -180,8 +180,16 @@ fn a_job_that_races_with_its_pools_end_never_waits_forever() {
             world.think();
             world.serve_query();
         }
+        if is_killed {
+            world.kill_agent();
+            world.start_agent();
+        }
         world.run_for(2);
-        assert_eq!(world.database.jobs(Filter::Unfinished, JobId(0), 10).unwrap(), []);
+        if world.ask(async |agent| agent.services().await).unwrap().is_empty() {
+            assert_eq!(world.database.jobs(Filter::Unfinished, JobId(0), 10).unwrap(), []);
+        } else {
+            assert!(is_killed);
+        }
     }
 }
 
