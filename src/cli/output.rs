@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::model::error::Error;
 use crate::model::job::{Counts, Job, JobState};
-use crate::model::text::printable;
+use crate::model::text::{is_control, printable};
 use crate::model::time::{Timestamp, brief};
 use crate::process::clock;
 
@@ -58,7 +58,16 @@ pub fn line(text: impl Display) -> CommandResult {
 }
 
 pub fn json(value: &impl Serialize) -> CommandResult {
-    line(serde_json::to_string_pretty(value).map_err(Error::invalid)?)
+    line(without_controls(&serde_json::to_string_pretty(value).map_err(Error::invalid)?))
+}
+
+/// JSON requires escapes only below the space, and it is often read on a terminal too.
+pub fn without_controls(json: &str) -> String {
+    let mut shown = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c > ' ' && is_control(c) { shown += &format!("\\u{:04x}", c as u32) } else { shown.push(c) }
+    }
+    shown
 }
 
 /// Lines of `name  value`.

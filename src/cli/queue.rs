@@ -69,7 +69,7 @@ async fn print_json(session: &Session, mut listing: Listing, mut left: usize) ->
             text += &serde_json::to_string(job).map_err(Error::invalid)?;
             separator = ",\n";
         }
-        output::write(text.as_bytes())?;
+        output::write(output::without_controls(&text).as_bytes())?;
         left = page.next.map_or(0, |_| left.saturating_sub(page.jobs.len()));
         listing.after = page.next;
     }

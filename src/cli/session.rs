@@ -1,6 +1,8 @@
 //! A command's way to its agent: starting one if there is none, and riding through a restart.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -10,7 +12,7 @@ use super::output::note;
 use super::systemd::Unit;
 use crate::agent::info::Info;
 use crate::client::{Client, Remote};
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result, require};
 use crate::process::{MARKER, guests, sweep};
 use crate::store::home::Home;
 
@@ -29,6 +31,8 @@ pub struct Session {
     /// The mask that the command was started with, for its jobs.
     pub umask: u32,
     client: RefCell<Option<Client>>,
+    /// The one that the agent had when the command began to wait. It is never read.
+    database: OnceCell<Option<File>>,
     /// A command may make several calls at once, and a second lock on `start.lock` would wait for its own first.
     starting: tokio::sync::Mutex<()>,
     /// Looked up at once: after an upgrade, the kernel names only the deleted file.
@@ -42,6 +46,7 @@ impl Session {
             remote: Remote::from_env()?,
             umask: daemon::take_umask(),
             client: RefCell::new(None),
+            database: OnceCell::new(),
             starting: tokio::sync::Mutex::default(),
             program: std::env::current_exe().doing("start an agent"),
         })
@@ -106,11 +111,23 @@ impl Session {
     /// shutdown, or get in the way of a restart, so this waits for one to come back.
     pub async fn wait<T>(&self, mut call: impl AsyncFnMut(Client) -> Result<T>) -> Result<T> {
         loop {
-            match call(self.client().await?).await {
+            let client = self.client().await?;
+            self.check_database()?;
+            match call(client).await {
                 Err(Error::Unavailable { .. }) => self.await_agent().await?,
                 result => return result,
             }
         }
+    }
+
+    /// In a new database, the ids that this command waits for are those of other jobs.
+    fn check_database(&self) -> Result<()> {
+        let database =
+            self.database.get_or_init(|| File::open(self.home.database()).ok().filter(|_| self.remote.is_none()));
+        let is_deleted = database.as_ref().and_then(|file| file.metadata().ok()).is_some_and(|file| file.nlink() == 0);
+        require(!is_deleted, || {
+            format!("{} was deleted meanwhile, so how its jobs ended is not known", self.home.database().display())
+        })
     }
 
     async fn await_agent(&self) -> Result<()> {

@@ -101,11 +101,14 @@ impl<'de> Visitor<'de> for TextOrBytes {
     }
 }
 
+/// Whether a terminal would act on it, or it sets the direction of the text around it.
+pub fn is_control(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Escapes control characters, so that the text stays on one line, moves no cursor and reverses nothing around it.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let sets_direction =
-        |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let is_control = |c: char| c.is_control() || sets_direction(c);
     if !text.contains(is_control) {
         return text.into();
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::model::ids::{TaskId, WorkerId, WorkerName};
+use crate::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
 use crate::model::lanes::Lane;
 use crate::model::task::{Outcome, Progress, StepReport, Survivor, Task};
 use crate::model::text::OsText;
@@ -72,6 +72,8 @@ pub enum FromSpawner {
         version: u32,
         cgroups: bool,
         handlers: Vec<(String, Lane)>,
+        #[serde(default)]
+        process: Option<ProcessId>,
     },
     Failed {
         problem: String,

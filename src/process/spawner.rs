@@ -23,6 +23,7 @@ use rustix::net::{
 
 use super::cgroup;
 use super::handlers::Handlers;
+use super::identity;
 use super::protocol::{self, FromSpawner, FromWorker, SpawnerSetup};
 use super::sys::{self, Reaped, Signals, SingleThreaded, Status};
 use super::tree::Tree;
@@ -115,6 +116,7 @@ impl<'a> Spawner<'a> {
             version: protocol::VERSION,
             cgroups: cgroup.is_some(),
             handlers: handlers.catalogue(),
+            process: identity::stat(std::process::id() as i32).map(|stat| identity::id_of(&stat)),
         };
         protocol::send(&agent, &ready)?;
         // A stopped agent must not stop the spawner too.

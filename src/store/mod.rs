@@ -7,13 +7,13 @@ mod open_files;
 mod prune;
 mod read;
 mod recent;
+mod reserve;
 mod schema;
 mod tally;
 mod write;
 
 use std::collections::VecDeque;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use rusqlite::{Connection, OpenFlags};
@@ -24,14 +24,12 @@ use tokio_util::sync::CancellationToken;
 use self::home::Home;
 pub use self::open_files::OpenFiles;
 pub use self::read::Recovered;
+use self::reserve::Reserve;
 use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates, RecordKey};
 use crate::model::error::{Doing, Result};
 use crate::model::job::Job;
 
-/// Space that is given back when the disk fills, so that outcomes, cancels and prunes still fit.
-const RESERVE_BYTES: usize = 256 * 1024;
-const RESERVE_FILE: &str = "reserve";
 /// How long a commit waits for an outside writer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -50,7 +48,8 @@ impl Setting {
 pub struct Database {
     connection: Connection,
     home: Home,
-    has_reserve: bool,
+    /// After the connection, so that it is dropped after it.
+    reserve: Reserve,
     log_holds_secrets: bool,
     tally: Tally,
     tally_file: TallyFile,
@@ -64,10 +63,7 @@ pub struct Database {
 
 impl Database {
     pub fn open(home: &Home) -> Result<Self> {
-        // SQLite makes files as it opens, and on a full disk only the reserve leaves room for them.
-        if rustix::fs::statvfs(home.path()).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < RESERVE_BYTES as u64) {
-            let _ = std::fs::remove_file(home.path().join(RESERVE_FILE));
-        }
+        let reserve = Reserve::before_opening(home);
         let path = home.database();
         let action = format!("open {}", path.display());
         std::fs::File::options().create(true).append(true).mode(0o600).open(&path).doing(&action)?;
@@ -95,14 +91,15 @@ impl Database {
                         PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
         let tally = Tally { commits: stored.max(tally.commits), ..tally };
-        let mut database = Self { tally, loss, files: OpenFiles::of(home), ..Self::over(connection, home, tally_file) };
+        let mut database =
+            Self { tally, loss, files: OpenFiles::of(home), ..Self::over(connection, home, tally_file, reserve) };
         if database.loss.is_some() {
             let highest = encode(&tally.last_id.0.max(database.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
             let highest = highest.doing(&action)?;
             let save = |connection: &Connection| write::save_setting(connection, Setting::HIGHEST_PRUNED_ID, &highest);
             database.transact(save).doing(database.action("write"))?;
         }
-        database.take_reserve();
+        database.reserve.take();
         Ok(database)
     }
 
@@ -110,16 +107,16 @@ impl Database {
     pub fn in_memory(home: &Home) -> Result<Self> {
         let mut connection = Connection::open_in_memory().doing("open a database")?;
         schema::migrate(&mut connection, 0).doing("open a database")?;
-        Ok(Self { has_reserve: true, ..Self::over(connection, home, TallyFile::default()) })
+        Ok(Self::over(connection, home, TallyFile::default(), Reserve::unneeded()))
     }
 
-    fn over(connection: Connection, home: &Home, tally_file: TallyFile) -> Self {
+    fn over(connection: Connection, home: &Home, tally_file: TallyFile, reserve: Reserve) -> Self {
         connection.set_prepared_statement_cache_capacity(32);
         let tally = Tally::default();
         Self {
             connection,
             home: home.clone(),
-            has_reserve: false,
+            reserve,
             log_holds_secrets: false,
             tally,
             tally_file,
@@ -128,23 +125,6 @@ impl Database {
             files: OpenFiles::default(),
             when_gone: CancellationToken::new(),
         }
-    }
-
-    fn reserve(&self) -> PathBuf {
-        self.home.path().join(RESERVE_FILE)
-    }
-
-    /// Says whether there is room on the disk for more than the bare necessities.
-    fn take_reserve(&mut self) -> bool {
-        if !self.has_reserve {
-            let path = self.reserve();
-            let is_there = std::fs::metadata(&path).is_ok_and(|file| file.len() == RESERVE_BYTES as u64);
-            self.has_reserve = is_there || std::fs::write(&path, vec![0; RESERVE_BYTES]).is_ok();
-            if !self.has_reserve {
-                let _ = std::fs::remove_file(&path);
-            }
-        }
-        self.has_reserve
     }
 
     /// Runs `work` in one synced transaction. If the disk is full, makes room and tries once more.
@@ -165,8 +145,7 @@ impl Database {
             ) {
                 return Err(error);
             }
-            let _ = std::fs::remove_file(self.reserve());
-            self.has_reserve = false;
+            self.reserve.give_up();
             // After a checkpoint the log is written from its start again, in blocks it already has.
             let _ = self.checkpoint("restart");
             attempt(&self.connection)

@@ -39,7 +39,7 @@ pub type Duplicates = HashMap<JobId, JobId>;
 
 impl Database {
     pub fn commit(&mut self, batch: &Batch) -> Result<Duplicates> {
-        if !batch.specs.is_empty() && !self.take_reserve() {
+        if !batch.specs.is_empty() && !self.reserve.take() {
             return Err("the disk is full; free some space, for instance with `headlet prune`")
                 .doing(self.action("write"));
         }

@@ -31,6 +31,22 @@ fn nothing_is_acknowledged_into_a_database_that_is_gone() {
 }
 
 #[test]
+fn run_does_not_take_a_new_state_directorys_job_for_its_own() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.start(&["run", "-c", "echo begun; fixture await go; exit 7"]);
+    eventually("its output", || !run.stdout().is_empty());
+    run.signal(Signal::SIGSTOP);
+    sandbox.shut_down();
+    std::fs::remove_dir_all(sandbox.state()).unwrap();
+    sandbox.headlet(&["run", "--", "echo", "another job's output"]).ok();
+
+    run.signal(Signal::SIGCONT);
+
+    assert_contains(&run.finish().exits(1).stderr, "was deleted");
+    sandbox.release("go");
+}
+
+#[test]
 fn an_agent_that_a_job_started_outlives_that_job() {
     for (sandbox, prefix) in [(Sandbox::new(), ""), (Sandbox::new().unprivileged(), "env -u HEADLET_WORKER")] {
         let submit = format!("{prefix} headlet submit -- fixture linger second");

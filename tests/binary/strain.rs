@@ -33,12 +33,26 @@ fn a_stopped_worker_does_not_hold_up_a_cancel() {
 }
 
 #[test]
+fn a_stopped_spawner_holds_up_no_job() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["--", "fixture", "linger", "main"]);
+    sandbox.process("main");
+    sandbox.signal(sandbox.worker_of(&id).parent(), Signal::SIGSTOP);
+    let each_awaits_all = "touch $HEADLET_ARRAY_INDEX; for other in {0..9}; do fixture await $other; done";
+    sandbox.headlet(&["run", "--array", "0-9", "--cpus", "0", "-c", each_awaits_all]).ok();
+}
+
+#[test]
 fn an_agent_starts_on_a_disk_that_filled_while_there_was_none() {
     let sandbox = require!(Sandbox::new().with_small_disk("4m"));
     let id = sandbox.submit(&["--", "fixture", "linger", "main"]);
     let main = sandbox.process("main");
-    sandbox.shut_down();
-    sandbox.shell("head -c 8M /dev/zero >$HEADLET_HOME/filler").exits(1);
+    // By the second time, the first agent has given up the reserve.
+    for _ in 0..2 {
+        sandbox.shut_down();
+        sandbox.shell("head -c 8M /dev/zero >>$HEADLET_HOME/filler").exits(1);
+        sandbox.headlet(&["queue"]).ok();
+    }
     sandbox.headlet(&["cancel", &id]).ok();
     main.assert_gone();
     sandbox.headlet(&["prune"]).ok();
@@ -101,6 +115,7 @@ fn controls_in_a_name_are_shown_as_text() {
     for command in [["queue", "--all"], ["status", "1"]] {
         assert_contains(&sandbox.headlet(&command).ok(), r"a\u{202e}b\u{9b}c");
     }
+    assert_contains(&sandbox.headlet(&["status", "1", "--json"]).ok(), r"a\u202eb\u009bc");
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! Real workers, which the spawner forks. A spawner that has died is replaced when next needed.
 
+use std::cell::Cell;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream as StdStream;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use actix::Recipient;
@@ -18,7 +20,7 @@ use super::link::{Frames, Worker, frames, next};
 use super::{Sighting, WorkerDied, Workers};
 use crate::actors::watched;
 use crate::model::error::{Doing, Result};
-use crate::model::ids::{WorkerId, WorkerName};
+use crate::model::ids::{ProcessId, WorkerId, WorkerName};
 use crate::model::lanes::Lane;
 use crate::model::task::Survivor;
 use crate::process::identity::{self, Process};
@@ -29,6 +31,8 @@ use crate::store::home::{self, Home};
 
 /// How long KILL may take before the survivors are named.
 const KILL_PATIENCE: Duration = Duration::from_secs(3);
+/// A spawner that has not forked a worker after this long may have been stopped.
+const FORK_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How to start a spawner.
 #[derive(Debug, Clone)]
@@ -41,6 +45,7 @@ pub struct SpawnerCommand {
 #[derive(Debug)]
 pub struct LaunchedSpawner {
     socket: StdStream,
+    process: Option<ProcessId>,
     pub cgroups: bool,
     pub handlers: Vec<(String, Lane)>,
 }
@@ -50,8 +55,8 @@ impl SpawnerCommand {
     pub fn launch(&self) -> Result<LaunchedSpawner> {
         let action = format!("start workers from {}", self.program.display());
         match spawner::launch(&self.program, &self.setup).doing(&action)? {
-            (socket, FromSpawner::Ready { version: protocol::VERSION, cgroups, handlers }) => {
-                Ok(LaunchedSpawner { socket, cgroups, handlers })
+            (socket, FromSpawner::Ready { version: protocol::VERSION, cgroups, handlers, process }) => {
+                Ok(LaunchedSpawner { socket, process, cgroups, handlers })
             }
             (_, FromSpawner::Failed { problem }) => Err(problem).doing(&action),
             _ => Err("it was built with another version of headlet").doing(&action),
@@ -61,6 +66,7 @@ impl SpawnerCommand {
 
 pub struct SpawnedWorkers {
     orders: mpsc::UnboundedSender<(WorkerName, StdStream)>,
+    spawner: Rc<Cell<Option<ProcessId>>>,
     home: Home,
     boot: String,
 }
@@ -68,8 +74,10 @@ pub struct SpawnedWorkers {
 impl SpawnedWorkers {
     pub fn start(command: SpawnerCommand, first: LaunchedSpawner, deaths: Recipient<WorkerDied>) -> Self {
         let (orders, taken) = mpsc::unbounded_channel();
-        let workers = Self { orders, home: Home::at(command.setup.home.as_path()), boot: command.setup.boot.clone() };
-        watched::spawn("spawner link", serve(command, first, taken, deaths));
+        let spawner = Rc::new(Cell::new(first.process));
+        let home = Home::at(command.setup.home.as_path());
+        let workers = Self { orders, spawner: Rc::clone(&spawner), home, boot: command.setup.boot.clone() };
+        watched::spawn("spawner link", serve(command, first, spawner, taken, deaths));
         workers
     }
 }
@@ -80,7 +88,13 @@ impl Workers for SpawnedWorkers {
         let (ours, theirs) = StdStream::pair()?;
         // If this is not delivered, `theirs` closes and the greeting fails.
         let _ = self.orders.send((name, theirs));
-        Worker::greet(ours).await
+        let mut greeted = std::pin::pin!(Worker::greet(ours));
+        loop {
+            match tokio::time::timeout(FORK_PATIENCE, &mut greeted).await {
+                Ok(worker) => return worker,
+                Err(_) => continue_if_stopped(self.spawner.get()),
+            }
+        }
     }
 
     async fn look_for(&self, worker: &WorkerId) -> Sighting {
@@ -108,14 +122,18 @@ impl Workers for SpawnedWorkers {
     }
 
     fn wake(&self, worker: &WorkerId) {
-        if let Some(process) = Process::open(worker.process).filter(|_| worker.boot == self.boot) {
-            process.signal(nix::sys::signal::Signal::SIGCONT);
-        }
+        continue_if_stopped(Some(worker.process).filter(|_| worker.boot == self.boot));
     }
 
     fn remove_files(&self, dead: WorkerId) {
         let home = self.home.clone();
         spawn_blocking(move || sweep::remove_files(&home, &dead));
+    }
+}
+
+fn continue_if_stopped(process: Option<ProcessId>) {
+    if let Some(process) = process.and_then(Process::open) {
+        process.signal(nix::sys::signal::Signal::SIGCONT);
     }
 }
 
@@ -148,6 +166,7 @@ fn reach(home: &Home, worker: &WorkerId, has_rebooted: bool) -> ControlFlow<Sigh
 async fn serve(
     command: SpawnerCommand,
     first: LaunchedSpawner,
+    process: Rc<Cell<Option<ProcessId>>>,
     mut orders: mpsc::UnboundedReceiver<(WorkerName, StdStream)>,
     deaths: Recipient<WorkerDied>,
 ) {
@@ -163,7 +182,9 @@ async fn serve(
             order = orders.recv() => {
                 let Some((name, theirs)) = order else { return };
                 if spawner.is_none() {
-                    spawner = relaunch(command.clone()).await;
+                    let launched = relaunch(command.clone()).await;
+                    process.set(launched.as_ref().and_then(|launched| launched.process));
+                    spawner = launched.and_then(connect);
                 }
                 if let Some(socket) = spawner.as_ref().map(Frames::get_ref) {
                     let _ = socket.async_io(Interest::WRITABLE, || spawner::request_worker(socket.as_fd(), name, theirs.as_fd())).await;
@@ -173,10 +194,10 @@ async fn serve(
     }
 }
 
-async fn relaunch(command: SpawnerCommand) -> Option<Frames<UnixStream>> {
+async fn relaunch(command: SpawnerCommand) -> Option<LaunchedSpawner> {
     tracing::warn!("the spawner has gone; starting another");
     let launched = spawn_blocking(move || command.launch()).await.ok()?;
-    connect(launched.inspect_err(|error| tracing::error!(%error, "no spawner")).ok()?)
+    launched.inspect_err(|error| tracing::error!(%error, "no spawner")).ok()
 }
 
 fn connect(LaunchedSpawner { socket, .. }: LaunchedSpawner) -> Option<Frames<UnixStream>> {
