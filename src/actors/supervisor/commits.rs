@@ -182,7 +182,7 @@ impl Supervisor {
     }
 
     fn withdraw(&mut self, id: JobId, outbox: &mut Outbox) {
-        self.table.withdraw(id);
+        self.table.withdraw(id, self.now());
         outbox.forget(id);
         self.outbox.forget(id);
         self.watchers.job_gone(id.into());

@@ -123,13 +123,15 @@ impl Table {
     }
 
     /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
-    pub fn withdraw(&mut self, id: JobId) {
+    pub fn withdraw(&mut self, id: JobId, now: Now) {
         self.requeue(id, None);
         self.set_stalled(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
         self.endless_jobs -= usize::from(live.plan.is_endless);
         self.sites.hosts.forget(id);
-        self.sites.hosts.tenants.retain(|_, tenant| tenant.id != id);
+        for host in live.members.values().filter_map(|member| member.run.as_ref()?.host) {
+            self.vacate(host, now);
+        }
         for &index in live.members.keys() {
             self.give_back(live.reference(index), live.plan.is_endless);
         }

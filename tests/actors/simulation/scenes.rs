@@ -333,3 +333,18 @@ fn updates_that_cannot_be_stored_cost_no_replica_on_a_full_machine() {
     assert_eq!(world.ask(async |agent| agent.service("web").await).unwrap().version, 1);
     assert_eq!(world.pids(), replicas);
 }
+
+#[test]
+fn a_pools_worker_that_is_to_end_does_not_wait_for_a_job_that_was_refused() {
+    let mut world = World::new(1);
+    world.ask(async |agent| agent.serve("pool", pool()).await).unwrap();
+    world.run_for(1);
+    let mut submitted = world.call(async |agent| agent.submit(job().pool("pool")).await);
+    world.think();
+    drop(world.call(async |agent| agent.end_replica("pool", 1).await));
+    world.think();
+    world.fail_query();
+    world.run_for(3);
+    assert!(submitted.try_recv().unwrap().is_err());
+    assert_eq!(world.stored(JobId(1)).state, JobState::Cancelled);
+}

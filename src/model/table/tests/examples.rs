@@ -238,8 +238,8 @@ fn news_of_an_old_attempt_is_ignored() {
 fn a_withdrawn_job_gives_back_its_place() {
     let mut world = World::new(1, "");
     let [started, queued, _] = [array("0-1"), job(), job()].map(|spec| world.submit(spec));
-    world.table.withdraw(queued);
-    world.table.withdraw(started);
+    world.table.withdraw(queued, world.now);
+    world.table.withdraw(started, world.now);
     world.flights.clear();
     world.advance();
     assert_eq!((world.running().as_str(), world.table.unfinished().len()), ("3", 1));

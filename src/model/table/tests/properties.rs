@@ -97,7 +97,7 @@ impl World {
 
     fn submit_and_withdraw(&mut self, spec: JobSpec) {
         let id = self.submit(spec);
-        self.table.withdraw(id);
+        self.table.withdraw(id, self.now);
         self.flights.retain(|job, _| job.id != id);
         self.seen.retain(|job, _| job.id != id);
         self.stored.retain(|job, _| job.id != id);
