@@ -36,25 +36,6 @@ def until_gone(*processes: psutil.Process) -> None:
     until(f"{processes} are gone", lambda: not any(map(alive, processes)))
 
 
-def until_watched(command: psutil.Process) -> None:
-    """SkyPilot's clean-up daemon lists a task's tree once a second, and ends only what it has listed."""
-    ancestors = {str(parent.pid) for parent in command.parents()}
-
-    def watches(process: psutil.Process) -> bool:
-        words = process.info["cmdline"] or []
-        return "--proc-pid" in words and words[words.index("--proc-pid") + 1] in ancestors
-
-    def sleeps_so_far() -> int:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for daemon in filter(watches, psutil.process_iter(["cmdline"])):
-                if daemon.status() == psutil.STATUS_SLEEPING:
-                    return int(daemon.num_ctx_switches().voluntary)
-        return 0
-
-    before = until("the clean-up daemon has started", sleeps_so_far, interval=0.1)
-    until("the clean-up daemon has looked again", lambda: sleeps_so_far() > before, interval=0.1)
-
-
 def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -10,7 +10,7 @@ SCENARIOS = jobs.SCENARIOS + logs.SCENARIOS + autostop.SCENARIOS + ray_jobs.SCEN
 
 
 def play(scenario, server):
-    see = Transcript(differences.intended(scenario.__name__, server))
+    see = Transcript(server, differences.intended(scenario.__name__, server))
     with Node(f"{scenario.__name__}-{server}") as node:
         # Drivers must not inherit this.
         node.env["PYTHONPATH"] = str(node.home / "elsewhere")

@@ -60,7 +60,8 @@ def normalised(value):
 
 
 class Transcript:
-    def __init__(self, intended):
+    def __init__(self, server, intended):
+        self.server = server
         self.cases = {}
         self._intended = intended
 
