@@ -32,7 +32,8 @@ fn jobs_run_in_order_on_a_prepared_worker_and_leave_it_clean() {
     let sandbox = Sandbox::new().with("HEADLET_GPUS", "0,1");
     apply(&sandbox, "workers: 1", "resources: {accelerators: 1, cpus: 4}\nenvs: {MODEL: m}");
     let first = hold(&sandbox, "first");
-    let script = "echo $HEADLET_ARRAY_INDEX $MODEL $CUDA_VISIBLE_DEVICES >> runs; (setsid fixture linger left &); fixture await left.pid";
+    let script = "echo $HEADLET_ARRAY_INDEX $MODEL $CUDA_VISIBLE_DEVICES >> runs
+        (setsid fixture linger left-$HEADLET_ARRAY_INDEX &); fixture await left-$HEADLET_ARRAY_INDEX.pid";
     let array = sandbox.submit(&["--pool", "p", "--array", "1-3", "-c", script]);
     assert_reason(&sandbox.status(&array), "a worker of the pool p");
     await_pool(&sandbox, "its job", |pool| pool["replicas"][0]["used_by"] == first.as_str());
@@ -43,7 +44,9 @@ fn jobs_run_in_order_on_a_prepared_worker_and_leave_it_clean() {
     sandbox.release("first");
     assert_ended(&sandbox.wait(&array), "succeeded", 0);
     assert_eq!((sandbox.read("runs"), sandbox.read("setups")), ("1 m 0\n2 m 0\n3 m 0\n".into(), "1\n".into()));
-    sandbox.process("left").assert_gone();
+    for index in 1..=3 {
+        sandbox.process(&format!("left-{index}")).assert_gone();
+    }
     let daemon = sandbox.process("daemon-1");
     assert!(daemon.is_alive());
     let last = hold(&sandbox, "last");

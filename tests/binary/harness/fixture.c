@@ -29,10 +29,13 @@ static void write_pid(const char *path) {
     close(file);
 }
 
+/* The file appears whole, since whoever awaits it may end this process at once. */
 static void announce(const char *name) {
-    char path[4096];
+    char path[4096], draft[4096];
     snprintf(path, sizeof path, "%s.pid", name);
-    write_pid(path);
+    snprintf(draft, sizeof draft, "%s.%d.draft", name, getpid());
+    write_pid(draft);
+    check(rename(draft, path) == 0, path);
 }
 
 /* Each generation starts a session, forks and exits. No scan of /proc can prove such a chain gone,
