@@ -129,7 +129,7 @@ impl Agent {
                 Some(found) => Ok(found),
                 None => match self.job(job).await {
                     Err(Error::UnknownJob { .. }) => {
-                        self.parts.store.read(move |database| database.ended_job(job)).await
+                        self.parts.store.read(move |database| database.just_pruned(job)).await
                     }
                     found => found,
                 },

@@ -7,7 +7,7 @@ use rusqlite::params;
 
 use super::write::save_setting;
 use super::{Database, Setting};
-use crate::model::error::{Doing, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::plan::Row;
@@ -53,10 +53,9 @@ impl Database {
         forgotten.doing(self.action("write"))
     }
 
-    /// As [`job`](Self::job), but it also finds one that was pruned just after its end.
-    pub fn ended_job(&self, job: JobRef) -> Result<Job> {
-        self.job(job)
-            .or_else(|error| self.just_pruned.iter().find(|kept| kept.reference() == job).cloned().ok_or(error))
+    /// The job, if it was pruned just after its end.
+    pub fn just_pruned(&self, job: JobRef) -> Result<Job> {
+        self.just_pruned.iter().find(|kept| kept.reference() == job).cloned().ok_or(Error::UnknownJob { job })
     }
 
     pub fn forget_unused_environments(&mut self) -> Result<()> {

@@ -13,13 +13,19 @@ const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 pub struct Pace {
     without_worker: HashSet<JobRef>,
     /// Set while the machine is short of processes, descriptors or memory.
-    most_running: Option<usize>,
-    shortage_ends_at: Option<Duration>,
+    shortage: Option<Shortage>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Shortage {
+    most_running: usize,
+    ends_at: Duration,
 }
 
 impl Pace {
     pub fn allows_another(&self, running: usize) -> bool {
-        self.without_worker.len() < WAITING_FOR_WORKERS && self.most_running.is_none_or(|most| running < most)
+        self.without_worker.len() < WAITING_FOR_WORKERS
+            && self.shortage.is_none_or(|shortage| running < shortage.most_running)
     }
 
     pub fn wait_for_worker(&mut self, job: JobRef) {
@@ -32,18 +38,18 @@ impl Pace {
 
     /// How long an attempt waits that could not start. All come back together, so that they keep their order.
     pub fn shortage_left(&self, now: Duration) -> Duration {
-        self.shortage_ends_at.map_or(SHORTAGE_PAUSE, |end| end.saturating_sub(now))
+        self.shortage.map_or(SHORTAGE_PAUSE, |shortage| shortage.ends_at.saturating_sub(now))
     }
 
     /// The machine could not start one more beside these. Trying at once would take what they need to go on.
     /// The place of the first to end stays free, or later jobs could take every one. Returns when to try again.
     pub fn begin_shortage(&mut self, running: usize, now: Duration) -> Duration {
-        self.most_running = Some(running.saturating_sub(1).max(1));
-        *self.shortage_ends_at.get_or_insert(now + SHORTAGE_PAUSE)
+        let ends_at = self.shortage.map_or(now + SHORTAGE_PAUSE, |shortage| shortage.ends_at);
+        self.shortage = Some(Shortage { most_running: running.saturating_sub(1).max(1), ends_at });
+        ends_at
     }
 
     pub fn end_shortage(&mut self) {
-        self.most_running = None;
-        self.shortage_ends_at = None;
+        self.shortage = None;
     }
 }

@@ -170,10 +170,11 @@ impl Managed {
     fn news_of_variables(&mut self) -> Option<Operation> {
         let service = &self.service;
         let version = Some(service.version).filter(|_| service.is_pool() && !service.is_gone());
-        if (service.is_unstored && version.is_some()) || std::mem::replace(&mut self.shared_version, version) == version
-        {
+        let may_be_undone = service.is_unstored && version.is_some();
+        if may_be_undone || self.shared_version == version {
             return None;
         }
+        self.shared_version = version;
         let variables = version.and(service.spec().replica.tasks.first()).map(PoolVariables::of);
         Some(Operation::Variables { pool: service.name.clone(), variables })
     }
