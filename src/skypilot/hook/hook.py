@@ -10,6 +10,8 @@ import sys
 import time
 
 START_SECONDS = 120
+SNIPPET_SECONDS = 30
+KILL = 9
 
 
 def command_line() -> list[str]:
@@ -27,17 +29,22 @@ def driver_id(arguments: list[str]) -> str:
     return job_id if found and job_id.isascii() and job_id.isdigit() else ""
 
 
-def spawn(program: str, *arguments: str, quiet: bool) -> tuple[int, int]:
-    """Gives the pid and its output. `subprocess` would cost every running job a megabyte."""
-    reader, writer = os.pipe()
+def spawn(program: str, *arguments: str, stdout: int = -1, quiet: bool = True) -> int:
+    """`subprocess` would cost every running job memory."""
     actions: list[tuple[object, ...]] = [
-        (os.POSIX_SPAWN_DUP2, writer, 1),
+        (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0) if stdout < 0 else (os.POSIX_SPAWN_DUP2, stdout, 1),
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
     ]
     if quiet:
         actions.append((os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0))
+    return os.posix_spawn(program, [program, "skypilot-hook", *arguments], os.environ, file_actions=actions)
+
+
+def ask(program: str, *arguments: str, quiet: bool) -> tuple[int, int]:
+    """Gives the pid and its output."""
+    reader, writer = os.pipe()
     try:
-        return os.posix_spawn(program, [program, "skypilot-hook", *arguments], os.environ, file_actions=actions), reader
+        return spawn(program, *arguments, stdout=writer, quiet=quiet), reader
     except OSError:
         os.close(reader)
         raise
@@ -52,17 +59,23 @@ def says_taken(output: int) -> bool:
     return line.partition(b"\n")[0] == b"taken"
 
 
+def ends_within(pid: int, seconds: float) -> bool:
+    start = time.monotonic()
+    while not os.waitpid(pid, os.WNOHANG)[0]:
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        time.sleep(0.0005 + waited / 20)
+    return True
+
+
 def dismiss(pid: int, output: int) -> None:
     """Leaves no zombie, but does not wait long for a headlet that lingers."""
     os.close(output)
-    for _ in range(50):
-        if os.waitpid(pid, os.WNOHANG)[0]:
-            return
-        time.sleep(0.01)
+    ends_within(pid, 0.5)
 
 
 def offer_driver(program: str, job_id: str) -> None:
-    pid, output = spawn(program, "driver", job_id, quiet=True)
+    pid, output = ask(program, "driver", job_id, quiet=True)
     if says_taken(output):
         try:
             os.waitpid(pid, 0)
@@ -73,14 +86,24 @@ def offer_driver(program: str, job_id: str) -> None:
 
 def offer_start(program: str) -> None:
     import select
-    import signal
 
-    pid, output = spawn(program, "start", quiet=False)
+    pid, output = ask(program, "start", quiet=False)
     if not select.select([output], [], [], START_SECONDS)[0]:
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, KILL)
     elif says_taken(output):
         os._exit(0)
     dismiss(pid, output)
+
+
+def announce_snippet(program: str) -> None:
+    """Lets headlet start a killed agent again, for which queued jobs would otherwise wait."""
+    try:
+        pid = spawn(program, "snippet")
+        if not ends_within(pid, SNIPPET_SECONDS):
+            os.kill(pid, KILL)
+            ends_within(pid, 0.5)
+    except OSError:
+        pass
 
 
 def main() -> None:
@@ -99,6 +122,7 @@ def main() -> None:
         # A job's own Python must stay in the job's tree.
         if "HEADLET_JOB_ID" in os.environ or "SKYPILOT_INTERNAL_JOB_ID" in os.environ:
             return
+        announce_snippet(program)
         __import__("_headlet_warm").offer(folder, arguments[2], arguments[3:])
 
 

@@ -439,7 +439,9 @@ def become_caller(connection: socket.socket, request: dict[str, Any], imported: 
         return int(status.rpartition(b")")[2].split()[1]) if isinstance(status, bytes) else 1
 
     # SkyPilot's log followers give up when their parent changes.
+    true_parent = os.getppid
     os.getppid = parent_of_caller
+    os.register_at_fork(after_in_child=lambda: setattr(os, "getppid", true_parent))
 
     with connection:
         connection.sendall(REPLY.pack(READY, os.getpid()))

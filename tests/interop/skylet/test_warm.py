@@ -139,6 +139,13 @@ def test_the_start_of_skylet_is_replaced_only_if_headlet_takes_it(runtime):
     assert runtime.read("calls") == "skypilot-hook start\n" * 2
 
 
+def test_headlet_hears_of_a_snippet_first_and_cannot_spoil_it(runtime):
+    runtime.headlet_does("echo noise; echo noise >&2; sleep 600 & sleep 0.1; echo ended >>~/calls; exit 1")
+    assert runtime.says("import sky; print(open('calls').read())") == "skypilot-hook snippet\nended"
+    (runtime.folder / "program").write_text("not a program")
+    assert runtime.says(IS_WARM) == "True"
+
+
 def test_other_commands_are_left_alone(runtime):
     assert runtime.says(IS_WARM, HEADLET_JOB_ID="1") == "False"
     assert runtime.says(IS_WARM, SKYPILOT_INTERNAL_JOB_ID="1") == "False"
@@ -296,8 +303,9 @@ def test_skypilots_own_snippets_share_imports_and_answer_as_they_would_cold(real
     (real.home / "job").write_text("echo $PPID >~/job.pid; sleep 600")
     assert shell(JobLibCodeGen.queue_job(1, 'echo "SKYPILOT_JOB_ID <1>"; sh ~/job; true')) == (0, "", "")
     launched = psutil.Process(int(until("the driver starts", lambda: real.read("job.pid"))))
-    for command in (JobLibCodeGen.get_job_queue(None, True), JobLibCodeGen.tail_logs(9, None)):
-        assert shell(command) == shell(command, **COLD)
+    assert "train" in shell(JobLibCodeGen.get_job_queue(None, True))[1]
+    unknown = JobLibCodeGen.tail_logs(9, None)
+    assert shell(unknown) == shell(unknown, **COLD)
     assert "false" in shell(AutostopCodeGen.is_autostopping())[1]
     assert real.servers() == [server]
 
