@@ -22,6 +22,8 @@ from sky.provision import instance_setup
 from sky.server import plugin_utils, plugins
 from sky.utils import command_runner
 
+pytestmark = pytest.mark.per_release
+
 PACKAGE = Path(__file__).parents[3] / "python"
 
 

@@ -17,6 +17,7 @@ import psutil
 import pytest
 from sky.jobs.utils import ManagedJobCodeGen
 from sky.serve.serve_utils import ServeCodeGen
+from sky.skylet import log_lib
 from sky.skylet.autostop_lib import AutostopCodeGen
 from sky.skylet.job_lib import JobLibCodeGen
 
@@ -293,6 +294,7 @@ def test_the_warm_process_exits_and_leaves_what_runs(runtime, cause):
     assert processes.alive(psutil.Process(int(detached)))
 
 
+@pytest.mark.per_release
 def test_skypilots_own_snippets_share_imports_and_answer_as_they_would_cold(real):
     def shell(command, **env):
         return real.run("bash", "-c", command, env=env)
@@ -318,3 +320,12 @@ def test_skypilots_own_snippets_share_imports_and_answer_as_they_would_cold(real
     server.terminate()
     processes.until_gone(server)
     assert processes.alive(launched)
+
+
+@pytest.mark.per_release
+@pytest.mark.skipif(not hasattr(log_lib, "start_orphan_watchdog"), reason="it has no such watchdog")
+def test_a_follower_ends_when_kubectl_closes_its_input(real):
+    caller, runner = real.start(f"from sky.skylet import log_lib; log_lib.start_orphan_watchdog(); {WAITS}")
+    assert runner.pid != caller.pid
+    caller.communicate(timeout=DEADLINE)
+    assert caller.returncode == -signal.SIGTERM
