@@ -76,7 +76,7 @@ fn remark_on_memory(settings: &Settings) -> Option<String> {
 fn serve(home: &Home, settings: Settings, on_ready: &dyn Fn()) -> Result<()> {
     let remarks = [remark_on_gpus(&settings), remark_on_memory(&settings)];
     super::block_on(async {
-        let mut daemon = Daemon::start(home, settings)?;
+        let mut daemon = Daemon::start(home, settings, None)?;
         for remark in remarks.into_iter().flatten() {
             tracing::info!("{remark}");
         }

@@ -16,7 +16,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
 use crate::store::home::Home;
-use crate::{Agent, Settings};
+use crate::{Agent, Event, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
 const FLAGS_FILE: &str = "agent.flags";
@@ -106,11 +106,14 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn start(home: &Home, settings: Settings) -> Result<Self> {
+    pub fn start(home: &Home, settings: Settings, event: Option<Event>) -> Result<Self> {
         start_logging(settings.log_json == Some(true))?;
         let [term, interrupt] =
             [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
         let mut builder = Agent::builder().home(home.path()).settings(settings);
+        if let Some(event) = event {
+            builder = builder.event(event);
+        }
         if let Some(original) = crate::process::raise_open_files() {
             builder = builder.job_open_files(original);
         }

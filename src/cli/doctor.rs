@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 /// What applies here, and how it could be better.
-type Finding = (String, Option<&'static str>);
+pub type Finding = (String, Option<&'static str>);
 
 /// With no agent running, it speaks of the one that a command would start.
 pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
@@ -63,10 +63,13 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
         ("ray", on_ray(cluster)),
         ("state", state(session.home.path())),
         ("limits", limits()),
-    ];
+    ]
+    .into_iter();
+    #[cfg(feature = "skypilot")]
+    let findings = findings.chain(super::skylet::finding().map(|finding| ("skypilot", finding)));
     if json {
         let topics = findings.map(|(name, (finding, advice))| (name, json!({"finding": finding, "advice": advice})));
-        return output::json(&Value::from_iter(topics.into_iter().chain([("notices", json!(notices))])));
+        return output::json(&Value::from_iter(topics.chain([("notices", json!(notices))])));
     }
     let mut fields = Fields::default();
     for (name, (finding, advice)) in findings {

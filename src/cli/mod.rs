@@ -91,7 +91,10 @@ enum Command {
     Skylet(skylet::Args),
     #[cfg(feature = "skypilot")]
     #[command(hide = true)]
-    SkypilotJob(skylet::KeeperArgs),
+    SkypilotJob(skylet::internal::KeeperArgs),
+    #[cfg(feature = "skypilot")]
+    #[command(hide = true, subcommand)]
+    SkypilotHook(skylet::internal::HookCommand),
     /// Show how the agent stands
     Info(info::Args),
     /// Stop the agent; running jobs go on
@@ -147,7 +150,9 @@ fn dispatch(command: Command) -> CommandResult {
         #[cfg(feature = "skypilot")]
         Command::Skylet(args) => skylet::run(args),
         #[cfg(feature = "skypilot")]
-        Command::SkypilotJob(args) => skylet::keep(args),
+        Command::SkypilotJob(args) => skylet::internal::keep(args),
+        #[cfg(feature = "skypilot")]
+        Command::SkypilotHook(command) => skylet::internal::answer_hook(command),
         Command::Contain(args) => contain::run(args),
         Command::Reap(args) => reap::run(args),
     }

@@ -17,6 +17,12 @@ pub struct ControllerOptions {
     pub guest_mark: Option<String>,
     /// It is meant to keep running. It starts ahead of other jobs, and none waits for what it holds.
     pub is_endless: bool,
+    /// When its command exits by itself, all that it leaves in other sessions is a guest. Not so after a signal.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub spares_leftovers: bool,
+    /// What is shown in place of its command, which is the controller's own program.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shown_command: Option<String>,
 }
 
 impl ControllerOptions {

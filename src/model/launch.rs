@@ -124,6 +124,7 @@ pub fn attempt(
         leftovers: task.leftovers,
         log_target: spec.controller.log.clone(),
         guest_mark: spec.controller.guest_mark.clone(),
+        spares_leftovers: spec.controller.spares_leftovers,
         options: task.worker_options(),
     })
 }

@@ -202,7 +202,7 @@ impl TaskPlan {
         let cleanup = if task.cleanup.is_some() { super::limits::CLEANUP_LIMIT } else { Duration::ZERO };
         Self {
             name: task.name.clone(),
-            command: shorten(&command, COMMAND_SHOWN).into(),
+            command: shorten(spec.controller.shown_command.as_ref().unwrap_or(&command), COMMAND_SHOWN).into(),
             cwd: task.cwd.clone().or_else(|| spec.cwd.clone()).unwrap_or_default(),
             resources: task.resources.clone(),
             retry: task.retry.clone(),

@@ -20,7 +20,7 @@ pub struct Summary {
     pub id: JobId,
     /// Its index, if it is an element or a task.
     pub member: Option<u32>,
-    /// Its name.
+    /// Its name, and after that the label `headlet.alias` if it has one.
     pub name: Option<String>,
     /// Where it stands.
     pub state: JobState,
@@ -40,6 +40,9 @@ pub struct Summary {
     pub submitted_at: Timestamp,
 }
 
+/// The label that says what another system calls a job.
+pub const ALIAS: &str = "headlet.alias";
+
 impl Summary {
     /// How to name the job in other calls.
     pub fn reference(&self) -> JobRef {
@@ -54,7 +57,10 @@ impl From<&Job> for Summary {
         Self {
             id: job.id,
             member: job.member,
-            name: job.name.clone(),
+            name: match (&job.name, job.labels.get(ALIAS)) {
+                (Some(name), Some(alias)) => Some(format!("{name} ({alias})")),
+                (name, alias) => name.as_ref().or(alias).cloned(),
+            },
             state: job.state,
             reason: job.reason.clone(),
             command: first.into_owned() + if lines.next().is_some() { " …" } else { "" },

@@ -29,6 +29,9 @@ pub struct Task {
     /// See [`ControllerOptions::guest_mark`](super::controller::ControllerOptions::guest_mark).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guest_mark: Option<String>,
+    /// See [`ControllerOptions::spares_leftovers`](super::controller::ControllerOptions::spares_leftovers).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spares_leftovers: bool,
     #[serde(default)]
     pub options: WorkerOptions,
 }
@@ -47,6 +50,7 @@ impl Task {
             leftovers,
             log_target: None,
             guest_mark: None,
+            spares_leftovers: false,
             options: WorkerOptions::default(),
         }
     }

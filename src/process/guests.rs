@@ -1,5 +1,5 @@
 //! Work that a task starts on behalf of others, and that must outlive it: an agent that one of its commands
-//! started, or what its controller has marked.
+//! started, or what its controller has marked or spares.
 //!
 //! Nothing can leave a subreaper's tree, so guests stay in their worker's, and are overlooked.
 
@@ -10,7 +10,7 @@ use super::tree::Tree;
 
 /// In a guest's environment, the pids of the workers that are to overlook it. Other workers do not, so that
 /// it means nothing to the guest's own jobs, which may inherit it.
-const HOSTS: &str = "HEADLET_GUEST_OF";
+pub const HOSTS: &str = "HEADLET_GUEST_OF";
 
 /// The variable that lets a process which this one detaches outlive the tasks that this one is part of.
 pub fn variable_to_outlive_tasks() -> Option<(&'static str, String)> {
@@ -21,6 +21,8 @@ pub fn variable_to_outlive_tasks() -> Option<(&'static str, String)> {
 
 pub struct Guests {
     mark: Option<String>,
+    /// Every session but the task's own is a guest.
+    admits_all: bool,
     sessions: HashSet<i32>,
     /// The processes whose environment has been read, and makes no guests of them.
     ordinary: HashSet<i32>,
@@ -28,7 +30,11 @@ pub struct Guests {
 
 impl Guests {
     pub fn marked(mark: Option<String>) -> Self {
-        Self { mark, sessions: HashSet::new(), ordinary: HashSet::new() }
+        Self { mark, admits_all: false, sessions: HashSet::new(), ordinary: HashSet::new() }
+    }
+
+    pub fn admit_all(&mut self) {
+        self.admits_all = true;
     }
 
     pub fn any(&self) -> bool {
@@ -46,7 +52,8 @@ impl Guests {
         for pid in tree.descendants(me).into_iter().map(|process| process.pid) {
             let Some(session) = identity::session_of(pid).filter(|session| !own.contains(session)) else { continue };
             let is_marked = || self.mark.as_ref().is_some_and(|mark| identity::is_marked(pid, mark));
-            if known.contains(&session) || is_marked() || (!ordinary.contains(&pid) && is_guest_of(pid, me)) {
+            let is_admitted = self.admits_all || known.contains(&session);
+            if is_admitted || is_marked() || (!ordinary.contains(&pid) && is_guest_of(pid, me)) {
                 self.sessions.insert(session);
             } else {
                 self.ordinary.insert(pid);

@@ -49,8 +49,7 @@ impl Output {
     pub fn piped(path: &Path, limit: Option<u64>) -> io::Result<Self> {
         let log = open_log(path, false)?;
         let (reader, writer) = io::pipe()?;
-        let kept_from = if limit.is_some() { trim::kept_from(&log) } else { 0 };
-        Ok(Self::Piped(Relay { reader, writer, log, limit, kept_from, gap: 0, dropped: 0 }))
+        Ok(Self::Piped(Relay { reader, writer, log: BoundedLog::new(log, limit) }))
     }
 
     pub fn for_task(&self) -> Option<BorrowedFd<'_>> {
@@ -68,7 +67,9 @@ impl Output {
     pub fn log_size(&self) -> Option<u64> {
         match self {
             Self::Inherited => None,
-            Self::Direct(log) | Self::Piped(Relay { log, .. }) => (&*log).seek(SeekFrom::End(0)).ok(),
+            Self::Direct(log) | Self::Piped(Relay { log: BoundedLog { file: log, .. }, .. }) => {
+                (&*log).seek(SeekFrom::End(0)).ok()
+            }
         }
     }
 
@@ -86,7 +87,30 @@ pub struct Relay {
     reader: PipeReader,
     /// Kept for later steps. An empty tree ends a task, and the pipe's closing never does.
     writer: PipeWriter,
-    log: File,
+    log: BoundedLog,
+}
+
+impl Relay {
+    /// Moves what is in the pipe now. It never waits for more.
+    pub fn pass_on(&mut self) {
+        let waiting = rustix::io::ioctl_fionread(&self.reader).unwrap_or(0);
+        if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
+            let _ = rustix::pipe::fcntl_setpipe_size(&self.reader, LARGE_PIPE as usize);
+        }
+        self.log.append(&self.reader, waiting);
+    }
+
+    /// Takes the last of the output. Returns how many bytes the disk had no room for.
+    pub fn finish(&mut self) -> u64 {
+        self.pass_on();
+        self.log.close_gap();
+        self.log.dropped
+    }
+}
+
+/// A log that keeps to its limit, and drops output rather than fill the disk.
+pub struct BoundedLog {
+    file: File,
     limit: Option<u64>,
     /// The limit has dropped all that came before this byte.
     kept_from: u64,
@@ -95,65 +119,56 @@ pub struct Relay {
     dropped: u64,
 }
 
-impl Relay {
-    /// Moves what is in the pipe now. It never waits for more.
-    pub fn pass_on(&mut self) {
-        let waiting = self.waiting();
-        if waiting == 0 {
+impl BoundedLog {
+    pub fn new(file: File, limit: Option<u64>) -> Self {
+        let kept_from = if limit.is_some() { trim::kept_from(&file) } else { 0 };
+        Self { file, limit, kept_from, gap: 0, dropped: 0 }
+    }
+
+    /// Takes that many bytes from `source`, whether or not there is room for them.
+    pub fn append(&mut self, source: impl Read, bytes: u64) {
+        if bytes == 0 {
             return;
         }
-        if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
-            let _ = rustix::pipe::fcntl_setpipe_size(&self.reader, LARGE_PIPE as usize);
-        }
-        let size = self.log.seek(SeekFrom::End(0)).unwrap_or(0);
-        if !self.has_room(size - self.kept_from.min(size), waiting) {
-            return self.drop_output(waiting);
+        let mut source = source.take(bytes);
+        let size = self.file.seek(SeekFrom::End(0)).unwrap_or(0);
+        if !self.has_room(size - self.kept_from.min(size), bytes) {
+            return self.drop_output(source);
         }
         self.close_gap();
-        if io::copy(&mut (&self.reader).take(waiting), &mut self.log).is_err() {
-            return self.drop_output(self.waiting());
+        if io::copy(&mut source, &mut self.file).is_err() {
+            return self.drop_output(source);
         }
         if let Some(limit) = self.limit
-            && size + waiting > self.kept_from.saturating_add(limit)
+            && size + bytes > self.kept_from.saturating_add(limit)
         {
             // An eighth goes at once, so that this is rare.
-            let cut = size + waiting - (limit - limit / 8);
-            self.kept_from = trim::drop_before(&self.log, cut).unwrap_or(self.kept_from);
+            let cut = size + bytes - (limit - limit / 8);
+            self.kept_from = trim::drop_before(&self.file, cut).unwrap_or(self.kept_from);
         }
-    }
-
-    /// Takes the last of the output. Returns how many bytes the disk had no room for.
-    pub fn finish(&mut self) -> u64 {
-        self.pass_on();
-        self.close_gap();
-        self.dropped
-    }
-
-    fn waiting(&self) -> u64 {
-        rustix::io::ioctl_fionread(&self.reader).unwrap_or(0)
     }
 
     fn has_room(&self, log_size: u64, bytes: u64) -> bool {
-        let Ok(disk) = rustix::fs::fstatvfs(&self.log) else { return true };
+        let Ok(disk) = rustix::fs::fstatvfs(&self.file) else { return true };
         let total = disk.f_blocks.saturating_mul(disk.f_frsize);
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         // Some file systems have no size.
         total == 0 || free >= bytes + room_to_keep(total, log_size + bytes, self.gap > 0)
     }
 
-    fn drop_output(&mut self, bytes: u64) {
+    fn drop_output(&mut self, mut source: impl Read) {
         if self.gap == 0 {
-            let _ = self.log.write_all(b"\nheadlet: the disk is nearly full, so output is dropped from here\n");
+            let _ = self.file.write_all(b"\nheadlet: the disk is nearly full, so output is dropped from here\n");
         }
-        let dropped = io::copy(&mut (&self.reader).take(bytes), &mut io::sink()).unwrap_or(0);
+        let dropped = io::copy(&mut source, &mut io::sink()).unwrap_or(0);
         self.gap += dropped;
         self.dropped += dropped;
     }
 
-    fn close_gap(&mut self) {
+    pub fn close_gap(&mut self) {
         if self.gap > 0 {
             let mark = format!("headlet: {} of output was dropped here\n", format_size(self.gap));
-            let _ = self.log.write_all(mark.as_bytes());
+            let _ = self.file.write_all(mark.as_bytes());
             self.gap = 0;
         }
     }

@@ -373,6 +373,9 @@ impl RunningTask {
         const KILL: i32 = Signal::SIGKILL as i32;
         const KILLED_BELOW_A_SHELL: i32 = 128 + KILL;
         let unprovoked = self.ending.is_none();
+        if self.task.spares_leftovers && unprovoked && matches!(status, Status::Exited(_)) {
+            self.guests.admit_all();
+        }
         match status {
             _ if self.end.is_some() => {}
             Status::Exited(0) if unprovoked && matches!(self.task.work, Work::Programs(_)) => self.next_step(context),

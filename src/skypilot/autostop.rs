@@ -5,7 +5,8 @@ use std::io::Write;
 
 use tokio::sync::mpsc;
 
-use super::files::{AutostopConfig, controller, open_shared};
+use super::controller::signs::live_managed_jobs;
+use super::files::{AutostopConfig, open_shared};
 use super::node::{Node, boot_time};
 use super::{RETRY_AFTER, Skylet};
 use crate::autostop::{ToOwner, teardown};
@@ -71,12 +72,11 @@ async fn stop(skylet: &Skylet, config: AutostopConfig) -> Result<()> {
     let event = if config.down { HookEvent::Down } else { HookEvent::Stop };
     let begin = move |skylet: &Skylet| {
         // Python may have written something a moment ago that the agent has not heard of.
-        let is_busy = config.wait_for != WaitFor::Nothing && !skylet.jobs.unfinished()?.is_empty();
-        match controller::sign(&skylet.node) {
-            Some(sign) => Err(Error::invalid(format_args!("this is a SkyPilot controller: {sign}"))),
-            None if is_busy => Err(Error::invalid("a SkyPilot job has just been added")),
-            None => skylet.config.mark_stopping(),
+        let has_jobs = !skylet.jobs.unfinished()?.is_empty() || live_managed_jobs(&skylet.node) > 0;
+        if has_jobs && config.wait_for != WaitFor::Nothing {
+            return Err(Error::invalid("a SkyPilot job has just been added"));
         }
+        skylet.config.mark_stopping()
     };
     skylet.blocking(begin).await?;
     run_hooks(skylet, event).await;

@@ -1,47 +1,35 @@
-//! The bridge: keeps a native job for each queued row of `jobs.db`, and carries cancels both ways.
+//! The bridge: keeps a headlet job for each queued row of `jobs.db`, and carries cancels both ways.
 //!
-//! It looks when something in SkyPilot's folder is written, when one of its native jobs changes,
-//! and when an RPC asks. It keeps nothing that the next one cannot read back from the native jobs.
+//! It looks when something in SkyPilot's folder is written, when one of its jobs changes,
+//! and when an RPC asks. It keeps nothing that the next one cannot read back from those jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
-use std::path::PathBuf;
 use std::pin::pin;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 
-use super::files::{JobLock, controller};
-use super::model::job::{DRIVER_MARK, SkyJob, Status, Times};
-use super::model::reconcile::{Action, Case, Keeper, decide};
-use super::node::{boot_time, now};
+use super::controller::signs;
+use super::files::JobLock;
+use super::model::job::{SkyJob, Status, Times};
+use super::model::reconcile::{Action, Case, GpuUse, Keeper, Turn, decide};
+use super::node::times;
+use super::placement::{self, Placement, Placer, sky_id};
 use super::processes::Driver;
 use super::{RETRY_AFTER, Skylet};
 use crate::actors::{Reply, ask};
 use crate::model::calls::{Filter, Listing};
-use crate::model::controller::ControllerOptions;
 use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobState};
-use crate::model::spec::JobSpec;
-use crate::model::task_spec::KillMode;
-use crate::model::text::{shell_word, shorten};
 
-/// On a native job: the id of the SkyPilot job that it keeps.
-pub const LABEL: &str = "skypilot.job_id";
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// Python holds a job's lock for milliseconds.
 const RETRY_LOCK_AFTER: Duration = Duration::from_millis(20);
-/// What a keeper has beyond its job's grace period, to send KILL and write the row.
-const KEEPERS_MARGIN: Duration = Duration::from_secs(15);
-
-/// How to start keepers.
-pub struct KeeperRecipe {
-    pub program: PathBuf,
-    pub grace: Duration,
-}
 
 /// Which SkyPilot jobs are not over, as of the last look.
 #[derive(Debug, Default, PartialEq)]
@@ -84,48 +72,57 @@ impl Bridge {
 
 struct BridgeState {
     skylet: Skylet,
-    recipe: KeeperRecipe,
+    placer: Arc<Mutex<Placer>>,
     open_jobs: watch::Sender<OpenJobs>,
-    /// The native job of each row, or `None` if it was refused.
+    /// The keeper's job of each row, or `None` if it was refused.
     keepers: BTreeMap<i64, Option<JobId>>,
     released: BTreeSet<i64>,
+    gpus: BTreeMap<i64, GpuUse>,
+    is_controller: bool,
+    managed_jobs: usize,
 }
 
-pub async fn run(
-    skylet: Skylet,
-    Inbox(mut looks, open_jobs): Inbox,
-    recipe: KeeperRecipe,
-    hand_back: mpsc::Sender<String>,
-) {
+pub async fn run(skylet: Skylet, Inbox(mut looks, open_jobs): Inbox, placer: Placer) {
     let agent = skylet.agent.clone();
-    let mut keepers = BTreeMap::new();
+    let (mut keepers, mut gpus) = (BTreeMap::new(), BTreeMap::new());
     let is_news = |event: &Result<Job>| std::future::ready(event.as_ref().map_or(true, |job| sky_id(job).is_some()));
     let Ok(events) = agent.events().await else { return };
     let mut events = pin!(events.filter(is_news));
     let mut folder = agent.changes().subscribe(&skylet.node.state);
-    let listed = agent
-        .each_job(Listing::of(Filter::Unfinished), |job| keepers.extend(sky_id(&job).zip(Some(Some(job.id)))))
-        .await;
-    if let Err(error) = listed {
+    let adopt = |job: Job| {
+        keepers.extend(sky_id(&job).zip(Some(Some(job.id))));
+        gpus.extend(sky_id(&job).zip(placement::native_gpu_use(&job)));
+    };
+    if let Err(error) = agent.each_job(Listing::of(Filter::Unfinished), adopt).await {
         return tracing::error!(%error, "cannot find the jobs that stand for SkyPilot's");
     }
-    let mut state = BridgeState { skylet: skylet.clone(), recipe, open_jobs, keepers, released: BTreeSet::new() };
+    let mut state = BridgeState {
+        skylet: skylet.clone(),
+        placer: Arc::new(Mutex::new(placer)),
+        open_jobs,
+        keepers,
+        released: BTreeSet::new(),
+        gpus,
+        is_controller: false,
+        managed_jobs: 0,
+    };
     let mut asked = Vec::<Look>::new();
     let mut thorough = true;
     let mut seen = None;
     let mut evidence = Vec::new();
     let mut due = None;
     loop {
-        let before = evidence.clone();
-        let checked = skylet.blocking(move |skylet| {
-            let evidence = controller::evidence(&skylet.node);
-            let sign = if evidence == before { None } else { controller::sign(&skylet.node) };
-            Ok((evidence, sign, skylet.jobs.version().ok()))
+        let before = if thorough { Vec::new() } else { evidence };
+        let checked = skylet.blocking(move |Skylet { node, jobs, .. }| {
+            let evidence = signs::evidence(node);
+            let news = (evidence != before).then(|| (signs::sign(node).is_some(), signs::live_managed_jobs(node)));
+            Ok((evidence, news, jobs.version().ok()))
         });
-        let Ok((now_evidence, sign, version)) = checked.await else { return };
+        let Ok((now_evidence, news, version)) = checked.await else { return };
         evidence = now_evidence;
-        if let Some(sign) = sign {
-            let _ = hand_back.try_send(sign);
+        if let Some(news) = news.filter(|&news| news != (state.is_controller, state.managed_jobs)) {
+            (state.is_controller, state.managed_jobs) = news;
+            seen = None;
         }
         if version.is_none() || std::mem::replace(&mut seen, version) != version {
             let looked = state.settle(std::mem::take(&mut thorough) || asked.iter().any(|look| look.thorough)).await;
@@ -147,10 +144,6 @@ pub async fn run(
     }
 }
 
-pub fn sky_id(job: &Job) -> Option<i64> {
-    job.labels.get(LABEL)?.parse().ok()
-}
-
 impl BridgeState {
     /// Acts until nothing is left to do. Returns when to look again, if nothing prompts it sooner.
     async fn settle(&mut self, thorough: bool) -> Result<Option<Duration>> {
@@ -158,15 +151,16 @@ impl BridgeState {
         let mut was_locked_out = false;
         let cases = loop {
             let cases = self.cases().await?;
-            let times = Times { boot: boot_time()?, now: now() };
+            let times = times()?;
             let mut actions = decide(&cases, times, thorough);
             actions.retain(|action| !done.contains(action));
             if actions.is_empty() {
                 break cases;
             }
+            let turn = Turn::of(&cases);
             for (id, action) in actions {
                 if let Ok(found) = cases.binary_search_by_key(&id, |case| case.job.id) {
-                    was_locked_out |= !self.act(&cases[found].job, action, times).await?;
+                    was_locked_out |= !self.act(&cases[found].job, action, &turn, times).await?;
                 }
                 done.push((id, action));
             }
@@ -176,21 +170,23 @@ impl BridgeState {
             unfinished: ids(|case| !case.job.status.is_final()).collect(),
             kept: ids(|case| matches!(case.keeper, Keeper::Running | Keeper::Cancelling)).collect(),
         };
-        let unkept = ids(|case| !case.job.status.is_final() && !is_live(case.keeper)).count();
+        let unkept = ids(|case| !case.job.status.is_final() && !is_live(case.keeper)).count() + self.managed_jobs;
         self.skylet.agent.count_other_jobs(unkept);
         let live: BTreeSet<i64> = ids(|case| !case.job.status.is_final() || is_live(case.keeper)).collect();
         self.keepers.retain(|id, _| live.contains(id));
         self.released.retain(|id| live.contains(id));
+        self.gpus.retain(|id, _| live.contains(id));
         self.open_jobs.send_if_modified(|old| std::mem::replace(old, open_jobs) != *old);
         Ok(if was_locked_out { Some(RETRY_LOCK_AFTER) } else { (unkept > 0).then_some(SWEEP_EVERY) })
     }
 
-    async fn cases(&self) -> Result<Vec<Case>> {
+    async fn cases(&mut self) -> Result<Vec<Case>> {
         // Keepers come first: one that is seen to have ended has written its row by then.
         let mut keepers = BTreeMap::new();
         for (&id, native) in &self.keepers {
             keepers.insert(id, self.standing(id, *native).await?);
         }
+        let known_gpus = self.gpus.clone();
         let read = move |skylet: &Skylet| {
             skylet.jobs.tidy_queue()?;
             let mut jobs: BTreeMap<_, _> = skylet.jobs.unfinished()?.into_iter().map(|job| (job.id, job)).collect();
@@ -201,11 +197,16 @@ impl BridgeState {
             }
             let case = |job: SkyJob| {
                 let keeper = keepers.get(&job.id).copied().unwrap_or(Keeper::Absent);
-                Case { keeper, driver_lives: Driver::of(&job).is_some(), job }
+                let on_ray = || placement::gpu_use_on_ray(&skylet.node, &job);
+                let gpus = known_gpus.get(&job.id).copied().unwrap_or_else(on_ray);
+                Case { keeper, driver_lives: Driver::of(&job).is_some(), gpus, job }
             };
             Ok(jobs.into_values().map(case).collect())
         };
-        self.skylet.blocking(read).await
+        let cases: Vec<Case> = self.skylet.blocking(read).await?;
+        self.gpus
+            .extend(cases.iter().filter(|case| case.keeper != Keeper::Absent).map(|case| (case.job.id, case.gpus)));
+        Ok(cases)
     }
 
     async fn standing(&self, id: i64, native: Option<JobId>) -> Result<Keeper> {
@@ -222,7 +223,7 @@ impl BridgeState {
     }
 
     /// Says `false` if someone else holds the job's lock.
-    async fn act(&mut self, job: &SkyJob, action: Action, times: Times) -> Result<bool> {
+    async fn act(&mut self, job: &SkyJob, action: Action, turn: &Turn, times: Times) -> Result<bool> {
         let agent = &self.skylet.agent;
         let id = job.id;
         let end_driver = || {
@@ -231,7 +232,7 @@ impl BridgeState {
             }
         };
         match (action, self.keepers.get(&id).copied().flatten()) {
-            (Action::Submit { held }, _) => self.submit(job, held).await?,
+            (Action::Submit, _) => self.submit(job, turn).await?,
             (Action::Release, Some(native)) => _ = agent.release(native).await.map(|()| self.released.insert(id))?,
             (Action::CancelKeeper, Some(native)) => match agent.order_cancel(Some(vec![native.into()]), None).await {
                 // The row is cancelled whatever the admin policy says, and a keeper follows its driver.
@@ -249,35 +250,35 @@ impl BridgeState {
         Ok(true)
     }
 
-    async fn submit(&mut self, job: &SkyJob, held: bool) -> Result<()> {
-        let node = &self.skylet.node;
-        let KeeperRecipe { program, grace } = &self.recipe;
-        let id = job.id.to_string();
-        let state = node.state.display().to_string();
-        let log = node.expand(&job.log_dir).join("run.log");
-        let keeper = [&program.display().to_string(), "skypilot-job", &id, "--state", &state].map(String::from);
-        let cleanup = keeper.iter().map(shell_word).collect::<Vec<_>>().join(" ") + " --clean-up";
-        let argv = keeper.into_iter().chain(["--grace".into(), format!("{}ms", grace.as_millis())]);
-        let mut spec = JobSpec::argv(argv).name(shorten(&job.name, 60)).cwd(node.home.clone()).cpus(0u32).gpus(0u32);
-        spec = spec.grace(*grace + KEEPERS_MARGIN);
-        spec = spec.each_task(|task| task.cleanup = Some(cleanup.as_str().into()));
-        spec = spec.kill_mode(KillMode::Group);
-        spec.labels.insert(LABEL.into(), id);
-        spec.controller = ControllerOptions {
-            hold: held.then(|| "waiting for an earlier SkyPilot job to get its resources".into()),
-            log: Some(log.clone().into()),
-            guest_mark: Some(DRIVER_MARK.into()),
-            ..ControllerOptions::default()
+    async fn submit(&mut self, job: &SkyJob, turn: &Turn) -> Result<()> {
+        // Its jobs start controllers, which must not be contained.
+        let mut objection = self.is_controller.then(|| "this node is a controller".to_owned());
+        let (submitted, gpus, hold) = loop {
+            let (placer, row) = (Arc::clone(&self.placer), job.clone());
+            let place = move |skylet: &Skylet| {
+                Ok(placer.lock().unwrap_or_else(PoisonError::into_inner).place(&skylet.node, &row, objection))
+            };
+            let Placement { mut spec, gpus, is_native } = self.skylet.blocking(place).await?;
+            let hold = turn.hold(job, gpus);
+            spec.controller.hold = hold.map(Into::into);
+            match self.skylet.agent.submit(spec).await {
+                Err(refusal @ (Error::NeverFits { .. } | Error::Invalid { .. })) if is_native => {
+                    objection = Some(refusal.to_string());
+                }
+                submitted => break (submitted, gpus, hold),
+            }
         };
-        let native = match self.skylet.agent.submit(spec).await {
+        let keeper = match submitted {
             Err(refusal @ (Error::Rejected { .. } | Error::Invalid { .. })) => {
+                let log = self.skylet.node.run_log(job);
                 let explain = move || writeln!(std::fs::File::options().append(true).open(log)?, "headlet: {refusal}");
                 spawn_blocking(explain).await.map(|_| None)?
             }
             submitted => Some(submitted?.id),
         };
-        self.keepers.insert(job.id, native);
-        self.released.extend((!held).then_some(job.id));
+        self.keepers.insert(job.id, keeper);
+        self.gpus.insert(job.id, gpus);
+        self.released.extend(hold.is_none().then_some(job.id));
         Ok(())
     }
 }

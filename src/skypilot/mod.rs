@@ -1,36 +1,42 @@
 //! Standing in for SkyPilot's skylet: an adapter over the same actors, which know nothing of it.
 //!
 //! ```text
-//! SkyPilot ── gRPC ── rpc ──┐             ┌─ bridge ──── a native job ── keeper ── Ray driver
-//!                           ├── jobs.db ──┤
-//! SkyPilot ── SSH ─ Python ─┘             └───────────────────────────────┴──────────┘
+//! SkyPilot ── gRPC ── rpc ──┐             ┌─ bridge ── a headlet job ── keeper ─┬─ the job's shells
+//!                           ├── jobs.db ──┤                                     └─ Ray's driver
+//! SkyPilot ── SSH ─ Python ─┘             └─ keepers and drivers
 //! ```
 //!
 //! A job's row in `jobs.db` is the authority on its id and state, because Python writes it too. The
-//! bridge gives each queued row a native job, whose process is a keeper.
+//! bridge gives each queued row a headlet job, whose process is a keeper. A *native* job is one that
+//! its keeper runs itself.
 
 mod autostop;
 mod bridge;
+pub mod controller;
 mod files;
+pub mod hook;
 pub mod keeper;
-mod model;
+pub mod model;
+pub mod native;
 pub mod node;
 pub mod pickle;
+mod placement;
 mod processes;
+pub mod raylet;
+pub mod restart;
 pub mod rpc;
 pub mod takeover;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 pub use self::autostop::{preempted, stop_command};
-pub use self::bridge::{KeeperRecipe, LABEL};
 pub use self::files::open_shared;
 use self::files::{ConfigDb, JobsDb};
 use self::node::Node;
+pub use self::placement::{KeeperRecipe, LABEL};
 pub use self::processes::JOB_VARIABLE;
 use crate::agent::Agent;
 use crate::model::error::Result;
@@ -50,13 +56,12 @@ pub struct Skylet {
 }
 
 impl Skylet {
-    /// The receiver hears why the node must be handed back, if it comes to that.
     pub fn start(
         agent: &Agent,
         node: Node,
         keeper: KeeperRecipe,
         listeners: Vec<std::net::TcpListener>,
-    ) -> Result<(Self, mpsc::Receiver<String>)> {
+    ) -> Result<Self> {
         let jobs = JobsDb::create(&node)?;
         let config = ConfigDb::create(&node)?;
         let (bridge, inbox) = bridge::Bridge::new();
@@ -67,12 +72,11 @@ impl Skylet {
             config: config.into(),
             bridge,
         };
-        let (hand_back, handed_back) = mpsc::channel(1);
         skylet.node.clear_teardown_claim();
-        agent.spawn_controller(bridge::run(skylet.clone(), inbox, keeper, hand_back));
+        agent.spawn_controller(bridge::run(skylet.clone(), inbox, placement::Placer::new(keeper)));
         agent.spawn_controller(autostop::run(skylet.clone()));
         agent.spawn_controller(rpc::serve(skylet.clone(), listeners));
-        Ok((skylet, handed_back))
+        Ok(skylet)
     }
 
     /// Runs `work`, which may wait for the disk or for Python, off the API thread.

@@ -5,13 +5,15 @@
 
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
+use std::process::Stdio;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
 
+use super::controller::signs;
 use super::model::job::{SkyJob, driver_mark};
-use super::node::boot_time;
+use super::node::{Node, boot_time};
 use crate::model::ids::ProcessId;
 use crate::process::identity::{self, Process};
 use crate::process::outsiders::Outsiders;
@@ -19,10 +21,11 @@ use crate::process::tree::{self, Tree};
 
 pub const JOB_VARIABLE: &str = "SKYPILOT_INTERNAL_JOB_ID";
 /// In the command line of each of the daemons of SkyPilot's own Ray.
-const RAYS_FOLDER: &str = "/ray_skypilot";
+pub const RAYS_FOLDER: &str = "/ray_skypilot";
 /// The boot time is in whole seconds, and the wall clock may have been set since.
 const CLOCK_SLACK: f64 = 2.0;
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
+pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const ON_OTHER_NODES: &str = include_str!("strays.py");
 
 /// A driver's shell, and the process group that it shares with Python.
 pub struct Driver {
@@ -58,19 +61,33 @@ impl Driver {
     }
 }
 
+/// As [`end_here`], and at the same time on the cluster's other nodes.
+pub fn end(node: &Node, job: &SkyJob, driver: Option<&Driver>, grace: Duration) {
+    let has_others = node.described("max_workers").is_some_and(|count| count != "0") && signs::sign(node).is_none();
+    let mut python = node.python(&["-c", ON_OTHER_NODES, &job.id.to_string(), &grace.as_secs_f64().to_string()]);
+    let elsewhere = has_others.then(|| python.stdout(Stdio::null()).stderr(Stdio::null()).spawn());
+    end_here(node, job, driver, grace);
+    let ended = elsewhere.map(|python| python.and_then(|mut python| python.wait()));
+    if ended.is_some_and(|status| !status.is_ok_and(|status| status.success())) {
+        eprintln!("headlet: Ray did not reach the other nodes, so processes of this job may be left on them");
+    }
+}
+
 /// Sends TERM to the driver's group and to the job's processes on this node, and KILL after
 /// `grace`. Returns when they are gone, or when KILL has had its time.
-pub fn end(job: &SkyJob, driver: Option<&Driver>, grace: Duration) {
+pub fn end_here(node: &Node, job: &SkyJob, driver: Option<&Driver>, grace: Duration) {
+    // Controllers carry the id of the job that started them, and serve all later ones.
+    let ends_strays = signs::sign(node).is_none();
     let mut known = HashSet::new();
     Outsiders { grace, asks_latecomers: true, patience: KILL_PATIENCE }.end(|_| {
-        let found = find(job, driver, &known);
+        let found = find(job, driver, &known, ends_strays);
         known.extend(&found);
         found
     });
 }
 
 /// `known` were found before, and stay the job's even if their parents have gone since.
-fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>) -> Vec<ProcessId> {
+fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>, ends_strays: bool) -> Vec<ProcessId> {
     // What was there before the job, as SkyPilot's Ray was, is not the job's whatever it carries.
     let since_boot = job.submitted_at - boot_time().unwrap_or(0) as f64 - CLOCK_SLACK;
     let earliest = (since_boot * procfs::ticks_per_second() as f64) as u64;
@@ -98,7 +115,8 @@ fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>) -> Ve
         // A Ray worker is the job's only if the job's own Ray started it, and then it is found below that.
         known.contains(&identity::id_of(stat)) || (claim(stat) == Some(true) && !identity::is_marked(stat.pid, "ray::"))
     };
-    let (tree, mut next): (_, Vec<&Stat>) = (Tree::now(), candidates.values().filter(is_root).collect());
+    let (tree, mut next): (_, Vec<&Stat>) =
+        (Tree::now(), candidates.values().filter(|stat| ends_strays && is_root(stat)).collect());
     let mut found = HashSet::new();
     while let Some(stat) = next.pop() {
         if found.insert(identity::id_of(stat)) {

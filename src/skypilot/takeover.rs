@@ -3,21 +3,28 @@
 //! SkyPilot's `attempt_skylet` leaves a skylet alone if the pid file names a process with skylet's
 //! module among its arguments, and the version file names the installed version.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
-use super::files::{JobsDb, controller};
-use super::node::Node;
+use super::files::{JobsDb, open_shared};
+use super::node::{Node, USUAL_PORT};
+use super::restart::Running;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::identity::{self, Process};
 use crate::process::outsiders::Outsiders;
 use crate::process::tree;
+use crate::store::home::env_path;
 
 pub const MODULE: &str = "sky.skylet.skylet";
-pub const PORT: u16 = 46590;
+/// The server names skylet's port in this, where clusters share a network.
+const PORT_VARIABLE: &str = "SKYPILOT_SKYLET_PORT";
+/// Tells the hook that this start is meant for Python's skylet.
+pub const STARTS_PYTHONS: &str = "HEADLET_SKYPILOT_GIVING_BACK";
 const DEATH_PATIENCE: Duration = Duration::from_secs(10);
 /// How long Linux keeps a closed connection, and a little more.
 const TIME_WAIT: Duration = Duration::from_secs(65);
@@ -26,20 +33,38 @@ const SCHEDULE: &str = "from sky.skylet import job_lib; job_lib.scheduler.schedu
 
 /// Refuses a node that needs Python's skylet.
 pub fn check(node: &Node) -> Result<()> {
-    if let Some(sign) = controller::sign(node) {
-        return Err(Error::invalid(format_args!(
-            "this node is a SkyPilot controller ({sign}), and only Python's skylet can watch over its managed jobs \
-             and services; leave it as it is"
-        )));
-    }
     if node.state.join(".sky_slurm_cluster").exists() {
         return Err(Error::invalid("on Slurm, SkyPilot restarts Python's skylet by itself; leave this node as it is"));
     }
     Ok(())
 }
 
+/// Commands that take the node or give it back hold this, so that none sees another's work half done.
+pub fn await_turn(node: &Node) -> Result<File> {
+    let folder = std::fs::create_dir_all(&node.state).and_then(|()| File::open(&node.state));
+    folder.and_then(|folder| folder.lock().map(|()| folder)).doing(format_args!("lock {}", node.state.display()))
+}
+
+/// The port that SkyPilot's clients dial.
+pub fn port(node: &Node) -> Result<u16> {
+    match env_path(PORT_VARIABLE) {
+        Some(text) => text.to_string_lossy().parse().doing(format_args!("read {PORT_VARIABLE} as a port")),
+        None => Ok(node.assigned_port().unwrap_or(USUAL_PORT)),
+    }
+}
+
 pub fn is_standing_in(node: &Node) -> bool {
     named_by_pid_file(node).is_some_and(|skylet| is_headlet(&skylet))
+}
+
+/// Whether the stand-in runs the same file as this process.
+pub fn runs_this_program(node: &Node) -> bool {
+    let file = |process: &str| std::fs::metadata(format!("/proc/{process}/exe")).map(|exe| (exe.dev(), exe.ino())).ok();
+    named_by_pid_file(node).is_some_and(|skylet| file(&skylet.id.pid.to_string()) == file("self"))
+}
+
+pub fn has_python_skylet(node: &Node) -> bool {
+    !python_skylets(node).is_empty()
 }
 
 fn is_headlet(skylet: &Process) -> bool {
@@ -102,13 +127,14 @@ fn listen(port: u16) -> Result<(Vec<TcpListener>, u16)> {
 
 /// Leaves the files as any skylet can go on from. The caller is not standing in, or has just stopped.
 pub fn let_go(node: &Node) -> Result<()> {
+    Running::forget(node);
     JobsDb::create(node)?.unpark()
 }
 
 /// SkyPilot takes a port with a connection in TIME_WAIT for one that is in use, and starts its
 /// skylet on the next, where no client looks.
 fn await_port(node: &Node) {
-    let port = std::fs::read_to_string(node.state.join("skylet_port")).ok().and_then(|port| port.trim().parse().ok());
+    let port = node.last_port();
     let is_free = |port| {
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
         socket.and_then(|socket| rustix::net::bind(socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)))).is_ok()
@@ -121,9 +147,18 @@ fn await_port(node: &Node) {
 
 pub fn start_python_skylet(node: &Node) -> Result<()> {
     await_port(node);
+    if named_by_pid_file(node).is_none() {
+        // SkyPilot complains of a pid that has gone.
+        let _ = std::fs::remove_file(node.state.join("skylet_pid"));
+    }
+    let log = node.skylet_log();
     for arguments in [["-m", "sky.skylet.attempt_skylet"], ["-c", SCHEDULE]] {
-        let status = node.python(&arguments).stdout(std::io::stderr()).status().doing("run SkyPilot's Python")?;
-        status.success().then_some(()).ok_or(status).doing("start Python's skylet (`sky start` also does)")?;
+        let mut python = node.python(&arguments);
+        python.stdout(open_shared(&log)?).stderr(open_shared(&log)?).env(STARTS_PYTHONS, "1");
+        python.envs(node.assigned_port().map(|port| (PORT_VARIABLE, port.to_string())));
+        let status = python.status().doing("run SkyPilot's Python")?;
+        let started = status.success().then_some(()).ok_or(format!("{status}; see {}", log.display()));
+        started.doing("start Python's skylet (`sky start` also does)")?;
     }
     Ok(())
 }

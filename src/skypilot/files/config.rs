@@ -122,6 +122,10 @@ impl ConfigDb {
         })
     }
 
+    pub fn mark_active(&self) -> Result<()> {
+        self.0.write(|db| set(db, LAST_ACTIVE, now().to_string()))
+    }
+
     pub fn hooks(&self) -> Result<Vec<Hook>> {
         let json = Some(self.get(HOOKS)?).filter(|json| !json.is_empty()).unwrap_or_else(|| "[]".into());
         let stored: Vec<StoredHook> = serde_json::from_slice(&json).doing("read SkyPilot's hooks")?;

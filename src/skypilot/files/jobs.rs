@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rusqlite::{Connection, Params, params};
 
 use super::{SharedDb, open_shared};
-use crate::model::error::{Doing, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::skypilot::model::job::{PARKED, Queued, SkyJob, Status, log_dir};
 use crate::skypilot::node::{Node, now};
 
@@ -47,7 +47,7 @@ impl JobsDb {
         let jobs = Self::open(node)?;
         jobs.db.write(|db| {
             db.execute_batch(TABLES)?;
-            let lacks_column = node.runtime.has_exit_codes() && db.prepare("SELECT exit_codes FROM jobs").is_err();
+            let lacks_column = node.runtime.has_exit_codes() && !has_exit_codes(db);
             db.execute_batch(if lacks_column { "ALTER TABLE jobs ADD COLUMN exit_codes TEXT DEFAULT NULL" } else { "" })
         })?;
         Ok(jobs)
@@ -119,6 +119,10 @@ impl JobsDb {
         self.locked(id, file)
     }
 
+    pub fn existing_lock(&self, id: i64) -> Result<JobLock<'_>> {
+        self.lock(id)?.ok_or_else(|| Error::invalid(format_args!("SkyPilot's jobs.db has no job {id}")))
+    }
+
     /// `None` as well if someone else holds it.
     pub fn try_lock(&self, id: i64) -> Result<Option<JobLock<'_>>> {
         let file = self.lock_file(id)?;
@@ -158,13 +162,46 @@ impl JobLock<'_> {
         self.db.write(|db| db.execute("UPDATE jobs SET pid = ? WHERE job_id = ?", params![pid, self.job.id]).map(drop))
     }
 
+    /// Undoes Python's launch, of which nothing has come.
+    pub fn park(&self) -> Result<()> {
+        self.db.write(|db| {
+            db.execute("UPDATE pending_jobs SET submit = ? WHERE job_id = ?", [PARKED, self.job.id])?;
+            db.execute("UPDATE jobs SET pid = 0 WHERE job_id = ?", [self.job.id]).map(drop)
+        })
+    }
+
+    /// A native job has left the queue, and this process runs it.
+    pub fn begin(&self, pid: u32, status: Status) -> Result<()> {
+        let values = params![pid, status.as_str(), (status == Status::Running).then(now), self.job.id];
+        self.db.write(|db| {
+            db.execute("DELETE FROM pending_jobs WHERE job_id = ?", [self.job.id])?;
+            db.execute("UPDATE jobs SET pid = ?, status = ?, start_at = coalesce(?, start_at) WHERE job_id = ?", values)
+                .map(drop)
+        })
+    }
+
     pub fn end(&mut self, status: Status) -> Result<()> {
+        self.end_with(status, None)
+    }
+
+    /// The code is stored only where the runtime has a column for it.
+    pub fn end_with(&mut self, status: Status, code: Option<i32>) -> Result<()> {
         if std::mem::replace(&mut self.job.status, status) == status {
             return Ok(());
         }
-        let values = params![status.as_str(), now(), self.job.id];
-        self.db.write(|db| db.execute("UPDATE jobs SET status = ?, end_at = ? WHERE job_id = ?", values).map(drop))
+        let id = self.job.id;
+        self.db.write(|db| {
+            if let Some(code) = code.filter(|_| has_exit_codes(db)) {
+                db.execute("UPDATE jobs SET exit_codes = ? WHERE job_id = ?", params![code.to_string(), id])?;
+            }
+            db.execute("UPDATE jobs SET status = ?, end_at = ? WHERE job_id = ?", params![status.as_str(), now(), id])
+                .map(drop)
+        })
     }
+}
+
+fn has_exit_codes(db: &Connection) -> bool {
+    db.prepare("SELECT exit_codes FROM jobs").is_ok()
 }
 
 /// In order of id. A row whose status is unknown here is left out.

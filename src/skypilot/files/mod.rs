@@ -1,7 +1,6 @@
 //! The files that are shared with SkyPilot's Python. All of this blocks.
 
 mod config;
-pub mod controller;
 mod jobs;
 
 use std::fs::File;

@@ -115,10 +115,29 @@ impl SkyJob {
         }
     }
 
-    /// What its native job exits with: the user's own code, where there is one.
-    pub fn shell_code(&self) -> u8 {
-        let users = self.exit_codes.iter().find_map(|&code| u8::try_from(code).ok().filter(|&code| code != 0));
+    /// As `sky queue` shows it, such as `1x[CPU:1+]`.
+    pub fn asks_only_for_cpus(&self) -> bool {
+        let asked = self.resources.split_once("x[").and_then(|(_, rest)| rest.split_once(']'));
+        asked.is_some_and(|(list, _)| list.split(", ").all(|item| item.starts_with("CPU:")))
+    }
+
+    /// What its keeper exits with: the user's own code, where there is one. Older runtimes store
+    /// none, so the keeper passes what it saw.
+    pub fn shell_code(&self, seen: i32) -> u8 {
+        let as_in_a_shell = |&code: &i32| u8::try_from(if code < 0 { 128 - code } else { code }).ok();
+        let users = self.exit_codes.iter().chain([&seen]).filter_map(as_in_a_shell).find(|&code| code != 0);
         if self.status == Status::Succeeded { 0 } else { users.unwrap_or(self.status.exit_code() as u8) }
+    }
+}
+
+impl Queued {
+    /// Whether the command ends as SkyPilot's and [`driver_command`]'s do, by running the job's usual file.
+    pub fn runs_program_of(&self, id: i64) -> bool {
+        let Some((before, after)) = self.command.split_once(&format!("/.sky/sky_app/sky_job_{id}")) else {
+            return false;
+        };
+        let redirects = after.trim_start_matches(['\'', ' ']).starts_with("> ") && after.ends_with(" 2>&1");
+        before.starts_with(&driver_mark(id)) && before.contains(" -u ") && redirects
     }
 }
 

@@ -1,8 +1,8 @@
-//! What must happen for the native jobs to match the rows of `jobs.db`.
+//! What must happen for the keepers' jobs to match the rows of `jobs.db`.
 
 use super::job::{SkyJob, Status, Times};
 
-/// How the native job that keeps a row stands.
+/// How the job that keeps a row stands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Keeper {
     Absent,
@@ -16,19 +16,62 @@ pub enum Keeper {
     Gone,
 }
 
+/// Who would hand a job its GPUs. headlet and Ray know nothing of each other's, so they take turns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GpuUse {
+    None,
+    Native,
+    Ray,
+}
+
 /// A row that is unfinished, or whose keeper is.
 #[derive(Debug)]
 pub struct Case {
     pub job: SkyJob,
     pub keeper: Keeper,
     pub driver_lives: bool,
+    pub gpus: GpuUse,
+}
+
+/// What a job that is still pending must wait for.
+pub struct Turn {
+    /// Jobs start in order, each once the one before it has its resources.
+    head: Option<i64>,
+    native_has_gpus: bool,
+    ray_has_gpus: bool,
+}
+
+impl Turn {
+    pub fn of(cases: &[Case]) -> Self {
+        let is_under_way = |case: &&Case| {
+            matches!(case.keeper, Keeper::Waiting | Keeper::Running | Keeper::Cancelling)
+                || matches!(case.job.status, Status::SettingUp | Status::Running)
+        };
+        let has_gpus = |side| cases.iter().filter(is_under_way).any(|case| case.gpus == side);
+        Self {
+            head: cases.iter().find(|case| case.job.status == Status::Pending).map(|case| case.job.id),
+            native_has_gpus: has_gpus(GpuUse::Native),
+            ray_has_gpus: has_gpus(GpuUse::Ray),
+        }
+    }
+
+    /// Why the job's keeper may not start yet.
+    pub fn hold(&self, job: &SkyJob, gpus: GpuUse) -> Option<&'static str> {
+        match gpus {
+            _ if job.status != Status::Pending => None,
+            _ if job.awaits_launch() && self.head != Some(job.id) => {
+                Some("waiting for an earlier SkyPilot job to get its resources")
+            }
+            GpuUse::Native if self.ray_has_gpus => Some("waiting for the jobs on Ray to give up their GPUs"),
+            GpuUse::Ray if self.native_has_gpus => Some("waiting for the native jobs to give up their GPUs"),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
-    Submit {
-        held: bool,
-    },
+    Submit,
     Release,
     CancelKeeper,
     /// No keeper is there to pass a cancel on.
@@ -42,12 +85,10 @@ pub enum Action {
 
 /// `cases` are in order of id. Only a `thorough` look gives up on clients that have not queued.
 pub fn decide(cases: &[Case], times: Times, thorough: bool) -> Vec<(i64, Action)> {
-    // One driver at a time waits for Ray, which alone counts CPUs and GPUs.
-    let head = cases.iter().find(|case| case.job.status == Status::Pending).map(|case| case.job.id);
-    let action = |Case { job, keeper, driver_lives }: &Case| {
+    let turn = Turn::of(cases);
+    let action = |Case { job, keeper, driver_lives, gpus }: &Case| {
         let is_launched = job.pid > 0;
         let cancelled = job.status == Status::Cancelled;
-        let may_start = !job.awaits_launch() || head == Some(job.id);
         Some(match keeper {
             Keeper::Held | Keeper::Waiting if job.status.is_final() && !is_launched => Action::CancelKeeper,
             Keeper::Running if cancelled => Action::CancelKeeper,
@@ -56,8 +97,8 @@ pub fn decide(cases: &[Case], times: Times, thorough: bool) -> Vec<(i64, Action)
             _ if job.status.is_final() || (job.status == Status::Init && !thorough) => return None,
             Keeper::Cancelling | Keeper::Cancelled => Action::MarkCancelled,
             _ if job.is_abandoned(*driver_lives, times) => Action::Sweep,
-            Keeper::Absent if job.status != Status::Init => Action::Submit { held: !may_start },
-            Keeper::Held if may_start => Action::Release,
+            Keeper::Absent if job.status != Status::Init => Action::Submit,
+            Keeper::Held if turn.hold(job, *gpus).is_none() => Action::Release,
             Keeper::Gone if job.awaits_launch() => Action::GiveUp,
             _ => return None,
         })
@@ -72,7 +113,8 @@ mod tests {
     use super::*;
 
     fn actions(cases: Vec<(SkyJob, Keeper, bool)>) -> Vec<(i64, Action)> {
-        let cases = cases.into_iter().map(|(job, keeper, driver_lives)| Case { job, keeper, driver_lives });
+        let cases =
+            cases.into_iter().map(|(job, keeper, driver_lives)| Case { job, keeper, driver_lives, gpus: GpuUse::None });
         decide(&cases.collect::<Vec<_>>(), TIMES, false)
     }
 
@@ -82,15 +124,35 @@ mod tests {
 
     #[test]
     fn one_driver_at_a_time_is_pending() {
+        assert_eq!(actions(vec![(parked(1), Keeper::Absent, false)]), [(1, Action::Submit)]);
         assert_eq!(
-            actions(vec![(parked(1), Keeper::Absent, false), (parked(2), Keeper::Absent, false)]),
-            [(1, Action::Submit { held: false }), (2, Action::Submit { held: true })]
+            actions(vec![(parked(1), Keeper::Held, false), (parked(2), Keeper::Held, false)]),
+            [(1, Action::Release)]
         );
         let behind = |status| {
             actions(vec![(job(1, status, 7, Some(1991)), Keeper::Running, true), (parked(2), Keeper::Held, false)])
         };
         assert_eq!(behind(Status::Pending), []);
         assert_eq!(behind(Status::Running), [(2, Action::Release)]);
+    }
+
+    #[test]
+    fn headlet_and_ray_take_turns_at_the_gpus() {
+        let starts = |first: (Status, Keeper, GpuUse), second| {
+            let first = Case { job: job(1, first.0, 7, None), keeper: first.1, driver_lives: true, gpus: first.2 };
+            let second = Case { job: parked(2), keeper: Keeper::Held, driver_lives: false, gpus: second };
+            decide(&[first, second], TIMES, false).contains(&(2, Action::Release))
+        };
+        for (one, other) in [(GpuUse::Native, GpuUse::Ray), (GpuUse::Ray, GpuUse::Native)] {
+            assert!(!starts((Status::Running, Keeper::Running, one), other));
+            assert!(!starts((Status::Running, Keeper::Gone, one), other));
+            // Its processes outlast its row.
+            assert!(!starts((Status::Cancelled, Keeper::Cancelling, one), other));
+            assert!(starts((Status::Cancelled, Keeper::Cancelled, one), other));
+            assert!(starts((Status::Running, Keeper::Running, one), one));
+            assert!(starts((Status::Running, Keeper::Running, one), GpuUse::None));
+            assert!(starts((Status::Running, Keeper::Running, GpuUse::None), one));
+        }
     }
 
     #[test]

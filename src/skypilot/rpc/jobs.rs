@@ -13,6 +13,7 @@ use super::proto::jobs::*;
 use super::{answer, tail};
 use crate::model::error::{Doing, Error, Result};
 use crate::skypilot::Skylet;
+use crate::skypilot::controller::relay::JOBS;
 use crate::skypilot::files::NewJob;
 use crate::skypilot::model::job::{SkyJob, Status, driver_command};
 use crate::wire::{Answer, Streamed};
@@ -107,8 +108,11 @@ impl JobsService for Skylet {
 
     async fn set_job_info_without_job_id(
         &self,
-        _: Request<SetJobInfoWithoutJobIdRequest>,
+        request: Request<SetJobInfoWithoutJobIdRequest>,
     ) -> Answer<SetJobInfoWithoutJobIdResponse> {
+        if let Some(answer) = self.as_controller(JOBS, "SetJobInfoWithoutJobId", &request).await {
+            return answer;
+        }
         Err(Refusal::unimplemented(FOR_PYTHON))
     }
 }

@@ -14,11 +14,12 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobKind, JobState};
 use crate::skypilot::Skylet;
-use crate::skypilot::bridge::sky_id;
+use crate::skypilot::controller::relay::MANAGED_JOBS;
 use crate::skypilot::model::job::{NOT_FOUND, Status};
 use crate::skypilot::model::managed::{INFRA, Managed, Query, Table, WORKSPACE, status};
 use crate::skypilot::model::transcript::Transcript;
-use crate::skypilot::node::{PROTOCOL_VERSION, now, seconds};
+use crate::skypilot::node::{now, seconds};
+use crate::skypilot::placement::sky_id;
 use crate::store::logs::LogQuery;
 use crate::wire::{Answer, Streamed};
 
@@ -26,11 +27,17 @@ use crate::wire::{Answer, Streamed};
 impl ManagedJobsService for Skylet {
     type StreamLogsStream = Streamed<StreamLogsResponse>;
 
-    async fn get_version(&self, _: Request<GetVersionRequest>) -> Answer<GetVersionResponse> {
-        answer(Ok(GetVersionResponse { controller_version: PROTOCOL_VERSION.to_string() }))
+    async fn get_version(&self, request: Request<GetVersionRequest>) -> Answer<GetVersionResponse> {
+        if let Some(answer) = self.as_controller(MANAGED_JOBS, "GetVersion", &request).await {
+            return answer;
+        }
+        answer(Ok(GetVersionResponse { controller_version: self.node.runtime.protocol_version().to_string() }))
     }
 
     async fn get_job_table(&self, request: Request<GetJobTableRequest>) -> Answer<GetJobTableResponse> {
+        if let Some(answer) = self.as_controller(MANAGED_JOBS, "GetJobTable", &request).await {
+            return answer;
+        }
         answer(self.table(query(request.into_inner())).await)
     }
 
@@ -38,16 +45,26 @@ impl ManagedJobsService for Skylet {
         &self,
         request: Request<GetAllJobIdsByNameRequest>,
     ) -> Answer<GetAllJobIdsByNameResponse> {
+        if let Some(answer) = self.as_controller(MANAGED_JOBS, "GetAllJobIdsByName", &request).await {
+            return answer;
+        }
         let name = request.into_inner().job_name;
         let ids = self.managed_ids(Filter::All, |job| name.is_none() || job.name == name).await;
         answer(ids.map(|ids| GetAllJobIdsByNameResponse { job_ids: ids.iter().map(|id| id.0 as i64).collect() }))
     }
 
     async fn cancel_jobs(&self, request: Request<CancelJobsRequest>) -> Answer<CancelJobsResponse> {
+        if let Some(answer) = self.as_controller(MANAGED_JOBS, "CancelJobs", &request).await {
+            return answer;
+        }
         answer(self.cancel_managed(request.into_inner()).await.map(|message| CancelJobsResponse { message }))
     }
 
     async fn stream_logs(&self, request: Request<StreamLogsRequest>) -> Answer<Self::StreamLogsStream> {
+        if self.is_controller().await {
+            // As with skylet, clients read a controller's logs over SSH.
+            return Err(tonic::Status::unimplemented("StreamLogs is not implemented"));
+        }
         let skylet = self.clone();
         let message = |log_line, exit_code| StreamLogsResponse { log_line, exit_code };
         answer(Ok(Out::stream(message, |out| async move { skylet.send_log(request.into_inner(), out).await })))
@@ -90,6 +107,8 @@ impl Skylet {
             total_no_filter: table.all_tasks as i32,
             status_counts: table.status_counts.iter().map(|(name, count)| (name.to_string(), *count as i32)).collect(),
             infra_match_applied: true,
+            // No job of headlet's launches another, so each is its whole tree.
+            include_tree_applied: self.node.runtime.protocol_version() > 42,
             infra_options: (table.all_tasks > 0).then(|| INFRA.into()).into_iter().collect(),
         })
     }

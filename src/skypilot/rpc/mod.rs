@@ -25,8 +25,9 @@ pub mod proto {
 }
 
 use futures::StreamExt;
+use prost::Message;
 use tokio_stream::wrappers::TcpListenerStream;
-use tonic::{Response, Status};
+use tonic::{Request, Response, Status};
 
 use self::abrupt::Abrupt;
 use self::proto::autostop::autostop_service_server::AutostopServiceServer;
@@ -34,6 +35,8 @@ use self::proto::jobs::jobs_service_server::JobsServiceServer;
 use self::proto::managed::managed_jobs_service_server::ManagedJobsServiceServer;
 use self::proto::serve::serve_service_server::ServeServiceServer;
 use super::Skylet;
+use super::controller::relay::{self, Service};
+use super::controller::signs;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::sockets::accepted;
 use crate::wire::Answer;
@@ -59,6 +62,26 @@ pub(super) async fn serve(skylet: Skylet, listeners: Vec<std::net::TcpListener>)
             .doing("serve SkyPilot")
     };
     serving.await.err().inspect(|error| tracing::error!(%error));
+}
+
+impl Skylet {
+    async fn is_controller(&self) -> bool {
+        self.blocking(|skylet| Ok(signs::sign(&skylet.node))).await.is_ok_and(|sign| sign.is_some())
+    }
+
+    /// On a controller, SkyPilot's own answer.
+    async fn as_controller<R>(
+        &self,
+        service: Service,
+        method: &str,
+        request: &Request<impl Message>,
+    ) -> Option<Answer<R>>
+    where
+        R: Message + Default,
+    {
+        self.is_controller().await.then_some(())?;
+        Some(relay::call(&self.node, service, method, request.get_ref()).await)
+    }
 }
 
 /// Clients show the text of INTERNAL, and retry UNAVAILABLE. Any other code either crashes them

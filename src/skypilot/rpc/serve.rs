@@ -14,6 +14,7 @@ use crate::model::time::Timestamp;
 use crate::serve::controller::Intent;
 use crate::serve::model::{ReplicaState, ReplicaStatus, ServiceKind, ServiceState, ServiceStatus};
 use crate::skypilot::Skylet;
+use crate::skypilot::controller::relay::SERVE;
 use crate::skypilot::model::managed::INFRA;
 use crate::skypilot::pickle::Value;
 use crate::snapshot::Pattern;
@@ -31,6 +32,9 @@ impl ServeService for Skylet {
         &self,
         request: Request<wire::GetServiceStatusRequest>,
     ) -> Answer<wire::GetServiceStatusResponse> {
+        if let Some(answer) = self.as_controller(SERVE, "GetServiceStatus", &request).await {
+            return answer;
+        }
         let wire::GetServiceStatusRequest { service_names, pool } = request.into_inner();
         let jobs_in_lists = self.node.runtime.lists_a_workers_jobs;
         let encode = |status: ServiceStatus| wire::ServiceStatus { status: record(&status, jobs_in_lists) };
@@ -39,6 +43,9 @@ impl ServeService for Skylet {
     }
 
     async fn add_version(&self, request: Request<wire::AddVersionRequest>) -> Answer<wire::AddVersionResponse> {
+        if let Some(answer) = self.as_controller(SERVE, "AddVersion", &request).await {
+            return answer;
+        }
         let reserved = match self.agent.reserve_version(request.into_inner().service_name).await {
             Err(Error::UnknownService { .. }) => Ok(1),
             reserved => reserved,
@@ -50,6 +57,9 @@ impl ServeService for Skylet {
         &self,
         request: Request<wire::TerminateServicesRequest>,
     ) -> Answer<wire::TerminateServicesResponse> {
+        if let Some(answer) = self.as_controller(SERVE, "TerminateServices", &request).await {
+            return answer;
+        }
         answer(self.terminate(request.into_inner()).await.map(|message| wire::TerminateServicesResponse { message }))
     }
 
@@ -57,6 +67,9 @@ impl ServeService for Skylet {
         &self,
         request: Request<wire::TerminateReplicaRequest>,
     ) -> Answer<wire::TerminateReplicaResponse> {
+        if let Some(answer) = self.as_controller(SERVE, "TerminateReplica", &request).await {
+            return answer;
+        }
         let wire::TerminateReplicaRequest { service_name: name, replica_id: id, .. } = request.into_inner();
         let message = format!("Replica {id} of service '{name}' is scheduled to be terminated.");
         let ended = self.agent.end_replica(&name, id.try_into().unwrap_or(0)).await;
@@ -67,6 +80,9 @@ impl ServeService for Skylet {
         &self,
         request: Request<wire::WaitServiceRegistrationRequest>,
     ) -> Answer<wire::WaitServiceRegistrationResponse> {
+        if let Some(answer) = self.as_controller(SERVE, "WaitServiceRegistration", &request).await {
+            return answer;
+        }
         let give_up = tokio::time::Instant::now() + REGISTRATION_PATIENCE;
         loop {
             match self.agent.service(&request.get_ref().service_name).await {
@@ -87,6 +103,9 @@ impl ServeService for Skylet {
         &self,
         request: Request<wire::UpdateServiceRequest>,
     ) -> Answer<wire::UpdateServiceResponse> {
+        if let Some(answer) = self.as_controller(SERVE, "UpdateService", &request).await {
+            return answer;
+        }
         answer(self.update(request.into_inner()).await.map(|()| wire::UpdateServiceResponse {}))
     }
 }

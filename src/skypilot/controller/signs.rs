@@ -1,4 +1,4 @@
-//! Telling a SkyPilot controller, whose timers only Python's skylet has, from an ordinary head node.
+//! Telling a SkyPilot controller from an ordinary head node, and counting its managed jobs. All of this blocks.
 
 use std::path::Path;
 
@@ -15,13 +15,12 @@ const CLUSTER_NAMES: [&str; 2] = ["sky-jobs-controller-", "sky-serve-controller-
 pub fn sign(node: &Node) -> Option<String> {
     let mut marks = MARKS.iter().flat_map(|name| [node.fixed(name), node.state.join(name)]);
     let mut databases = TABLES.iter().map(|(name, table)| (node.state.join(name), table));
-    let description = std::fs::read_to_string(node.fixed("sky_ray.yml")).unwrap_or_default();
-    let cluster = description.lines().find_map(|line| Some(line.strip_prefix("cluster_name:")?.trim()));
+    let cluster = node.described("cluster_name");
     let named = cluster.filter(|cluster| CLUSTER_NAMES.iter().any(|name| cluster.contains(name)));
     (marks.find(|mark| mark.exists()).map(|mark| format!("{} exists", mark.display())))
         .or_else(|| named.map(|cluster| format!("its cluster is {cluster}")))
         .or_else(|| {
-            let (path, _) = databases.find(|(path, table)| has_rows(path, table))?;
+            let (path, _) = databases.find(|(path, table)| count(path, table, "1").is_ok_and(|rows| rows > 0))?;
             Some(format!("{} has records", path.display()))
         })
 }
@@ -38,11 +37,21 @@ pub fn evidence(node: &Node) -> Vec<Option<(u64, std::time::SystemTime)>> {
     marks.chain(databases.map(|name| node.state.join(name))).chain([node.fixed("sky_ray.yml")]).map(state).collect()
 }
 
-fn has_rows(path: &Path, table: &str) -> bool {
-    let query = |db: Connection| {
-        // inotify announces a commit before readers can see it, and not again after. This waits for the writer.
-        let _ = db.execute_batch("BEGIN IMMEDIATE; ROLLBACK");
-        db.query_row(&format!("SELECT 1 FROM {table} LIMIT 1"), [], |_| Ok(()))
-    };
-    Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE).and_then(query).is_ok()
+/// The managed jobs that keep the machine awake. A database that cannot be read counts as one.
+pub fn live_managed_jobs(node: &Node) -> usize {
+    let is_live = "schedule_state IN ('LAUNCHING', 'ALIVE', 'ALIVE_WAITING', 'ALIVE_BACKOFF')";
+    count(&node.state.join("spot_jobs.db"), "job_info", is_live).unwrap_or(1)
+}
+
+fn count(path: &Path, table: &str, condition: &str) -> rusqlite::Result<usize> {
+    if !path.exists() {
+        return Ok(0);
+    }
+    let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    // inotify announces a commit before readers can see it, and not again after. This waits for the writer.
+    let _ = db.execute_batch("BEGIN IMMEDIATE; ROLLBACK");
+    if !db.table_exists(None, table)? {
+        return Ok(0);
+    }
+    db.query_row(&format!("SELECT count(*) FROM {table} WHERE {condition}"), [], |row| row.get(0))
 }
