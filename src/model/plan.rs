@@ -59,6 +59,8 @@ pub struct Plan {
     pub pool: Option<Box<str>>,
     #[serde(default)]
     pub is_endless: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_within: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -121,6 +123,7 @@ impl Row {
             tasks,
             pool: spec.pool.as_deref().map(Into::into),
             is_endless: spec.controller.is_endless,
+            start_within: spec.tasks.iter().filter_map(|task| task.start_within).min(),
         };
         let mut job = Job {
             id,

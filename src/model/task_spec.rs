@@ -55,6 +55,9 @@ pub struct TaskSpec {
     /// The time limit of each attempt.
     #[serde(with = "optional_seconds", rename = "timeout_seconds")]
     pub timeout: Option<Duration>,
+    /// The job is cancelled if none of it has started this long after its submit.
+    #[serde(with = "optional_seconds", rename = "start_within_seconds", skip_serializing_if = "Option::is_none")]
+    pub start_within: Option<Duration>,
     /// The time between TERM and KILL.
     #[serde(with = "seconds", rename = "grace_seconds")]
     pub grace: Duration,
@@ -97,6 +100,7 @@ impl Default for TaskSpec {
             grace: DEFAULT_GRACE,
             kill_mode: KillMode::default(),
             has_chosen_kill_mode: false,
+            start_within: None,
             warn: None,
             log_limit: None,
             leftovers: Leftovers::default(),
@@ -147,8 +151,9 @@ impl TaskSpec {
         require(self.log_limit.is_none_or(|limit| limit >= limits::LEAST_LOG_LIMIT), || {
             format!("a log limit must be at least {}; leave it out for none", format_size(limits::LEAST_LOG_LIMIT))
         })?;
-        let mut durations =
-            [self.timeout, self.auxiliary, Some(self.grace), Some(self.retry.delay)].into_iter().flatten();
+        let mut durations = [self.timeout, self.start_within, self.auxiliary, Some(self.grace), Some(self.retry.delay)]
+            .into_iter()
+            .flatten();
         require(durations.all(|duration| duration <= limits::LONGEST_DURATION), || {
             "a duration is over ten years".into()
         })

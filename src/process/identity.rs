@@ -14,6 +14,8 @@ use crate::model::ids::ProcessId;
 
 /// How often to look at a process on kernels before 5.3, which cannot announce its end.
 pub const POLL_WITHOUT_PIDFD: Duration = Duration::from_millis(50);
+/// A kernel thread never gets a command line.
+const EXEC_PATIENCE: Duration = Duration::from_secs(2);
 
 pub fn stat(pid: i32) -> Option<Stat> {
     parse_stat(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)
@@ -52,8 +54,23 @@ pub fn session_of(pid: i32) -> Option<i32> {
 
 /// Whether the process's command line holds this text.
 pub fn is_marked(pid: i32, mark: &str) -> bool {
-    let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    memchr::memmem::find(&arguments, mark.as_bytes()).is_some()
+    memchr::memmem::find(&arguments(pid), mark.as_bytes()).is_some()
+}
+
+/// As [`is_marked`], for a process that may be in the middle of an `exec`, when it has no command line.
+pub fn is_marked_once_started(pid: i32, mark: &str) -> bool {
+    let give_up = Instant::now() + EXEC_PATIENCE;
+    loop {
+        let arguments = arguments(pid);
+        if !arguments.is_empty() || !stat(pid).is_some_and(|stat| is_live(&stat)) || Instant::now() > give_up {
+            return memchr::memmem::find(&arguments, mark.as_bytes()).is_some();
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn arguments(pid: i32) -> Vec<u8> {
+    std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()
 }
 
 /// The environment that the process was started with. Another user's reads as empty.

@@ -1,4 +1,4 @@
-"""Prints where SkyPilot is, and the constants that its scripts begin with, without the seconds that importing it takes."""
+"""Prints where SkyPilot is, and the constants that its scripts begin with, without the seconds of a full import."""
 
 import contextlib
 import importlib

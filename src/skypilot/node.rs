@@ -39,6 +39,8 @@ pub struct Runtime {
     /// Its clients expect a list of jobs for a pool's worker, and not one.
     pub lists_a_workers_jobs: bool,
     moves_its_state: bool,
+    /// Its Ray hides GPUs and other accelerators from a task that asks for none. Ray 2.56 no longer does.
+    pub hides_accelerators: bool,
     /// Its Python's `site-packages`.
     pub site: Option<PathBuf>,
     /// Those that its scripts begin with.
@@ -58,6 +60,7 @@ impl Runtime {
             lists_a_workers_jobs: source("serve/serve_utils.py")
                 .is_none_or(|code| !code.contains("job_ids[0] if job_ids")),
             moves_its_state: constants.is_none_or(|constants| constants.contains("SKY_RUNTIME_DIR")),
+            hides_accelerators: package.and_then(rays_version).is_none_or(|version| version < (2, 56)),
             site: None,
             constants: BTreeMap::new(),
         }
@@ -75,6 +78,15 @@ impl Runtime {
     pub fn has_exit_codes(&self) -> bool {
         self.version() >= 28
     }
+}
+
+/// Of the Ray that is installed beside this package.
+fn rays_version(package: &Path) -> Option<(u32, u32)> {
+    std::fs::read_dir(package.parent()?).ok()?.flatten().find_map(|entry| {
+        let name = entry.file_name();
+        let mut numbers = name.to_str()?.strip_prefix("ray-")?.split('.').map(str::parse);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    })
 }
 
 impl Node {

@@ -24,6 +24,9 @@ const RUNS_ON: &str = "skypilot.runs_on";
 const WHY_RAY: &str = "skypilot.why_ray";
 /// What a keeper has beyond its job's grace period, to reach other nodes, send KILL and write the row.
 const KEEPERS_MARGIN: Duration = Duration::from_secs(30);
+/// A native job never asks for one of these.
+const HIDE_ACCELERATORS: &str =
+    "export TPU_VISIBLE_CHIPS= NEURON_RT_VISIBLE_CORES= HABANA_VISIBLE_MODULES= ASCEND_VISIBLE_DEVICES=";
 const COMMAND_KEPT: usize = 1000;
 
 /// How to start keepers.
@@ -78,7 +81,11 @@ impl Placer {
     }
 
     fn natively(&mut self, node: &Node, job: &SkyJob, program: &Program) -> Result<Placement, String> {
-        let prelude = program.prelude(&node.runtime.constants)?;
+        let prelude = match program.prelude(&node.runtime.constants)? {
+            lines if node.runtime.hides_accelerators => format!("{HIDE_ACCELERATORS}\n{lines}"),
+            lines if program.whole_gpus() == 0 => format!("unset CUDA_VISIBLE_DEVICES\n{lines}"),
+            lines => lines,
+        };
         // Python's sweep and cancel know a job's process by the mark.
         let mut words = vec!["--native".into(), driver_mark(job.id)];
         words.extend(self.recipe.ends_detached.then(|| "--end-detached".into()));

@@ -37,7 +37,7 @@ pub struct Driver {
 impl Driver {
     /// The job's driver, if it is alive. A stored pid may be a stranger's by now, but not the mark.
     pub fn of(job: &SkyJob) -> Option<Self> {
-        Self::open_if(job.pid, || identity::is_marked(job.pid, &driver_mark(job.id)))
+        Self::open_if(job.pid, || identity::is_marked_once_started(job.pid, &driver_mark(job.id)))
     }
 
     pub fn open_if(pid: i32, is_ours: impl FnOnce() -> bool) -> Option<Self> {

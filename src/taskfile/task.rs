@@ -19,9 +19,11 @@ const HONOURED: &[&str] = &[
     "num_nodes",
     "event_callback",
     "config",
+    "job",
     "service",
     "pool",
 ];
+const START_LIMIT: &str = "wait_for_scheduling_timeout";
 const CLOUD_ONLY: &[&str] = &["inputs", "outputs", "api_server_access", "file_mounts_mapping"];
 const REFUSED: &[&str] = &["volumes", "volume_mounts", "managed_secrets"];
 
@@ -48,8 +50,25 @@ impl TaskReader<'_> {
         if let Some(config) = document.get("config") {
             self.config(config)?;
         }
+        if let Some(job) = document.get("job") {
+            self.job(job, &mut task)?;
+        }
         self.service(document, &task)?;
         self.spec.tasks.push(task);
+        Ok(())
+    }
+
+    fn job(&mut self, job: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
+        job.only(&[START_LIMIT])?;
+        let Some(limit) = job.get(START_LIMIT) else { return Ok(()) };
+        task.start_within = Some(limit.duration("s")?);
+        if task.start_within.is_some_and(|limit| limit.is_zero()) {
+            return Err(limit.expected("a duration of at least 1s"));
+        }
+        // SkyPilot would count from that task's own turn, and headlet's limit is the whole job's.
+        if !self.spec.tasks.is_empty() {
+            self.refuse(limit, format!("{START_LIMIT} on any task but the first"));
+        }
         Ok(())
     }
 

@@ -22,7 +22,7 @@ message! {
     TaskSpec as TaskSpec = Self::default();
     name, setup, cleanup, event_callback, skypilot, strict, mounts, cwd, warn, log_limit, timeout_us: timeout,
     auxiliary_us: auxiliary, retries: retry.retries, retry_only_on: retry.only_on, retry_always_on: retry.always_on,
-    retry_only_on_timeout: retry.only_on_timeout;
+    retry_only_on_timeout: retry.only_on_timeout, start_within_us: start_within;
     optional env, secrets, nodes, leftovers, grace_us: grace, retry_delay_us: retry.delay;
     with encode_choices, decode_choices
 }

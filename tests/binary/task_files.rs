@@ -80,6 +80,21 @@ fn check_needs_no_agent_paths_or_hardware() {
 }
 
 #[test]
+fn a_job_that_does_not_start_in_time_is_cancelled_and_one_that_has_started_is_not() {
+    let sandbox = with_task("job: {wait_for_scheduling_timeout: 2}\nrun: fixture await go\n").with("HEADLET_CPUS", "1");
+    sandbox.write("array.yaml", "job: {wait_for_scheduling_timeout: 3s}\nrun: 'true'\n");
+    let started = sandbox.submit(&["task.yaml"]);
+    let late = sandbox.submit(&["task.yaml"]);
+    let array = sandbox.submit(&["--array", "0-2", "array.yaml"]);
+    // The next agent keeps the limit.
+    sandbox.headlet(&["shutdown"]).ok();
+    assert_reason(&sandbox.wait(&late), "did not start within 2s");
+    assert_eq!([&sandbox.wait(&late)["state"], &sandbox.wait(&array)["state"]], ["cancelled"; 2]);
+    sandbox.release("go");
+    assert_ended(&sandbox.wait(&started), "succeeded", 0);
+}
+
+#[test]
 fn cloud_fields_get_one_note() {
     let sandbox = with_task("resources: {cloud: aws, use_spot: true, disk_size: 100}\nrun: echo ran\n");
     let run = sandbox.headlet(&["run", "task.yaml"]).exits(0);
@@ -92,7 +107,9 @@ fn cloud_fields_get_one_note() {
 #[test]
 fn what_cannot_be_honoured_or_understood_is_refused_by_name() {
     let sandbox = Sandbox::new();
-    let cases: [(&str, &[&str]); 5] = [
+    let cases: [(&str, &[&str]); 7] = [
+        ("job: {wait_for_scheduling: 1m}\nrun: x\n", &["wait_for_scheduling_timeout"]),
+        ("run: x\n---\njob: {wait_for_scheduling_timeout: 1m}\nrun: y\n", &["but the first"]),
         ("resources: {image_id: 'docker:ubuntu'}\nrun: x\n", &["image_id"]),
         ("file_mounts: {/data: 's3://bucket'}\nrun: x\n", &["file_mounts"]),
         ("volumes: {/data: shared}\nrun: x\n", &["volumes"]),

@@ -35,10 +35,10 @@ impl Member {
         }
     }
 
-    fn end_as_cancelled(&mut self, now: Now) {
+    fn end_as_cancelled(&mut self, why: Option<&str>, now: Now) {
         let when = if self.job.attempts.is_empty() { "before it started" } else { "while it waited for a retry" };
         self.job.state = JobState::Cancelled;
-        self.job.reason = Some(format!("cancelled {when}"));
+        self.job.reason = Some(format!("cancelled {}", why.unwrap_or(when)));
         self.job.ended_at = Some(now.wall);
         self.job.retry_at = None;
     }
@@ -227,7 +227,7 @@ impl Table {
                 member.job.state = JobState::Pending;
                 member.job.gpus = Vec::new();
                 match problem {
-                    _ if cancelled => member.end_as_cancelled(now),
+                    _ if cancelled => member.end_as_cancelled(None, now),
                     Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(shortage_left), now),
                     None => retry_in = Some(Duration::ZERO),
                 }
@@ -267,7 +267,8 @@ impl Table {
         self.vacate(id, now);
     }
 
-    pub(super) fn cancel_member(&mut self, id: JobId, index: u32, cancel: Cancel, now: Now) {
+    /// `why` follows the word "cancelled" in the reason of one that was not running.
+    pub(super) fn cancel_member(&mut self, id: JobId, index: u32, cancel: Cancel, why: Option<&str>, now: Now) {
         let mut cancelled = None;
         self.change(id, index, true, |member| {
             let order =
@@ -278,7 +279,7 @@ impl Table {
                     member.job.reason.take_if(|_| member.job.state == JobState::Pending);
                     member.set_state(JobState::Cancelling);
                 }
-                None => member.end_as_cancelled(now),
+                None => member.end_as_cancelled(why, now),
             }
         });
         match cancelled {

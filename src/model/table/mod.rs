@@ -9,6 +9,7 @@ mod hosts;
 mod live;
 mod pace;
 mod sites;
+mod start_limits;
 #[cfg(test)]
 mod tests;
 
@@ -54,6 +55,7 @@ enum Timer {
     Retry(JobId, u32),
     EndAuxiliary(JobId, u32),
     EndShortage,
+    StartLimit(JobId),
 }
 
 #[derive(Debug)]
@@ -109,6 +111,7 @@ impl Table {
             self.resume(id, index, now);
         }
         self.end_auxiliaries(id, now);
+        self.set_start_timer(id, now);
         self.refresh(id, now);
     }
 
@@ -119,6 +122,7 @@ impl Table {
         self.watch_dependencies(&whole, ended);
         self.endless_jobs += usize::from(plan.is_endless);
         self.jobs.insert(id, Box::new(LiveJob::new(whole, plan)));
+        self.set_start_timer(id, now);
         self.settle(id, ended, true, now);
     }
 
@@ -152,7 +156,7 @@ impl Table {
             }
         };
         for index in indexes {
-            self.cancel_member(target.id, index, cancel, now);
+            self.cancel_member(target.id, index, cancel, None, now);
         }
         self.refresh(target.id, now);
     }
@@ -199,6 +203,7 @@ impl Table {
                 Timer::Retry(id, index) => self.retry_now(id, index, now),
                 Timer::EndAuxiliary(id, index) => self.cancel(id.member(index), Cancel::default(), now),
                 Timer::EndShortage => self.pace.end_shortage(),
+                Timer::StartLimit(id) => self.give_up_unless_started(id, now),
             }
         }
         while !self.ended.is_empty() {

@@ -1,6 +1,6 @@
 """Answers one call with SkyPilot's own servicer. The caller appends the line that calls `answer`.
 
-It writes one byte when it is ready, reads the request to its end, and writes a status code and the reply or the details.
+It writes one byte when it is ready, reads the request to its end, and writes a status code and then the reply.
 """
 
 import os

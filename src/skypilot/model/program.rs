@@ -286,8 +286,9 @@ fn without_additions(script: &str) -> &str {
 pub fn bash_script(prelude: &str, variables: &Variables, command: &str) -> String {
     let exports: String =
         variables.iter().map(|(name, value)| format!("export {name}={}\n", shell_word(value))).collect();
-    // An interactive shell ignores TERM, and would go on to its next command after a cancel.
-    format!("trap 'exit 143' TERM\n{prelude}\n{exports}{command}\n")
+    // An interactive shell ignores TERM, and would go on to its next command after a cancel. It would
+    // also save the script as history, with its secrets.
+    format!("trap 'exit 143' TERM\n{prelude}\nunset HISTFILE\n{exports}{command}\n")
 }
 
 #[cfg(test)]

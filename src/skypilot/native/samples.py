@@ -1,13 +1,14 @@
 """Prints, as JSON, the installed release and the programs that it generates for job 1: with a setup, and without."""
 
+from __future__ import annotations
+
 import json
-from typing import Optional
 
 import sky
 from sky.backends import cloud_vm_ray_backend
 
 
-def generate(setup: Optional[str]) -> str:
+def generate(setup: str | None) -> str:
     # Older releases keep the generator in the backend, and name its steps otherwise.
     code = getattr(cloud_vm_ray_backend, "task_codegen", cloud_vm_ray_backend).RayCodeGen()
     code.add_prologue(1)

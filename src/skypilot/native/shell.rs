@@ -166,7 +166,7 @@ impl Shells {
             .doing(format_args!("write {}", path.display()))?;
         let log = BoundedLog::new(open_shared(&script.log)?, None);
         let (pipe, writer) = std::io::pipe().doing("make a pipe")?;
-        let argv = ["/bin/sh", "-c", &format!("exec /bin/bash -i {}", shell_word(path.display()))];
+        let argv = ["/bin/sh", "-c", &format!("/bin/bash -i {}", shell_word(path.display()))];
         let step = Step { phase: Phase::Run, argv: argv.map(Into::into).into(), env: self.env.clone() };
         let marker = format!("{MARKER}={}", std::env::var(MARKER).unwrap_or_default());
         let with = Start {

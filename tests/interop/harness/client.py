@@ -68,7 +68,7 @@ class Client:
     def _connect(self) -> None:
         # A shared pool would hand on the back-off that an earlier server's end caused.
         self.channel = grpc.insecure_channel(self._target, [("grpc.use_local_subchannel_pool", 1)])
-        self._skylet = SkyletClient(self.channel)
+        self.skylet = SkyletClient(self.channel)
 
     def reconnect(self) -> None:
         self.close()
@@ -78,11 +78,11 @@ class Client:
         self.channel.close()
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        call, request = getattr(self._skylet, method), _request_type(method)
+        call, request = getattr(self.skylet, method), _request_type(method)
         return lambda timeout=DEADLINE, **fields: call(request(**fields), timeout=timeout)
 
     def tail_logs(self, **fields: Any) -> LogStream:
-        return LogStream(self._skylet.tail_logs(jobsv1_pb2.TailLogsRequest(**fields), timeout=None))
+        return LogStream(self.skylet.tail_logs(jobsv1_pb2.TailLogsRequest(**fields), timeout=None))
 
     def stream_managed_logs(self, **fields: Any) -> LogStream:
         """Through the generated stub: `SkyletClient` has no method for a call that skylet never implemented."""

@@ -16,7 +16,7 @@ import psutil
 from harness import network, processes
 from harness.client import Client
 from harness.routes import Grpc, Ssh
-from harness.runtime import HEADLET, HOME, NEW, PAYLOAD, PORT, PYTHON, SCRATCH, SKYLET_VERSION
+from harness.runtime import HEADLET, HOME, NEW, PAYLOAD, PORT, PYTHON, SCRATCH, SITE, SKYLET_VERSION
 from harness.waiting import DEADLINE, until
 
 
@@ -50,6 +50,8 @@ class Node:
             self.run([HEADLET, "shutdown", "--cancel"], check=False)
         finally:
             processes.clear_node()
+            for file in self.hook_files():
+                file.unlink()
             (SCRATCH / "nodes").mkdir(exist_ok=True)
             HOME.rename(tempfile.mkdtemp(prefix=f"{self.name}.", dir=SCRATCH / "nodes"))
 
@@ -84,8 +86,11 @@ class Node:
     def start_skylet(self) -> subprocess.Popen[bytes]:
         return self._until_serving(self.spawn_skylet(), self.sky / "skylet.log")
 
-    def start_headlet(self, grace: str = "2s") -> subprocess.Popen[bytes]:
-        return self._until_serving(self.spawn_headlet("--grace", grace), HOME / "headlet.log")
+    def start_headlet(self, *options: str, grace: str = "2s") -> subprocess.Popen[bytes]:
+        server = self._until_serving(self.spawn_headlet("--grace", grace, *options), HOME / "headlet.log")
+        # It listens a moment before its hook is in place, and answers only after.
+        self.client.get_job_status()
+        return server
 
     def _until_serving(self, server: subprocess.Popen[bytes], log: Path) -> subprocess.Popen[bytes]:
         until("it listens", lambda: server.returncode is not None or server.pid in processes.listening(PORT).values())
@@ -130,7 +135,7 @@ class Node:
         return list(json.loads(self.cli("queue", "--all", "--json").stdout))
 
     def twin(self, job_id: int) -> dict[str, Any]:
-        """The native job that stands for a SkyPilot job."""
+        """The headlet job that stands for a SkyPilot job."""
         return until(
             f"job {job_id} shows in headlet's queue",
             lambda: next(
@@ -140,6 +145,9 @@ class Node:
 
     # Files
 
+    def hook_files(self) -> list[Path]:
+        return [*SITE.glob("*headlet*"), *SITE.glob("__pycache__/*headlet*")]
+
     def sql(self, statement: str, *values: object, database: str = "jobs.db") -> list[sqlite3.Row]:
         with contextlib.closing(sqlite3.connect(self.sky / database, timeout=DEADLINE)) as connection, connection:
             connection.row_factory = sqlite3.Row
@@ -147,6 +155,12 @@ class Node:
 
     def row(self, job_id: int) -> sqlite3.Row:
         return self.sql("SELECT * FROM jobs WHERE job_id = ?", job_id)[0]
+
+    def driver_lives(self, job_id: int) -> bool:
+        """Its driver, or the keeper that runs it natively."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return processes.alive(psutil.Process(self.row(job_id)["pid"]))
+        return False
 
     def expand(self, path: str) -> Path:
         return HOME / path.removeprefix("~/")

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.runtime import NEW, PAYLOAD
 
@@ -37,33 +37,49 @@ def pends_until(gate: str) -> Program:
     return stand_in(f"job.announce(); job.wait_at({gate!r}); job.start(); job.finish()")
 
 
-def on_ray(run: str, setup: str | None = None, cpus: float = 0.5) -> Program:
+def generated(
+    run: str | None,
+    setup: str | None = None,
+    cpus: float = 0.5,
+    gpus: float = 0,
+    env: dict[str, str] | None = None,
+    name: str | None = "task",
+    addresses: tuple[str, ...] = ("127.0.0.1",),
+) -> Program:
     """What `sky exec` would generate for a task on one node."""
+
+    # The generators take `CPU` out of the dictionary they are given, so each call gets its own.
+    def resources() -> dict[str, float]:
+        return {"CPU": cpus, **({"T4": gpus} if gpus else {})}
 
     def generate(job: Job) -> str:
         log_dir = f"{job.log_dir}/tasks"
-        env = {"SKYPILOT_TASK_ID": f"sky-test_test-cluster_{job.id}"}
-        # The generators take `CPU` out of the dictionary they are given, so each call gets its own.
+        variables = {**(env or {}), "SKYPILOT_TASK_ID": f"sky-test_test-cluster_{job.id}"}
         if NEW:
             from sky.backends.task_codegen import RayCodeGen
 
             code = RayCodeGen()
             code.add_prologue(job.id)
-            code.add_setup(1, {"CPU": cpus}, ["127.0.0.1"], env, log_dir, setup)
-            code.add_task(1, run, "task", {"CPU": cpus}, log_dir, env)
+            code.add_setup(1, resources(), list(addresses), variables, log_dir, setup)
+            code.add_task(1, run, name, resources(), log_dir, variables)
         else:
             from sky.backends.cloud_vm_ray_backend import RayCodeGen
 
             code = RayCodeGen()
             code.add_prologue(job.id)
             code.add_gang_scheduling_placement_group_and_setup(
-                1, {"CPU": cpus}, ["127.0.0.1"], env, setup, f"{log_dir}/setup.log"
+                1, resources(), list(addresses), variables, setup, f"{log_dir}/setup.log"
             )
-            code.add_ray_task(run, "task", {"CPU": cpus}, log_dir, env)
+            code.add_ray_task(run, name, resources(), log_dir, variables)
         code.add_epilogue()
         return str(code.build())
 
     return generate
+
+
+def on_ray(run: str, **task: Any) -> Program:
+    """As a later release might generate it, which headlet does not know and leaves to Ray."""
+    return lambda job: f"{generated(run, **task)(job)}\n# One more line.\n"
 
 
 def shell_wait_at(gate: str) -> str:

@@ -12,6 +12,7 @@ from harness.runtime import HOME, PYTHON, SCRATCH
 from harness.waiting import until
 
 CPUS = 2
+GPUS = 2
 
 
 class RayHead:
@@ -26,9 +27,10 @@ class RayHead:
             "--include-dashboard=false",
             f"--port={constants.SKY_REMOTE_RAY_PORT}",
             f"--num-cpus={CPUS}",
-            "--num-gpus=0",
+            f"--num-gpus={GPUS}",
+            f'--resources={{"T4": {GPUS}}}',
             "--object-store-memory=100000000",
-            f"--temp-dir={SCRATCH / 'ray'}",
+            f"--temp-dir={SCRATCH / 'ray_skypilot'}",
         ]
         log = SCRATCH / "ray.log"
         child = processes.start([*self._cli, "start", *options], {**self._env, "PYTHONUNBUFFERED": "1"}, SCRATCH, log)

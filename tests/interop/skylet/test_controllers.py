@@ -1,14 +1,18 @@
-"""A controller node needs Python's controllers, so headlet keeps off it."""
+"""On a controller node, headlet has SkyPilot's own Python answer for managed jobs and services, and tend them."""
 
+import json
+
+import grpc
 import pytest
+from sky.schemas.generated import servev1_pb2
 
-from harness import network
-from harness.programs import stand_in
-from skylet.handover import assert_they_finish_once, submit_running_waiting_and_queued, until_python_serves
+from harness import processes
+from harness.programs import generated, stand_in
+from harness.runtime import NIGHTLY
+from harness.waiting import DEADLINE, until, until_equal
+from skylet.test_strays import start_stray
 
-
-def mark_as_jobs_controller(node):
-    (node.home / ".sky/is_jobs_controller").touch()
+MANAGED = "spot_jobs.db"
 
 
 def add_managed_job(node):
@@ -27,30 +31,42 @@ def add_service(node):
     )
 
 
-def name_as_jobs_controller(node):
-    node.describe_cluster("sky-jobs-controller-1a2b3c4d-1a2b3c4d")
+def answer(call):
+    """A client that is told UNIMPLEMENTED while Python starts would go over SSH. This one asks again."""
+
+    def attempt():
+        try:
+            return [call()]
+        except grpc.RpcError as error:
+            return None if "not ready" in error.details() else [(error.code(), error.details())]
+
+    return until("it answers", attempt)[0]
 
 
-def name_as_serve_controller(node):
-    node.describe_cluster("sky-serve-controller-1a2b3c4d-1a2b3c4d")
+@pytest.mark.per_release
+def test_both_services_answer_as_skylet_does(node):
+    add_managed_job(node)
+    add_service(node)
+    client, tree = node.client, {"job_ids": {"ids": [1]}, "include_tree": True} if NIGHTLY else {}
+    unknown = servev1_pb2.TerminateReplicaRequest(service_name="none", replica_id=1)
+    calls = [
+        lambda: client.get_managed_job_controller_version(),
+        lambda: client.get_managed_job_table(accessible_workspaces={"workspaces": ["default"]}, **tree),
+        lambda: client.get_all_managed_job_ids_by_name(job_name="managed"),
+        lambda: client.cancel_managed_jobs(),
+        lambda: client.skylet.terminate_replica(unknown, timeout=DEADLINE),
+        lambda: client.skylet.terminate_services(servev1_pb2.TerminateServicesRequest(pool=True), timeout=DEADLINE),
+    ]
 
+    def answers():
+        return [answer(call) for call in calls]
 
-@pytest.mark.parametrize("sign", [add_managed_job, add_service, name_as_jobs_controller, name_as_serve_controller])
-def test_a_controller_is_refused(node, sign):
-    sign(node)
-    refusal = node.cli("skylet", "--detach", check=False)
-    assert refusal.returncode == 1
-    assert "controller" in refusal.stderr
-    assert node.server() is None
-
-
-def test_a_refusal_leaves_skylet_running(node):
-    skylet = node.start_skylet()
-    mark_as_jobs_controller(node)
-    refusal = node.cli("skylet", check=False)
-    assert refusal.returncode == 1
-    assert "controller" in refusal.stderr
-    assert node.server().pid == skylet.pid
+    node.start_skylet()
+    expected = answers()
+    assert [job.job_name for job in expected[1].jobs] == ["managed"]
+    node.start_headlet()
+    node.submit_native("--", "true")
+    assert answers() == expected
 
 
 def test_empty_controller_databases_are_no_sign(node):
@@ -59,29 +75,49 @@ def test_empty_controller_databases_are_no_sign(node):
         "from sky.jobs import state; from sky.serve import serve_state\n"
         "state.get_num_alive_jobs(); serve_state.get_services()"
     )
-    assert (node.sky / "spot_jobs.db").exists()
+    assert (node.sky / MANAGED).exists()
     assert (node.sky / "serve/services.db").exists()
-    node.cli("skylet", "--detach")
-    assert node.served_by() == "headlet"
+    node.start_headlet()
+    node.grpc.submit(generated("true"), until="SUCCEEDED")
 
 
-def test_a_node_that_becomes_a_controller_is_handed_back(headlet):
-    network.allow_time_wait()
-    job_ids = submit_running_waiting_and_queued(headlet, waiting_driver_schedules=True)
-    mark_as_jobs_controller(headlet)
-    until_python_serves(headlet)
-    assert_they_finish_once(headlet, job_ids)
+def test_a_controllers_jobs_stay_on_ray_and_what_they_started_is_never_swept(headlet):
+    headlet.describe_cluster("sky-jobs-controller-1a2b3c4d-1a2b3c4d")
+    job_id = headlet.grpc.submit(stand_in("job.start(); job.wait_at('never')"), until="RUNNING")
+    controller = start_stray(headlet, job_id)
+    headlet.cli("cancel", headlet.twin(job_id)["id"])
+    assert processes.alive(controller)
+    headlet.cli("pause")
+    assert "controller" in headlet.twin(headlet.grpc.submit(generated("true")))["labels"]["skypilot.why_ray"]
 
 
-def test_a_node_is_never_stopped_under_a_managed_job(node):
-    network.allow_time_wait()
+def test_the_events_run_on_the_ticker_and_notice_a_dead_controller(node):
+    add_service(node)
+    node.sql("UPDATE services SET controller_pid = 999999, status = 'READY'", database="serve/services.db")
+    node.env["SKYPILOT_POD_CPU_CORE_LIMIT"] = "4"
+    node.start_headlet("--events-every", "1s")
+
+    def event():
+        events = json.loads(node.cli("info", "--json").stdout)["events"]
+        return next(each for each in events if each["name"] == "skypilot-controller")
+
+    until("they have run", lambda: event()["runs"] > 1, interval=0.2)
+    assert event()["last_error"] is None
+    assert node.sql("SELECT status FROM services", database="serve/services.db")[0][0] == "CONTROLLER_FAILED"
+    assert (node.sky / "_internal_k8s_pod_cpu").read_text() == "4"
+
+
+def test_a_live_managed_job_keeps_the_node_up(node):
+    add_managed_job(node)
+    node.sql("UPDATE job_info SET schedule_state = 'ALIVE'", database=MANAGED)
     node.record_cloud_calls()
     node.start_headlet()
-    job_id = node.grpc.submit(stand_in("job.start(); job.wait_at('end'); job.finish()"), until="RUNNING")
     node.grpc.set_autostop(0)
-    add_managed_job(node)
-    node.open_gate("end")
-    node.ssh.until(job_id, "SUCCEEDED")
-    until_python_serves(node)
-    assert not node.grpc.is_autostopping()
-    assert node.journal() == []
+
+    def autostop():
+        return json.loads(node.cli("info", "--json").stdout)["autostop"]
+
+    until("the rule is in force", lambda: autostop()["rule"])
+    assert (autostop()["stops_at"], node.grpc.is_autostopping()) == (None, False)
+    node.sql("UPDATE job_info SET schedule_state = 'DONE'", database=MANAGED)
+    until_equal(node.grpc.is_autostopping, True)

@@ -7,7 +7,9 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
-from harness.runtime import NEW
+from harness.runtime import NIGHTLY
+
+pytestmark = pytest.mark.per_release
 
 PROTOS = Path(__file__).parents[3] / "proto/skypilot"
 FILES = ["autostop", "jobs", "managed_jobs", "serve"]
@@ -53,7 +55,7 @@ def test_our_definition_matches_the_wheel(name, tmp_path):
     module = importlib.import_module(f"sky.schemas.generated.{name}v1_pb2")
     theirs = facts(FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb))
     assert theirs - ours == set()
-    if NEW:
+    if NIGHTLY:
         assert ours - theirs == set()
 
 

@@ -118,7 +118,8 @@ def test_jobs_survive_a_kill_and_a_restart(node):
 
 
 def test_what_happened_while_headlet_was_dead_is_caught_up_with(node):
-    server = node.start_headlet()
+    # With the hook, the first job to end would start it again.
+    server = node.start_headlet("--no-hook")
     running, waiting, queued = submit_running_waiting_and_queued(node)
     shell = psutil.Process(node.row(running)["pid"])
     server.kill()
