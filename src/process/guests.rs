@@ -20,6 +20,8 @@ pub fn variable_to_outlive_tasks() -> Option<(&'static str, String)> {
 }
 
 pub struct Guests {
+    /// The worker whose guests they are.
+    host: i32,
     mark: Option<String>,
     /// Every session but the task's own is a guest.
     admits_all: bool,
@@ -30,7 +32,13 @@ pub struct Guests {
 
 impl Guests {
     pub fn marked(mark: Option<String>) -> Self {
-        Self { mark, admits_all: false, sessions: HashSet::new(), ordinary: HashSet::new() }
+        let host = std::process::id() as i32;
+        Self { host, mark, admits_all: false, sessions: HashSet::new(), ordinary: HashSet::new() }
+    }
+
+    /// For a task's first process, if it is a subreaper that ends its own descendants.
+    pub fn of_the_parent() -> Self {
+        Self { host: std::os::unix::process::parent_id() as i32, ..Self::marked(None) }
     }
 
     pub fn admit_all(&mut self) {
@@ -41,7 +49,7 @@ impl Guests {
         !self.sessions.is_empty()
     }
 
-    /// The calling worker's tree as it is now, without the guests. `own` is the task's sessions.
+    /// The calling process's tree as it is now, without the guests. `own` is the task's sessions.
     pub fn tree_without_them(&mut self, own: &[i32]) -> Tree {
         let me = std::process::id() as i32;
         let tree = Tree::now();
@@ -53,7 +61,7 @@ impl Guests {
             let Some(session) = identity::session_of(pid).filter(|session| !own.contains(session)) else { continue };
             let is_marked = || self.mark.as_ref().is_some_and(|mark| identity::is_marked(pid, mark));
             let is_admitted = self.admits_all || known.contains(&session);
-            if is_admitted || is_marked() || (!ordinary.contains(&pid) && is_guest_of(pid, me)) {
+            if is_admitted || is_marked() || (!ordinary.contains(&pid) && is_guest_of(pid, self.host)) {
                 self.sessions.insert(session);
             } else {
                 self.ordinary.insert(pid);

@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 
 use super::controller::signs;
 use super::files::JobLock;
+use super::keeper::is_keeper;
 use super::model::job::{SkyJob, Status, Times};
 use super::model::reconcile::{Action, Case, GpuUse, Keeper, Turn, decide};
 use super::node::times;
@@ -163,6 +164,10 @@ impl BridgeState {
                     was_locked_out |= !self.act(&cases[found].job, action, &turn, times).await?;
                 }
                 done.push((id, action));
+                // A job that may have GPUs now changes whose turn it is.
+                if self.released.contains(&id) && self.gpus.get(&id).is_some_and(|&gpus| gpus != GpuUse::None) {
+                    break;
+                }
             }
         };
         let ids = |wanted: fn(&Case) -> bool| cases.iter().filter(move |case| wanted(case)).map(|case| case.job.id);
@@ -183,8 +188,8 @@ impl BridgeState {
     async fn cases(&mut self) -> Result<Vec<Case>> {
         // Keepers come first: one that is seen to have ended has written its row by then.
         let mut keepers = BTreeMap::new();
-        for (&id, native) in &self.keepers {
-            keepers.insert(id, self.standing(id, *native).await?);
+        for (&id, keeper) in &self.keepers {
+            keepers.insert(id, self.standing(id, *keeper).await?);
         }
         let known_gpus = self.gpus.clone();
         let read = move |skylet: &Skylet| {
@@ -198,8 +203,12 @@ impl BridgeState {
             let case = |job: SkyJob| {
                 let keeper = keepers.get(&job.id).copied().unwrap_or(Keeper::Absent);
                 let on_ray = || placement::gpu_use_on_ray(&skylet.node, &job);
-                let gpus = known_gpus.get(&job.id).copied().unwrap_or_else(on_ray);
-                Case { keeper, driver_lives: Driver::of(&job).is_some(), gpus, job }
+                let driver_lives = Driver::of(&job).is_some();
+                // It was meant to run natively, but a driver that had passed the hook got its resources first.
+                let is_on_ray = driver_lives && job.status != Status::Pending && !is_keeper(job.pid, job.id);
+                let known = known_gpus.get(&job.id).copied().filter(|&gpus| gpus != GpuUse::Native || !is_on_ray);
+                let gpus = known.unwrap_or_else(on_ray);
+                Case { keeper, driver_lives, gpus, job }
             };
             Ok(jobs.into_values().map(case).collect())
         };
@@ -209,9 +218,9 @@ impl BridgeState {
         Ok(cases)
     }
 
-    async fn standing(&self, id: i64, native: Option<JobId>) -> Result<Keeper> {
-        let Some(native) = native else { return Ok(Keeper::Gone) };
-        Ok(match self.skylet.agent.job(native).await.map(|job| job.state) {
+    async fn standing(&self, id: i64, keeper: Option<JobId>) -> Result<Keeper> {
+        let Some(keeper) = keeper else { return Ok(Keeper::Gone) };
+        Ok(match self.skylet.agent.job(keeper).await.map(|job| job.state) {
             Ok(JobState::Pending) if self.released.contains(&id) => Keeper::Waiting,
             Ok(JobState::Pending) => Keeper::Held,
             Ok(JobState::SettingUp | JobState::Running) => Keeper::Running,
@@ -233,10 +242,10 @@ impl BridgeState {
         };
         match (action, self.keepers.get(&id).copied().flatten()) {
             (Action::Submit, _) => self.submit(job, turn).await?,
-            (Action::Release, Some(native)) => _ = agent.release(native).await.map(|()| self.released.insert(id))?,
-            (Action::CancelKeeper, Some(native)) => match agent.order_cancel(Some(vec![native.into()]), None).await {
+            (Action::Release, Some(keeper)) => _ = agent.release(keeper).await.map(|()| self.released.insert(id))?,
+            (Action::CancelKeeper, Some(keeper)) => match agent.order_cancel(Some(vec![keeper.into()]), None).await {
                 // The row is cancelled whatever the admin policy says, and a keeper follows its driver.
-                Err(Error::Rejected { .. }) => agent.release(native).await.map(|()| end_driver())?,
+                Err(Error::Rejected { .. }) => agent.release(keeper).await.map(|()| end_driver())?,
                 ordered => _ = ordered?,
             },
             (Action::Release | Action::CancelKeeper, None) => {}

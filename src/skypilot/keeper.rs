@@ -14,7 +14,7 @@ use super::model::job::{SkyJob, Status};
 use super::native::{self, Ending};
 use super::node::{Node, times};
 use super::processes::{self, Driver};
-use super::{hook, restart};
+use super::{hook, restart, takeover};
 use crate::model::error::{Doing, Result};
 use crate::process::identity::{self, POLL_WITHOUT_PIDFD};
 use crate::process::sys::{self, Signals};
@@ -52,8 +52,10 @@ pub fn keep(node: &Node, id: i64, is_native: bool, ending: Ending) -> Result<u8>
             break kept;
         }
     };
-    if !restart::is_served(node) {
+    if !restart::ensure_stand_in(node) {
+        // A driver would start the next job as it ends.
         jobs.unpark()?;
+        takeover::have_python_schedule(node).err().inspect(|error| eprintln!("headlet: {error}"));
     } else if job.status == Status::Cancelled && !is_cancel_known {
         let signals = Signals::take(&[Signal::SIGTERM]).doing("handle signals")?;
         sys::readable([Some(signals.fd())], Some(BRIDGE_PATIENCE));

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::files::open_shared;
 use super::model::job::{SkyJob, Times};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::shell_word;
@@ -176,6 +177,14 @@ impl Node {
         let said = self.python(&["-c", code]).output().map_err(|error| error.to_string())?;
         let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_owned();
         serde_json::from_str(&last_line(&said.stdout)).map_err(|_| last_line(&said.stderr))
+    }
+
+    /// Runs the command to its end, with its output in skylet's log.
+    pub fn run_logged(&self, mut command: Command) -> Result<(), String> {
+        let path = self.skylet_log();
+        let log = || open_shared(&path).map_err(|error| error.to_string());
+        let status = command.stdout(log()?).stderr(log()?).status().map_err(|error| error.to_string())?;
+        status.success().then_some(()).ok_or_else(|| format!("{status}; see {}", path.display()))
     }
 
     /// Shell that runs the runtime's Python, whichever that is by then.

@@ -112,14 +112,16 @@ impl Placer {
         let mut spec = self.keeper(node, job, Vec::new(), "ray").cpus(0u32).gpus(0u32);
         spec = spec.each_task(|task| task.cleanup = Some(cleanup.as_str().into()));
         spec.labels.insert(WHY_RAY.into(), shorten(&why, 200).into());
-        spec.controller.guest_mark = Some(DRIVER_MARK.into());
         let command = command.unwrap_or_else(|| format!("python {}", node.program(job.id).display()));
         spec.controller.shown_command = Some(shorten(&command, COMMAND_KEPT).into());
         Placement { spec, gpus: gpu_use_on_ray(node, job), is_native: false }
     }
 
     fn words(&self, node: &Node, job: &SkyJob) -> [String; 5] {
-        let [program, state] = [&self.recipe.program, &node.state].map(|path| path.display().to_string());
+        // If the file has been deleted, this process still has it.
+        let running = PathBuf::from(format!("/proc/{}/exe", std::process::id()));
+        let program = if self.recipe.program.exists() { &self.recipe.program } else { &running };
+        let [program, state] = [program, &node.state].map(|path| path.display().to_string());
         [program, "skypilot-job".into(), job.id.to_string(), "--state".into(), state]
     }
 
@@ -130,7 +132,11 @@ impl Placer {
         spec = spec.grace(self.recipe.grace + KEEPERS_MARGIN).kill_mode(KillMode::Group);
         let labels = [(LABEL, job.id.to_string()), (ALIAS, format!("sky {}", job.id)), (RUNS_ON, runner.into())];
         spec.labels.extend(labels.map(|(name, value)| (name.into(), value)));
-        spec.controller = ControllerOptions { log: Some(node.run_log(job).into()), ..ControllerOptions::default() };
+        spec.controller = ControllerOptions {
+            log: Some(node.run_log(job).into()),
+            guest_mark: Some(DRIVER_MARK.into()),
+            ..ControllerOptions::default()
+        };
         spec
     }
 }

@@ -7,7 +7,6 @@ use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 
-use super::files::open_shared;
 use super::node::{Node, Runtime};
 use super::{hook, takeover};
 use crate::model::environment::Environment;
@@ -68,10 +67,13 @@ impl Running {
 }
 
 impl Invocation {
-    /// Only headlet's own variables are kept. The others come afresh from SkyPilot, at each start.
+    pub fn own_variables(&self) -> Environment {
+        self.environment.without(|name| !name.as_encoded_bytes().starts_with(b"HEADLET_"))
+    }
+
+    /// Other variables than headlet's own come afresh from SkyPilot, at each start.
     pub fn install(&self, node: &Node) -> Result<()> {
-        let environment = self.environment.without(|name| !name.as_encoded_bytes().starts_with(b"HEADLET_"));
-        write(node, "installed.json", &Self { environment, ..self.clone() })
+        write(node, "installed.json", &Self { environment: self.own_variables(), ..self.clone() })
     }
 
     pub fn installed(node: &Node) -> Option<Self> {
@@ -86,16 +88,14 @@ impl Invocation {
         command.args(["skylet", flag]).args(self.arguments.iter().map(OsText::as_os_str));
         command.env_clear().envs(self.environment.iter());
         command.current_dir(if self.cwd.is_dir() { &self.cwd } else { &node.home });
-        let log = node.skylet_log();
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(open_shared(&log)?);
-        let status = command.status().doing("start headlet")?;
-        status.success().then_some(()).ok_or(format_args!("{status}; see {}", log.display())).doing("start headlet")
+        command.stdin(Stdio::null());
+        node.run_logged(command).doing("start headlet")
     }
 }
 
-/// Whether headlet stands in, once one that was killed has been started again. No process watches
+/// Starts a stand-in that was killed again, and says whether there is one now. No process watches
 /// it, so this falls to whoever needs it next.
-pub fn is_served(node: &Node) -> bool {
+pub fn ensure_stand_in(node: &Node) -> bool {
     if takeover::is_standing_in(node) {
         return true;
     }

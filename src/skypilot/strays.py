@@ -1,6 +1,7 @@
 """Ends a job's processes on the cluster's other nodes, where there may be no headlet.
 
-Its arguments are the job's id and the grace period in seconds. The rules are those of `processes.rs`.
+Its arguments are the job's id and the grace period in seconds. A process is the job's if it carries that id,
+or descends from one that does, unless it is SkyPilot's Ray.
 """
 
 import contextlib

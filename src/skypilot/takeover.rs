@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
-use super::files::{JobsDb, open_shared};
+use super::files::JobsDb;
+use super::model::job::{SkyJob, Status};
 use super::node::{Node, USUAL_PORT};
 use super::restart::Running;
 use crate::model::error::{Doing, Error, Result};
@@ -28,7 +29,6 @@ pub const STARTS_PYTHONS: &str = "HEADLET_SKYPILOT_GIVING_BACK";
 const DEATH_PATIENCE: Duration = Duration::from_secs(10);
 /// How long Linux keeps a closed connection, and a little more.
 const TIME_WAIT: Duration = Duration::from_secs(65);
-/// Python's skylet would take five minutes to look at the queue.
 const SCHEDULE: &str = "from sky.skylet import job_lib; job_lib.scheduler.schedule_step()";
 
 /// Refuses a node that needs Python's skylet.
@@ -151,14 +151,17 @@ pub fn start_python_skylet(node: &Node) -> Result<()> {
         // SkyPilot complains of a pid that has gone.
         let _ = std::fs::remove_file(node.state.join("skylet_pid"));
     }
-    let log = node.skylet_log();
-    for arguments in [["-m", "sky.skylet.attempt_skylet"], ["-c", SCHEDULE]] {
-        let mut python = node.python(&arguments);
-        python.stdout(open_shared(&log)?).stderr(open_shared(&log)?).env(STARTS_PYTHONS, "1");
-        python.envs(node.assigned_port().map(|port| (PORT_VARIABLE, port.to_string())));
-        let status = python.status().doing("run SkyPilot's Python")?;
-        let started = status.success().then_some(()).ok_or(format!("{status}; see {}", log.display()));
-        started.doing("start Python's skylet (`sky start` also does)")?;
+    let mut python = node.python(&["-m", "sky.skylet.attempt_skylet"]);
+    python.env(STARTS_PYTHONS, "1").envs(node.assigned_port().map(|port| (PORT_VARIABLE, port.to_string())));
+    node.run_logged(python).doing("start Python's skylet (`sky start` also does)")?;
+    have_python_schedule(node)
+}
+
+/// Has Python launch the job whose turn it is, if there is one. Its skylet would take five minutes to look.
+pub fn have_python_schedule(node: &Node) -> Result<()> {
+    let unfinished = JobsDb::open(node)?.unfinished()?;
+    if !unfinished.iter().find(|job| job.status == Status::Pending).is_some_and(SkyJob::awaits_launch) {
+        return Ok(());
     }
-    Ok(())
+    node.run_logged(node.python(&["-c", SCHEDULE])).doing("have SkyPilot start the next job")
 }

@@ -11,11 +11,7 @@ use crate::{AutostopChange, Client, Filter, JobState, Listing};
 
 pub async fn run(node: &Node, session: &Session) -> CommandResult {
     let _turn = takeover::await_turn(node)?;
-    let refusal =
-        "a native job has GPUs, which Ray would hand out again; `headlet queue` shows it: wait for it or cancel it";
-    if native::holds_gpus(node) {
-        return Err(Error::invalid(refusal).into());
-    }
+    native::check_hook_may_go(node)?;
     let was_standing_in = takeover::is_standing_in(node);
     if was_standing_in {
         let elsewhere =
@@ -23,7 +19,7 @@ pub async fn run(node: &Node, session: &Session) -> CommandResult {
         control::stop_agent(session, session.running().await.map_err(elsewhere)?).await?;
     }
     // One may have started meanwhile. The hook then stays, and keeps Ray waiting for it.
-    let unhooked = if native::holds_gpus(node) { Err(Error::invalid(refusal)) } else { hook::remove(node) };
+    let unhooked = native::check_hook_may_go(node).and_then(|()| hook::remove(node));
     takeover::let_go(node)?;
     // The node must have a skylet again even if there is no agent to be had.
     let started = takeover::start_python_skylet(node);

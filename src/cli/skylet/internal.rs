@@ -9,7 +9,7 @@ use crate::model::time::parse_duration;
 use crate::skypilot::hook::{self, gate};
 use crate::skypilot::native::{self, Ending, coverage};
 use crate::skypilot::node::Node;
-use crate::skypilot::restart::{self, Invocation, Start};
+use crate::skypilot::restart::{self, Invocation, Running, Start};
 use crate::skypilot::{keeper, takeover};
 use crate::store::home::env_path;
 
@@ -52,7 +52,7 @@ pub enum HookCommand {
 pub fn answer_hook(command: HookCommand) -> CommandResult {
     match command {
         HookCommand::Driver { id } => gate::pass(&Node::with_jobs()?, id, say_taken)?,
-        HookCommand::Snippet => _ = restart::is_served(&Node::with_jobs()?),
+        HookCommand::Snippet => ensure_scheduler(&Node::with_jobs()?)?,
         HookCommand::Start => start()?,
         HookCommand::Shapes => {
             let coverage = coverage::of(&Node::find()?)?;
@@ -73,12 +73,28 @@ fn start() -> Result<()> {
         return Ok(());
     }
     let node = Node::find()?;
-    if let Some(installed) = Invocation::installed(&node) {
-        return installed.start(&node, Start::Installed).and_then(|()| say_taken());
+    let installed = Invocation::installed(&node);
+    match installed.as_ref().map(|installed| installed.start(&node, Start::Installed)) {
+        Some(Ok(())) => return say_taken(),
+        Some(Err(error)) => output::note(error),
+        None => {}
     }
-    // Python's skylet is about to start, and the hook was for a stand-in that has gone.
-    if !takeover::is_standing_in(&node) && !native::holds_gpus(&node) {
+    if takeover::is_standing_in(&node) {
+        return Ok(());
+    }
+    // Python's skylet is about to start.
+    takeover::let_go(&node)?;
+    if installed.is_none() && native::check_hook_may_go(&node).is_ok() {
         hook::remove(&node)?;
+    }
+    Ok(())
+}
+
+/// If a killed stand-in cannot be started again, Python gets the jobs that waited for it.
+fn ensure_scheduler(node: &Node) -> Result<()> {
+    if Running::read(node).is_some() && !restart::ensure_stand_in(node) {
+        takeover::let_go(node)?;
+        takeover::have_python_schedule(node)?;
     }
     Ok(())
 }

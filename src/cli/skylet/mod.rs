@@ -20,7 +20,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::process::sys::SingleThreaded;
 use crate::process::{MARKER, guests, machine};
-use crate::skypilot::native::coverage;
+use crate::skypilot::native::{self, coverage};
 use crate::skypilot::node::Node;
 use crate::skypilot::raylet::Raylet;
 use crate::skypilot::restart::{Invocation, Running, Start};
@@ -117,6 +117,9 @@ fn prepare(args: &Args, node: &Node, session: &Session, invocation: &Invocation)
     takeover::check(node)?;
     args.flags.settings()?;
     let _turn = takeover::await_turn(node)?;
+    if args.no_hook {
+        native::check_hook_may_go(node)?;
+    }
     let running = Running::read(node);
     let is_needed = match args.start() {
         _ if args.later => false,
@@ -133,7 +136,7 @@ fn prepare(args: &Args, node: &Node, session: &Session, invocation: &Invocation)
         return Err(Error::invalid(not_found(node)));
     }
     if is_needed {
-        take_over(args, node, session)?;
+        take_over(args, node, session, invocation)?;
     }
     if args.install {
         hook::place(node, &invocation.program).and_then(|()| invocation.install(node))?;
@@ -150,7 +153,7 @@ fn not_found(node: &Node) -> String {
 }
 
 /// Runs this command again, with the arguments that a skylet is known by.
-fn take_over(args: &Args, node: &Node, session: &Session) -> Result<()> {
+fn take_over(args: &Args, node: &Node, session: &Session, invocation: &Invocation) -> Result<()> {
     if node.runtime.version.is_none() {
         note(format_args!("{}, or its jobs and its stop will fail", not_found(node)));
     }
@@ -165,6 +168,10 @@ fn take_over(args: &Args, node: &Node, session: &Session) -> Result<()> {
     again.args(std::env::args_os().skip(1).chain(["-m", MODULE].map(OsString::from)));
     // If a job is what runs this, the agent must not pass for one of that job's processes.
     again.env_remove(JOB_VARIABLE);
+    // Nor may it keep a task's secrets, so it begins with what the task began with.
+    if let Some(raylet) = env_path("SKYPILOT_TASK_ID").and_then(|_| Raylet::find()) {
+        again.env_clear().envs(raylet.workers_environment().overlaid(&invocation.own_variables()).iter());
+    }
     if args.start() == Start::Foreground {
         return Err(again.exec()).doing("start the agent");
     }

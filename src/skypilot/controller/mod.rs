@@ -6,7 +6,6 @@
 pub mod relay;
 pub mod signs;
 
-use super::files::open_shared;
 use super::node::Node;
 use crate::model::error::{Doing, Result};
 
@@ -30,8 +29,5 @@ pub fn run_events(node: &Node) -> Result<()> {
     if signs::sign(node).is_none() {
         return Ok(());
     }
-    let (path, action) = (node.skylet_log(), "run SkyPilot's controller events");
-    let mut python = node.python(&["-c", EVENTS]);
-    let status = python.stdout(open_shared(&path)?).stderr(open_shared(&path)?).status().doing(action)?;
-    status.success().then_some(()).ok_or(format_args!("{status}; see {}", path.display())).doing(action)
+    node.run_logged(node.python(&["-c", EVENTS])).doing("run SkyPilot's controller events")
 }

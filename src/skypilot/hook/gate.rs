@@ -6,7 +6,8 @@ use crate::skypilot::files::JobsDb;
 use crate::skypilot::model::job::Status;
 use crate::skypilot::model::reconcile::GpuUse;
 use crate::skypilot::node::Node;
-use crate::skypilot::{keeper, native, placement, restart};
+use crate::skypilot::restart::{self, Running};
+use crate::skypilot::{keeper, native, placement, takeover};
 
 /// Puts the job back in the queue for its keeper to launch, or returns once its driver may go on to Ray.
 ///
@@ -17,11 +18,17 @@ pub fn pass(node: &Node, id: i64, dismiss_driver: impl FnOnce() -> Result<()>) -
         return Ok(());
     }
     let jobs = JobsDb::open(node)?;
-    let is_served = restart::is_served(node);
+    let is_served = restart::ensure_stand_in(node) && Running::read(node).is_some();
     // Python holds the lock until it has stored the driver's pid.
     let row = jobs.existing_lock(id)?;
     if is_served && row.job.status == Status::Pending && row.job.queued.is_some() && ancestors.contains(&row.job.pid) {
-        return dismiss_driver().and_then(|()| row.park());
+        dismiss_driver().and_then(|()| row.park())?;
+        drop(row);
+        // It may have stopped meanwhile, and has then put back only the jobs that it saw.
+        if Running::read(node).is_none() {
+            jobs.unpark().and_then(|()| takeover::have_python_schedule(node))?;
+        }
+        return Ok(());
     }
     let may_use_gpus = placement::gpu_use_on_ray(node, &row.job) == GpuUse::Ray;
     drop(row);

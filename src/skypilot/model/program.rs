@@ -286,9 +286,11 @@ fn without_additions(script: &str) -> &str {
 pub fn bash_script(prelude: &str, variables: &Variables, command: &str) -> String {
     let exports: String =
         variables.iter().map(|(name, value)| format!("export {name}={}\n", shell_word(value))).collect();
-    // An interactive shell ignores TERM, and would go on to its next command after a cancel. It would
-    // also save the script as history, with its secrets.
-    format!("trap 'exit 143' TERM\n{prelude}\nunset HISTFILE\n{exports}{command}\n")
+    // An interactive shell ignores TERM, which suits a script's own `kill 0`. After a cancel, which removes this file,
+    // it must not go on to its next command.
+    let on_term = r#"trap '[ -e "$0" ] || exit 143' TERM"#;
+    // It would also save the script as history, with its secrets.
+    format!("{on_term}\n{prelude}\nunset HISTFILE\n{exports}{command}\n")
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use super::keeper::Kept;
 use super::model::job::{SkyJob, Status};
 use super::model::program::{self, Program, bash_script};
 use super::node::Node;
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result, require};
 
 /// From the bridge to the keeper: the lines before each script, and the node's address.
 pub const PRELUDE_VARIABLE: &str = "HEADLET_SKYPILOT_PRELUDE";
@@ -24,6 +24,7 @@ const STARTED: &str = "\x1b[2m└── \x1b[0mJob started. Streaming logs... \
 /// SkyPilot gives this code to a setup that it cut short itself, and so never counts it as a failure.
 const CUT_SHORT: i32 = 137;
 const SEGMENTATION_FAULT: i32 = 139;
+const GPU_LOCK: &str = "gpus.lock";
 
 /// How the processes of a native job end.
 #[derive(Debug, Clone, Copy)]
@@ -40,11 +41,19 @@ pub fn source(node: &Node, id: i64) -> std::io::Result<String> {
 
 /// The lock that a native job shares while it has GPUs, so that this can be known with no agent.
 pub fn gpu_lock(node: &Node) -> Result<File> {
-    open_shared(&node.own_folder().join("gpus.lock"))
+    open_shared(&node.own_folder().join(GPU_LOCK))
 }
 
-pub fn holds_gpus(node: &Node) -> bool {
-    let lock = File::open(node.own_folder().join("gpus.lock"));
+/// Fails while the hook must stay, to keep Ray from the GPUs of native jobs.
+pub fn check_hook_may_go(node: &Node) -> Result<()> {
+    require(!holds_gpus(node), || {
+        "a native job has GPUs, which Ray would hand out again; `headlet queue` shows it: wait for it or cancel it"
+            .into()
+    })
+}
+
+fn holds_gpus(node: &Node) -> bool {
+    let lock = File::open(node.own_folder().join(GPU_LOCK));
     lock.is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
@@ -97,11 +106,14 @@ fn run_steps(node: &Node, jobs: &JobsDb, id: i64, program: &Program, shells: &mu
                 return Ok((Status::FailedSetup, code));
             }
         }
-        let row = jobs.existing_lock(id)?;
-        if row.job.status.is_final() {
-            return Ok((row.job.status, 0));
+        let go_on = || match jobs.existing_lock(id)? {
+            row if row.job.status.is_final() => Ok(row.job.status),
+            row => row.begin(std::process::id(), Status::Running).map(|()| Status::Running),
+        };
+        let status = until_stored(node, go_on)?;
+        if status.is_final() {
+            return Ok((status, 0));
         }
-        row.begin(std::process::id(), Status::Running)?;
     }
     let Some(script) = &program.script else { return Ok((Status::Succeeded, 0)) };
     let text = bash_script(&prelude, &program.script_variables(id, &given(ADDRESS_VARIABLE)?), script);
@@ -118,7 +130,7 @@ fn run_steps(node: &Node, jobs: &JobsDb, id: i64, program: &Program, shells: &mu
     })
 }
 
-/// Ends the row, and says whether no one else had. A full disk delays the outcome, and does not lose it.
+/// Ends the row, and says whether no one else had.
 fn conclude(node: &Node, jobs: &JobsDb, id: i64, status: Status, code: i32) -> Result<(SkyJob, bool)> {
     let attempt = || {
         let mut row = jobs.existing_lock(id)?;
@@ -128,12 +140,16 @@ fn conclude(node: &Node, jobs: &JobsDb, id: i64, status: Status, code: i32) -> R
         }
         Ok((row.job, is_first))
     };
+    // A cancel must not wait to end the processes, and the bridge stores it too.
+    if status.ran_its_course() { until_stored(node, attempt) } else { attempt() }
+}
+
+/// A full disk delays a job, and does not fail it.
+fn until_stored<T>(node: &Node, store: impl Fn() -> Result<T>) -> Result<T> {
     loop {
-        match attempt() {
-            Err(Error::System { .. }) if status.ran_its_course() && node.state.exists() => {
-                std::thread::sleep(super::RETRY_AFTER);
-            }
-            concluded => return concluded,
+        match store() {
+            Err(Error::System { .. }) if node.state.exists() => std::thread::sleep(super::RETRY_AFTER),
+            stored => return stored,
         }
     }
 }

@@ -20,6 +20,7 @@ use crate::model::task::{Phase, Step};
 use crate::model::text::shell_word;
 use crate::model::units::Amount;
 use crate::model::verdict;
+use crate::process::guests::Guests;
 use crate::process::identity::{self, Process};
 use crate::process::inheritance::{self, ChildSettings};
 use crate::process::output::BoundedLog;
@@ -127,7 +128,7 @@ impl Shells {
         let mut look_at = Instant::now() + LOOK_EVERY;
         while let Some(shell) = self.shell.filter(|_| !self.is_cancelled()) {
             if look_at <= Instant::now() {
-                let seen: HashSet<_> = descendants(shell).collect();
+                let seen: HashSet<_> = descendants(&Tree::now(), shell).collect();
                 // A shell that is exiting has handed its children on already.
                 if identity::stat(shell).is_some_and(|stat| identity::is_live(&stat)) {
                     attached = &seen & &last_seen;
@@ -137,6 +138,7 @@ impl Shells {
             }
             self.attend(Some(look_at.saturating_duration_since(Instant::now())));
         }
+        // To a shell that still runs, this makes the next TERM a cancel.
         let _ = std::fs::remove_file(&self.script_file);
         let ends_all = self.ending.ends_detached && !script.is_setup;
         self.end(|shells, process| !shells.is_cancelled() && (ends_all || attached.contains(process)));
@@ -149,7 +151,8 @@ impl Shells {
     pub fn end_everything(&mut self) {
         if self.is_setting_up {
             // A setup runs in a second interactive shell, which would ignore TERM and go on.
-            let shells = descendants(me()).filter(|process| identity::is_marked(process.pid, "/bin/bash\0-i\0"));
+            let tree = Guests::of_the_parent().tree_without_them(&[]);
+            let shells = descendants(&tree, me()).filter(|process| identity::is_marked(process.pid, "/bin/bash\0-i\0"));
             for shell in shells.filter_map(Process::open) {
                 shell.signal(Signal::SIGKILL);
             }
@@ -223,11 +226,12 @@ impl Shells {
         }
     }
 
-    /// Ends the chosen descendants, and logs what they say meanwhile.
+    /// Ends the chosen descendants, and logs what they say meanwhile. An agent that the job started is none of them.
     fn end(&mut self, is_chosen: impl Fn(&Self, &ProcessId) -> bool) {
+        let mut guests = Guests::of_the_parent();
         Outsiders { grace: self.ending.grace, asks_latecomers: false, patience: KILL_PATIENCE }.end(|_| {
             self.attend(Some(Duration::ZERO));
-            descendants(me()).filter(|process| is_chosen(self, process)).collect()
+            descendants(&guests.tree_without_them(&[]), me()).filter(|process| is_chosen(self, process)).collect()
         });
     }
 }
@@ -241,8 +245,8 @@ fn me() -> i32 {
     std::process::id() as i32
 }
 
-fn descendants(root: i32) -> impl Iterator<Item = ProcessId> {
-    let stats = Tree::now().descendants(root).into_iter().filter_map(|process| identity::stat(process.pid));
+fn descendants(tree: &Tree, root: i32) -> impl Iterator<Item = ProcessId> + use<> {
+    let stats = tree.descendants(root).into_iter().filter_map(|process| identity::stat(process.pid));
     stats.filter(identity::is_live).map(|stat| identity::id_of(&stat))
 }
 

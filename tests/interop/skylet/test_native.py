@@ -8,7 +8,7 @@ import pytest
 
 from harness import network, processes
 from harness.programs import ESCAPES, generated, on_ray, shell_wait_at, shell_with_strays, stand_in
-from harness.runtime import NEW
+from harness.runtime import HEADLET, NEW
 from harness.waiting import DEADLINE, until, until_equal
 from skylet.handover import until_python_serves
 
@@ -225,3 +225,55 @@ def test_a_job_without_gpus_goes_on_after_a_give_back(headlet):
     headlet.grpc.until(job_id, "FAILED")
     assert not NEW or headlet.row(job_id)["exit_codes"] == "5"
     assert not (headlet.sky / "headlet").exists()
+
+
+def test_a_scripts_own_term_is_no_cancel(headlet):
+    job_id = headlet.grpc.submit(generated("kill $$; echo went on >> ~/journal"), until="SUCCEEDED")
+    assert (headlet.twin(job_id)["labels"]["skypilot.runs_on"], headlet.journal()) == ("headlet", ["went on"])
+
+
+def test_an_agent_that_a_setup_installs_outlives_that_job_and_keeps_none_of_its_secrets(ray_head, node):
+    node.cli("skylet", "--install")
+    before = node.server()
+    setup = f"{HEADLET} skylet --install --grace 1s && echo $$ > ~/setup.pid; sleep 600"
+    job_id = node.ssh.submit(generated("true", setup, env={"KEY": "hunter2"}))
+    node.announced("setup")
+    after = node.server()
+    assert after != before
+    node.ssh.cancel(job_id)
+    until_final(node, job_id, "cancelled")
+    assert node.server() == after
+    assert "KEY" not in after.environ()
+
+
+def test_after_a_shutdown_python_starts_the_job_that_waited(headlet):
+    headlet.grpc.submit(generated(holds_gpus("native"), gpus=1), until="RUNNING")
+    waiting = headlet.grpc.submit(stand_in("# num_gpus=1\njob.start(); job.finish()"))
+    headlet.cli("shutdown")
+    headlet.open_gate("native")
+    headlet.ssh.until(waiting, "SUCCEEDED")
+
+
+def test_python_gets_the_queue_if_a_killed_agent_cannot_start_again(headlet):
+    headlet.cli("pause")
+    waiting = headlet.grpc.submit(stand_in("job.start(); job.finish()"))
+    agent = headlet.server()
+    agent.kill()
+    processes.until_gone(agent)
+    (headlet.sky / ".sky_slurm_cluster").touch()
+    headlet.ssh.is_autostopping()
+    headlet.ssh.until(waiting, "SUCCEEDED")
+
+
+def test_a_job_that_waited_on_ray_at_the_take_over_keeps_native_jobs_from_its_gpu(ray_head, node):
+    node.start_skylet()
+    first, second = (node.grpc.submit(generated(holds_gpus(name), gpus=gpus)) for name, gpus in (("a", 2), ("b", 1)))
+    until("the second waits for Ray", lambda: "Waiting for" in node.run_log(second).read_text())
+    node.start_headlet()
+    node.open_gate("a")
+    until_final(node, first, "succeeded")
+    node.grpc.until(second, "RUNNING")
+    last = node.grpc.submit(generated("true", gpus=1))
+    assert "on Ray" in node.twin(last)["reason"]
+    node.open_gate("b")
+    node.grpc.until(last, "SUCCEEDED")
