@@ -2,6 +2,7 @@
 //! stops the machine in SkyPilot's way when the agent says that the time is up.
 
 use std::io::Write;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 
@@ -22,6 +23,9 @@ from sky.skylet import autostop_lib, events
 config = autostop_lib.get_autostop_config()
 config.backend, config.down = \"cloudvmray\", os.environ[\"SKYPILOT_HOOK_EVENT\"] == \"down\"
 (getattr(events, \"StopEvent\", None) or events.AutostopEvent)()._stop_cluster(config)";
+
+/// Over SSH, Python stores the rule first and its hooks after, and a rule of no minutes fires in between.
+const HOOKS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Bash that stops or deletes this cluster, as `SKYPILOT_HOOK_EVENT` says.
 pub fn stop_command(node: &Node) -> String {
@@ -69,12 +73,18 @@ pub(super) async fn run(skylet: Skylet) {
 }
 
 async fn stop(skylet: &Skylet, config: AutostopConfig) -> Result<()> {
+    if config.idle_minutes == 0 {
+        tokio::time::sleep(HOOKS_PATIENCE).await;
+    }
     let event = if config.down { HookEvent::Down } else { HookEvent::Stop };
     let begin = move |skylet: &Skylet| {
         // Python may have written something a moment ago that the agent has not heard of.
         let has_jobs = !skylet.jobs.unfinished()?.is_empty() || live_managed_jobs(&skylet.node) > 0;
         if has_jobs && config.wait_for != WaitFor::Nothing {
             return Err(Error::invalid("a SkyPilot job has just been added"));
+        }
+        if skylet.config.autostop()?.0.is_none_or(|stored| stored != config) {
+            return Err(Error::invalid("SkyPilot's autostop has just been changed"));
         }
         skylet.config.mark_stopping()
     };

@@ -1,17 +1,15 @@
 """Answers one call with SkyPilot's own servicer. The caller appends the line that calls `answer`.
 
-It writes one byte when it is ready, reads the request to its end, and writes a status code and then the reply.
+It writes a NUL when it is ready, reads the request to its end, and writes a status code and then the reply.
+Nothing but imports may come before SkyPilot's, or the warm process would not take it.
 """
 
+import contextlib
 import os
 import sys
 from typing import Any, NoReturn
 
-# SkyPilot logs to stdout.
-caller = os.fdopen(os.dup(1), "wb")
-os.dup2(2, 1)
-
-from sky.skylet import services  # noqa: E402
+from sky.skylet import services
 
 UNIMPLEMENTED = 12
 
@@ -41,10 +39,12 @@ def reply(servicer: Any, messages: Any, service: str, method: str, request: byte
 
 
 def answer(module: str, service: str, method: str) -> None:
-    servicer = getattr(services, f"{service}Impl")()
-    caller.write(b"\0")
-    caller.flush()
-    # The request follows one byte, so that an empty one differs from a caller that has given up.
-    if sent := sys.stdin.buffer.read():
-        caller.write(reply(servicer, getattr(services, module), service, method, sent[1:]))
+    # SkyPilot logs to stdout. A caller that has given up has closed both pipes.
+    with contextlib.suppress(BrokenPipeError), os.fdopen(os.dup(1), "wb") as caller:
+        os.dup2(2, 1)
+        servicer = getattr(services, f"{service}Impl")()
+        caller.write(b"\0")
         caller.flush()
+        # The request follows one byte, so that an empty one differs from none.
+        if sent := sys.stdin.buffer.read():
+            caller.write(reply(servicer, getattr(services, module), service, method, sent[1:]))

@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use prost::Message;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tonic::{Code, Response, Status};
 
 use crate::skypilot::node::Node;
@@ -39,10 +39,13 @@ pub async fn call<R: Message + Default>(
     let code = format!("{RELAY}answer({module:?}, {service:?}, {method:?})");
     let mut python = tokio::process::Command::from(node.python(&["-u", "-c", &code]));
     let mut python = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(|error| failed(&error))?;
-    let (Some(mut input), Some(mut output)) = (python.stdin.take(), python.stdout.take()) else {
+    let (Some(mut input), Some(mut output)) = (python.stdin.take(), python.stdout.take().map(BufReader::new)) else {
         return Err(failed(&"it has no pipes"));
     };
-    if !matches!(tokio::time::timeout(START_PATIENCE, output.read_u8()).await, Ok(Ok(0))) {
+    // SkyPilot's import may log first.
+    let mut greeting = Vec::new();
+    let _ = tokio::time::timeout(START_PATIENCE, output.read_until(0, &mut greeting)).await;
+    if greeting.last() != Some(&0) {
         // Nothing has been done yet, so the client may safely do the same over SSH, as this code tells it to.
         return Err(Status::unimplemented("SkyPilot's Python is not ready"));
     }

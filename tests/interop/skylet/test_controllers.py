@@ -27,7 +27,8 @@ def add_service(node):
     node.python(
         "from sky.serve import serve_state as state\n"
         "status = state.ServiceStatus.CONTROLLER_INIT\n"
-        "assert state.add_service('web', 1, 'fixed', '1x[CPU:1+]', 'round_robin', status, False, False, 1, 'sky serve')"
+        "assert state.add_service('web', 1, 'fixed', '1x[CPU:1+]', 'round_robin', status, False, False, 1, 'sky serve')\n"
+        "state.add_version('web')"
     )
 
 
@@ -118,6 +119,6 @@ def test_a_live_managed_job_keeps_the_node_up(node):
         return json.loads(node.cli("info", "--json").stdout)["autostop"]
 
     until("the rule is in force", lambda: autostop()["rule"])
-    assert (autostop()["stops_at"], node.grpc.is_autostopping()) == (None, False)
+    assert autostop()["kept_awake_by"] and not node.grpc.is_autostopping()
     node.sql("UPDATE job_info SET schedule_state = 'DONE'", database=MANAGED)
     until_equal(node.grpc.is_autostopping, True)

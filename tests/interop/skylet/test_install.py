@@ -6,12 +6,11 @@ import pytest
 
 from harness import network, processes
 from harness.programs import SUCCEEDS
-from harness.runtime import HEADLET, NIGHTLY
+from harness.runtime import HEADLET, NEW, NIGHTLY
 from skylet.handover import until_python_serves
 
-pytestmark = pytest.mark.per_release
 
-
+@pytest.mark.per_release
 def test_it_comes_back_at_each_start_until_it_is_given_back(node):
     network.allow_time_wait()
     node.cli("skylet", "--install", "--cpus", "3")
@@ -34,6 +33,7 @@ def test_it_comes_back_at_each_start_until_it_is_given_back(node):
     processes.until_gone(*(each for each in processes.of_node() if "headlet" in f"{each.name()} {each.cmdline()[1:]}"))
 
 
+@pytest.mark.skipif(not NEW, reason="the hook is the same for every release")
 @pytest.mark.parametrize("replacement", [None, "#!/bin/sh\nexit 0\n", "not a program"], ids=["gone", "mute", "garbage"])
 def test_skypilot_works_as_before_if_the_program_fails(node, replacement):
     program = node.home / "headlet"
@@ -49,6 +49,7 @@ def test_skypilot_works_as_before_if_the_program_fails(node, replacement):
     node.ssh.submit(SUCCEEDS, until="SUCCEEDED")
 
 
+@pytest.mark.per_release
 @pytest.mark.skipif(not NIGHTLY, reason="older servers assign no port")
 def test_an_assigned_port_is_kept_from_hand_to_hand(node):
     network.allow_time_wait()
