@@ -26,7 +26,7 @@ def until_idle(machine: Machine) -> None:
 def time_to_command(operator: Operator, mode: Mode, agent: str, machine: Machine) -> float:
     (machine.home / "started").unlink(missing_ok=True)
     start = time.time()
-    operator.sky(mode, f"exec on-{agent} -d '{REPORT_START}'")
+    operator.sky_from_cold(mode, f"exec on-{agent} -d '{REPORT_START}'")
     started = float(machine.until_written("started"))
     until_idle(machine)
     return started - start
@@ -34,7 +34,7 @@ def time_to_command(operator: Operator, mode: Mode, agent: str, machine: Machine
 
 def time_to_queue(operator: Operator, agent: str) -> float:
     start = time.monotonic()
-    operator.sky(Mode.SSH, f"queue on-{agent}")
+    operator.sky_from_cold(Mode.SSH, f"queue on-{agent}")
     return time.monotonic() - start
 
 

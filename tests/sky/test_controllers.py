@@ -28,7 +28,13 @@ def worker_of(cloud, job):
 
 
 def until_state(operator, job, state):
-    until(f"{job} is {state}", lambda: state in text.row(operator.sky(MODE, "jobs queue"), job))
+    """Returns the job's row."""
+
+    def row_in_state():
+        row = text.row(operator.sky(MODE, "jobs queue"), job)
+        return row if state in row else None
+
+    return until(f"{job} is {state}", row_in_state, interval=1)
 
 
 def assert_ran_natively(worker):
@@ -55,7 +61,7 @@ class TestManagedJobs:
         for job in jobs:
             assert_ran_natively(worker_of(cloud, job))
 
-    def test_the_queue_is_the_same_in_both_modes(self, operator, jobs):
+    def test_the_queue_lists_the_jobs_in_both_modes(self, operator, jobs):
         for job in jobs:
             until_state(operator, job, "RUNNING")
         listing = operator.sky(Mode.SSH, "jobs queue")
@@ -79,7 +85,8 @@ class TestManagedJobs:
         until_state(operator, "recovered", "RUNNING")
         replacement.write("release", "")
         until("its worker is deleted", lambda: not cloud.clusters("recovered-"))
-        assert text.row(operator.sky(MODE, "jobs queue"), "recovered")[-2:] == ["1", "SUCCEEDED"]
+        *_, recoveries, _state, _progress, _pool = until_state(operator, "recovered", "SUCCEEDED")
+        assert recoveries == "1"
 
     def test_a_killed_controller_fails_its_job(self, cloud, operator, controller):
         worker_of(cloud, "orphaned")
@@ -99,12 +106,14 @@ def test_a_service_comes_up_answers_and_goes_down(cloud, operator):
     endpoint = re.search(r"Endpoint URL: (\S+)", text.plain(operator.sky(MODE, "serve up -y -n web service.yaml")))[1]
     [controller] = cloud.machines("sky-serve-controller")
 
-    until("it answers", lambda: "a replica" in operator.machine.attempt(f"curl -sS {endpoint}").text, interval=1)
+    # The limit is for SkyPilot's load balancer, which never answers a request that it retried as the replica came up.
+    ask = f"curl -sS --max-time 2 {endpoint}"
+    until("it answers", lambda: "a replica" in operator.machine.attempt(ask).text, interval=1)
     assert "READY" in text.row(operator.sky(MODE, "serve status"), "web")
     assert head.served_by(controller) == "headlet"
     assert_ran_natively(*cloud.machines("web-"))
 
     operator.sky(MODE, "serve down -y web")
     until("its replica is deleted", lambda: not cloud.clusters("web-"))
-    until("it is not listed", lambda: "No existing services" in operator.sky(MODE, "serve status"))
+    until("it is not listed", lambda: "No existing services" in operator.sky(MODE, "serve status"), interval=1)
     cloud.discard("sky-serve-controller")

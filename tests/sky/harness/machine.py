@@ -1,16 +1,15 @@
 """A machine: a disk that lasts, and while it is on, namespaces with sshd in them."""
 
 import os
-import shlex
 import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 
 import psutil
 
 from harness import image, network
+from harness.journal import Outcome, recorded
 from harness.layout import HEADLET, HOME, PAYLOAD, RUNTIME, SCRATCH, UID, USER
 from harness.waiting import DEADLINE, until
 
@@ -22,12 +21,6 @@ _VARIABLES = {
     "SKYPILOT_POD_MEMORY_GB_LIMIT": "6",
     "HEADLET_SKYPILOT_EVENTS_EVERY": "20s",
 }
-
-
-@dataclass(frozen=True)
-class Outcome:
-    code: int
-    text: str
 
 
 class Machine:
@@ -90,12 +83,12 @@ class Machine:
 
         self._init = until(f"{self.name} has a process", first_process, interval=0.01)[0]
         network.plug_in(self._host, self._init.pid)
-        until(f"{self.name} takes logins", lambda: first_process() and self._takes_logins())
+        until(f"{self.name} takes logins", lambda: first_process() and self.listens_on(22))
         self._power = power
 
-    def _takes_logins(self) -> bool:
+    def listens_on(self, port: int) -> bool:
         with socket.socket() as probe:
-            return probe.connect_ex((self.address, 22)) == 0
+            return probe.connect_ex((self.address, port)) == 0
 
     def halt(self) -> None:
         """Cuts the power: the kernel ends every process of the machine with its first."""
@@ -112,32 +105,27 @@ class Machine:
         file.write_text(content)
         os.chown(file, UID, UID)
 
-    def attempt(self, command: str, **variables: str) -> Outcome:
+    def attempt(self, command: str) -> Outcome:
         """Runs a shell command as the user."""
         path = f"{HEADLET.parent}:{RUNTIME}/bin:{os.environ['PATH']}"
         enter = ["nsenter", "--all", f"--target={self._init.pid}", f"--setuid={UID}", f"--setgid={UID}"]
-        started = time.monotonic()
-        done = subprocess.run(
-            [*enter, "env", f"--chdir={HOME}", "timeout", "--signal=KILL", str(DEADLINE), "bash", "-c", command],
-            env={"HOME": str(HOME), "USER": USER, "PATH": path, "TERM": "dumb", **_VARIABLES, **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        outcome = Outcome(done.returncode, done.stdout.decode(errors="replace"))
-        self._record(shlex.join(f"{name}={value}" for name, value in variables.items()), command, outcome, started)
-        return outcome
 
-    def run(self, command: str, **variables: str) -> str:
-        outcome = self.attempt(command, **variables)
+        def execute() -> tuple[int, bytes]:
+            done = subprocess.run(
+                [*enter, "env", f"--chdir={HOME}", "timeout", "--signal=KILL", str(DEADLINE), "bash", "-c", command],
+                env={"HOME": str(HOME), "USER": USER, "PATH": path, "TERM": "dumb", **_VARIABLES},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            return done.returncode, done.stdout
+
+        return recorded(f"{self.name}: {command}", execute)
+
+    def run(self, command: str) -> str:
+        outcome = self.attempt(command)
         assert outcome.code == 0, f"`{command}` gave {outcome.code} on {self.name}:\n{outcome.text}"
         return outcome.text
-
-    def _record(self, variables: str, command: str, outcome: Outcome, started: float) -> None:
-        took = time.monotonic() - started
-        heading = f"== {time.strftime('%T')} {self.name}, {took:.1f} s, exit {outcome.code}: {variables} {command}"
-        with (SCRATCH / "commands.log").open("a") as log:
-            log.write(f"{heading}\n{outcome.text}\n")
 
     def processes(self, *words: str) -> list[psutil.Process]:
         """Those that sshd or a daemon started, and whose command line has all of these words."""

@@ -2,11 +2,17 @@
 
 import enum
 import json
+import shlex
 from pathlib import Path
+from typing import Any
+from xmlrpc.client import ServerProxy
 
 from harness.cloud import Cloud
-from harness.layout import HEADLET, WHEEL
-from harness.machine import Outcome
+from harness.journal import Outcome, recorded
+from harness.layout import HEADLET, PAYLOAD, WHEEL
+from harness.waiting import DEADLINE, until
+
+_CLI_PORT = 8000
 
 
 class Mode(enum.StrEnum):
@@ -29,7 +35,10 @@ class Operator:
 
     def __enter__(self) -> "Operator":
         self.machine.boot()
+        self.machine.write("cli.py", (PAYLOAD / "preloaded_cli.py").read_text())
+        self.machine.run(f"setsid --fork python cli.py {_CLI_PORT} {DEADLINE} >cli.log 2>&1")
         self.machine.run("sky api start")
+        until("the CLI is loaded", lambda: self.machine.listens_on(_CLI_PORT))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,7 +55,16 @@ class Operator:
         self.machine.write(path, json.dumps(content))
 
     def attempt(self, mode: Mode, arguments: str) -> Outcome:
-        return self.machine.attempt(f"sky {arguments}", **mode.variables)
+        cli: Any = ServerProxy(f"http://{self.machine.address}:{_CLI_PORT}", use_builtin_types=True)
+        label = f"{self.machine.name}, {mode}: sky {arguments}"
+        return recorded(label, lambda: cli.sky(shlex.split(arguments), mode.variables))
 
     def sky(self, mode: Mode, arguments: str) -> str:
-        return self.machine.run(f"sky {arguments}", **mode.variables)
+        outcome = self.attempt(mode, arguments)
+        assert outcome.code == 0, f"`sky {arguments}` gave {outcome.code}:\n{outcome.text}"
+        return outcome.text
+
+    def sky_from_cold(self, mode: Mode, arguments: str) -> str:
+        """In a process of its own, as from a shell: this is the one to time."""
+        variables = " ".join(f"{name}={value}" for name, value in mode.variables.items())
+        return self.machine.run(f"{variables} sky {arguments}")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import psutil
 
 from harness import text
-from harness.machine import Machine, Outcome
+from harness.journal import Outcome
+from harness.machine import Machine
 from harness.operator import Mode, Operator
 
 _TASK = {

@@ -8,7 +8,7 @@ from typing import TypeVar
 S = TypeVar("S")
 T = TypeVar("T")
 
-DEADLINE = 300.0
+DEADLINE = 300
 
 
 def until(what: str, probe: Callable[[], T | None], interval: float = 0.1) -> T:
