@@ -42,6 +42,10 @@ impl FileResolver for Renaming {
 /// This is done here, and not in Cargo's configuration, so that `cargo install` does it too.
 fn link_for_a_fast_start() {
     println!("cargo:rustc-link-arg-bins=-no-pie");
+    // Zig, which links the wheel, brings an unwinder of its own. This machine's may need a newer glibc.
+    if var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zig")) {
+        return;
+    }
     let Ok(found) = Command::new("cc").arg("-print-file-name=libgcc_eh.a").output() else { return };
     let unwinder = String::from_utf8_lossy(&found.stdout);
     if Path::new(unwinder.trim()).is_absolute() {
