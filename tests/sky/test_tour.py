@@ -28,6 +28,7 @@ JOB_STEPS = {
 POWER_STEPS = {
     "autostop": (0, "30 minutes"),
     "status -r": (0, "UP  30m"),
+    "autostop --cancel": (0, "done"),
     "stop": (0, "done"),
     "start": (0, "started"),
 }

@@ -19,8 +19,9 @@ _VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # SkyPilot sizes its pools of processes by this. It is room for one service and one jobs controller.
     "SKYPILOT_POD_MEMORY_GB_LIMIT": "6",
-    "HEADLET_SKYPILOT_EVENTS_EVERY": "20s",
 }
+# For the plugin's take-over of a controller. A round of events costs seconds of CPU time, so this is not shorter.
+_LOGIN_VARIABLES = {**_VARIABLES, "HEADLET_SKYPILOT_EVENTS_EVERY": "20s"}
 
 
 class Machine:
@@ -42,7 +43,7 @@ class Machine:
         os.chown(self.runtime_changes, UID, UID)
         subprocess.run(["cp", "-a", image.HOME_LAYER, self.home], check=True)
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self._disk / "etc/ssh/key"], check=True)
-        variables = " ".join(f"{name}={value}" for name, value in _VARIABLES.items())
+        variables = " ".join(f"{name}={value}" for name, value in _LOGIN_VARIABLES.items())
         files = {
             "passwd": f"root:*:0:0::/root:/bin/bash\nsshd:*:1:1::/:/bin/false\n{USER}:*:{UID}:{UID}::{HOME}:/bin/bash",
             "group": f"root:*:0:\n{USER}:*:{UID}:",

@@ -8,6 +8,8 @@ _ACCIDENTS = [
     (r"(?<= )(< 1s|(\d+m )?\d+s|\d+m(?!\S| \())(?=  +\dx)", "DURATION"),
     (r"pid=\d+", "pid=PID"),
     (r"\b10\.0\.0\.\d+", "ADDRESS"),
+    # The API server's own remark, when a tunnel that it opened earlier has closed.
+    (r"Failed to connect to tunnel on port .*\n", ""),
     # A table's padding follows its widest cell.
     (r" {2,}", "  "),
 ]

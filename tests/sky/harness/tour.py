@@ -62,5 +62,7 @@ class Tour:
     def play_power(self) -> None:
         self._step("autostop", f"autostop -y {self.cluster} -i 30")
         self._step("status -r", f"status -r {self.cluster}")
+        # While a rule is set, every command begins with a refresh, which takes seconds.
+        self._step("autostop --cancel", f"autostop -y {self.cluster} --cancel")
         self._step("stop", f"stop -y {self.cluster}")
         self._step("start", f"start -y {self.cluster}")
