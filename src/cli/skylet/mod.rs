@@ -29,6 +29,8 @@ use crate::skypilot::{self, JOB_VARIABLE, KeeperRecipe, Skylet, controller, hook
 use crate::store::home::env_path;
 use crate::{Event, Settings};
 
+const EVENTS_EVERY: &str = "HEADLET_SKYPILOT_EVENTS_EVERY";
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  headlet skylet --install\n  headlet skylet --give-back")]
 pub struct Args {
@@ -58,9 +60,6 @@ pub struct Args {
     no_hook: bool,
     #[command(flatten)]
     flags: Flags,
-    /// How often a controller's events run
-    #[arg(long, hide = true, env = "HEADLET_SKYPILOT_EVENTS_EVERY", value_parser = parse_duration, default_value = "5m")]
-    events_every: Duration,
     /// Start in the background, if the last stand-in was killed
     #[arg(long, hide = true)]
     after_a_kill: bool,
@@ -186,7 +185,7 @@ fn serve(args: Args, node: Node, session: &Session, invocation: Invocation, on_r
     let settings = settings(&flags, &node)?;
     let port = args.port.map_or_else(|| takeover::port(&node), Ok)?;
     block_on(async {
-        let mut daemon = Daemon::start(home, settings, Some(controller_events(&node, args.events_every)))?;
+        let mut daemon = Daemon::start(home, settings, Some(controller_events(&node)?))?;
         flags.remember(home);
         let listeners = takeover::take(&node, port)?;
         let program = invocation.program.clone();
@@ -217,10 +216,13 @@ fn settings(flags: &Flags, node: &Node) -> Result<Settings> {
     Ok(settings)
 }
 
-fn controller_events(node: &Node, interval: Duration) -> Event {
+/// They run as often as skylet's, unless a test has shortened that.
+fn controller_events(node: &Node) -> Result<Event> {
+    let interval = parse_duration(&std::env::var(EVENTS_EVERY).unwrap_or("5m".into()))
+        .doing(format_args!("read {EVENTS_EVERY}"))?;
     let (at_start, each_time) = (node.clone(), node.clone());
-    Event::every(interval, "skypilot-controller", async move |_| controller::run_events(&each_time))
-        .on_start(async move |_| controller::save_pod_limits(&at_start))
+    Ok(Event::every(interval, "skypilot-controller", async move |_| controller::run_events(&each_time))
+        .on_start(async move |_| controller::save_pod_limits(&at_start)))
 }
 
 /// For `doctor`, on a node that SkyPilot has provisioned.

@@ -95,8 +95,8 @@ def test_a_controllers_jobs_stay_on_ray_and_what_they_started_is_never_swept(hea
 def test_the_events_run_on_the_ticker_and_notice_a_dead_controller(node):
     add_service(node)
     node.sql("UPDATE services SET controller_pid = 999999, status = 'READY'", database="serve/services.db")
-    node.env["SKYPILOT_POD_CPU_CORE_LIMIT"] = "4"
-    node.start_headlet("--events-every", "1s")
+    node.env |= {"SKYPILOT_POD_CPU_CORE_LIMIT": "4", "HEADLET_SKYPILOT_EVENTS_EVERY": "1s"}
+    node.start_headlet()
 
     def event():
         events = json.loads(node.cli("info", "--json").stdout)["events"]
@@ -119,6 +119,7 @@ def test_a_live_managed_job_keeps_the_node_up(node):
         return json.loads(node.cli("info", "--json").stdout)["autostop"]
 
     until("the rule is in force", lambda: autostop()["rule"])
-    assert autostop()["kept_awake_by"] and not node.grpc.is_autostopping()
+    assert autostop()["kept_awake_by"]
+    assert not node.grpc.is_autostopping()
     node.sql("UPDATE job_info SET schedule_state = 'DONE'", database=MANAGED)
     until_equal(node.grpc.is_autostopping, True)
