@@ -28,7 +28,8 @@ const AROUND_THE_ID: [(&str, &str); 7] = [
 ];
 const BEFORE_VARIABLES: &str = "= len(job_ip_rank_list)\n\n";
 const BEFORE_SCRIPT: &str = "unset RAY_RAYLET_PID; ";
-const AFTER_SCRIPT: &str = "\n__skypilot_user_exit_code=$?\n";
+/// How the flush of buckets begins, in newer releases and in older ones.
+const AFTER_SCRIPT: [&str; 2] = ["\n__skypilot_user_exit_code=$?\n", "\n# Only waits if cached mount"];
 const PRELUDE_INDENT: &str = "            ";
 
 pub type Variables = Vec<(String, String)>;
@@ -278,7 +279,7 @@ pub fn find_command(source: &str) -> Option<String> {
 
 fn without_additions(script: &str) -> &str {
     let script = script.strip_prefix(BEFORE_SCRIPT).unwrap_or(script);
-    let flush = script.rfind(AFTER_SCRIPT).or_else(|| script.rfind("\nif [ $(findmnt -t fuse.rclone"));
+    let flush = AFTER_SCRIPT.iter().find_map(|start| script.rfind(start));
     script[..flush.unwrap_or(script.len())].trim()
 }
 

@@ -27,7 +27,7 @@ def add_service(node):
     node.python(
         "from sky.serve import serve_state as state\n"
         "status = state.ServiceStatus.CONTROLLER_INIT\n"
-        "assert state.add_service('web', 1, 'fixed', '1x[CPU:1+]', 'round_robin', status, False, False, 1, 'sky serve')\n"
+        "assert state.add_service('web', 1, 'fixed', '1x[CPU:1+]', 'round_robin', status, False, False, 1, 'up')\n"
         "state.add_version('web')"
     )
 

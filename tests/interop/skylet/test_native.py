@@ -21,6 +21,12 @@ def headlet(node):
     return node
 
 
+@pytest.fixture(autouse=True)
+def once_unless_the_release_matters(request):
+    if not NEW and not request.node.get_closest_marker("per_release"):
+        pytest.skip("the new version plays it")
+
+
 def until_final(node, job_id, state):
     until_equal(lambda: node.twin(job_id)["state"], state)
 
@@ -124,6 +130,7 @@ def test_with_no_agent_a_driver_waits_for_the_gpus_and_the_node_is_not_given_bac
     until_equal(headlet.journal, ["native 0", "native ends", "ray"])
 
 
+@pytest.mark.per_release
 @pytest.mark.parametrize("canceller", ["grpc", "ssh", "headlet", "ssh with no agent"])
 def test_a_cancel_ends_the_whole_tree(headlet, canceller):
     setup = "setsid sh -c 'echo $$ > ~/daemon.pid; exec sleep 600' > /dev/null 2>&1 &"
@@ -223,7 +230,7 @@ def test_a_job_without_gpus_goes_on_after_a_give_back(headlet):
     headlet.client.update_status()
     headlet.open_gate("go")
     headlet.grpc.until(job_id, "FAILED")
-    assert not NEW or headlet.row(job_id)["exit_codes"] == "5"
+    assert headlet.row(job_id)["exit_codes"] == "5"
     assert not (headlet.sky / "headlet").exists()
 
 
