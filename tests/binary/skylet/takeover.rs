@@ -45,7 +45,8 @@ fn giving_back_leaves_queued_jobs_to_python() {
     let driver = node.process("a");
     assert_eq!(submit_column(&node, second), -1);
     node.headlet(&["skylet", "--give-back"]).ok();
-    assert_eq!(node.read("calls"), "-m\n-c\n");
+    // The first one's driver waits, and will start the next, so Python is not asked to.
+    assert_eq!(node.read("calls"), "-m\n");
     assert_eq!((submit_column(&node, second), node.row_status(second)), (0, "PENDING".into()));
     assert!(driver.is_alive() && std::net::TcpStream::connect(("127.0.0.1", node.port())).is_err());
 
@@ -55,16 +56,16 @@ fn giving_back_leaves_queued_jobs_to_python() {
 }
 
 #[test]
-fn a_controller_is_handed_back_and_refused() {
+fn a_node_that_becomes_a_controller_is_kept_and_a_live_managed_job_keeps_it_awake() {
     let node = Node::taken_over(Sandbox::new());
+    node.headlet(&["autostop", "--idle", "1h", "--wait-for", "jobs"]).ok();
     let managed = rusqlite::Connection::open(node.sky("spot_jobs.db")).unwrap();
-    managed.execute_batch("PRAGMA journal_mode = wal; CREATE TABLE job_info (id)").unwrap();
-    let stand_in = node.agent();
-    node.add();
-    managed.execute("INSERT INTO job_info VALUES (1)", []).unwrap();
-    stand_in.await_end();
-    assert_eq!(node.read("calls"), "-m\n-c\n");
-    node.headlet(&["skylet", "--detach"]).refused(&["controller", "spot_jobs.db"]);
+    managed.execute_batch("PRAGMA journal_mode = wal; CREATE TABLE job_info (schedule_state)").unwrap();
+    let is_busy = || !node.headlet(&["info", "--json"]).json()["autostop"]["kept_awake_by"].is_null();
+    managed.execute("INSERT INTO job_info VALUES ('ALIVE')", []).unwrap();
+    eventually("the managed job to count", is_busy);
+    managed.execute("UPDATE job_info SET schedule_state = 'DONE'", []).unwrap();
+    eventually("the node to be idle", || !is_busy());
 }
 
 #[test]
