@@ -62,6 +62,16 @@ def of_node() -> list[psutil.Process]:
     return list(filter(alive, _unshared()))
 
 
+def mentioning(text: str) -> list[psutil.Process]:
+    """The node's processes that have this in their name or arguments. Any may end while it is being read."""
+    found = []
+    for process in of_node():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if any(text in word for word in (process.name(), *process.cmdline()[1:])):
+                found.append(process)
+    return found
+
+
 def clear_node() -> None:
     def cleared() -> bool:
         # Zombies too: a process looks like one while its other threads still hold its sockets.

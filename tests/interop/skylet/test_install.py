@@ -30,7 +30,7 @@ def test_it_comes_back_at_each_start_until_it_is_given_back(node):
     assert (given_back.stdout, given_back.stderr) == ("", "headlet: Python's skylet has the node again\n")
     until_python_serves(node)
     assert (node.hook_files(), (node.sky / "headlet").exists()) == ([], False)
-    processes.until_gone(*(each for each in processes.of_node() if "headlet" in f"{each.name()} {each.cmdline()[1:]}"))
+    processes.until_gone(*processes.mentioning("headlet"))
 
 
 @pytest.mark.skipif(not NEW, reason="the hook is the same for every release")

@@ -44,8 +44,8 @@ def test_a_job_runs_once_and_shows_its_own_command(headlet, route_name):
     twin = headlet.twin(job_id)
     assert (twin["labels"]["skypilot.runs_on"], twin["command"], twin["gpus"]) == ("headlet", holds_gpus("job"), ["0"])
     assert f"train (sky {job_id})" in headlet.cli("queue").stdout
-    assert not any(f"sky_job_{job_id}" == process.cmdline()[-1].split("/")[-1] for process in processes.of_node())
-    assert not any("hunter2" in str(process.cmdline()) for process in processes.of_node())
+    assert "--native" in psutil.Process(headlet.row(job_id)["pid"]).cmdline()
+    assert processes.mentioning("hunter2") == []
 
     headlet.open_gate("job")
     until_final(headlet, job_id, "succeeded")
