@@ -104,7 +104,7 @@ fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>, ends_
     let candidates: HashMap<i32, Stat> = tree::all_processes().filter(is_candidate).map(|it| (it.pid, it)).collect();
     let claim = |stat: &Stat| {
         let environment = identity::environment(stat.pid);
-        // A native job may have been submitted from this one, or have the same number.
+        // A job of headlet's own may have been submitted from this one, or have the same number.
         let is_headlets = environment.get("HEADLET_JOB_ID").is_some() || stat.comm.starts_with("headlet");
         match environment.get(JOB_VARIABLE) {
             _ if is_headlets || identity::is_marked(stat.pid, RAYS_FOLDER) => Some(false),
