@@ -41,10 +41,9 @@ class Agent:
 
     def is_serving(self) -> bool:
         assert self.process.poll() is None, "the agent has exited"
-        # A command that found no agent would start one of its own.
-        if not (self.home / "state/agent.sock").exists():
-            return False
-        self.url = json.loads(self.run("info", "--json"))["dashboard_url"]
+        # It prints nothing until the agent listens, and starts none itself.
+        info = self.run("info", "--json", check=False)
+        self.url = json.loads(info)["dashboard_url"] if info else None
         return self.url is not None
 
     def stop(self) -> None:
