@@ -66,7 +66,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     ]
     .into_iter();
     #[cfg(feature = "skypilot")]
-    let findings = findings.chain(super::skylet::finding().map(|finding| ("skypilot", finding)));
+    let findings = findings.chain(super::skylet::doctor::finding().map(|finding| ("skypilot", finding)));
     if json {
         let topics = findings.map(|(name, (finding, advice))| (name, json!({"finding": finding, "advice": advice})));
         return output::json(&Value::from_iter(topics.chain([("notices", json!(notices))])));

@@ -15,7 +15,7 @@ use crate::fit::model::{Cluster, Growth, Machine, gpus_of};
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::units::Amount;
-use crate::store::home::{Home, create_private};
+use crate::store::home::{Home, create_private, replace};
 
 const DRIVER: &str = include_str!("driver.py");
 const MODEL: &str = "accelerator_type:";
@@ -26,9 +26,7 @@ pub fn link(address: &str, python: Option<&Path>, home: &Home) -> Result<RayLink
     let folder = home.path().join("drivers");
     let driver = folder.join(format!("gang_{:08x}.py", crc32fast::hash(DRIVER.as_bytes())));
     if !driver.exists() {
-        let fresh = driver.with_extension(std::process::id().to_string());
-        let written = create_private(&folder).and_then(|()| std::fs::write(&fresh, DRIVER));
-        written.and_then(|()| std::fs::rename(fresh, &driver)).doing(format_args!("write {}", driver.display()))?;
+        replace(&driver, |fresh| create_private(&folder).and_then(|()| std::fs::write(fresh, DRIVER)))?;
     }
     let quiet = Environment::from_iter([("RAY_USAGE_STATS_ENABLED", "0")]);
     Ok(RayLink {

@@ -54,8 +54,7 @@ pub fn keep(node: &Node, id: i64, is_native: bool, ending: Ending) -> Result<u8>
     };
     if !restart::ensure_stand_in(node) {
         // A driver would start the next job as it ends.
-        jobs.unpark()?;
-        takeover::have_python_schedule(node).err().inspect(|error| eprintln!("headlet: {error}"));
+        takeover::hand_queue_to_python(node).err().inspect(|error| eprintln!("headlet: {error}"));
     } else if job.status == Status::Cancelled && !is_cancel_known {
         let signals = Signals::take(&[Signal::SIGTERM]).doing("handle signals")?;
         sys::readable([Some(signals.fd())], Some(BRIDGE_PATIENCE));

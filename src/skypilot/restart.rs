@@ -1,18 +1,17 @@
 //! Starting the stand-in again: when the node starts, if it is installed, and after it was killed.
 
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 
 use super::node::{Node, Runtime};
-use super::{hook, takeover};
+use super::takeover;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Result};
 use crate::model::text::OsText;
 use crate::process::machine;
+use crate::store::home::write_private;
 
 /// How the stand-in is started.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -111,8 +110,6 @@ fn read<T: serde::de::DeserializeOwned>(node: &Node, name: &str) -> Option<T> {
 
 /// An environment may hold credentials, so only the user can read it.
 fn write(node: &Node, name: &str, value: &impl Serialize) -> Result<()> {
-    hook::replace(&node.own_folder().join(name), |fresh| {
-        let mut file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(fresh)?;
-        file.write_all(&serde_json::to_vec(value)?).and_then(|()| file.sync_all())
-    })
+    let path = node.own_folder().join(name);
+    write_private(&path, &serde_json::to_vec(value).doing(format_args!("write {}", path.display()))?)
 }

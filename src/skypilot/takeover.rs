@@ -154,12 +154,14 @@ pub fn start_python_skylet(node: &Node) -> Result<()> {
     let mut python = node.python(&["-m", "sky.skylet.attempt_skylet"]);
     python.env(STARTS_PYTHONS, "1").envs(node.assigned_port().map(|port| (PORT_VARIABLE, port.to_string())));
     node.run_logged(python).doing("start Python's skylet (`sky start` also does)")?;
-    have_python_schedule(node)
+    hand_queue_to_python(node)
 }
 
-/// Has Python launch the job whose turn it is, if there is one. Its skylet would take five minutes to look.
-pub fn have_python_schedule(node: &Node) -> Result<()> {
-    let unfinished = JobsDb::open(node)?.unfinished()?;
+/// Gives Python the queued jobs, and has it launch the one whose turn it is. Its skylet would take five minutes to look.
+pub fn hand_queue_to_python(node: &Node) -> Result<()> {
+    let jobs = JobsDb::open(node)?;
+    jobs.unpark()?;
+    let unfinished = jobs.unfinished()?;
     if !unfinished.iter().find(|job| job.status == Status::Pending).is_some_and(SkyJob::awaits_launch) {
         return Ok(());
     }

@@ -1,7 +1,7 @@
 //! The state directory: where each file lives, the lock, and sockets at any path length.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -144,6 +144,21 @@ pub fn env_path(name: &str) -> Option<PathBuf> {
 
 pub fn create_private(directory: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)
+}
+
+/// Has `create` make a file beside `path`, and renames it, so that no reader ever finds half of one.
+pub fn replace(path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    let fresh = path.with_extension(format!("new{}", std::process::id()));
+    let replaced = create(&fresh).and_then(|()| fs::rename(&fresh, path));
+    replaced.inspect_err(|_| _ = fs::remove_file(&fresh)).doing(format_args!("write {}", path.display()))
+}
+
+/// Replaces a file with one that only this user can read, and that is whole after a power cut.
+pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, |fresh| {
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(fresh)?;
+        file.write_all(bytes).and_then(|()| file.sync_data())
+    })
 }
 
 /// Only the agent's own user and root may talk to it or to its workers.

@@ -50,10 +50,18 @@ struct Remaining {
 
 /// Leaves to Python the jobs that have not started, and the stop.
 async fn withdraw(node: &Node, client: &Client) -> Result<Remaining> {
-    let rule = client.info().await?.autostop.rule;
-    if rule.is_some_and(|rule| rule.stop_command == Some(skypilot::stop_command(node))) {
+    let info = client.info().await?;
+    if info.autostop.rule.is_some_and(|rule| rule.stop_command == Some(skypilot::stop_command(node))) {
         client.set_autostop(AutostopChange::Off, None).await?;
     }
+    // A keeper that started between the listing and the cancel would take its SkyPilot job with it.
+    client.set_paused(true).await?;
+    let remaining = cancel_waiting_keepers(client).await;
+    client.set_paused(info.load.paused).await?;
+    remaining
+}
+
+async fn cancel_waiting_keepers(client: &Client) -> Result<Remaining> {
     let mut listing = Some(Listing::of(Filter::Unfinished));
     let mut waiting = Vec::new();
     let mut remaining = Remaining::default();

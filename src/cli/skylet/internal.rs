@@ -93,8 +93,8 @@ fn start() -> Result<()> {
 /// If a killed stand-in cannot be started again, Python gets the jobs that waited for it.
 fn ensure_scheduler(node: &Node) -> Result<()> {
     if Running::read(node).is_some() && !restart::ensure_stand_in(node) {
-        takeover::let_go(node)?;
-        takeover::have_python_schedule(node)?;
+        Running::forget(node);
+        takeover::hand_queue_to_python(node)?;
     }
     Ok(())
 }

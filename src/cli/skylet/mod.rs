@@ -1,5 +1,6 @@
 //! `headlet skylet`.
 
+pub mod doctor;
 mod give_back;
 pub mod internal;
 
@@ -12,7 +13,6 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::daemon::{self, Daemon, Flags};
-use super::doctor::Finding;
 use super::output::{CommandResult, note};
 use super::session::Session;
 use super::{block_on, control};
@@ -20,7 +20,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::process::sys::SingleThreaded;
 use crate::process::{MARKER, guests, machine};
-use crate::skypilot::native::{self, coverage};
+use crate::skypilot::native;
 use crate::skypilot::node::Node;
 use crate::skypilot::raylet::Raylet;
 use crate::skypilot::restart::{Invocation, Running, Start};
@@ -223,23 +223,4 @@ fn controller_events(node: &Node) -> Result<Event> {
     let (at_start, each_time) = (node.clone(), node.clone());
     Ok(Event::every(interval, "skypilot-controller", async move |_| controller::run_events(&each_time))
         .on_start(async move |_| controller::save_pod_limits(&at_start)))
-}
-
-/// For `doctor`, on a node that SkyPilot has provisioned.
-pub fn finding() -> Option<Finding> {
-    let node = Node::provisioned()?;
-    let (covered, advice) = match coverage::of(&node) {
-        Ok(found) if found.is_covered => (format!("{} is covered: its jobs can run natively", found.release), None),
-        Ok(found) => (
-            format!("{} is not covered: its jobs run on Ray", found.release),
-            Some("a newer headlet may cover it; CONTRIBUTING.md tells how to add a release"),
-        ),
-        Err(error) => (format!("not covered: {error}"), Some("check the Python named in ~/.sky/python_path")),
-    };
-    let (standing, next) = match (takeover::is_standing_in(&node), Invocation::installed(&node).is_some()) {
-        (true, true) => ("headlet is installed", None),
-        (true, false) => ("headlet stands in until the node stops", Some("`headlet skylet --install` makes it stay")),
-        (false, _) => ("headlet does not stand in", Some("`headlet skylet --install` takes over")),
-    };
-    Some((format!("{covered}; {standing}"), advice.or(next)))
 }

@@ -26,7 +26,7 @@ pub fn pass(node: &Node, id: i64, dismiss_driver: impl FnOnce() -> Result<()>) -
         drop(row);
         // It may have stopped meanwhile, and has then put back only the jobs that it saw.
         if Running::read(node).is_none() {
-            jobs.unpark().and_then(|()| takeover::have_python_schedule(node))?;
+            takeover::hand_queue_to_python(node)?;
         }
         return Ok(());
     }

@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use super::node::Node;
 use crate::model::error::{Doing, Result};
 use crate::process::identity::{self, Process};
-use crate::store::home::create_private;
+use crate::store::home::{create_private, replace};
 
 /// What the program prints when Python is to go no further.
 pub const TAKEN: &str = "taken";
@@ -35,6 +35,7 @@ pub fn is_in_place(node: &Node) -> bool {
 pub fn place(node: &Node, program: &Path) -> Result<()> {
     let site = node.runtime.site.as_ref().ok_or("SkyPilot was not found").doing("hook SkyPilot's Python")?;
     create_private(&node.own_folder()).doing(format_args!("create {}", node.own_folder().display()))?;
+    // Python may start at any moment, and must never find half a file.
     for (name, text) in FILES {
         let path = site.join(name);
         if std::fs::read(&path).ok().as_deref() != Some(text.as_bytes()) {
@@ -42,13 +43,6 @@ pub fn place(node: &Node, program: &Path) -> Result<()> {
         }
     }
     replace(&link(node), |fresh| std::os::unix::fs::symlink(program, fresh))
-}
-
-/// Python may start at any moment, and must never find half a file.
-pub fn replace(path: &Path, create: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
-    let fresh = path.with_extension(format!("new{}", std::process::id()));
-    let replaced = create(&fresh).and_then(|()| std::fs::rename(&fresh, path));
-    replaced.inspect_err(|_| _ = std::fs::remove_file(&fresh)).doing(format_args!("write {}", path.display()))
 }
 
 /// Removes it with all of headlet's own folder, and ends the warm processes.

@@ -1,13 +1,13 @@
 //! The secrets that callers on a TCP port must show.
 
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use subtle::ConstantTimeEq;
 
 use crate::model::error::{Doing, Result};
+use crate::store::home::write_private;
 
 const SHORTEST: usize = 16;
 
@@ -28,10 +28,7 @@ impl Token {
         match std::fs::read_to_string(path) {
             Err(missing) if missing.kind() == ErrorKind::NotFound => {
                 let token = Self::random()?;
-                let fresh = path.with_extension("new");
-                let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&fresh);
-                let written = file.and_then(|mut file| writeln!(file, "{}", token.0).and_then(|()| file.sync_data()));
-                written.and_then(|()| std::fs::rename(fresh, path)).doing(action).map(|()| token)
+                write_private(path, format!("{}\n", token.0).as_bytes()).map(|()| token)
             }
             read => {
                 let text = read.doing(&action)?.trim().to_owned();

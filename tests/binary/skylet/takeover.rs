@@ -56,6 +56,18 @@ fn giving_back_leaves_queued_jobs_to_python() {
 }
 
 #[test]
+fn giving_back_leaves_the_queue_paused_only_if_it_was() {
+    let node = Node::taken_over(Sandbox::new());
+    node.submit(&["--", "fixture", "linger", "own"]);
+    node.process("own");
+    for (command, is_paused) in [("resume", false), ("pause", true)] {
+        node.headlet(&[command]).ok();
+        node.headlet(&["skylet", "--give-back"]).ok();
+        assert_eq!(node.headlet(&["info", "--json"]).json()["load"]["paused"], is_paused);
+    }
+}
+
+#[test]
 fn a_node_that_becomes_a_controller_is_kept_and_a_live_managed_job_keeps_it_awake() {
     let node = Node::taken_over(Sandbox::new());
     node.headlet(&["autostop", "--idle", "1h", "--wait-for", "jobs"]).ok();
