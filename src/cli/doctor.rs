@@ -53,7 +53,10 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     });
     let is_stale = info.as_ref().is_some_and(|info| info.version != env!("CARGO_PKG_VERSION"));
     let replace_it = "it is another version than this command; `headlet shutdown` replaces it, and jobs go on";
-    let notices: Vec<_> = info.iter().flat_map(|info| info.notices.iter().chain(&info.load.storage_problem)).collect();
+    let notices: Vec<_> = match &info {
+        Some(info) => info.notices.iter().chain(&info.load.storage_problem).collect(),
+        None => capacity.gpu_problems.iter().collect(),
+    };
     let findings = [
         ("agent", (agent, is_stale.then_some(replace_it))),
         ("containment", containment(has_cgroups)),

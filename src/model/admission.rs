@@ -116,7 +116,7 @@ pub fn choose_resources(spec: &mut JobSpec, capacity: &Capacity) -> Result<(), E
         let choices = || std::iter::once(&task.resources).chain(&task.fallbacks);
         task.resources = choices().find(|choice| capacity.could_hold(choice)).cloned().ok_or_else(|| {
             let wanted = choices().map(ToString::to_string).collect::<Vec<_>>().join(", or ");
-            Error::NeverFits { wanted, capacity: capacity.to_string() }
+            Error::NeverFits { wanted, capacity: capacity.described_for(&task.resources) }
         })?;
         task.fallbacks.clear();
     }

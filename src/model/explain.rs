@@ -79,7 +79,7 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     } else if site == Site::Cluster {
         Wait::Cluster(queue_state.cluster_wait)
     } else if !ledger.capacity().could_hold(wanted) {
-        Wait::TooLarge(ledger.capacity().to_string())
+        Wait::TooLarge(ledger.capacity().described_for(wanted))
     } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
         Wait::Gpus(request.described())
     } else if wanted.cpus > ledger.free_cpus() {

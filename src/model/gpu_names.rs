@@ -21,6 +21,8 @@ const MEMORY: [(&str, u64); 15] = [
     ("b200", 180),
 ];
 const H100_NVL_MEMORY: u64 = 94;
+/// GiB, as cards are sold. Smaller ones come in every whole size.
+const SIZES_SOLD: [u64; 16] = [8, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 192];
 
 /// A card's name, in lower-case words.
 pub struct Card(Vec<String>);
@@ -32,6 +34,9 @@ impl Card {
 
     /// Whether `A100-80GB-SXM` names `NVIDIA A100-SXM4-80GB`. Whole words must match: `L4` is no `L40S`.
     pub fn answers_to(&self, wanted: &str, memory: Option<u64>) -> bool {
+        if self.is_slice() {
+            return self.slice_answers_to(&Self::named(wanted));
+        }
         let unsaid = self.unsaid_words();
         let has_size = |size: u64| {
             let memory = memory.or_else(|| Some(self.gibibytes()?.saturating_mul(GIB)));
@@ -46,9 +51,21 @@ impl Card {
         })
     }
 
+    /// The driver names one as in `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
+    pub fn is_slice(&self) -> bool {
+        self.has("mig")
+    }
+
+    /// Whoever names only the card wants all of it, and a size in the request is the slice's own.
+    fn slice_answers_to(&self, wanted: &Self) -> bool {
+        let is_in_profile = |word: &String| self.0.iter().skip_while(|own| *own != "mig").any(|own| own == word);
+        wanted.0.iter().any(is_in_profile)
+            && wanted.0.iter().all(|word| is_in_profile(word) || (size_in(word).is_none() && self.spells(word)))
+    }
+
     /// The memory that its name gives, or else what is usual for the model.
     pub fn gibibytes(&self) -> Option<u64> {
-        if let Some(named) = self.0.iter().find_map(|word| size_in(word)) {
+        if let Some(named) = self.0.iter().rev().find_map(|word| size_in(word)) {
             return Some(named);
         }
         if self.has("h100") && self.has("nvl") {
@@ -113,9 +130,11 @@ impl Card {
     }
 }
 
-/// Drivers report a little less than the size on the box.
+/// Drivers report less than the size on the box, by up to a twelfth where ECC takes its part.
 pub fn is_sold_as(has: u64, size: u64, or_more: bool) -> bool {
-    has >= size / 10 * 9 && (or_more || has <= size.saturating_add(size / 20))
+    let next_size = SIZES_SOLD.iter().map(|size| size * GIB).find(|&size| size >= has);
+    let on_the_box = next_size.filter(|&size| has > size - size / 12).unwrap_or(has.div_ceil(GIB).saturating_mul(GIB));
+    size <= on_the_box && (or_more || has <= size.saturating_add(size / 20))
 }
 
 fn words(name: &str) -> impl Iterator<Item = String> {

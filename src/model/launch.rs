@@ -10,7 +10,7 @@ use super::environment::Environment;
 use super::error::{Error, Result};
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
-use super::resources::GpuRequest;
+use super::resources::{Gpu, GpuRequest};
 use super::shell;
 use super::site::{ClusterLaunch, ClusterScheduler};
 use super::spec::{JobSpec, Layout};
@@ -19,6 +19,7 @@ use super::task_spec::{Command, Mount, TaskSpec};
 use super::text::OsText;
 
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+const GPU_ORDER: &str = "CUDA_DEVICE_ORDER";
 
 const PORT: &str = "HEADLET_PORT";
 /// torchrun takes its `--master-port` from here.
@@ -33,11 +34,20 @@ const PLACE_MOUNT: &str = include_str!("place_mount.sh");
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Placement<'a> {
     pub gpus: &'a [String],
+    /// All that the machine has.
+    pub machines_gpus: &'a [Gpu],
     /// The pool's worker that it runs on.
     pub host: Option<&'a Job>,
     pub snapshot: Option<&'a OsText>,
     pub host_variables: Option<&'a Environment>,
     pub pool_variables: Option<&'a PoolVariables>,
+}
+
+impl Placement<'_> {
+    fn cuda_names(&self) -> Vec<&str> {
+        let other_name = |id: &String| self.machines_gpus.iter().find(|gpu| gpu.id == *id)?.cuda_name.as_deref();
+        self.gpus.iter().map(|id| other_name(id).unwrap_or(id)).collect()
+    }
 }
 
 /// What a pool gives to its jobs. They get it as they start, so that an update reaches those that wait.
@@ -73,14 +83,14 @@ pub fn attempt(
     extensions: &LaunchExtensions,
 ) -> Result<Task> {
     let task = spec.task_of(id.job.member).ok_or(Error::UnknownJob { job: id.job })?;
-    let Placement { gpus, snapshot, .. } = placement;
+    let snapshot = placement.snapshot;
     let task = &*in_pool(task, placement);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
     let setup_env = environment(spec, task, id, gpu_count, extensions);
-    let mut visible = vec![(VISIBLE_GPUS, gpus.join(","))];
-    if gpu_count > 0 && setup_env.get("CUDA_DEVICE_ORDER").is_none() {
-        // NVML numbers GPUs by bus; CUDA would put the fastest first.
-        visible.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
+    let mut visible = vec![(VISIBLE_GPUS, placement.cuda_names().join(","))];
+    if gpu_count > 0 {
+        // The indexes are NVML's, which go by bus. In any other order they would name other cards.
+        visible.push((GPU_ORDER, "PCI_BUS_ID".into()));
     }
     let run_env = setup_env.overlaid(&visible.into_iter().collect());
 
@@ -189,8 +199,12 @@ fn kept_from_bashrc(task: &TaskSpec, env: &Environment) -> Environment {
     if !task.reads_bashrc() {
         return env.clone();
     }
-    let names =
-        task.env.iter().chain(task.secrets.iter()).map(|(name, _)| name).chain(["PWD", VISIBLE_GPUS].map(OsStr::new));
+    let names = task
+        .env
+        .iter()
+        .chain(task.secrets.iter())
+        .map(|(name, _)| name)
+        .chain(["PWD", VISIBLE_GPUS, GPU_ORDER].map(OsStr::new));
     shell::guarded_from_bashrc(env, names)
 }
 

@@ -9,6 +9,7 @@ pub mod controller;
 pub mod environment;
 pub mod error;
 pub mod explain;
+pub mod gpu_choice;
 pub mod gpu_names;
 pub mod ids;
 pub mod info;

@@ -104,11 +104,29 @@ impl GpuRequest {
     }
 
     pub(crate) fn accepts(&self, gpu: &Gpu) -> bool {
-        let model_fits =
-            |wanted: &str| gpu.model.as_deref().is_some_and(|model| Card::named(model).answers_to(wanted, gpu.memory));
+        let card = gpu.model.as_deref().map(Card::named);
+        let model_fits = match &self.model {
+            Some(wanted) => card.is_some_and(|card| card.answers_to(wanted, gpu.memory)),
+            // A process can use only one slice, so several make no multi-GPU job.
+            None => self.devices() <= 1 || !card.is_some_and(|card| card.is_slice()),
+        };
         let memory_fits =
             |wanted: GpuMemory| gpu.memory.is_some_and(|has| is_sold_as(has, wanted.bytes, wanted.or_more));
-        self.model.as_deref().is_none_or(model_fits) && self.memory.is_none_or(memory_fits)
+        model_fits && self.memory.is_none_or(memory_fits)
+    }
+
+    /// How the request or the declaration could change, for it to accept more of these.
+    fn advice(&self, gpus: &[Gpu]) -> Option<&'static str> {
+        let is_slice = |gpu: &Gpu| gpu.model.as_deref().is_some_and(|model| Card::named(model).is_slice());
+        if self.model.is_some() && gpus.iter().any(|gpu| gpu.model.is_none()) {
+            Some("GPUs of no known model are declared with one as in `headlet agent --gpus 0-3=A100`")
+        } else if gpus.iter().any(|gpu| self.cannot_judge(gpu)) {
+            Some("only the driver can tell a GPU's memory, so ask by count or by model")
+        } else if gpus.iter().any(|gpu| is_slice(gpu) && !self.accepts(gpu)) {
+            Some("MIG slices are asked for as in `--gpus 1`, `--gpus 1g.10gb` or `--gpus MIG:2`")
+        } else {
+            None
+        }
     }
 
     fn kind(&self) -> Vec<String> {
@@ -173,18 +191,21 @@ serde_as_text!(GpuRequest);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Gpu {
-    /// What a job finds in `CUDA_VISIBLE_DEVICES`. It is opaque to headlet.
+    /// Its index in `nvidia-smi`, its UUID, or the name that it was declared with.
     pub id: String,
     /// The model's name, if known.
     pub model: Option<String>,
     /// Its memory in bytes, if known.
     pub memory: Option<u64>,
+    /// What a job finds in `CUDA_VISIBLE_DEVICES`, if not `id`.
+    #[serde(skip)]
+    pub(crate) cuda_name: Option<String>,
 }
 
 impl Gpu {
     /// A GPU of no known model or memory.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), model: None, memory: None }
+        Self { id: id.into(), model: None, memory: None, cuda_name: None }
     }
 }
 
@@ -222,7 +243,7 @@ pub fn parse_gpus(text: &str) -> Result<Vec<Gpu>, ParseError> {
             if gpus.iter().any(|gpu| gpu.id == id) {
                 return Err(invalid());
             }
-            gpus.push(Gpu { id, model: model.map(Into::into), memory: None });
+            gpus.push(Gpu { model: model.map(Into::into), ..Gpu::new(id) });
         }
     }
     match &gpus[..] {
@@ -254,6 +275,9 @@ pub struct Capacity {
     pub memory: u64,
     /// GPUs.
     pub gpus: Vec<Gpu>,
+    /// Why there are no more of them.
+    #[serde(skip)]
+    pub(crate) gpu_problems: Vec<String>,
 }
 
 impl Capacity {
@@ -262,6 +286,13 @@ impl Capacity {
         let has_gpus =
             |request: &GpuRequest| self.gpus.iter().filter(|gpu| request.accepts(gpu)).count() >= request.devices();
         wanted.cpus <= self.cpus && wanted.memory <= self.memory && wanted.wanted_gpus().is_none_or(has_gpus)
+    }
+
+    /// What it has, and why that may be of no use to a job that wants these.
+    pub(crate) fn described_for(&self, wanted: &Resources) -> String {
+        let Some(request) = wanted.wanted_gpus() else { return self.to_string() };
+        let remarks = self.gpu_problems.iter().map(String::as_str).chain(request.advice(&self.gpus));
+        remarks.fold(self.to_string(), |text, remark| format!("{text}; {remark}"))
     }
 }
 
@@ -288,7 +319,7 @@ mod tests {
     fn accepts(request: &str, model: &str, mebibytes: u64) -> bool {
         let request: GpuRequest = request.parse().unwrap();
         assert_eq!(request.to_string().parse(), Ok(request.clone()));
-        request.accepts(&Gpu { id: "0".into(), model: Some(model.into()), memory: Some(mebibytes * MIB) })
+        request.accepts(&Gpu { model: Some(model.into()), memory: Some(mebibytes * MIB), ..Gpu::new("0") })
     }
 
     #[test]
@@ -306,6 +337,29 @@ mod tests {
         assert!(accepts("16GB", "Tesla T4", 15360));
         assert!(accepts("32GB+", "NVIDIA L40S", 46068));
         assert!(!accepts("32GB", "NVIDIA L40S", 46068));
+    }
+
+    #[test]
+    fn no_card_passes_for_one_that_is_sold_with_more() {
+        let cards = [(11264, 11), (11019, 11), (11441, 12), (12288, 12), (15109, 16), (16384, 16), (22731, 24)];
+        let larger = [(24564, 24), (40960, 40), (46068, 48), (81559, 80), (95830, 94), (143771, 141), (4864, 5)];
+        for (mebibytes, sold) in cards.into_iter().chain(larger) {
+            let fits = |request: String| accepts(&request, "card", mebibytes);
+            assert!(fits(format!("{sold}GB")) && fits(format!("{sold}GB+")), "{mebibytes}");
+            assert!(!fits(format!("{}GB", sold + 1)) && !fits(format!("{}GB+", sold + 1)), "{mebibytes}");
+        }
+    }
+
+    #[test]
+    fn a_slice_is_not_the_card_that_it_was_cut_from() {
+        let fits = |request| accepts(request, "NVIDIA A100-SXM4-40GB MIG 1g.5gb", 4864);
+        for request in ["1", "0.5", "1g.5gb", "MIG:2", "A100-MIG", "1g.5gb:2", "5GB", "4GB+"] {
+            assert!(fits(request), "{request}");
+        }
+        for request in ["2", "A100", "A100-40GB", "40GB", "2g.10gb", "1g.10gb", "4GB+:2"] {
+            assert!(!fits(request), "{request}");
+        }
+        assert!(!accepts("3g.40gb", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", 19968));
     }
 
     #[test]

@@ -60,6 +60,10 @@ impl Prepared {
         let spawner = spawner_command.launch()?;
         // Requests end with their agent, so these logs belong to none.
         let _ = std::fs::remove_dir_all(home.request_logs());
+        let notices: Vec<String> = database.loss.iter().chain(&capacity.gpu_problems).cloned().collect();
+        for notice in &notices {
+            tracing::error!("{notice}");
+        }
         let identity = Info {
             pid: std::process::id() as i32,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -68,7 +72,7 @@ impl Prepared {
             containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },
             capacity,
             ray: ray.clone().map(|RayLink { address, python, .. }| RayCluster { address, python }),
-            notices: database.loss.iter().inspect(|loss| tracing::error!("{loss}")).cloned().collect(),
+            notices,
             ..Info::default()
         };
         let users_handlers = spawner.handlers.iter().filter(|(name, _)| name.parse::<OperationName>().is_err());

@@ -137,10 +137,12 @@ impl Settings {
 
     /// What the settings say that the machine has, or else what is found.
     pub(crate) fn capacity(&self) -> Capacity {
+        let chosen = machine::gpus(self.gpus.clone());
         Capacity {
             cpus: self.cpus.unwrap_or_else(machine::cpus),
             memory: self.memory.unwrap_or_else(|| machine::memory().0),
-            gpus: machine::gpus::detect(self.gpus.clone()),
+            gpus: chosen.gpus,
+            gpu_problems: chosen.problems,
         }
     }
 

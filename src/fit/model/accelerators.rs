@@ -18,9 +18,9 @@ pub fn gpus_of(model: Option<&str>, count: u64) -> Vec<Gpu> {
     let size = gibibytes
         .filter(|size| !lower.contains(&format!("{size}gb")))
         .map_or(String::new(), |size| format!(" {size}GB"));
-    let id = model.unwrap_or_default().into();
+    let named = Gpu::new(model.unwrap_or_default());
     let memory = gibibytes.map(|size| size.saturating_mul(GIB));
-    vec![Gpu { id, model: model.map(|model| format!("{model}{size}")), memory }; count.min(MOST_GPUS) as usize]
+    vec![Gpu { model: model.map(|model| format!("{model}{size}")), memory, ..named }; count.min(MOST_GPUS) as usize]
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -80,7 +80,7 @@ pub struct Place {
 
 impl Cluster {
     pub fn of_one(capacity: Capacity) -> Self {
-        let Capacity { cpus, memory, gpus } = capacity;
+        let Capacity { cpus, memory, gpus, .. } = capacity;
         let machine = Machine {
             name: "this machine".into(),
             cpus: Some(cpus),

@@ -254,6 +254,7 @@ impl Table {
         let host = member.and_then(|member| member.run.as_ref()?.host);
         Placement {
             gpus: member.map_or(&[], |member| &member.job.gpus),
+            machines_gpus: &self.ledger.capacity().gpus,
             snapshot: member.and_then(|member| member.job.snapshot.as_ref()),
             host: host.and_then(|host| self.jobs.get(&host)).map(|host| &host.whole.job),
             host_variables: host.and_then(|host| self.sites.hosts.variables.get(&host)),

@@ -1,6 +1,6 @@
 //! What this machine has.
 
-pub mod gpus;
+mod nvml;
 
 use std::path::Path;
 
@@ -9,6 +9,8 @@ use procfs::Current;
 use super::cgroup;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Result};
+use crate::model::gpu_choice::{self, Chosen};
+use crate::model::resources::Gpu;
 use crate::model::units::Amount;
 
 /// Where a client finds its token. No job, hook or handler inherits it.
@@ -52,6 +54,14 @@ pub fn memory() -> (u64, u64) {
     let v1 = tightest(Some("memory"), |group| numbers(&group.join("memory.limit_in_bytes")).pop());
     let total = [v2, v1].into_iter().flatten().fold(total, u64::min);
     (total, free.min(total))
+}
+
+/// The GPUs to hand out. The driver is not loaded if none are wanted.
+pub fn gpus(declared: Option<Vec<Gpu>>) -> Chosen {
+    if declared.as_ref().is_some_and(Vec::is_empty) {
+        return Chosen::default();
+    }
+    gpu_choice::choose(declared, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref(), &nvml::ask())
 }
 
 /// The least limit among this process's cgroup and those above it.

@@ -88,7 +88,8 @@ impl World {
     }
 
     fn with_cluster(cpus: u32, gpus: &str, is_connected: bool) -> Self {
-        let capacity = Capacity { cpus: cpus.into(), memory: 8 * GIB, gpus: parse_gpus(gpus).unwrap() };
+        let capacity =
+            Capacity { cpus: cpus.into(), memory: 8 * GIB, gpus: parse_gpus(gpus).unwrap(), ..Capacity::default() };
         let (now, seen, stored, flights, launches, specs, callbacks) = Default::default();
         Self {
             table: Table::new(capacity.clone(), Arc::new(Scheduler(is_connected))),
