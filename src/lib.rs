@@ -68,6 +68,7 @@ pub use crate::model::ParseError;
 pub use crate::model::array::ArraySpec;
 pub use crate::model::autostop::{AutostopChange, AutostopRule, Hook, HookEvent, WaitFor};
 pub use crate::model::calls::{Filter, Listing, Page, Prune, Pruned, Submitted};
+pub use crate::model::enforcement::Enforcement;
 pub use crate::model::environment::Environment;
 pub use crate::model::error::{Error, Result};
 pub use crate::model::ids::{JobId, JobRef, RequestId};

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::autostop::AutostopStatus;
+use crate::model::enforcement::Enforcement;
 use crate::model::info::{ExecutorStatus, Load};
 use crate::model::named_enum;
 use crate::model::resources::Capacity;
@@ -36,6 +37,9 @@ pub struct Info {
     pub started_at: Timestamp,
     /// How the processes of a killed worker are found.
     pub containment: Containment,
+    /// How reservations are made into limits.
+    #[serde(default)]
+    pub enforcement: Enforcement,
     /// What it may hand out.
     pub capacity: Capacity,
     /// How much of that is in use.

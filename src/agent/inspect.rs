@@ -31,7 +31,7 @@ impl Agent {
 
     /// A running job's processes on this machine, each before its children.
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
-        let worker = self.job(job).await?.worker_pid;
+        let worker = self.record(job.into()).await?.worker_pid;
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
         Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
     }

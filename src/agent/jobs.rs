@@ -41,7 +41,13 @@ impl Agent {
 
     /// How a job stands.
     pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
-        let job = job.into();
+        let mut job = self.record(job.into()).await?;
+        job.warnings.extend(job.outgrown_reservation());
+        Ok(job)
+    }
+
+    /// The job without what is worked out only for showing it.
+    pub(crate) async fn record(&self, job: JobRef) -> Result<Job> {
         match self.parts.view.job(job) {
             Some(live) => Ok(live),
             None => self
@@ -127,7 +133,7 @@ impl Agent {
         async move {
             match watched.await? {
                 Some(found) => Ok(found),
-                None => match self.job(job).await {
+                None => match self.record(job).await {
                     Err(Error::UnknownJob { .. }) => {
                         self.parts.store.read(move |database| database.just_pruned(job)).await
                     }
@@ -185,7 +191,7 @@ impl Agent {
 
     /// Changes an unfinished job's priority.
     pub async fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
-        self.job(job).await?;
+        self.record(job.into()).await?;
         self.perform(Operation::SetPriority { job, priority }).await.map(drop)
     }
 

@@ -73,7 +73,7 @@ impl Agent {
     }
 
     async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: LogSender) -> Result<()> {
-        let job = self.job(target).await?;
+        let job = self.record(target).await?;
         let path = self.parts.home.job_log(target);
         if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(path.try_exists(), Ok(false)) {
             return Err(Error::WrongState {

@@ -54,6 +54,10 @@ pub struct Flags {
     /// Run gang jobs on this Ray cluster: HOST:PORT, or auto
     #[arg(long, value_name = "ADDR")]
     ray: Option<String>,
+    /// Make reservations limits: end a job that passes its memory, and weigh its CPU time
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    enforce: bool,
     /// Do not use cgroups, even where they are writable
     #[arg(long)]
     no_cgroups: bool,
@@ -85,6 +89,7 @@ impl Flags {
                 settings.set(key, text).map_err(|error| Error::invalid(format_args!("--{key}: {error}")))?;
             }
         }
+        settings.enforce = self.enforce.then_some(true).or(settings.enforce);
         Ok(settings)
     }
 

@@ -60,6 +60,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     let findings = [
         ("agent", (agent, is_stale.then_some(replace_it))),
         ("containment", containment(has_cgroups)),
+        ("enforcement", enforcement(info.as_ref().map(|info| info.enforcement), settings.enforce == Some(true))),
         ("logout", logout(systemd::logout_risk(info.as_ref().map_or(std::process::id() as i32, |info| info.pid)))),
         ("kernel", kernel()),
         ("resources", resources(&capacity)),
@@ -93,6 +94,21 @@ fn containment(has_cgroups: bool) -> Finding {
                  `systemd-run --user --scope -p Delegate=yes`",
             ),
         ),
+    }
+}
+
+fn enforcement(running: Option<crate::Enforcement>, is_wanted: bool) -> Finding {
+    use crate::Enforcement::{Cgroup, Watch};
+    match running {
+        Some(Cgroup) => ("cgroups: the kernel limits each job's memory, and weighs its CPU time".into(), None),
+        Some(Watch) => (
+            "watching: a job is ended soon after it passes its memory, and CPU time is not weighed".into(),
+            Some(
+                "for the kernel to do both, run the agent under systemd, with cgroup v2 and its memory and cpu controllers",
+            ),
+        ),
+        None if is_wanted => ("on; whether by cgroups or by watching is settled when the agent starts".into(), None),
+        _ => ("off: CPUs and memory are only reserved".into(), Some("`headlet agent --enforce` makes them limits")),
     }
 }
 

@@ -31,6 +31,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
         "containment",
         if info.containment == Containment::Cgroup { "subreaper and cgroup" } else { "subreaper, without cgroups" },
     );
+    fields.maybe("enforcement", Some(info.enforcement).filter(|&how| how != crate::Enforcement::Off));
     fields.add("capacity", &info.capacity);
     fields.list("gpus", info.capacity.gpus.iter().map(|gpu| &gpu.id));
     fields.add(

@@ -28,6 +28,9 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
     fields.maybe("name", job.name.as_ref());
     fields.add("state", job.state);
     fields.maybe("reason", job.reason.as_ref());
+    for warning in &job.warnings {
+        fields.add("warning", warning);
+    }
     fields.maybe("exit code", job.exit_code);
     fields.maybe(
         "members",

@@ -10,6 +10,7 @@ use super::named_enum;
 use super::resources::Resources;
 use super::text::OsText;
 use super::time::{Timestamp, seconds};
+use super::units::format_size;
 
 pub const POOL_LABEL: &str = "headlet.pool";
 pub const SERVICE_LABEL: &str = "headlet.service";
@@ -131,6 +132,9 @@ pub struct Job {
     pub members: Option<Counts>,
     /// The user's tags.
     pub labels: BTreeMap<String, String>,
+    /// What looks wrong with it. Only a call for this one job fills it in.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 impl Job {
@@ -147,6 +151,20 @@ impl Job {
     /// The service or pool of which it is a replica.
     pub fn service(&self) -> Option<&str> {
         self.labels.get(SERVICE_LABEL).map(String::as_str)
+    }
+
+    /// Says so if it has used more memory than it reserves.
+    pub(crate) fn outgrown_reservation(&self) -> Option<String> {
+        let (used, reserved) = (self.usage.peak_memory, self.resources.memory);
+        // A whole pipeline shows what its first task reserves.
+        let is_comparable = matches!(self.kind, JobKind::Single | JobKind::Array) && reserved > 0;
+        (is_comparable && used > reserved).then(|| {
+            format!(
+                "it outgrew its reservation: it used {} of memory, and reserves {}",
+                format_size(used),
+                format_size(reserved)
+            )
+        })
     }
 
     /// Whether a controller started it to run until further notice.
@@ -202,14 +220,14 @@ pub struct Rank {
     pub exit_code: Option<i32>,
 }
 
-/// What processes have used, as the kernel counted when they ended.
+/// What processes have used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// User and system time, summed over all processes.
     #[serde(with = "seconds", rename = "cpu_seconds")]
     pub cpu_time: Duration,
-    /// The peak resident size of the largest process, in bytes.
+    /// The most memory that its processes were seen to hold together, in bytes, and at least the peak of the largest.
     pub peak_memory: u64,
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::enforcement::Reserved;
 use super::environment::Environment;
 use super::error::{Error, Result};
 use super::ids::{AttemptId, JobRef, TaskId};
@@ -21,6 +22,7 @@ use super::text::OsText;
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const GPU_ORDER: &str = "CUDA_DEVICE_ORDER";
 
+const THREADS: &str = "OMP_NUM_THREADS";
 const PORT: &str = "HEADLET_PORT";
 /// torchrun takes its `--master-port` from here.
 const TORCHRUN_PORT: &str = "PET_MASTER_PORT";
@@ -72,6 +74,8 @@ pub type ExtraVariables = fn(&JobSpec, &TaskSpec, JobRef, usize) -> Vec<(&'stati
 pub struct LaunchExtensions {
     pub cluster: Arc<dyn ClusterScheduler>,
     pub variables: ExtraVariables,
+    /// Whether reservations are limits.
+    pub enforces: bool,
 }
 
 /// The task for one attempt.
@@ -135,7 +139,7 @@ pub fn attempt(
         log_target: spec.controller.log.clone(),
         guest_mark: spec.controller.guest_mark.clone(),
         spares_leftovers: spec.controller.spares_leftovers,
-        options: task.worker_options(),
+        options: task.worker_options(extensions.enforces),
     })
 }
 
@@ -234,7 +238,14 @@ fn environment(
     ours.extend((extensions.variables)(spec, task, id.job, gpu_count));
     let directory = Environment::from_iter([("PWD", directory(spec, task).as_os_str())]);
     let top = directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect());
-    inherited(&spec.base_env.clone().unwrap_or_default()).overlaid(&top)
+    let caller = spec.base_env.clone().unwrap_or_default();
+    let mut base = inherited(&caller);
+    // Otherwise numerical libraries start a thread for each core of the machine. Inside a job, the caller's is that job's.
+    let is_chosen = caller.get(THREADS).is_some() && caller.get("HEADLET_JOB_ID").is_none();
+    if let Some(reserved) = Reserved::of(&task.resources, true).filter(|_| extensions.enforces && !is_chosen) {
+        base.set(THREADS, reserved.threads().to_string());
+    }
+    base.overlaid(&top)
 }
 
 /// The part of the caller's environment that a job starts from.

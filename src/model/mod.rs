@@ -6,6 +6,7 @@ pub mod autostop;
 pub mod caller;
 pub mod calls;
 pub mod controller;
+pub mod enforcement;
 pub mod environment;
 pub mod error;
 pub mod explain;

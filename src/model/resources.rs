@@ -10,7 +10,7 @@ use super::text::counted;
 use super::units::{Amount, GIB, format_size, parse_size};
 use super::{ParseError, serde_as_text};
 
-/// What is set aside for a job while it runs. These are reservations, not enforced limits.
+/// What is set aside for a job while it runs. CPUs and memory are limits too only if the agent enforces them.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

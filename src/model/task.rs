@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::caller::ProcessSettings;
+use super::enforcement::Overrun;
 use super::environment::Environment;
 use super::ids::TaskId;
 use super::job::{Rank, Usage};
@@ -167,6 +168,9 @@ pub struct Progress {
     pub phase: Phase,
     pub pid: i32,
     pub log_offset: u64,
+    /// The most that the tree has held so far. A worker says all this again when that has grown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_memory: Option<u64>,
 }
 
 /// A process that KILL has not ended.
@@ -203,6 +207,8 @@ pub struct Outcome {
     pub dropped_output: u64,
     #[serde(default)]
     pub was_warned: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overrun: Option<Overrun>,
 }
 
 impl Outcome {
@@ -220,6 +226,7 @@ impl Outcome {
             report: None,
             dropped_output: 0,
             was_warned: false,
+            overrun: None,
         }
     }
 }

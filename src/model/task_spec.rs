@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::enforcement::Reserved;
 use super::environment::Environment;
 use super::error::{Result, at_most, require};
 use super::resources::Resources;
@@ -116,11 +117,15 @@ impl Default for TaskSpec {
 pub struct WorkerOptions {
     pub warn: Option<Warning>,
     pub log_limit: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved: Option<Reserved>,
 }
 
 impl TaskSpec {
-    pub(crate) fn worker_options(&self) -> WorkerOptions {
-        WorkerOptions { warn: self.warn, log_limit: self.log_limit }
+    pub(crate) fn worker_options(&self, enforces: bool) -> WorkerOptions {
+        // On several nodes, what runs here is only their driver.
+        let reserved = Reserved::of(&self.resources, enforces).filter(|_| self.nodes == 1);
+        WorkerOptions { warn: self.warn, log_limit: self.log_limit, reserved }
     }
 
     pub(crate) fn reads_bashrc(&self) -> bool {

@@ -30,6 +30,7 @@ pub fn judge(outcome: &Outcome) -> Verdict {
         (Some(Stop::Cancelled), _) => (JobState::Cancelled, "cancelled".into()),
         (Some(Stop::TimedOut(limit)), _) => (JobState::TimedOut, format!("reached its time limit of {}", brief(limit))),
         (Some(Stop::WorkerStopped), _) => (JobState::Lost, "its worker was told to stop, as at a shutdown".into()),
+        (None, _) if let Some(overrun) = outcome.overrun => (JobState::Failed, overrun.to_string()),
         (None, End::Exited(0)) => return Verdict { state: JobState::Succeeded, exit_code, signal, reason: dropped },
         (None, end @ (End::Rebooted | End::Unknown { .. })) => (JobState::Lost, describe(end)),
         (None, end @ (End::Exited(_) | End::Signaled { .. })) if outcome.phase == Phase::Setup => {

@@ -1,4 +1,4 @@
-//! cgroup v2, the second line of containment. Groups are made only beneath the agent's own.
+//! cgroup v2, the second line of containment. Groups are made only beneath the spawner's own.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -56,8 +56,11 @@ pub fn kill(cgroup: &Path) -> io::Result<()> {
     fs::write(cgroup.join("cgroup.kill"), "1")
 }
 
-/// As [`kill`], for a worker, which is in the group itself and so steps out meanwhile.
+/// As [`kill`], for a worker, which steps out meanwhile if it is in the group itself.
 pub fn kill_all_but_me(cgroup: &Path) -> io::Result<()> {
+    if !members(cgroup).contains(&(std::process::id() as i32)) {
+        return kill(cgroup);
+    }
     join(cgroup.parent().unwrap_or(cgroup))?;
     kill(cgroup).and(join(cgroup))
 }

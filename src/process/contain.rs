@@ -77,7 +77,19 @@ fn start_worker() -> io::Result<UnixStream> {
         let name = WorkerName(fastrand::u64(..));
         let handlers = &Handlers::new();
         let recycling = Recycling { tasks: 1, memory: 0 };
-        worker::serve(WorkerSetup { alone, name, boot: "", cgroup: None, home: None, handlers, recycling }, theirs)
+        worker::serve(
+            WorkerSetup {
+                alone,
+                name,
+                boot: "",
+                cgroup: None,
+                has_controllers: false,
+                home: None,
+                handlers,
+                recycling,
+            },
+            theirs,
+        )
     })?;
     ours.ok_or_else(|| io::ErrorKind::NotConnected.into())
 }

@@ -10,6 +10,7 @@
 pub mod cgroup;
 pub mod clock;
 pub mod contain;
+mod controllers;
 mod ending;
 pub mod guests;
 pub mod handlers;
@@ -18,6 +19,7 @@ pub mod inheritance;
 pub mod init;
 pub mod interrupt;
 pub mod machine;
+mod memory;
 pub mod output;
 pub mod outsiders;
 mod port;

@@ -23,6 +23,7 @@ pub struct Start<'a> {
     /// An entry to add to the environment.
     pub marker: &'a CStr,
     pub output: Option<BorrowedFd<'a>>,
+    pub cgroup: Option<BorrowedFd<'a>>,
     pub settings: &'a ChildSettings,
 }
 
@@ -61,8 +62,15 @@ fn spawn(step: &Step, with: &Start<'_>) -> io::Result<i32> {
     let program = find(OsStr::from_bytes(name.to_bytes()), search_path, with.cwd)?;
     let program = CString::new(program.as_os_str().as_bytes())?;
     let cwd = CString::new(with.cwd.as_os_str().as_bytes())?;
-    let exec =
-        Exec { program: &program, argv: &argv, env: &env, cwd: &cwd, output: with.output, settings: with.settings };
+    let exec = Exec {
+        program: &program,
+        argv: &argv,
+        env: &env,
+        cwd: &cwd,
+        output: with.output,
+        cgroup: with.cgroup,
+        settings: with.settings,
+    };
     match sys::spawn(with.alone, &exec) {
         // A script without a `#!` line.
         Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => sys::spawn(

@@ -53,6 +53,9 @@ pub struct SpawnerSetup {
     pub home: OsText,
     pub boot: String,
     pub cgroups: bool,
+    /// Whether to try for the controllers that limits need.
+    #[serde(default)]
+    pub enforces: bool,
     /// The soft limit on open files that jobs get, if not the agent's.
     pub open_files: Option<u64>,
     pub recycling: Recycling,
@@ -74,6 +77,8 @@ pub enum FromSpawner {
         handlers: Vec<(String, Lane)>,
         #[serde(default)]
         process: Option<ProcessId>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        has_controllers: bool,
     },
     Failed {
         problem: String,

@@ -22,6 +22,7 @@ use rustix::net::{
 };
 
 use super::cgroup;
+use super::controllers;
 use super::handlers::Handlers;
 use super::identity;
 use super::protocol::{self, FromSpawner, FromWorker, SpawnerSetup};
@@ -39,14 +40,28 @@ const READY_WITHIN: Duration = Duration::from_secs(30);
 
 /// Starts a spawner from `program`, and returns the socket to it with its first message.
 pub fn launch(program: &Path, setup: &SpawnerSetup) -> io::Result<(UnixStream, FromSpawner)> {
+    if let Some(mut in_scope) = (setup.cgroups && setup.enforces).then(controllers::scope_command).flatten() {
+        let for_others = program
+            .strip_prefix("/proc/self")
+            .map(|rest| Path::new("/proc").join(std::process::id().to_string()).join(rest));
+        match launch_by(in_scope.arg("--").arg(for_others.as_deref().unwrap_or(program)), setup) {
+            Ok(launched) => return Ok(launched),
+            Err(_) => tracing::warn!("systemd-run gave no scope for the jobs, so their memory is watched instead"),
+        }
+    }
+    launch_by(Command::new(program).arg0("headlet-worker"), setup)
+}
+
+fn launch_by(command: &mut Command, setup: &SpawnerSetup) -> io::Result<(UnixStream, FromSpawner)> {
     let (socket, theirs) = UnixStream::pair()?;
-    let mut first = Command::new(program)
-        .arg0("headlet-worker")
+    let mut first = command
         .args([FLAG, &serde_json::to_string(setup)?])
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .spawn()?;
+    // While the command holds the other end, a program that exits without a word goes unnoticed.
+    command.stdin(Stdio::null());
     socket.set_read_timeout(Some(READY_WITHIN))?;
     let greeting = protocol::receive(&socket);
     if greeting.is_err() {
@@ -78,7 +93,10 @@ pub fn main(setup: &OsStr, handlers: &Handlers) -> ! {
     let detached = SingleThreaded::check().and_then(|alone| {
         alone.close_all_but(None);
         alone.reset_signals();
-        alone.fork_detached(|| Spawner::set_up(alone, setup, handlers).map_or_else(report, Spawner::serve))
+        let setup: SpawnerSetup = serde_json::from_slice(setup.as_encoded_bytes())?;
+        // Before the fork, while no other process is in its cgroup.
+        let controlled = (setup.cgroups && setup.enforces).then(controllers::enable_beneath_me).flatten();
+        alone.fork_detached(|| Spawner::set_up(alone, setup, controlled, handlers).map_or_else(report, Spawner::serve))
     });
     sys::exit_now(detached.map_or_else(report, |()| 0))
 }
@@ -89,6 +107,7 @@ struct Spawner<'a> {
     home: Home,
     handlers: &'a Handlers,
     cgroup: Option<PathBuf>,
+    has_controllers: bool,
     signals: Signals,
     agent: Option<UnixStream>,
     workers: HashMap<i32, WorkerName>,
@@ -99,8 +118,12 @@ struct Spawner<'a> {
 }
 
 impl<'a> Spawner<'a> {
-    fn set_up(alone: SingleThreaded, setup: &OsStr, handlers: &'a Handlers) -> io::Result<Self> {
-        let setup: SpawnerSetup = serde_json::from_slice(setup.as_encoded_bytes())?;
+    fn set_up(
+        alone: SingleThreaded,
+        setup: SpawnerSetup,
+        controlled: Option<PathBuf>,
+        handlers: &'a Handlers,
+    ) -> io::Result<Self> {
         std::env::set_current_dir("/")?;
         nix::sys::prctl::set_child_subreaper(true)?;
         nix::sys::prctl::set_name(c"headlet-spawner")?;
@@ -111,10 +134,12 @@ impl<'a> Spawner<'a> {
         let signals = Signals::take(&[Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
         let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         sys::drop_stdio()?;
-        let cgroup = setup.cgroups.then(cgroup::writable_parent).flatten();
+        let has_controllers = controlled.is_some();
+        let cgroup = controlled.or_else(|| setup.cgroups.then(cgroup::writable_parent).flatten());
         let ready = FromSpawner::Ready {
             version: protocol::VERSION,
             cgroups: cgroup.is_some(),
+            has_controllers,
             handlers: handlers.catalogue(),
             process: identity::stat(std::process::id() as i32).map(|stat| identity::id_of(&stat)),
         };
@@ -129,6 +154,7 @@ impl<'a> Spawner<'a> {
             home,
             handlers,
             cgroup,
+            has_controllers,
             signals,
             agent,
             workers: HashMap::new(),
@@ -168,6 +194,7 @@ impl<'a> Spawner<'a> {
             name,
             boot: &self.setup.boot,
             cgroup: self.cgroup_of(name),
+            has_controllers: self.has_controllers,
             home: Some(&self.home),
             handlers: self.handlers,
             recycling: self.setup.recycling,

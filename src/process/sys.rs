@@ -165,6 +165,8 @@ pub struct Exec<'a> {
     pub env: &'a [&'a CStr],
     pub cwd: &'a CStr,
     pub output: Option<BorrowedFd<'a>>,
+    /// The `cgroup.procs` of a group to join.
+    pub cgroup: Option<BorrowedFd<'a>>,
     pub settings: &'a ChildSettings,
 }
 
@@ -189,7 +191,8 @@ pub fn spawn(_: SingleThreaded, exec: &Exec<'_>) -> io::Result<i32> {
             let child = &mut *child.cast::<Child<'_>>();
             let output = child.exec.output.map(|fd| fd.as_raw_fd());
             let redirected = output.is_none_or(|fd| libc::dup2(fd, 1) >= 0 && libc::dup2(fd, 2) >= 0);
-            if redirected && libc::setsid() >= 0 && libc::chdir(child.exec.cwd.as_ptr()) >= 0 {
+            let joined = child.exec.cgroup.is_none_or(|fd| libc::write(fd.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1);
+            if redirected && joined && libc::setsid() >= 0 && libc::chdir(child.exec.cwd.as_ptr()) >= 0 {
                 child.exec.settings.apply();
                 libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), std::ptr::null_mut());
                 libc::execve(child.exec.program.as_ptr(), child.argv.as_ptr(), child.env.as_ptr());

@@ -16,7 +16,7 @@ use super::record::{Record, RecordFile};
 use super::run::{OomCounter, RunningTask, WorkerContext};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
-use super::{MARKER, cgroup, identity, inheritance, program};
+use super::{MARKER, cgroup, controllers, identity, inheritance, program};
 use crate::model::ids::{ProcessId, WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
 use crate::store::home::{self, Home};
@@ -33,6 +33,7 @@ pub struct WorkerSetup<'a> {
     pub name: WorkerName,
     pub boot: &'a str,
     pub cgroup: Option<PathBuf>,
+    pub has_controllers: bool,
     /// Without one, the worker keeps no files and cannot be adopted.
     pub home: Option<&'a Home>,
     pub handlers: &'a Handlers,
@@ -100,6 +101,8 @@ impl<'a> WorkerProcess<'a> {
             REBIND,
         ])?;
         let cgroup = setup.cgroup.filter(|cgroup| cgroup::create_and_join(cgroup).is_ok());
+        let has_controllers =
+            setup.has_controllers && cgroup.as_deref().is_some_and(|cgroup| controllers::divide(cgroup).is_ok());
         let me = identity::stat(std::process::id() as i32).ok_or_else(|| io::Error::other("/proc is not mounted"))?;
         let id = WorkerId { name, boot: setup.boot.into(), process: identity::id_of(&me), cgroup: cgroup.clone() };
         let umask = umask(Mode::from_bits_truncate(0o077));
@@ -121,6 +124,7 @@ impl<'a> WorkerProcess<'a> {
                 alone,
                 marker,
                 cgroup,
+                has_controllers,
                 umask,
                 settings: inheritance::current(),
                 oom: OomCounter::default(),

@@ -26,6 +26,7 @@ use crate::agent::{Agent, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
 use crate::model::caller::Ceiling;
+use crate::model::enforcement::Enforcement;
 use crate::model::error::Result;
 use crate::model::lanes::{Lane, PoolSize};
 use crate::model::launch::LaunchExtensions;
@@ -119,7 +120,11 @@ pub fn assemble(
         reapers: Box::new(reapers),
         callbacks: watched::start(Callbacks::new(requests.clone().recipient())).recipient(),
         controllers: vec![autostop.clone().recipient(), services.clone().recipient()],
-        extensions: LaunchExtensions { cluster: ray.clone(), variables: script_variables },
+        extensions: LaunchExtensions {
+            cluster: ray.clone(),
+            variables: script_variables,
+            enforces: identity.enforcement != Enforcement::Off,
+        },
         clock,
         view: Arc::clone(&view),
         events,

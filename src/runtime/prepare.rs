@@ -11,6 +11,7 @@ use crate::actors::pool::{LaunchedSpawner, SpawnedWorkers, SpawnerCommand};
 use crate::actors::store::Store;
 use crate::agent::info::{Containment, Info, RayCluster};
 use crate::agent::{Agent, Lifecycle};
+use crate::model::enforcement::Enforcement;
 use crate::model::error::{Error, Result};
 use crate::model::lanes::{LaneSize, PoolSize};
 use crate::model::operation::OperationName;
@@ -46,10 +47,12 @@ impl Prepared {
         let detected = PoolSize::for_machine(settings.pool_profile.unwrap_or_default(), capacity.cpus, free_memory);
         let pool_size = pool_size(&settings, detected)?;
         let boot = machine::boot_id()?;
+        let enforces = settings.enforce.unwrap_or(false);
         let setup = SpawnerSetup {
             home: home.path().into(),
             boot: boot.clone(),
             cgroups: settings.cgroups.unwrap_or(true),
+            enforces,
             open_files: builder.job_open_files,
             recycling: Recycling {
                 tasks: settings.recycle_after.unwrap_or(10_000) as u64,
@@ -70,6 +73,11 @@ impl Prepared {
             home: home.path().into(),
             started_at: clock::wall(),
             containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },
+            enforcement: match enforces {
+                true if spawner.has_controllers => Enforcement::Cgroup,
+                true => Enforcement::Watch,
+                false => Enforcement::Off,
+            },
             capacity,
             ray: ray.clone().map(|RayLink { address, python, .. }| RayCluster { address, python }),
             notices,

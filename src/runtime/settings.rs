@@ -59,6 +59,8 @@ settings! {
     gpus: Vec<Gpu> = parse_gpu_setting,
     /// Whether to use cgroups where they are writable. On by default.
     cgroups: bool = switch,
+    /// Whether reservations are limits. Off by default, unless the agent is shared.
+    enforce: bool = switch,
     /// Who gets TERM, for jobs that do not say. The whole tree by default.
     kill_mode: KillMode = str::parse::<KillMode>,
     /// Where remote clients can reach the API.

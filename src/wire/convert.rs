@@ -10,6 +10,7 @@ use crate::model::array::ArraySpec;
 use crate::model::autostop::{HookEvent, WaitFor};
 use crate::model::caller::LimitName;
 use crate::model::calls::Filter;
+use crate::model::enforcement::Enforcement;
 use crate::model::environment::Environment;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, RequestId};
@@ -81,7 +82,7 @@ macro_rules! values {
 pub(super) use values;
 
 values!(unchanged: bool, i32, u32, u64, f64, String);
-values!(text: ArraySpec, Balancing, Containment, Filter, GpuRequest, HookEvent, JobKind, JobState, KillMode, Lane);
+values!(text: ArraySpec, Balancing, Containment, Enforcement, Filter, GpuRequest, HookEvent, JobKind, JobState, KillMode, Lane);
 values!(text: Leftovers, LimitName, ReplicaState, RequestId, RequestState, ServiceKind, ServiceState, UpdateMode);
 values!(text: WaitFor, Warning);
 values! {

@@ -21,7 +21,7 @@ use crate::store::logs::{LogPart, LogQuery};
 message! {
     Job as Job = Self::default();
     id, member, name, kind, state, exit_code, signal, reason, command, cwd, snapshot, priority, gpus, pid, worker_pid,
-    survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks,
+    survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks, warnings,
     cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory;
     optional resources
 }
@@ -47,7 +47,7 @@ message! {
     unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
     free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,
     storage_problem: load.storage_problem, idle_job_workers: executor.idle_job_workers, lanes: executor.lanes;
-    optional autostop
+    optional autostop, enforcement
 }
 message! {
     LaneStatus as LaneStatus = Self { lane: Lane::Long, size: Default::default(), using: Default::default() };

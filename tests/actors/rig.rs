@@ -21,7 +21,7 @@ use crate::stand_in::{Inbox, in_time, nobody, settle, stand_in};
 
 /// Beyond the kernel's largest pid, so that it names no process.
 pub const NO_PID: i32 = 1 << 23;
-pub const BEGAN: Progress = Progress { phase: Phase::Run, pid: NO_PID, log_offset: 0 };
+pub const BEGAN: Progress = Progress { phase: Phase::Run, pid: NO_PID, log_offset: 0, peak_memory: None };
 
 pub type Answer<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 
@@ -98,7 +98,11 @@ impl Rig {
             reapers: Box::new(StandInReapers(started)),
             callbacks: nobody(),
             controllers: Vec::new(),
-            extensions: LaunchExtensions { cluster: Arc::new(Ray::new(None)), variables: |_, _, _, _| Vec::new() },
+            extensions: LaunchExtensions {
+                cluster: Arc::new(Ray::new(None)),
+                variables: |_, _, _, _| Vec::new(),
+                enforces: false,
+            },
             clock: clock::now,
             view: Arc::clone(&view),
             events: broadcast::Sender::new(1),

@@ -47,6 +47,7 @@ pub struct LaunchedSpawner {
     socket: StdStream,
     process: Option<ProcessId>,
     pub cgroups: bool,
+    pub has_controllers: bool,
     pub handlers: Vec<(String, Lane)>,
 }
 
@@ -55,9 +56,10 @@ impl SpawnerCommand {
     pub fn launch(&self) -> Result<LaunchedSpawner> {
         let action = format!("start workers from {}", self.program.display());
         match spawner::launch(&self.program, &self.setup).doing(&action)? {
-            (socket, FromSpawner::Ready { version: protocol::VERSION, cgroups, handlers, process }) => {
-                Ok(LaunchedSpawner { socket, process, cgroups, handlers })
-            }
+            (
+                socket,
+                FromSpawner::Ready { version: protocol::VERSION, cgroups, handlers, process, has_controllers },
+            ) => Ok(LaunchedSpawner { socket, process, cgroups, has_controllers, handlers }),
             (_, FromSpawner::Failed { problem }) => Err(problem).doing(&action),
             _ => Err("it was built with another version of headlet").doing(&action),
         }

@@ -7,7 +7,7 @@ use super::live::Member;
 use super::sites::Start;
 use super::{Effect, Table, Timer};
 use crate::model::ids::{AttemptId, JobId, WorkerId};
-use crate::model::job::{Attempt, JobState};
+use crate::model::job::{Attempt, JobState, Usage};
 use crate::model::plan::{Cancel, InFlight};
 use crate::model::task::{End, Outcome, Phase, Progress, StepReport, Survivor};
 use crate::model::text::some_of;
@@ -168,6 +168,7 @@ impl Table {
             progress.phase == Phase::Run && self.has_callback(attempt) && run.is_some_and(|run| !run.is_announced);
         let current = self.change_attempt(attempt, is_placed || announces, |member| {
             member.job.pid = Some(progress.pid);
+            member.job.usage.add(Usage { peak_memory: progress.peak_memory.unwrap_or(0), ..Usage::default() });
             if let Some(run) = &mut member.run {
                 run.is_announced |= announces;
             }

@@ -174,6 +174,7 @@ impl Shells {
         let marker = format!("{MARKER}={}", std::env::var(MARKER).unwrap_or_default());
         let with = Start {
             alone: self.alone,
+            cgroup: None,
             cwd: &self.home,
             marker: &CString::new(marker).unwrap_or_default(),
             output: Some(writer.as_fd()),

@@ -77,7 +77,7 @@ pub struct Machine {
 }
 
 fn began(pid: i32) -> FromWorker {
-    FromWorker::Began(Progress { phase: Phase::Run, pid, log_offset: 0 })
+    FromWorker::Began(Progress { phase: Phase::Run, pid, log_offset: 0, peak_memory: None })
 }
 
 impl FakeWorker {

@@ -225,7 +225,7 @@ fn news_of_an_old_attempt_is_ignored() {
     let old = world.flights[&id.into()].attempt;
     world.exit(id, 1);
     for _ in 0..2 {
-        world.table.progress(old, Progress { phase: Phase::Run, pid: 9, log_offset: 0 }, world.now);
+        world.table.progress(old, Progress { phase: Phase::Run, pid: 9, log_offset: 0, peak_memory: None }, world.now);
         world.table.stall(old, &[]);
         world.table.finish(old, &Outcome::new(End::Exited(0), world.now.wall), world.now);
         assert_eq!(world.table.advance(world.now), []);

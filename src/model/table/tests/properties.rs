@@ -108,7 +108,7 @@ impl World {
         self.launch(target);
         self.table.progress(
             self.flights[&target].attempt,
-            Progress { phase: Phase::Run, pid: 1, log_offset: 0 },
+            Progress { phase: Phase::Run, pid: 1, log_offset: 0, peak_memory: None },
             self.now,
         );
         self.advance();

@@ -221,6 +221,7 @@ function facts(job) {
     ["GPUs", job.gpus.join(", ")],
     ["Priority", job.priority !== 0 && `${job.priority}`],
     ["Used", peak_memory > 0 && `${cpu_seconds.toFixed(1)}s of CPU, ${size(peak_memory)} at most`],
+    ["Warning", job.warnings?.join("; ")],
     ["Survived KILL", job.survivors.join(", ")],
     ["Directory", pathText(job.cwd)],
     ["Snapshot", job.snapshot && pathText(job.snapshot)],

@@ -1,5 +1,7 @@
 //! One task inside a worker, from its first process until its tree is empty.
 
+mod reservation;
+
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::os::fd::BorrowedFd;
@@ -9,10 +11,12 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
+use super::controllers::TaskGroup;
 use super::ending::{Ending, JobGroup};
 use super::guests::Guests;
 use super::identity::Group;
 use super::inheritance::ChildSettings;
+use super::memory::MemoryWatch;
 use super::output::Output;
 use super::port::ReservedPort;
 use super::program::{self, Start};
@@ -22,6 +26,7 @@ use super::tree::{Descendant, Tree};
 use super::{clock, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
+use crate::model::job::Usage;
 use crate::model::launch;
 use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{End, HandlerReply, Outcome, Phase, Progress, Step, StepReport, Stop, Task, Work};
@@ -35,6 +40,8 @@ pub struct WorkerContext {
     pub alone: SingleThreaded,
     pub marker: CString,
     pub cgroup: Option<PathBuf>,
+    /// Whether that can give each task limits of its own.
+    pub has_controllers: bool,
     /// For a task that has no caller's.
     pub umask: Mode,
     pub settings: ProcessSettings,
@@ -68,6 +75,10 @@ pub struct RunningTask {
     cleaning: Option<Step>,
     output: Output,
     port: Option<ReservedPort>,
+    cgroup: Option<TaskGroup>,
+    memory: Option<MemoryWatch>,
+    /// The peak that the agent has heard of.
+    told_memory: Option<u64>,
     job: JobGroup,
     /// Each step leads one.
     sessions: Vec<i32>,
@@ -95,6 +106,9 @@ impl RunningTask {
             cleaning: None,
             output: Output::Inherited,
             port: None,
+            cgroup: None,
+            memory: None,
+            told_memory: None,
             job: JobGroup { group: None, leader_alive: false },
             main: None,
             end: None,
@@ -106,7 +120,7 @@ impl RunningTask {
 
     /// Starts the task's first program.
     pub fn start_programs(&mut self, context: &WorkerContext) {
-        match self.open_output().and_then(|()| self.prepare_steps()) {
+        match self.open_output().and_then(|()| self.prepare_steps()).and_then(|()| self.set_limits(context)) {
             Ok(()) => self.next_step(context),
             Err(end) => self.fail(end),
         }
@@ -170,7 +184,12 @@ impl RunningTask {
     fn announce(&mut self) {
         if let Some(pid) = self.main.filter(|_| self.cleaning.is_none()) {
             let log_offset = self.outcome.log_offset.unwrap_or(0);
-            self.news.push(FromWorker::Began(Progress { phase: self.outcome.phase, pid, log_offset }));
+            self.news.push(FromWorker::Began(Progress {
+                phase: self.outcome.phase,
+                pid,
+                log_offset,
+                peak_memory: self.told_memory,
+            }));
         }
     }
 
@@ -245,6 +264,7 @@ impl RunningTask {
             cwd: programs.cwd.as_path(),
             marker: &context.marker,
             output: self.output.for_task(),
+            cgroup: self.cgroup.as_ref().map(TaskGroup::entrance),
             settings: &ChildSettings::new(umask, programs.caller.as_ref(), &context.settings),
         };
         program::start(step, &with).map(|pid| self.follow(pid))
@@ -273,7 +293,8 @@ impl RunningTask {
 
     /// When `advance` must be called even if no child ends.
     pub fn due(&self) -> Option<Instant> {
-        self.ending.as_ref().map(Ending::due).or(self.warning_due()).or(self.deadline)
+        let step = self.ending.as_ref().map(Ending::due).or(self.warning_due()).or(self.deadline);
+        step.into_iter().chain(self.memory.as_ref().map(|watch| watch.due)).min()
     }
 
     fn warning_due(&self) -> Option<Instant> {
@@ -306,6 +327,7 @@ impl RunningTask {
             self.pass_output_on();
             let _ = self.spawn(&cleanup, context);
         }
+        self.watch_memory();
         let waits =
             self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && self.cleaning.is_none();
         if self.ending.is_none() && self.main.is_none() && !waits {
@@ -318,8 +340,8 @@ impl RunningTask {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
         }
         let tree = self.ending.is_some().then(|| self.tree())?;
-        let cgroup = context.cgroup.as_deref().filter(|_| !self.guests.any());
-        let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup);
+        let cgroup = self.cgroup.as_ref().map(|group| group.path.as_path()).or(context.cgroup.as_deref());
+        let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup.filter(|_| !self.guests.any()));
         self.news.extend(survivors.map(FromWorker::Stalled));
         None
     }
@@ -373,6 +395,9 @@ impl RunningTask {
         const KILL: i32 = Signal::SIGKILL as i32;
         const KILLED_BELOW_A_SHELL: i32 = 128 + KILL;
         let unprovoked = self.ending.is_none();
+        if self.end.is_none() {
+            self.note_overrun();
+        }
         if self.task.spares_leftovers && unprovoked && matches!(status, Status::Exited(_)) {
             self.guests.admit_all();
         }
@@ -397,6 +422,9 @@ impl RunningTask {
         self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
         // The next job may start as soon as the agent hears of this.
         self.port = None;
+        self.cgroup = None;
+        let peak_memory = self.memory.take().map_or(0, |watch| watch.peak);
+        self.outcome.usage.add(Usage { peak_memory, ..Usage::default() });
         let end = self.end.take().unwrap_or_else(|| End::Unknown { problem: "its exit status was lost".into() });
         Outcome { end, ended_at: clock::wall(), ..self.outcome.clone() }
     }
