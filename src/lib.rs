@@ -45,6 +45,7 @@ mod client;
 mod fit;
 #[doc(hidden)]
 pub mod fuzzing;
+mod gpus;
 mod model;
 mod process;
 mod ray;
@@ -72,7 +73,7 @@ pub use crate::model::enforcement::Enforcement;
 pub use crate::model::environment::Environment;
 pub use crate::model::error::{Error, Result};
 pub use crate::model::ids::{JobId, JobRef, RequestId};
-pub use crate::model::info::{ExecutorStatus, LaneStatus, Load, ProcessInfo};
+pub use crate::model::info::{ExecutorStatus, GpuHolder, GpuUse, LaneStatus, Load, ProcessInfo, Stranger};
 pub use crate::model::job::Rank;
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::autostop::AutostopStatus;
 use crate::model::enforcement::Enforcement;
-use crate::model::info::{ExecutorStatus, Load};
+use crate::model::info::{ExecutorStatus, GpuUse, Load};
 use crate::model::named_enum;
 use crate::model::resources::Capacity;
 use crate::model::text::OsText;
@@ -44,6 +44,9 @@ pub struct Info {
     pub capacity: Capacity,
     /// How much of that is in use.
     pub load: Load,
+    /// Who has each GPU.
+    #[serde(default)]
+    pub gpu_use: Vec<GpuUse>,
     /// The executor pool.
     pub executor: ExecutorStatus,
     /// The ticker's events.

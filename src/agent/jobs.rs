@@ -7,12 +7,14 @@ use futures::{FutureExt, Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
+use crate::actors::Inspect;
 use crate::actors::ask;
 use crate::actors::facade::{Resubmit, Submit};
 use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
+use crate::model::info::GpuUse;
 use crate::model::job::Job;
 use crate::model::limits;
 use crate::model::operation::Operation;
@@ -43,6 +45,11 @@ impl Agent {
     pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
         let mut job = self.record(job.into()).await?;
         job.warnings.extend(job.outgrown_reservation());
+        if job.worker_pid.is_some() && !job.gpus.is_empty() {
+            let all: Vec<GpuUse> = ask(&self.parts.gpus, Inspect).await?;
+            job.gpu_use = all.into_iter().filter(|gpu| job.gpus.contains(&gpu.id)).collect();
+            job.warnings.extend(job.idle_gpus());
+        }
         Ok(job)
     }
 

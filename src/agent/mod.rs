@@ -28,6 +28,7 @@ use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
 use crate::actors::{Inspect, ask};
 use crate::autostop::{Autostop, ChangeAutostop, ToOwner};
+use crate::gpus::GpuWatch;
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::error::{Error, Result};
 use crate::model::operation::{Operation, Origin};
@@ -56,6 +57,7 @@ pub(crate) struct Parts {
     pub ticker: Addr<Ticker>,
     pub autostop: Addr<Autostop>,
     pub services: Addr<ServiceController>,
+    pub gpus: Addr<GpuWatch>,
     pub view: Arc<View>,
     pub events: broadcast::WeakSender<Arc<Row>>,
     pub home: Home,
@@ -81,6 +83,13 @@ pub struct Lifecycle {
 impl Agent {
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
+        // First, so that the count of free GPUs is as of the same look.
+        let gpu_use = ask(&self.parts.gpus, Inspect).await?;
+        Ok(Info { gpu_use, ..self.info_without_gpu_use().await? })
+    }
+
+    /// This does not wake the GPUs' driver.
+    pub(crate) async fn info_without_gpu_use(&self) -> Result<Info> {
         let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.parts;
         let load = ask(supervisor, Inspect);
         let pool = ask(pool, Inspect);

@@ -34,6 +34,9 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     fields.maybe("enforcement", Some(info.enforcement).filter(|&how| how != crate::Enforcement::Off));
     fields.add("capacity", &info.capacity);
     fields.list("gpus", info.capacity.gpus.iter().map(|gpu| &gpu.id));
+    for gpu in &info.gpu_use {
+        fields.add(&format!("gpu {}", gpu.id), gpu.described());
+    }
     fields.add(
         "free",
         format_args!(

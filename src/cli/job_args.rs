@@ -68,6 +68,9 @@ pub struct JobArgs {
     /// Higher starts sooner [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Scheduling")]
     priority: Option<i32>,
+    /// Take only what no other job wants, beyond any cap; when one does, get TERM and be queued again
+    #[arg(long, help_heading = "Scheduling")]
+    preemptible: bool,
     /// Run once for each index, in HEADLET_ARRAY_INDEX; 0-99%4 runs four at once
     #[arg(long, value_name = "RANGE", help_heading = "Scheduling")]
     array: Option<ArraySpec>,
@@ -243,6 +246,7 @@ impl JobArgs {
             umask: Some(session.umask),
             pool: self.pool,
             priority: self.priority.unwrap_or(spec.priority),
+            preemptible: self.preemptible,
             after: resolve_all(session, &self.after).await?,
             after_any: resolve_all(session, &self.after_any).await?,
             // With a key, the submit can be repeated if the agent dies before it answers.

@@ -46,6 +46,10 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
         fields.list(&format!("rank {}", rank.rank), [Some(rank.address.clone()), gpus, ended].into_iter().flatten());
     }
     fields.list("gpus", &job.gpus);
+    for gpu in job.gpu_use.iter().filter(|gpu| gpu.memory_used.is_some()) {
+        fields.add(&format!("gpu {}", gpu.id), gpu.described());
+    }
+    fields.maybe("preemptible", job.preemptible.then_some("yes"));
     fields.maybe("priority", Some(job.priority).filter(|&priority| priority != 0));
     fields.list("labels", job.labels.iter().map(|(name, value)| format!("{name}={value}")));
     fields.maybe("pid", job.pid);
@@ -59,7 +63,9 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
             format_args!("{} of CPU, {} at peak", brief(job.usage.cpu_time), format_size(job.usage.peak_memory)),
         );
     }
-    for (number, attempt) in (1..).zip(&job.attempts).filter(|_| job.attempts.len() > 1) {
+    let was_preempted =
+        !job.state.is_final() && job.attempts.iter().any(|attempt| attempt.state == crate::JobState::Cancelled);
+    for (number, attempt) in (1..).zip(&job.attempts).filter(|_| job.attempts.len() > 1 || was_preempted) {
         let time = elapsed(Some(attempt.started_at), attempt.ended_at).unwrap_or_default();
         fields.add(
             &format!("attempt {number}"),

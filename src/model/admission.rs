@@ -35,6 +35,10 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
     require(helpers == 0 || (spec.layout == Layout::Parallel && helpers < spec.tasks.len()), || {
         "auxiliary tasks need a parallel pipeline with at least one primary task".into()
     })?;
+    let stands_alone = helpers == 0 && spec.pool.is_none() && spec.tasks.iter().all(|task| task.nodes == 1);
+    require(!spec.preemptible || stands_alone, || {
+        "a job in a pool, on several nodes or with auxiliary tasks cannot give way; leave out --preemptible".into()
+    })?;
     let base = spec.base_env.as_ref().map_or(0, |base| base.block().len());
     spec.tasks.iter().try_for_each(|spec| task(spec, base))?;
     spec.tasks.iter().try_for_each(|task| room_to_start(task, spec))

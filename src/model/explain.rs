@@ -9,15 +9,29 @@ use super::job::{Job, JobState};
 use super::ledger::Ledger;
 use super::plan::Row;
 use super::resources::Resources;
+use super::shares::{Capped, Caps, Holding};
 use super::site::Site;
 use super::spec::Layout;
 use super::text::{counted, some_of};
 use super::units::{Amount, format_size};
+use super::user::Owner;
 
 /// What all waiting jobs are up against.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct QueueState {
     pub ledger: Ledger,
+    /// The part of it that preemptible jobs hold.
+    pub preemptible: Ledger,
+    /// The user whose job goes next.
+    pub first_user: Option<(u32, String)>,
+    pub caps: Caps,
+    pub holdings: BTreeMap<u32, Holding>,
+    /// By id, why each GPU is not handed out.
+    pub withheld: Arc<BTreeMap<String, String>>,
+    /// The number of a check of who uses the GPUs, while an attempt waits for it.
+    pub wanted_gpu_check: Option<u64>,
+    /// Whether a job might start if a withheld GPU came back.
+    pub waits_for_withheld: bool,
     pub paused: bool,
     /// Why a task for the cluster waits.
     pub cluster_wait: &'static str,
@@ -30,26 +44,50 @@ pub struct QueueState {
     pub stalled: Arc<BTreeMap<JobId, u32>>,
 }
 
+impl QueueState {
+    /// The ledger that a job which is not preemptible goes by.
+    pub fn firm_ledger(&self) -> Ledger {
+        self.ledger.without(&self.preemptible)
+    }
+
+    pub fn holding(&self, owner: Owner) -> Option<Holding> {
+        owner.map(|uid| self.holdings.get(&uid).copied().unwrap_or_default())
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Wait {
+    Cap(Capped),
+    /// Beside what it waits for, this user goes first.
+    Share(Box<Wait>, String),
+    /// Beside what it waits for, these are the GPUs that others use.
+    Withheld(Box<Wait>, String),
     Dependencies(Vec<JobRef>),
     Held(String),
     Paused,
     EarlierTask,
     ArrayCap(u32),
-    Worker { pool: String, wanted: Resources },
+    Worker {
+        pool: String,
+        wanted: Resources,
+    },
     Cluster(&'static str),
     TooLarge(String),
     Gpus(String),
-    Cpus { wanted: Amount, free: Amount },
-    Memory { wanted: u64, free: u64 },
+    Cpus {
+        wanted: Amount,
+        free: Amount,
+    },
+    Memory {
+        wanted: u64,
+        free: u64,
+    },
     Behind(JobId),
     Turn,
 }
 
 /// Why `job`, which is `whole` or one of its members, has not started.
 pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
-    let ledger = &queue_state.ledger;
     let wanted = &job.resources;
     let counts = whole.job.members.unwrap_or_default();
     if !whole.blocked_by.is_empty() {
@@ -72,22 +110,47 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     }
     let index = job.member.unwrap_or(0);
     let site = whole.plan.as_ref().map_or(Site::Here, |plan| plan.site(index));
-    if let Site::Pool(pool) = site {
+    let owner = whole.plan.as_ref().and_then(|plan| plan.owner);
+    let capped = queue_state.holding(owner).and_then(|has| match site {
+        Site::Here => queue_state.caps.against_starting(&has, wanted, job.preemptible),
+        _ => queue_state.caps.against_any_start(&has),
+    });
+    if let Some(capped) = capped {
+        Wait::Cap(capped)
+    } else if let Site::Pool(pool) = site {
         // After an attempt, the job itself shows what its host had.
         let wanted = whole.plan.as_ref().map_or(wanted, |plan| &plan.task(index).resources);
         Wait::Worker { pool: pool.into(), wanted: wanted.clone() }
     } else if site == Site::Cluster {
         Wait::Cluster(queue_state.cluster_wait)
-    } else if !ledger.capacity().could_hold(wanted) {
-        Wait::TooLarge(ledger.capacity().described_for(wanted))
-    } else if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
-        Wait::Gpus(request.described())
+    } else if !queue_state.ledger.capacity().could_hold(wanted) {
+        Wait::TooLarge(queue_state.ledger.capacity().described_for(wanted))
+    } else if job.preemptible {
+        lack_of_room(job, &queue_state.ledger, queue_state)
+    } else {
+        let lack = lack_of_room(job, &queue_state.firm_ledger(), queue_state);
+        match &queue_state.first_user {
+            Some((first, name)) if owner != Some(*first) => Wait::Share(lack.into(), name.clone()),
+            _ => lack,
+        }
+    }
+}
+
+fn lack_of_room(job: &Job, ledger: &Ledger, queue_state: &QueueState) -> Wait {
+    let wanted = &job.resources;
+    if let Some(request) = wanted.wanted_gpus().filter(|request| ledger.pick_gpus(request, |_| true).is_none()) {
+        let lack = Wait::Gpus(request.described());
+        let useful = ledger.capacity().gpus.iter().filter(|gpu| request.accepts(gpu));
+        let taken: Vec<String> = useful
+            .filter_map(|gpu| Some(format!("GPU {} is {}", gpu.id, queue_state.withheld.get(&gpu.id)?)))
+            .collect();
+        if taken.is_empty() { lack } else { Wait::Withheld(lack.into(), some_of(taken.iter())) }
     } else if wanted.cpus > ledger.free_cpus() {
         Wait::Cpus { wanted: wanted.cpus, free: ledger.free_cpus() }
     } else if wanted.memory > ledger.free_memory() {
         Wait::Memory { wanted: wanted.memory, free: ledger.free_memory() }
     } else {
-        queue_state.protected.filter(|&first| first != job.id).map_or(Wait::Turn, Wait::Behind)
+        queue_state.protected.filter(|&first| first != job.id && !job.preemptible).map_or(Wait::Turn, Wait::Behind)
     }
 }
 
@@ -129,6 +192,9 @@ impl Job {
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Cap(capped) => write!(f, "its user is at a cap: {capped}"),
+            Self::Share(lack, first) => write!(f, "{lack}; by fair share {first} goes first, having used less lately"),
+            Self::Withheld(lack, taken) => write!(f, "{lack}; {taken}"),
             Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),
             Self::Held(reason) => f.write_str(reason),
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),

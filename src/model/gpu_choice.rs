@@ -49,7 +49,7 @@ pub fn choose(declared: Option<Vec<Gpu>>, visible: Option<&str>, driver: &Driver
     };
     let is_declared = declared.is_some();
     let all = || (0..cards.len()).map(|index| Gpu::new(index.to_string())).collect();
-    let mut choice = Choice { cards, taken: Vec::new(), chosen: Chosen::default() };
+    let mut choice = Choice { cards, is_declared, taken: Vec::new(), chosen: Chosen::default() };
     for named in declared.or(visible.map(read_visible)).unwrap_or_else(all) {
         if choice.take(&named) {
             continue;
@@ -75,6 +75,7 @@ fn read_visible(list: &str) -> Vec<Gpu> {
 
 struct Choice<'a> {
     cards: &'a [ListedCard],
+    is_declared: bool,
     /// Their UUIDs, since one device has several names.
     taken: Vec<&'a str>,
     chosen: Chosen,
@@ -127,6 +128,8 @@ impl<'a> Choice<'a> {
             model: named.model.or(device.model.clone()),
             memory: device.memory,
             cuda_name: (!indexes_agree).then(|| device.uuid.clone()),
+            uuid: Some(device.uuid.clone()),
+            is_declared: self.is_declared,
         });
     }
 }

@@ -1,11 +1,15 @@
 //! How the parts of the core stand.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::ids::JobRef;
 use super::lanes::{Lane, LaneSize, LaneUse};
+use super::text::{printable, some_of};
 use super::units::Amount;
+use super::units::format_size;
 
 /// One of a job's processes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -66,4 +70,71 @@ pub struct LaneStatus {
     pub size: LaneSize,
     /// Its use.
     pub using: LaneUse,
+}
+
+/// Who has a GPU, and what it is doing.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct GpuUse {
+    /// Its id.
+    pub id: String,
+    /// This agent's jobs that hold it.
+    pub holders: Vec<GpuHolder>,
+    /// What else uses it.
+    pub strangers: Vec<Stranger>,
+    /// How much of the last moment it spent computing, in percent, if the driver tells.
+    pub load: Option<u32>,
+    /// Bytes of its memory that are in use, if the driver tells.
+    pub memory_used: Option<u64>,
+}
+
+/// A job that holds a GPU.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuHolder {
+    /// The job.
+    pub job: JobRef,
+    /// Its user.
+    pub user: Option<String>,
+    /// Whether it has had the GPU for a while, and no recent look found that busy.
+    pub is_idle: bool,
+}
+
+/// A process that uses a GPU and is none of this agent's.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Stranger {
+    /// Its id, as the driver gives it.
+    pub pid: i32,
+    /// Its user, unless it cannot be seen from here.
+    pub user: Option<String>,
+    /// Its name, likewise.
+    pub command: Option<String>,
+}
+
+impl fmt::Display for Stranger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pid {}", self.pid)?;
+        match (&self.command, &self.user) {
+            (Some(command), Some(user)) => write!(f, " ({} of {user})", printable(command)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl GpuUse {
+    /// One line, without its id.
+    pub(crate) fn described(&self) -> String {
+        let holders = self.holders.iter().map(|GpuHolder { job, user, is_idle }| {
+            let user = user.as_ref().map_or(String::new(), |user| format!(" of {user}"));
+            format!("job {job}{user}{}", if *is_idle { " (idle)" } else { "" })
+        });
+        let users: Vec<String> = holders.chain(self.strangers.iter().map(Stranger::to_string)).collect();
+        let users = if users.is_empty() { "free".into() } else { some_of(users.iter()) };
+        let load = self.load.map(|load| format!("{load}% load"));
+        let memory = self.memory_used.map(|used| format!("{} in use", format_size(used)));
+        [Some(users), load, memory].into_iter().flatten().collect::<Vec<_>>().join("; ")
+    }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{JobId, JobRef};
+use super::info::GpuUse;
 use super::named_enum;
 use super::resources::Resources;
 use super::text::OsText;
@@ -84,6 +85,10 @@ pub struct Job {
     pub member: Option<u32>,
     /// The name it was given.
     pub name: Option<String>,
+    /// Whom it runs as.
+    pub user: Option<String>,
+    /// That user's id.
+    pub uid: Option<u32>,
     /// Whether it has members.
     pub kind: JobKind,
     /// Where it stands.
@@ -102,6 +107,8 @@ pub struct Job {
     pub snapshot: Option<OsText>,
     /// Higher starts sooner.
     pub priority: i32,
+    /// Whether it gives way to other jobs.
+    pub preemptible: bool,
     /// What it reserves.
     pub resources: Resources,
     /// How many machines it runs on, each with those resources.
@@ -132,7 +139,10 @@ pub struct Job {
     pub members: Option<Counts>,
     /// The user's tags.
     pub labels: BTreeMap<String, String>,
-    /// What looks wrong with it. Only a call for this one job fills it in.
+    /// How its GPUs are being used. Only a call for this one job fills it in.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu_use: Vec<GpuUse>,
+    /// What looks wrong with it. The same goes for this.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
@@ -165,6 +175,13 @@ impl Job {
                 format_size(reserved)
             )
         })
+    }
+
+    /// Says so if it holds GPUs and does nothing with them.
+    pub(crate) fn idle_gpus(&self) -> Option<String> {
+        let is_idle = |gpu: &&GpuUse| gpu.holders.iter().any(|holder| holder.job == self.reference() && holder.is_idle);
+        let ids: Vec<&str> = self.gpu_use.iter().filter(is_idle).map(|gpu| gpu.id.as_str()).collect();
+        (!ids.is_empty()).then(|| format!("it holds GPU {} idle", ids.join(", ")))
     }
 
     /// Whether a controller started it to run until further notice.
@@ -229,11 +246,19 @@ pub struct Usage {
     pub cpu_time: Duration,
     /// The most memory that its processes were seen to hold together, in bytes, and at least the peak of the largest.
     pub peak_memory: u64,
+    /// What its logs and records take of its user's cap. Only a shared agent counts it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub disk_bytes: u64,
+}
+
+pub(super) fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Usage {
     pub(crate) fn add(&mut self, other: Self) {
         self.cpu_time += other.cpu_time;
+        self.disk_bytes += other.disk_bytes;
         self.peak_memory = self.peak_memory.max(other.peak_memory);
     }
 }

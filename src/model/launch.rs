@@ -16,6 +16,7 @@ use super::shell;
 use super::site::{ClusterLaunch, ClusterScheduler};
 use super::spec::{JobSpec, Layout};
 use super::task::{Phase, Programs, Step, Task, Work};
+use super::task_spec::WorkerOptions;
 use super::task_spec::{Command, Mount, TaskSpec};
 use super::text::OsText;
 
@@ -43,12 +44,22 @@ pub struct Placement<'a> {
     pub snapshot: Option<&'a OsText>,
     pub host_variables: Option<&'a Environment>,
     pub pool_variables: Option<&'a PoolVariables>,
+    /// The most of its log that its user's cap lets it keep.
+    pub most_log: Option<u64>,
 }
 
 impl Placement<'_> {
     fn cuda_names(&self) -> Vec<&str> {
         let other_name = |id: &String| self.machines_gpus.iter().find(|gpu| gpu.id == *id)?.cuda_name.as_deref();
         self.gpus.iter().map(|id| other_name(id).unwrap_or(id)).collect()
+    }
+
+    fn claims(&self) -> Vec<String> {
+        self.machines_gpus
+            .iter()
+            .filter(|gpu| !gpu.is_declared && self.gpus.contains(&gpu.id))
+            .filter_map(|gpu| gpu.uuid.clone())
+            .collect()
     }
 }
 
@@ -139,7 +150,11 @@ pub fn attempt(
         log_target: spec.controller.log.clone(),
         guest_mark: spec.controller.guest_mark.clone(),
         spares_leftovers: spec.controller.spares_leftovers,
-        options: task.worker_options(extensions.enforces),
+        options: WorkerOptions {
+            log_limit: task.log_limit.into_iter().chain(placement.most_log).min(),
+            gpu_claims: placement.claims(),
+            ..task.worker_options(extensions.enforces)
+        },
     })
 }
 

@@ -25,6 +25,7 @@ pub mod queue;
 pub mod request;
 pub mod rerun;
 pub mod resources;
+pub mod shares;
 pub mod shell;
 pub mod site;
 pub mod spec;
@@ -37,6 +38,7 @@ pub mod text_file;
 pub mod ticks;
 pub mod time;
 pub mod units;
+pub mod user;
 pub mod verdict;
 pub mod warning;
 

@@ -10,11 +10,13 @@ use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
 use super::queue::Shape;
 use super::resources::Resources;
+use super::shares::Counted;
 use super::site::Site;
 use super::spec::{JobSpec, Layout};
 use super::task_spec::{RetryPolicy, TaskSpec};
 use super::text::{OsText, shorten};
 use super::time::Timestamp;
+use super::user::Owner;
 
 const COMMAND_SHOWN: usize = 1000;
 
@@ -61,6 +63,13 @@ pub struct Plan {
     pub is_endless: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_within: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Owner,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_preemptible: bool,
+    /// What storing the job takes of its owner's cap, before anything has run.
+    #[serde(default, skip_serializing_if = "super::job::is_zero")]
+    pub stored_bytes: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -124,16 +133,23 @@ impl Row {
             pool: spec.pool.as_deref().map(Into::into),
             is_endless: spec.controller.is_endless,
             start_within: spec.tasks.iter().filter_map(|task| task.start_within).min(),
+            owner: spec.owner.as_ref().map(|owner| owner.uid),
+            is_preemptible: spec.preemptible,
+            stored_bytes: if spec.owner.is_some() { stored_size(spec) } else { 0 },
         };
         let mut job = Job {
             id,
             name: spec.name.clone(),
+            user: spec.owner.as_ref().map(|owner| owner.name.clone()),
+            uid: plan.owner,
             priority: spec.priority,
+            preemptible: spec.preemptible,
             labels: spec.labels.clone(),
             submitted_at: at,
             snapshot,
             ..Job::default()
         };
+        job.usage.disk_bytes = plan.stored_bytes;
         job.labels.extend(spec.pool.clone().map(|pool| (POOL_LABEL.into(), pool)));
         if let Some(first) = plan.tasks.first() {
             job.command = first.command.clone();
@@ -178,7 +194,10 @@ impl Row {
             command: task.command.clone(),
             cwd: task.cwd.clone(),
             snapshot: whole.snapshot.clone(),
+            user: whole.user.clone(),
+            uid: whole.uid,
             priority: whole.priority,
+            preemptible: whole.preemptible,
             resources: task.resources.clone(),
             nodes: task.nodes,
             submitted_at: whole.submitted_at,
@@ -186,6 +205,12 @@ impl Row {
             ..Job::default()
         })
     }
+}
+
+/// Its spec, and as much again for its row, which repeats parts of that.
+fn stored_size(spec: &JobSpec) -> u64 {
+    let inherited = spec.base_env.as_ref().map_or(0, |base| base.block().len());
+    rmp_serde::to_vec_named(spec).map_or(0, |bytes| 2 * bytes.len() - inherited) as u64
 }
 
 impl Dependency {
@@ -234,6 +259,14 @@ impl Plan {
             Some(pool) => Site::Pool(pool),
             None if self.task(index).nodes > 1 => Site::Cluster,
             None => Site::Here,
+        }
+    }
+
+    pub fn counted(&self) -> Counted {
+        match self.pool {
+            Some(_) => Counted::AsTenant,
+            None if self.is_preemptible => Counted::AsPreemptible,
+            None => Counted::AsJob,
         }
     }
 

@@ -200,12 +200,18 @@ pub struct Gpu {
     /// What a job finds in `CUDA_VISIBLE_DEVICES`, if not `id`.
     #[serde(skip)]
     pub(crate) cuda_name: Option<String>,
+    /// Known if the driver lists it.
+    #[serde(skip)]
+    pub(crate) uuid: Option<String>,
+    /// Whether the settings name it. Then it is this agent's, whatever other agents do.
+    #[serde(skip)]
+    pub(crate) is_declared: bool,
 }
 
 impl Gpu {
     /// A GPU of no known model or memory.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), model: None, memory: None, cuda_name: None }
+        Self { id: id.into(), model: None, memory: None, cuda_name: None, uuid: None, is_declared: false }
     }
 }
 

@@ -16,6 +16,7 @@ use super::resources::{GpuRequest, Resources};
 use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::OsText;
 use super::units::Amount;
+use super::user::Account;
 
 /// A job: one task, an array of one task, or a pipeline of several.
 ///
@@ -39,8 +40,14 @@ pub struct JobSpec {
     /// The caller's limits, niceness and cores, if the caller is another process than the agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) caller: Option<ProcessSettings>,
-    /// Higher starts sooner.
+    /// Whom it runs as, if the agent has several users. It is not on the wire.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) owner: Option<Account>,
+    /// Higher starts sooner, among its user's jobs.
     pub priority: i32,
+    /// It takes only what no other job wants. When one does, it gets TERM and is queued again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub preemptible: bool,
     /// Jobs that must succeed first.
     pub after: Vec<JobRef>,
     /// Jobs that must end first, in any way.
@@ -103,6 +110,11 @@ impl JobSpec {
     /// Sets the priority.
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Lets it give way to other jobs.
+    pub fn preemptible(self) -> Self {
+        Self { preemptible: true, ..self }
     }
 
     /// Runs on a worker of this pool.

@@ -38,6 +38,12 @@ pub struct Summary {
     pub members: Option<Counts>,
     /// When it was accepted.
     pub submitted_at: Timestamp,
+    /// Whom it runs as.
+    pub user: Option<String>,
+    /// That user's id.
+    pub uid: Option<u32>,
+    /// As in its usage.
+    pub disk_bytes: u64,
 }
 
 /// The label that says what another system calls a job.
@@ -69,6 +75,9 @@ impl From<&Job> for Summary {
             ended_at: job.ended_at,
             submitted_at: job.submitted_at,
             members: job.members,
+            user: job.user.clone(),
+            uid: job.uid,
+            disk_bytes: job.usage.disk_bytes,
         }
     }
 }

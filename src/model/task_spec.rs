@@ -119,13 +119,16 @@ pub struct WorkerOptions {
     pub log_limit: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserved: Option<Reserved>,
+    /// The UUIDs of the GPUs that other agents must not hand out meanwhile.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu_claims: Vec<String>,
 }
 
 impl TaskSpec {
     pub(crate) fn worker_options(&self, enforces: bool) -> WorkerOptions {
         // On several nodes, what runs here is only their driver.
         let reserved = Reserved::of(&self.resources, enforces).filter(|_| self.nodes == 1);
-        WorkerOptions { warn: self.warn, log_limit: self.log_limit, reserved }
+        WorkerOptions { warn: self.warn, log_limit: self.log_limit, reserved, ..WorkerOptions::default() }
     }
 
     pub(crate) fn reads_bashrc(&self) -> bool {

@@ -76,9 +76,11 @@ pub fn retry_after(policy: &RetryPolicy, attempts: &[Attempt]) -> Option<Duratio
         || last.state == JobState::Lost
         || (last.state == JobState::TimedOut && policy.only_on_timeout)
         || last.exit_code.is_none_or(|code| policy.only_on.contains(&code));
-    let used = attempts.iter().filter(|attempt| !is_free(attempt)).count();
+    // Only a preempted attempt is cancelled and yet not the last.
+    let tries = || attempts.iter().filter(|attempt| attempt.state != JobState::Cancelled);
+    let used = tries().filter(|attempt| !is_free(attempt)).count();
     let earned = is_free(last) || (passes_filter && used <= policy.retries as usize);
-    (earned && attempts.len() <= limits::RETRIES as usize).then(|| policy.backoff(attempts.len()))
+    (earned && tries().count() <= limits::RETRIES as usize).then(|| policy.backoff(tries().count()))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ pub mod clock;
 pub mod contain;
 mod controllers;
 mod ending;
+pub mod gpu_claims;
 pub mod guests;
 pub mod handlers;
 pub mod identity;
@@ -35,6 +36,7 @@ pub mod sweep;
 pub mod sys;
 pub mod tree;
 mod user_program;
+pub mod users;
 pub mod watch;
 mod worker;
 

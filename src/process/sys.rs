@@ -149,8 +149,11 @@ pub fn reap() -> Reaped {
     // SAFETY: all zeros is a valid `rusage`, and the kernel has filled it in.
     let usage = unsafe { usage.assume_init() };
     let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    let usage =
-        Usage { cpu_time: time(usage.ru_utime) + time(usage.ru_stime), peak_memory: usage.ru_maxrss as u64 * 1024 };
+    let usage = Usage {
+        cpu_time: time(usage.ru_utime) + time(usage.ru_stime),
+        peak_memory: usage.ru_maxrss as u64 * 1024,
+        disk_bytes: 0,
+    };
     let status = match libc::WIFSIGNALED(status) {
         true => Status::Signaled(libc::WTERMSIG(status)),
         false => Status::Exited(libc::WEXITSTATUS(status)),

@@ -123,6 +123,7 @@ impl<'a> WorkerProcess<'a> {
             context: WorkerContext {
                 alone,
                 marker,
+                claimant: home.map(super::gpu_claims::claimant).unwrap_or_default(),
                 cgroup,
                 has_controllers,
                 umask,

@@ -25,6 +25,7 @@ use crate::agent::info::Info;
 use crate::agent::{Agent, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
+use crate::gpus::{GpuRules, GpuWatch};
 use crate::model::caller::Ceiling;
 use crate::model::enforcement::Enforcement;
 use crate::model::error::Result;
@@ -32,7 +33,9 @@ use crate::model::lanes::{Lane, PoolSize};
 use crate::model::launch::LaunchExtensions;
 use crate::model::limits;
 use crate::model::operation::Channel;
+use crate::model::shares::Caps;
 use crate::process::clock::Clock;
+use crate::process::gpu_claims;
 use crate::ray::Ray;
 use crate::ray::gang::RayLink;
 use crate::serve::controller::{self, ServiceController};
@@ -72,6 +75,9 @@ pub struct Configuration {
     /// The parts of `info` that never change.
     pub identity: Info,
     pub ceiling: Ceiling,
+    pub caps: Caps,
+    /// The agent's own uid and name.
+    pub own_user: (u32, String),
     pub pool_size: PoolSize,
     pub handlers: BTreeMap<String, Lane>,
     pub ray: Option<RayLink>,
@@ -100,6 +106,8 @@ pub fn assemble(
     let autostop_context = Context::<Autostop>::new();
     let services_context = Context::<ServiceController>::new();
     let ticker_context = Context::<Ticker>::new();
+    let gpus_context = Context::<GpuWatch>::new();
+    let gpus = gpus_context.address();
     let autostop = autostop_context.address();
     let services = services_context.address();
 
@@ -114,12 +122,16 @@ pub fn assemble(
     let view = Arc::new(View::default());
     let events = broadcast::Sender::new(EVENTS_BUFFERED);
     let weak_events = events.downgrade();
+    let mut controllers = vec![autostop.clone().recipient(), services.clone().recipient()];
+    controllers.extend((!identity.capacity.gpus.is_empty()).then(|| gpus.clone().recipient()));
     let peers = supervisor::Peers {
         store: store.clone(),
         requests: requests.clone().recipient(),
         reapers: Box::new(reapers),
         callbacks: watched::start(Callbacks::new(requests.clone().recipient())).recipient(),
-        controllers: vec![autostop.clone().recipient(), services.clone().recipient()],
+        controllers,
+        caps: configuration.caps,
+        own_user: configuration.own_user,
         extensions: LaunchExtensions {
             cluster: ray.clone(),
             variables: script_variables,
@@ -130,6 +142,14 @@ pub fn assemble(
         events,
     };
     let supervisor = watched::start(Supervisor::new(peers, home.clone(), identity.capacity.clone(), stored.jobs));
+
+    let rules = GpuRules {
+        gpus: identity.capacity.gpus.clone(),
+        claimant: gpu_claims::claimant(&home),
+        avoids_busy: settings.avoid_busy_gpus.unwrap_or(true),
+        idle_after: settings.gpu_idle_after.unwrap_or(Duration::from_secs(60)),
+    };
+    watched::start_in(gpus_context, GpuWatch::new(rules, supervisor.clone().recipient(), clock));
 
     let core = Core {
         supervisor: supervisor.clone(),
@@ -182,6 +202,7 @@ pub fn assemble(
         ticker: ticker_context.address(),
         autostop,
         services,
+        gpus,
         view,
         events: weak_events,
         home,

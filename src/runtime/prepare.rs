@@ -15,8 +15,10 @@ use crate::model::enforcement::Enforcement;
 use crate::model::error::{Error, Result};
 use crate::model::lanes::{LaneSize, PoolSize};
 use crate::model::operation::OperationName;
+use crate::model::shares::Caps;
 use crate::model::units::MIB;
 use crate::process::protocol::{Recycling, SpawnerSetup};
+use crate::process::users;
 use crate::process::{clock, inheritance, machine};
 use crate::ray;
 use crate::ray::gang::RayLink;
@@ -84,10 +86,13 @@ impl Prepared {
             ..Info::default()
         };
         let users_handlers = spawner.handlers.iter().filter(|(name, _)| name.parse::<OperationName>().is_err());
+        let uid = nix::unistd::geteuid().as_raw();
         let configuration = Configuration {
             policy: builder.policy.map(PolicySource::Embedded).or(settings.policy.clone().map(PolicySource::Program)),
             events: events::built_in(&settings).into_iter().chain(builder.events).collect(),
             ceiling: inheritance::ceiling(),
+            caps: Caps::default(),
+            own_user: (uid, users::name_of(uid)),
             handlers: users_handlers.cloned().collect(),
             settings,
             home,

@@ -57,6 +57,10 @@ settings! {
     memory: u64 = parse_size,
     /// GPUs to hand out.
     gpus: Vec<Gpu> = parse_gpu_setting,
+    /// Whether a GPU is left alone while a process from outside the agent computes on it. On by default.
+    avoid_busy_gpus: bool = switch,
+    /// How long a job may leave its GPU idle before it is flagged. A minute by default.
+    gpu_idle_after: Duration = parse_duration,
     /// Whether to use cgroups where they are writable. On by default.
     cgroups: bool = switch,
     /// Whether reservations are limits. Off by default, unless the agent is shared.

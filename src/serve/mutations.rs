@@ -11,6 +11,7 @@ use crate::actors::facade::{Admission, Core, Extension, Mutation, NewJob};
 use crate::actors::supervisor::{FindJobs, SubmitJob};
 use crate::model::admission::choose_resources;
 use crate::model::calls::Submitted;
+use crate::model::error::require;
 use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::operation::Operation;
@@ -39,6 +40,9 @@ impl Mutation for Deploy {
         spec.replica = Core::approved_job(approved)?;
         choose_resources(&mut spec.replica, &core.capacity)?;
         spec.validate()?;
+        require(!spec.replica.preemptible, || {
+            "a replica is meant to keep running, so it cannot be preemptible".into()
+        })?;
         room_for_replicas(&spec, &core.capacity)?;
         // A service keeps the machine awake, so it has no say in how the machine stops.
         spec.replica.autostop = None;

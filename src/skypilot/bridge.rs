@@ -220,7 +220,7 @@ impl BridgeState {
 
     async fn standing(&self, id: i64, keeper: Option<JobId>) -> Result<Keeper> {
         let Some(keeper) = keeper else { return Ok(Keeper::Gone) };
-        Ok(match self.skylet.agent.job(keeper).await.map(|job| job.state) {
+        Ok(match self.skylet.agent.record(keeper.into()).await.map(|job| job.state) {
             Ok(JobState::Pending) if self.released.contains(&id) => Keeper::Waiting,
             Ok(JobState::Pending) => Keeper::Held,
             Ok(JobState::SettingUp | JobState::Running) => Keeper::Running,

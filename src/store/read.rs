@@ -1,5 +1,7 @@
 //! Queries. Each costs what its answer does, however long the history.
 
+use std::collections::BTreeMap;
+
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 
@@ -10,6 +12,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
+use crate::model::shares::PastUse;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::table::StoredJob;
@@ -21,6 +24,7 @@ pub struct Recovered {
     pub last_id: JobId,
     pub paused: bool,
     pub has_lost_commits: bool,
+    pub past_use: PastUse,
 }
 
 /// SQLite's integers are signed; no job has an id beyond them.
@@ -65,6 +69,7 @@ impl Database {
             last_id,
             paused: self.get(Setting::PAUSED)?.unwrap_or(false),
             has_lost_commits: self.loss.is_some(),
+            past_use: PastUse { recent: self.get(Setting::RECENT_USE)?.unwrap_or_default(), disk: BTreeMap::new() },
         })
     }
 

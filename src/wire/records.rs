@@ -8,6 +8,7 @@ use crate::autostop::AutostopStatus;
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::Result;
 use crate::model::ids::{JobId, JobRef, RequestId};
+use crate::model::info::{GpuHolder, GpuUse, Stranger};
 use crate::model::info::{LaneStatus, ProcessInfo};
 use crate::model::job::{Attempt, Counts, Job, Rank};
 use crate::model::lanes::Lane;
@@ -22,12 +23,13 @@ message! {
     Job as Job = Self::default();
     id, member, name, kind, state, exit_code, signal, reason, command, cwd, snapshot, priority, gpus, pid, worker_pid,
     survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks, warnings,
+    user, uid, preemptible, gpu_use, disk_bytes: usage.disk_bytes,
     cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory;
     optional resources
 }
 message! {
     Summary as Summary = Self::default();
-    id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at
+    id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at, user, uid, disk_bytes
 }
 message!(Attempt as Attempt = Self::default(); state, exit_code, reason, started_at, ended_at, log_offset, ranks, gpus);
 message!(Counts as Counts = Self::default(); pending, running, succeeded, failed, cancelled, skipped);
@@ -42,7 +44,7 @@ message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, sna
 message!(Pruned as Pruned = Self::default(); jobs, snapshots, snapshots_kept);
 message! {
     Info as Info = Self::default();
-    pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray,
+    pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray, gpu_use,
     cpus: capacity.cpus, memory: capacity.memory, gpus: capacity.gpus,
     unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
     free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,
@@ -55,6 +57,9 @@ message! {
     idle: using.idle, busy: using.busy, bursting: using.bursting, waiting: using.waiting
 }
 message!(Gpu as Gpu = Self::new(""); id, model, memory);
+message!(GpuUse as GpuUse = Self::default(); id, holders, strangers, load, memory_used);
+message!(GpuHolder as GpuHolder = Self { job: JobId(0).into(), user: None, is_idle: false }; user, is_idle; optional job);
+message!(Stranger as Stranger = Self::default(); pid, user, command);
 message!(RayCluster as RayCluster = Self::default(); address, python);
 message!(EventStatus as EventStatus = Self::default(); name, interval_us: interval, running, runs, last_run_at, last_error);
 message! {

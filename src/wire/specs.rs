@@ -15,7 +15,8 @@ use crate::serve::model::{Probe, Scaling, ServiceSpec};
 
 message! {
     JobSpec as JobSpec = Self::default();
-    name, tasks, cwd, base_env, umask, priority, after, after_any, idempotency_key, labels, autostop, hooks, pool, caller;
+    name, tasks, cwd, base_env, umask, priority, after, after_any, idempotency_key, labels, autostop, hooks, pool, caller,
+    preemptible;
     with encode_layout, decode_layout
 }
 message! {

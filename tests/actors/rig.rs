@@ -98,6 +98,8 @@ impl Rig {
             reapers: Box::new(StandInReapers(started)),
             callbacks: nobody(),
             controllers: Vec::new(),
+            caps: Default::default(),
+            own_user: Default::default(),
             extensions: LaunchExtensions {
                 cluster: Arc::new(Ray::new(None)),
                 variables: |_, _, _, _| Vec::new(),

@@ -1,5 +1,6 @@
 //! What the supervisor receives and sends, besides reapers' news.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use actix::Message;
@@ -86,6 +87,15 @@ pub enum Upkeep {
     CheckWorkers,
     /// Starts nothing more, for as long as this agent lasts.
     StopStarting,
+}
+
+/// Which GPUs others are using, as seen after the check with this number was asked for.
+#[derive(Debug, Message)]
+#[rtype(result = "()")]
+pub struct GpusChecked {
+    pub check: u64,
+    /// By id, with words that follow "GPU 0 is".
+    pub withheld: BTreeMap<String, String>,
 }
 
 /// Answered when the job gets there. `None` means that it is over, or unknown: the store knows.

@@ -34,6 +34,7 @@ use crate::model::launch::LaunchExtensions;
 use crate::model::limits;
 use crate::model::plan::{Dependency, Hold, Row};
 use crate::model::resources::Capacity;
+use crate::model::shares::{Caps, Shares};
 use crate::model::spec::JobSpec;
 use crate::model::table::{Effect, Table};
 use crate::model::task::Outcome;
@@ -50,6 +51,9 @@ pub struct Peers {
     pub controllers: Vec<Recipient<TableChanged>>,
     pub extensions: LaunchExtensions,
     pub clock: Clock,
+    pub caps: Caps,
+    /// The uid and name that jobs without an owner run under.
+    pub own_user: (u32, String),
     pub view: Arc<View>,
     pub events: broadcast::Sender<Arc<Row>>,
 }
@@ -95,7 +99,8 @@ fn job_span(job: JobRef) -> Span {
 impl Supervisor {
     pub fn new(peers: Peers, home: Home, capacity: Capacity, recovered: Recovered) -> Self {
         let now = (peers.clock)();
-        let mut table = Table::new(capacity, Arc::clone(&peers.extensions.cluster));
+        let mut table =
+            Table::new(capacity, Arc::clone(&peers.extensions.cluster), Shares::new(peers.caps, recovered.past_use));
         table.set_paused(recovered.paused, false);
         for job in recovered.jobs {
             table.recover(job, now);
@@ -133,6 +138,9 @@ impl Supervisor {
                 Effect::Changed { row, store } => self.outbox.put(row.into(), store),
                 Effect::StorePaused(paused) => {
                     self.outbox.records.insert(RecordKey::Setting(Setting::PAUSED), encode(&paused).ok());
+                }
+                Effect::StoreUse(recent) => {
+                    self.outbox.records.insert(RecordKey::Setting(Setting::RECENT_USE), encode(&recent).ok());
                 }
                 Effect::Start(attempt) => self.start_reaper(attempt, WorkerSource::Lease(None), ctx),
                 Effect::Adopt(attempt, worker) => self.start_reaper(attempt, WorkerSource::Adopt(worker), ctx),
@@ -228,11 +236,17 @@ impl Supervisor {
             let problem = format!("{} jobs are unfinished; wait for some, or use an array", limits::UNFINISHED_JOBS);
             return drop(reply.send(Err(Error::Overloaded { problem })));
         }
+        if let Some(capped) = self.table.refuses_more_from(spec.owner.as_ref().map(|owner| owner.uid)) {
+            return drop(reply.send(Err(Error::Overloaded { problem: format!("you are at a cap: {capped}") })));
+        }
         self.last_id.0 += 1;
         let id = self.last_id;
         let now = self.now();
         job_span(id.into()).in_scope(|| debug!("SubmitJob"));
-        self.table.submit(Row::accepted(id, &spec, snapshot.clone(), now.wall), ended, now);
+        let mut row = Row::accepted(id, &spec, snapshot.clone(), now.wall);
+        row.job.uid.get_or_insert(self.peers.own_user.0);
+        row.job.user.get_or_insert_with(|| self.peers.own_user.1.clone());
+        self.table.submit(row, ended, now);
         self.outbox.submissions.push(Submission { id, spec: Arc::new(spec), snapshot, reply });
         self.step(ctx);
     }
@@ -322,6 +336,17 @@ impl Handler<Upkeep> for Supervisor {
             }
             Upkeep::StopStarting => self.table.set_paused(true, false),
         }
+    }
+}
+
+impl Handler<GpusChecked> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, GpusChecked { check, withheld }: GpusChecked, ctx: &mut Context<Self>) {
+        self.table.withhold_gpus(check, withheld, self.now());
+        // Waiting jobs' reasons change even if no row does.
+        self.outbox.acknowledgements.push(Acknowledgement::unwanted());
+        self.step(ctx);
     }
 }
 

@@ -208,6 +208,8 @@ fn serve(args: Args, node: Node, session: &Session, invocation: Invocation, on_r
 /// Native jobs get what Ray would have handed out.
 fn settings(flags: &Flags, node: &Node) -> Result<Settings> {
     let mut settings = flags.settings()?;
+    // Under skylet, a daemon that a setup left on a GPU keeps no job from it.
+    settings.avoid_busy_gpus.get_or_insert(false);
     settings.stop_command.get_or_insert_with(|| skypilot::stop_command(node));
     if let Some(raylet) = Raylet::find() {
         settings.cpus = settings.cpus.or_else(|| raylet.cpus());

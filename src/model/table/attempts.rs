@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::clearance::Awaited;
 use super::live::Member;
 use super::sites::Start;
 use super::{Effect, Table, Timer};
 use crate::model::ids::{AttemptId, JobId, WorkerId};
 use crate::model::job::{Attempt, JobState, Usage};
 use crate::model::plan::{Cancel, InFlight};
-use crate::model::task::{End, Outcome, Phase, Progress, StepReport, Survivor};
+use crate::model::task::{End, Outcome, Phase, Progress, StepReport, Stop, Survivor};
 use crate::model::text::some_of;
 use crate::model::time::{Now, brief};
 use crate::model::verdict::{judge, retry_after};
 
 impl Member {
-    fn attempt_id(&self) -> AttemptId {
+    pub(super) fn attempt_id(&self) -> AttemptId {
         AttemptId { job: self.job.reference(), number: self.job.attempts.len() as u32 }
     }
 
@@ -87,26 +88,21 @@ impl Table {
         live.ready.remove(&index);
         let job = live.reference(index);
         let plan = Arc::clone(&live.plan);
-        let reason = self.sites.must_first_get(&plan, index);
-        let state = match plan.task(index).has_setup {
-            _ if reason.is_some() => JobState::Pending,
-            true => JobState::SettingUp,
-            false => JobState::Running,
-        };
+        let is_committed = live.has_auxiliaries;
         let hosts_job = host.and_then(|host| self.jobs.get(&host)).map(|host| &host.whole.job);
         let gpus = hosts_job.map_or(&grant.gpus, |host| &host.gpus).clone();
         let lent = hosts_job.map(|host| host.resources.clone());
         self.requeue(id, None);
-        self.reserve(job, grant.clone(), plan.is_endless);
+        self.reserve(job, grant.clone(), &plan, now.wall);
         self.sites.occupy(job, &plan, host, false);
-        self.pace.wait_for_worker(job);
+        let awaited = self.clearance_for(&grant);
         // The row is stored once it names a worker; until then the next agent would just start it.
         self.change(id, index, false, |member| {
             let job = &mut member.job;
-            job.attempts.push(Attempt { state, started_at: now.wall, gpus: gpus.clone(), ..Attempt::default() });
-            job.started_at.get_or_insert(now.wall);
-            job.state = state;
-            job.reason = reason;
+            job.attempts.push(Attempt { started_at: now.wall, gpus: gpus.clone(), ..Attempt::default() });
+            if is_committed {
+                job.started_at.get_or_insert(now.wall);
+            }
             job.retry_at = None;
             job.gpus = gpus;
             if let Some(lent) = lent {
@@ -116,13 +112,45 @@ impl Table {
             member.run = Some(InFlight { grant, worker: None, cancel: None, host, is_announced: false });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
-            self.effects.push(Effect::Start(attempt));
-            if attempt.number == 1 {
-                self.callback(attempt, "STARTING");
+            self.begin(attempt, awaited, now);
+        }
+        if awaited == Some(Awaited::Room) {
+            self.make_room(now);
+        }
+        true
+    }
+
+    /// Asks for a worker for an attempt that has its grant, unless it must wait for something first.
+    pub(super) fn begin(&mut self, attempt: AttemptId, awaited: Option<Awaited>, now: Now) {
+        let id = attempt.job.id;
+        let index = attempt.job.member.unwrap_or(0);
+        let Some(plan) = self.jobs.get(&id).map(|live| Arc::clone(&live.plan)) else { return };
+        if let Some(awaited) = awaited {
+            self.clearance.waiting.insert(attempt, awaited);
+            self.change(id, index, false, |member| member.job.reason = Some(awaited.reason()));
+            return self.refresh(id, now);
+        }
+        self.clearance.waiting.remove(&attempt);
+        let reason = self.sites.must_first_get(&plan, index);
+        let state = match plan.task(index).has_setup {
+            _ if reason.is_some() => JobState::Pending,
+            true => JobState::SettingUp,
+            false => JobState::Running,
+        };
+        self.pace.wait_for_worker(attempt.job);
+        self.change(id, index, false, |member| {
+            member.set_state(state);
+            member.job.reason = reason;
+            member.job.started_at.get_or_insert(now.wall);
+            if let Some(current) = member.job.attempts.last_mut() {
+                current.started_at = now.wall;
             }
+        });
+        self.effects.push(Effect::Start(attempt));
+        if attempt.number == 1 {
+            self.callback(attempt, "STARTING");
         }
         self.refresh(id, now);
-        true
     }
 
     /// Picks up a stored member where the last agent left it.
@@ -138,7 +166,8 @@ impl Table {
             return self.change(id, index, false, |_| {});
         };
         self.sites.occupy(attempt.job, &live.plan, run.host, member.job.state != JobState::Pending);
-        self.reserve(attempt.job, run.grant, live.plan.is_endless);
+        let since = member.job.attempts.last().map_or(now.wall, |last| last.started_at);
+        self.reserve(attempt.job, run.grant, &Arc::clone(&live.plan), since);
         self.change(id, index, false, |_| {});
         let Some(worker) = run.worker else {
             return self.finish(attempt, &Outcome::new(End::NeverStarted { problem: None }, now.wall), now);
@@ -232,6 +261,13 @@ impl Table {
                     Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(shortage_left), now),
                     None => retry_in = Some(Duration::ZERO),
                 }
+            } else if plan.is_preemptible && outcome.stop == Some(Stop::Cancelled) && !cancelled {
+                // Nothing else ends it without an order in its row, so this holds whichever agent preempted it.
+                member.record(outcome);
+                if let Some(current) = member.job.attempts.last_mut() {
+                    current.reason = Some("preempted".into());
+                }
+                member.wait_for_retry("preempted".into(), *retry_in.insert(Duration::ZERO), now);
             } else {
                 member.record(outcome);
                 retry_in = retry_after(&plan.task(index).retry, &member.job.attempts).filter(|_| !cancelled);
@@ -246,7 +282,8 @@ impl Table {
         if !current {
             return;
         }
-        self.give_back(attempt.job, plan.is_endless);
+        self.give_back(attempt.job, &plan, now);
+        self.shares.change(plan.owner, |has| has.disk += outcome.usage.disk_bytes);
         if outcome.end.is_shortage() {
             let ends_at = self.pace.begin_shortage(self.running(), now.uptime);
             self.timers.insert((ends_at, Timer::EndShortage));
@@ -284,6 +321,7 @@ impl Table {
             }
         });
         match cancelled {
+            Some((attempt, _, Some(_))) if self.give_up_waiting(attempt, now) => {}
             Some((attempt, before, Some(order))) => {
                 self.effects.push(Effect::Terminate(attempt, order));
                 if before != JobState::Cancelling {

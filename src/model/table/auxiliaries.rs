@@ -25,6 +25,10 @@ pub struct Turns {
 }
 
 impl Turns {
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     pub fn begin(&mut self, id: JobId) {
         self.begun.insert(id);
     }

@@ -139,6 +139,10 @@ impl Table {
         hosts.open.iter().find_map(|(id, pool)| {
             let waiting = hosts.waiting.get(pool).filter(|_| !hosts.tenants.contains_key(id))?;
             let host = Some(&self.jobs.get(id)?.whole.job).filter(|host| host.state == JobState::Running)?;
+            let holding = self.shares.holding(self.jobs.get(id)?.plan.owner);
+            if holding.is_some_and(|has| self.shares.caps.against_any_start(&has).is_some()) {
+                return None;
+            }
             let (first, _) = waiting.fronts.iter().find(|(_, wanted)| self.has_room(host, wanted))?;
             Some((first.job, *id))
         })

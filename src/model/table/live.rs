@@ -48,7 +48,7 @@ impl StoredJob {
         if let Some(counts) = &mut whole.job.members {
             // Totals are not stored as members change; they are added up again.
             *counts = Counts { pending: plan.count(), ..Counts::default() };
-            whole.job.usage = Usage::default();
+            whole.job.usage = Usage { disk_bytes: plan.stored_bytes, ..Usage::default() };
         }
         let own_member = (whole.job.members.is_none() && !whole.job.attempts.is_empty()).then(|| whole.clone());
         let mut stored = Self(Box::new(LiveJob::new(whole, plan)));
@@ -88,7 +88,8 @@ impl LiveJob {
 
     pub fn position(&self) -> QueuePosition {
         let job = &self.whole.job;
-        QueuePosition::new(if self.must_finish() || self.plan.is_endless { i32::MAX } else { job.priority }, job.id)
+        let priority = if self.must_finish() || self.plan.is_endless { i32::MAX } else { job.priority };
+        QueuePosition::new(priority, job.id, self.plan.owner.filter(|_| !self.must_finish()))
     }
 
     /// Auxiliary tasks give nothing back until the primary ones are over, so once such a pipeline

@@ -4,6 +4,7 @@
 
 mod attempts;
 mod auxiliaries;
+mod clearance;
 mod dependencies;
 mod hosts;
 mod live;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::auxiliaries::Turns;
+use self::clearance::Clearance;
 pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
 use self::pace::Pace;
@@ -27,11 +29,16 @@ use super::ids::{AttemptId, JobId, JobRef, WorkerId};
 use super::job::{Job, JobState};
 use super::launch::Placement;
 use super::ledger::{Grant, Ledger};
-use super::plan::{Cancel, Hold, Row};
+use super::plan::{Cancel, Hold, Plan, Row};
 use super::queue::QueuePosition;
 use super::resources::Capacity;
+use super::shares::{Capped, RecentUse, Shares};
 use super::site::ClusterScheduler;
-use super::time::Now;
+use super::time::{Now, Timestamp};
+use super::user::Owner;
+
+/// Users' recent use is stored when an attempt ends, but no more often than this.
+const STORE_USE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Effect {
@@ -41,6 +48,7 @@ pub enum Effect {
         store: bool,
     },
     StorePaused(bool),
+    StoreUse(BTreeMap<u32, RecentUse>),
     /// Find this attempt a worker.
     Start(AttemptId),
     /// Take over an attempt that an earlier agent started.
@@ -68,6 +76,11 @@ pub struct Table {
     /// The part of it that endless jobs hold.
     endless_ledger: Ledger,
     endless_jobs: usize,
+    /// The part that preemptible jobs hold.
+    preemptible_ledger: Ledger,
+    clearance: Clearance,
+    shares: Shares,
+    use_stored_at: Option<Duration>,
     grants: HashMap<JobRef, Grant>,
     /// See [`QueueState::stalled`]. It is copied only when it changes.
     stalled: Arc<BTreeMap<JobId, u32>>,
@@ -81,7 +94,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(capacity: Capacity, cluster: Arc<dyn ClusterScheduler>) -> Self {
+    pub fn new(capacity: Capacity, cluster: Arc<dyn ClusterScheduler>, shares: Shares) -> Self {
         Self {
             jobs: BTreeMap::new(),
             sites: Sites::new(cluster),
@@ -89,6 +102,10 @@ impl Table {
             pace: Pace::default(),
             endless_ledger: Ledger::new(capacity.clone()),
             endless_jobs: 0,
+            preemptible_ledger: Ledger::new(capacity.clone()),
+            clearance: Clearance::default(),
+            shares,
+            use_stored_at: None,
             ledger: Ledger::new(capacity),
             stalled: Arc::default(),
             grants: HashMap::new(),
@@ -103,7 +120,7 @@ impl Table {
     pub fn recover(&mut self, StoredJob(live): StoredJob, now: Now) {
         let id = live.whole.job.id;
         self.watch_dependencies(&live.whole, &BTreeMap::new());
-        self.endless_jobs += usize::from(live.plan.is_endless);
+        self.count_in(&live.plan, live.whole.job.usage.disk_bytes);
         let unfinished: Vec<u32> = live.members.keys().copied().collect();
         self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: false });
         self.jobs.insert(id, live);
@@ -120,7 +137,7 @@ impl Table {
         let Some(plan) = whole.plan.clone() else { return };
         let id = whole.job.id;
         self.watch_dependencies(&whole, ended);
-        self.endless_jobs += usize::from(plan.is_endless);
+        self.count_in(&plan, plan.stored_bytes);
         self.jobs.insert(id, Box::new(LiveJob::new(whole, plan)));
         self.set_start_timer(id, now);
         self.settle(id, ended, true, now);
@@ -131,15 +148,39 @@ impl Table {
         self.requeue(id, None);
         self.set_stalled(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
-        self.endless_jobs -= usize::from(live.plan.is_endless);
+        self.count_out(&live.plan);
         self.sites.hosts.forget(id);
         for host in live.members.values().filter_map(|member| member.run.as_ref()?.host) {
             self.vacate(host, now);
         }
         for &index in live.members.keys() {
-            self.give_back(live.reference(index), live.plan.is_endless);
+            self.give_back(live.reference(index), &live.plan, now);
         }
+        self.free_disk(live.plan.owner, live.plan.stored_bytes);
         self.ended.push((id.into(), JobState::Cancelled));
+    }
+
+    fn count_in(&mut self, plan: &Plan, disk_bytes: u64) {
+        self.endless_jobs += usize::from(plan.is_endless);
+        self.shares.change(plan.owner, |has| {
+            has.unfinished += 1;
+            has.disk += disk_bytes;
+        });
+    }
+
+    fn count_out(&mut self, plan: &Plan) {
+        self.endless_jobs -= usize::from(plan.is_endless);
+        self.shares.change(plan.owner, |has| has.unfinished -= 1);
+    }
+
+    /// The cap that keeps this user from submitting, if one does.
+    pub fn refuses_more_from(&self, owner: Owner) -> Option<Capped> {
+        self.shares.caps.against_submitting(&self.shares.holding(owner)?)
+    }
+
+    /// Some of this user's jobs have been removed from the store.
+    pub fn free_disk(&mut self, owner: Owner, bytes: u64) {
+        self.shares.change(owner, |has| has.disk = has.disk.saturating_sub(bytes));
     }
 
     /// Ends a job or one member. What is running is asked to stop; the rest ends at once.
@@ -206,10 +247,20 @@ impl Table {
                 Timer::StartLimit(id) => self.give_up_unless_started(id, now),
             }
         }
-        while !self.ended.is_empty() {
-            self.tell_dependents(now);
+        loop {
+            while !self.ended.is_empty() {
+                self.tell_dependents(now);
+            }
+            if self.paused {
+                break;
+            }
+            while self.pace.allows_another(self.running()) && self.start_next(now) {}
+            // Last, since a new attempt may have found its room at once, in the place of one that had not started either.
+            self.clear_attempts(now);
+            if self.ended.is_empty() {
+                break;
+            }
         }
-        while !self.paused && self.pace.allows_another(self.running()) && self.start_next(now) {}
         std::mem::take(&mut self.effects)
     }
 
@@ -252,7 +303,9 @@ impl Table {
     pub fn placement(&self, job: JobRef) -> Placement<'_> {
         let member = self.member(job.id, job.member.unwrap_or(0));
         let host = member.and_then(|member| member.run.as_ref()?.host);
+        let holding = self.jobs.get(&job.id).and_then(|live| self.shares.holding(live.plan.owner));
         Placement {
+            most_log: holding.and_then(|has| self.shares.caps.log_limit(&has)),
             gpus: member.map_or(&[], |member| &member.job.gpus),
             machines_gpus: &self.ledger.capacity().gpus,
             snapshot: member.and_then(|member| member.job.snapshot.as_ref()),
@@ -263,10 +316,18 @@ impl Table {
     }
 
     pub fn queue_state(&self) -> QueueState {
+        let first = self.sites.queue.first().and_then(|first| self.jobs.get(&first));
         QueueState {
             ledger: self.ledger.clone(),
+            preemptible: self.preemptible_ledger.clone(),
             paused: self.paused,
             protected: self.sites.queue.protected(),
+            first_user: first.and_then(|live| live.plan.owner.zip(live.whole.job.user.clone())),
+            caps: self.shares.caps,
+            holdings: self.shares.holdings(),
+            withheld: Arc::clone(&self.clearance.withheld),
+            wanted_gpu_check: self.clearance.wanted_check(),
+            waits_for_withheld: !self.ledger.withheld.is_empty() && self.wants_gpus(),
             cluster_wait: self.sites.cluster.why_queued(),
             pool_queues: self.pool_queues(),
             tenants: self.sites.hosts.tenants.clone(),
@@ -320,23 +381,35 @@ impl Table {
         }
     }
 
-    fn reserve(&mut self, job: JobRef, grant: Grant, is_endless: bool) {
+    fn reserve(&mut self, job: JobRef, grant: Grant, plan: &Plan, since: Timestamp) {
         self.ledger.hold(&grant);
-        if is_endless {
+        if plan.is_endless {
             self.endless_ledger.hold(&grant);
         }
+        if plan.is_preemptible {
+            self.preemptible_ledger.hold(&grant);
+        }
+        self.shares.hold(plan.owner, &grant, plan.counted(), self.ledger.capacity(), since);
         self.grants.insert(job, grant);
     }
 
-    fn give_back(&mut self, job: JobRef, is_endless: bool) {
+    fn give_back(&mut self, job: JobRef, plan: &Plan, now: Now) {
         self.sites.stop_placing(job);
         self.pace.stop_waiting(job);
+        self.clearance.forget(job);
         let Some(grant) = self.grants.remove(&job) else { return };
-        if is_endless {
+        if plan.is_endless {
             self.endless_ledger.release(&grant);
         }
-        if let Some(grant) = &self.pass_on(job, grant) {
-            self.ledger.release(grant);
+        if plan.is_preemptible {
+            self.preemptible_ledger.release(&grant);
+        }
+        let freed = self.pass_on(job, grant).unwrap_or_default();
+        self.ledger.release(&freed);
+        self.shares.release(plan.owner, &freed, plan.counted(), self.ledger.capacity(), now.wall);
+        if plan.owner.is_some() && self.use_stored_at.is_none_or(|last| now.uptime >= last + STORE_USE_EVERY) {
+            self.use_stored_at = Some(now.uptime);
+            self.effects.push(Effect::StoreUse(self.shares.recent_use(now.wall)));
         }
     }
 
@@ -353,7 +426,7 @@ impl Table {
         self.requeue(id, place);
         self.set_stalled(id, next);
         if over && let Some(mut live) = self.jobs.remove(&id) {
-            self.endless_jobs -= usize::from(live.plan.is_endless);
+            self.count_out(&live.plan);
             self.sites.hosts.forget(id);
             live.whole.blocked_by.clear();
             self.ended.push((id.into(), live.whole.job.state));

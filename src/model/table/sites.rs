@@ -19,6 +19,7 @@ use crate::model::time::Now;
 #[derive(Debug)]
 pub struct Sites {
     pub queue: Queue,
+    preemptible_queue: Queue,
     pub hosts: Hosts,
     pub cluster: Arc<dyn ClusterScheduler>,
     cluster_line: BTreeSet<QueuePosition>,
@@ -35,12 +36,23 @@ pub struct Start {
 
 impl Sites {
     pub fn new(cluster: Arc<dyn ClusterScheduler>) -> Self {
-        Self { queue: Queue::default(), hosts: Hosts::default(), cluster, cluster_line: BTreeSet::new(), placing: None }
+        Self {
+            queue: Queue::default(),
+            preemptible_queue: Queue::of_preemptible_jobs(),
+            hosts: Hosts::default(),
+            cluster,
+            cluster_line: BTreeSet::new(),
+            placing: None,
+        }
+    }
+
+    fn queue_of(&mut self, plan: &Plan) -> &mut Queue {
+        if plan.is_preemptible { &mut self.preemptible_queue } else { &mut self.queue }
     }
 
     pub fn join_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
-            Site::Here => self.queue.insert(position, &plan.task(index).shape()),
+            Site::Here => self.queue_of(plan).insert(position, &plan.task(index).shape()),
             Site::Pool(pool) => self.hosts.join_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.insert(position),
         }
@@ -48,7 +60,7 @@ impl Sites {
 
     pub fn leave_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
-            Site::Here => self.queue.remove(position, &plan.task(index).shape()),
+            Site::Here => self.queue_of(plan).remove(position, &plan.task(index).shape()),
             Site::Pool(pool) => self.hosts.leave_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.remove(&position),
         }
@@ -95,15 +107,26 @@ impl Table {
         if cluster_is_free && let Some(first) = self.sites.cluster_line.first() {
             return Some(Start { job: first.job, grant: Grant::default(), host: None });
         }
-        let holders = || {
+        let holders = |with_preemptible: bool| {
             let holders = self.grants.iter().filter_map(|(job, grant)| {
-                Some(self.jobs.get(&job.id)?.holder(job.member.unwrap_or(0), grant, now.wall))
+                let live = self.jobs.get(&job.id).filter(|live| with_preemptible || !live.plan.is_preemptible)?;
+                Some(live.holder(job.member.unwrap_or(0), grant, now.wall))
             });
             holders.collect()
         };
         let endless = self.held_for_good();
-        let (job, grant) = self.sites.queue.decide(&self.ledger, &endless, holders)?;
-        Some(Start { job, grant, host: None })
+        let shares = (&self.shares, now.wall);
+        // Other jobs are scheduled as if there were no preemptible ones.
+        let firm = self.ledger.without(&self.preemptible_ledger);
+        let mut decided = self.sites.queue.decide(&firm, &endless, shares, || holders(false));
+        if decided.is_none() && !self.sites.preemptible_queue.is_empty() {
+            decided = self.sites.preemptible_queue.decide(&self.ledger, &endless, shares, || holders(true));
+        }
+        decided.map(|(job, grant)| Start { job, grant, host: None })
+    }
+
+    pub(super) fn wants_gpus(&self) -> bool {
+        self.sites.queue.wants_gpus() || self.sites.preemptible_queue.wants_gpus() || self.turns.has_waiting()
     }
 
     /// Whether anything must run after the attempt, however it ends.

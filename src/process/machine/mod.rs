@@ -1,6 +1,6 @@
 //! What this machine has.
 
-mod nvml;
+pub mod nvml;
 
 use std::path::Path;
 

@@ -5,6 +5,7 @@ mod reservation;
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -39,6 +40,8 @@ const FORCED: &str = "HEADLET_FORCED";
 pub struct WorkerContext {
     pub alone: SingleThreaded,
     pub marker: CString,
+    /// Its agent, in claims on GPUs.
+    pub claimant: String,
     pub cgroup: Option<PathBuf>,
     /// Whether that can give each task limits of its own.
     pub has_controllers: bool,
@@ -75,6 +78,7 @@ pub struct RunningTask {
     cleaning: Option<Step>,
     output: Output,
     port: Option<ReservedPort>,
+    gpu_claims: Vec<UnixDatagram>,
     cgroup: Option<TaskGroup>,
     memory: Option<MemoryWatch>,
     /// The peak that the agent has heard of.
@@ -106,6 +110,7 @@ impl RunningTask {
             cleaning: None,
             output: Output::Inherited,
             port: None,
+            gpu_claims: Vec::new(),
             cgroup: None,
             memory: None,
             told_memory: None,
@@ -120,7 +125,12 @@ impl RunningTask {
 
     /// Starts the task's first program.
     pub fn start_programs(&mut self, context: &WorkerContext) {
-        match self.open_output().and_then(|()| self.prepare_steps()).and_then(|()| self.set_limits(context)) {
+        match self
+            .claim_gpus(context)
+            .and_then(|()| self.open_output())
+            .and_then(|()| self.prepare_steps())
+            .and_then(|()| self.set_limits(context))
+        {
             Ok(()) => self.next_step(context),
             Err(end) => self.fail(end),
         }
@@ -422,6 +432,7 @@ impl RunningTask {
         self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
         // The next job may start as soon as the agent hears of this.
         self.port = None;
+        self.gpu_claims.clear();
         self.cgroup = None;
         let peak_memory = self.memory.take().map_or(0, |watch| watch.peak);
         self.outcome.usage.add(Usage { peak_memory, ..Usage::default() });

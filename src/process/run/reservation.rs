@@ -1,4 +1,4 @@
-//! Measuring a task's memory, and keeping it to its reservation.
+//! What a task reserves: claiming its GPUs, measuring its memory, and keeping it to its limits.
 
 use std::time::{Duration, Instant};
 
@@ -10,12 +10,19 @@ use crate::model::units::MIB;
 use crate::process::controllers::TaskGroup;
 use crate::process::ending::Ending;
 use crate::process::memory::MemoryWatch;
-use crate::process::program;
+use crate::process::{gpu_claims, program};
 
 /// Less is not worth waking the agent for.
 const LEAST_GROWTH_TOLD: u64 = 16 * MIB;
 
 impl RunningTask {
+    pub(super) fn claim_gpus(&mut self, context: &WorkerContext) -> Result<(), End> {
+        let taken = gpu_claims::take(&self.task.options.gpu_claims, &context.claimant);
+        self.gpu_claims =
+            taken.map_err(|error| End::NeverStarted { problem: Some(format!("cannot claim its GPU: {error}")) })?;
+        Ok(())
+    }
+
     pub(super) fn set_limits(&mut self, context: &WorkerContext) -> Result<(), End> {
         let enforced = self.task.options.reserved.filter(|reserved| reserved.is_enforced);
         if let Some((reserved, cgroup)) = enforced.zip(context.cgroup.as_ref().filter(|_| context.has_controllers)) {

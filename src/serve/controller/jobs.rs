@@ -10,8 +10,10 @@ use crate::actors::supervisor::TableChanged;
 use crate::model::explain::{QueueState, with_reason};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobState};
+use crate::model::ledger::Ledger;
 use crate::model::operation::Operation;
 use crate::model::plan::Row;
+use crate::model::shares::Holding;
 use crate::serve::model::{ReplicaEvent, Room, ServiceSpec, World};
 
 #[derive(Default)]
@@ -83,19 +85,25 @@ pub struct KnownWorld<'a> {
 
 impl World for KnownWorld<'_> {
     fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room {
-        let mut ledger = self.jobs.queue_state.ledger.clone();
+        let queue_state = &self.jobs.queue_state;
+        let mut ledger = queue_state.firm_ledger();
+        let mut holding = queue_state.holding(version.replica.owner.as_ref().map(|owner| owner.uid));
         let wanted = version.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default();
-        if ledger.offer(&wanted, |_| true).is_some() {
+        let fits = |ledger: &Ledger, holding: Option<Holding>| {
+            let capped = holding.and_then(|has| queue_state.caps.against_starting(&has, &wanted, false));
+            capped.is_none() && ledger.offer(&wanted, |_| true).is_some()
+        };
+        if fits(&ledger, holding) {
             return Room::Now;
         }
         for run in instead_of.iter().filter_map(|job| self.jobs.rows.get(job)?.run.as_ref()) {
             ledger.release(&run.grant);
+            if let Some(has) = &mut holding {
+                has.gpus = has.gpus.saturating_sub(run.grant.gpu_millis());
+                has.jobs = has.jobs.saturating_sub(1);
+            }
         }
-        if ledger.offer(&wanted, |_| true).is_some() && !self.jobs.queue_state.paused {
-            Room::InPlace
-        } else {
-            Room::Later
-        }
+        if fits(&ledger, holding) && !queue_state.paused { Room::InPlace } else { Room::Later }
     }
 
     fn demand(&self) -> u64 {

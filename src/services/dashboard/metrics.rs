@@ -6,6 +6,7 @@ use prometheus_client::registry::Registry;
 
 use crate::actors::metrics::{Labels, Metrics};
 use crate::agent::info::Info;
+use crate::model::info::GpuUse;
 use crate::serve::model::ServiceStatus;
 
 /// In the OpenMetrics text format.
@@ -51,9 +52,40 @@ pub fn render(counted: &Metrics, info: &Info, services: &[ServiceStatus]) -> Str
         counts.map(|(state, count)| (vec![("lane", status.lane.to_string()), ("state", state.into())], count as f64))
     });
     gauge("pool_workers", "The executor pool's workers, and the requests that wait for one", lanes.collect());
-    let ready = services.iter().map(|service| (vec![("service", service.name.clone())], f64::from(service.ready)));
+    let mut by_gpu = |name, help, value: fn(&GpuUse) -> Option<f64>| {
+        gauge(
+            name,
+            help,
+            info.gpu_use.iter().filter_map(|gpu| Some((vec![("gpu", gpu.id.clone())], value(gpu)?))).collect(),
+        );
+    };
+    by_gpu("gpu_load_ratio", "How much of the last moment it spent computing", |gpu| {
+        Some(f64::from(gpu.load?) / 100.0)
+    });
+    by_gpu("gpu_memory_used_bytes", "Its memory that is in use", |gpu| Some(gpu.memory_used? as f64));
+    by_gpu("gpu_strangers", "Processes that use it and are none of this agent's", |gpu| {
+        Some(gpu.strangers.len() as f64)
+    });
+    let holders = info.gpu_use.iter().flat_map(|gpu| {
+        gpu.holders.iter().map(|holder| {
+            // `job` is Prometheus's own label.
+            let labels = vec![
+                ("gpu", gpu.id.clone()),
+                ("job_id", holder.job.to_string()),
+                ("user", label(holder.user.as_deref().unwrap_or_default())),
+            ];
+            (labels, f64::from(u8::from(holder.is_idle)))
+        })
+    });
+    gauge("gpu_held_idle", "For each job that holds a GPU, 1 if it leaves that idle", holders.collect());
+    let ready = services.iter().map(|service| (vec![("service", label(&service.name))], f64::from(service.ready)));
     gauge("replicas_ready", "By service or pool", ready.collect());
     let mut text = String::new();
     let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
     text
+}
+
+/// The encoder escapes nothing, and a directory's user names look like `LAB\alice`.
+fn label(text: &str) -> String {
+    text.replace('\\', "\\\\").replace('"', "\\\"")
 }

@@ -158,7 +158,7 @@ impl Skylet {
                 self.managed_ids(Filter::All, is_named).await?.first().copied()
             }
         };
-        let job = match self.agent.job(found.unwrap_or_default()).await {
+        let job = match self.agent.record(found.unwrap_or_default().into()).await {
             Ok(job) if is_managed(&job) => job,
             Ok(_) | Err(Error::UnknownJob { .. }) => {
                 return out
@@ -184,7 +184,7 @@ impl Skylet {
             let log = self.agent.log(job.id, LogQuery { follow: request.follow, tail, ..LogQuery::default() });
             out.relay(log, Transcript::new(true, false)).await?;
         }
-        let job = self.agent.job(job.id).await?;
+        let job = self.agent.record(job.id.into()).await?;
         let ended = match job.state {
             state if !state.is_final() => return Ok(0),
             JobState::Succeeded => Status::Succeeded,

@@ -91,6 +91,8 @@ impl World {
         pool_size.long.burst = 1;
         pool_size.long.queue = 1;
         let configuration = Configuration {
+            caps: Default::default(),
+            own_user: Default::default(),
             settings: Default::default(),
             policy: None,
             events: Vec::new(),

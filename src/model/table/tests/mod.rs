@@ -3,6 +3,7 @@
 mod examples;
 mod progress;
 mod properties;
+mod sharing;
 
 use super::*;
 use crate::model::environment::Environment;
@@ -13,14 +14,20 @@ use crate::model::job::Job;
 use crate::model::operation::Operation;
 use crate::model::plan::{InFlight, TaskPlan};
 use crate::model::resources::{GpuRequest, parse_gpus};
+use crate::model::shares::{Caps, PastUse};
 use crate::model::site::ClusterLaunch;
 use crate::model::spec::{JobSpec, Layout};
 use crate::model::task::{End, Outcome, Stop};
 use crate::model::text::OsText;
 use crate::model::units::GIB;
+use crate::model::user::Account;
 
 fn job() -> JobSpec {
     JobSpec::shell("true")
+}
+
+fn of(uid: u32, spec: JobSpec) -> JobSpec {
+    JobSpec { owner: Some(Account { uid, name: format!("user{uid}"), ..Account::default() }), ..spec }
 }
 
 fn on_gpus(request: &str) -> JobSpec {
@@ -76,6 +83,7 @@ struct World {
     seen: BTreeMap<JobRef, Row>,
     /// What a restart finds.
     stored: BTreeMap<JobRef, Row>,
+    stored_use: BTreeMap<u32, RecentUse>,
     flights: BTreeMap<JobRef, Flight>,
     launches: BTreeSet<(JobRef, u32)>,
     specs: Vec<JobSpec>,
@@ -92,11 +100,12 @@ impl World {
             Capacity { cpus: cpus.into(), memory: 8 * GIB, gpus: parse_gpus(gpus).unwrap(), ..Capacity::default() };
         let (now, seen, stored, flights, launches, specs, callbacks) = Default::default();
         Self {
-            table: Table::new(capacity.clone(), Arc::new(Scheduler(is_connected))),
+            table: Table::new(capacity.clone(), Arc::new(Scheduler(is_connected)), Shares::default()),
             capacity,
             now,
             seen,
             stored,
+            stored_use: BTreeMap::new(),
             flights,
             launches,
             specs,
@@ -168,7 +177,9 @@ impl World {
     fn restart(&mut self) {
         self.flights.retain(|_, flight| flight.launched);
         self.seen = self.stored.clone();
-        self.table = Table::new(self.capacity.clone(), Arc::clone(&self.table.sites.cluster));
+        let shares =
+            Shares::new(self.table.shares.caps, PastUse { recent: self.stored_use.clone(), ..PastUse::default() });
+        self.table = Table::new(self.capacity.clone(), Arc::clone(&self.table.sites.cluster), shares);
         let mut jobs = Vec::new();
         for whole in self.stored.values().filter(|row| row.job.member.is_none() && !row.job.state.is_final()) {
             let members = self.stored.range(whole.job.id.member(0)..=whole.job.id.member(u32::MAX));
@@ -192,6 +203,7 @@ impl World {
             match effect {
                 Effect::Changed { row, store } => self.record(*row, store),
                 Effect::StorePaused(_) => {}
+                Effect::StoreUse(recent) => self.stored_use = recent,
                 Effect::Start(attempt) => self.start(attempt),
                 Effect::Adopt(attempt, _) => assert_eq!(self.flights[&attempt.job].attempt, attempt),
                 Effect::Terminate(attempt, _) => {
@@ -268,10 +280,13 @@ impl World {
             assert!(shares.sum::<u64>() <= 1000, "GPU {} was given twice", gpu.id);
         }
         let mut ledger = Ledger::new(self.capacity.clone());
-        for grant in grants() {
+        let uncleared = &self.table.clearance.waiting;
+        for grant in grants().chain(uncleared.keys().map(|attempt| &self.table.grants[&attempt.job])) {
             ledger.hold(grant);
         }
-        assert_eq!((&self.table.ledger, self.table.running()), (&ledger, self.flights.len()));
+        ledger.withheld.clone_from(&self.table.ledger.withheld);
+        assert_eq!((&self.table.ledger, self.table.running()), (&ledger, self.flights.len() + uncleared.len()));
+        self.check_sharing();
 
         for id in self.table.unfinished() {
             let runs = self.flights.keys().any(|flight| flight.id == id);
@@ -279,7 +294,7 @@ impl World {
         }
         assert!(self.table.stalled.keys().all(|&id| self.table.is_unfinished(id.into())));
 
-        if self.flights.is_empty() && !self.table.paused {
+        if self.flights.is_empty() && !self.table.paused && self.capacity.gpus.iter().all(|gpu| gpu.uuid.is_none()) {
             // An idle machine is right only if each job waits for a timer, or for another job.
             for id in self.table.unfinished() {
                 let blocked = self.seen[&id.into()].blocked_by.iter().any(|waits| self.table.is_unfinished(waits.on));

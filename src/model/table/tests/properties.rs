@@ -54,6 +54,7 @@ fn spec() -> impl Strategy<Value = JobSpec> {
                 spec = JobSpec { tasks: spec.tasks[..1].to_vec(), ..job() }.retries(0);
                 spec.controller.is_endless = true;
             }
+            6 | 7 if shape != 6 => spec.preemptible = true,
             _ => {}
         }
         spec
@@ -185,9 +186,18 @@ proptest! {
     })]
 
     #[test]
-    fn every_history_is_sound_and_ends(events in vec(event(), 1..100)) {
-        let mut world = World::with_cluster(4, "0=A100,1=A100,2=T4", true);
-        for event in events {
+    fn every_history_is_sound_and_ends(events in vec((event(), 0..3u32), 1..100), is_shared in any::<bool>()) {
+        let mut world = World::with_cluster(4, "0=A100,1=A100,2=T4", true).capped(2, 3);
+        for (mut event, uid) in events {
+            // Only these kinds always end under a cap, however many of the user's are begun.
+            if let Event::Submit(spec, _) | Event::SubmitAndWithdraw(spec) = &mut event
+                && is_shared
+                && spec.tasks.iter().all(|task| task.auxiliary.is_none() && task.nodes == 1)
+                && spec.pool.is_none()
+                && !spec.controller.is_endless
+            {
+                **spec = of(uid, *spec.clone());
+            }
             world.apply(event);
         }
         world.run_to_the_end();

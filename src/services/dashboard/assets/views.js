@@ -134,6 +134,26 @@ function notices({ load, autostop, notices }) {
 }
 
 /**
+ * @param {object[]} gpus Each one's use.
+ * @returns {Child}
+ */
+function gpuCard(gpus) {
+  const holder = ({ job, user, is_idle }) =>
+    el("div", {}, jobLink(job), user && ` of ${user}`, is_idle && el("b", {}, " holds it idle"));
+  const stranger = ({ pid, user, command }) => el("div", {}, `pid ${pid}`, command && ` (${command} of ${user})`);
+  const users = (gpu) => [gpu.holders.map(holder), gpu.strangers.map(stranger)];
+  const isFree = (gpu) => gpu.holders.length + gpu.strangers.length === 0;
+  const rows = table(gpus, (gpu) => gpu.id, [
+    ["GPU", ".tight", (gpu) => el("div.clip.short", { title: gpu.id }, gpu.id)],
+    ["Used by", ".fill", (gpu) => (isFree(gpu) ? el("span.muted", {}, "free") : users(gpu))],
+    ["Load", ".number", (gpu) => gpu.load != null && `${gpu.load}%`],
+    ["Memory", ".number", (gpu) => gpu.memory_used != null && size(gpu.memory_used)],
+  ]);
+  // Without a driver, the timeline already shows all that is known.
+  return gpus.some((gpu) => gpu.memory_used != null) && card("GPU use", null, rows);
+}
+
+/**
  * @param {object} service
  * @returns {HTMLElement}
  */
@@ -187,7 +207,7 @@ function overviewView() {
     async refresh(get, overview, query) {
       patch(alerts, notices(overview.info));
       patch(figures, tiles(overview.info));
-      patch(services, overview.services.map(serviceCard));
+      patch(services, gpuCard(overview.info.gpu_use), overview.services.map(serviceCard));
       const [pages, text, seconds] = [cursors(query), query.get("text")?.trim(), Number(timeline.window.value)];
       const found = await get("jobs", { state: state.value, text, before: pages.at(-1) });
       const isNarrowed = state.value || text || pages.length > 0;
@@ -248,6 +268,7 @@ function jobTables({ job, processes, members, next }, pages) {
   const branch = ({ depth, command }) =>
     el("code.branch", { style: { marginLeft: `${Math.min(depth, 12) * 2}ch` } }, depth > 0 && "└ ", command);
   return [
+    gpuCard(job.gpu_use ?? []),
     list("Processes", processes, processes.slice(0, MOST_ROWS), (process) => process.pid, [
       ["PID", ".tight", (process) => process.pid],
       ["Command", ".fill", branch],
