@@ -52,6 +52,7 @@ mod ray;
 mod runtime;
 mod serve;
 mod services;
+mod sharing;
 #[cfg(feature = "skypilot")]
 mod skypilot;
 mod snapshot;
@@ -88,6 +89,7 @@ pub use crate::model::text::OsText;
 pub use crate::model::ticks::EventStatus;
 pub use crate::model::time::Timestamp;
 pub use crate::model::units::Amount;
+pub use crate::model::user::User;
 pub use crate::model::warning::Warning;
 pub use crate::process::handlers::Handlers;
 pub use crate::runtime::settings::Settings;

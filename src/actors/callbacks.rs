@@ -8,6 +8,7 @@ use std::time::Duration;
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
 use tokio::sync::Semaphore;
 
+use super::allowance::Allowance;
 use super::requests::{NewRequest, RequestOrder};
 use crate::model::error::Error;
 use crate::model::ids::JobRef;
@@ -32,6 +33,8 @@ pub struct Callbacks {
     /// Each job with a callback running, and those that wait behind it.
     waiting: HashMap<JobRef, VecDeque<Work>>,
     room: Arc<Semaphore>,
+    /// In place of that, for jobs that have an owner.
+    users_room: Allowance,
 }
 
 impl Actor for Callbacks {
@@ -40,13 +43,18 @@ impl Actor for Callbacks {
 
 impl Callbacks {
     pub fn new(requests: Recipient<RequestOrder>) -> Self {
-        Self { requests, waiting: HashMap::new(), room: Semaphore::new(IN_THE_LANE).into() }
+        Self {
+            requests,
+            waiting: HashMap::new(),
+            room: Semaphore::new(IN_THE_LANE).into(),
+            users_room: Allowance::part_of(IN_THE_LANE),
+        }
     }
 
     fn run(&mut self, job: JobRef, work: Work, ctx: &mut Context<Self>) {
         let request = NewRequest::built_in(OperationName::JobsCallback, Lane::Long, work).about(job).within(TIME_LIMIT);
         let requests = self.requests.clone();
-        let room = Arc::clone(&self.room);
+        let room = request.work.account().map_or_else(|| Arc::clone(&self.room), |owner| self.users_room.of(owner.uid));
         let run = async move {
             let _place = room.acquire().await;
             loop {

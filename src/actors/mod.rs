@@ -3,6 +3,7 @@
 //! actix drops a message whose `send` future is dropped. So whatever changes something goes by
 //! `do_send`, with its [`Reply`] inside: a caller that hangs up cancels nothing.
 
+pub mod allowance;
 pub mod callbacks;
 pub mod facade;
 pub mod metrics;

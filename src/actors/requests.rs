@@ -21,11 +21,15 @@ use crate::model::operation::OperationName;
 use crate::model::plan::Cancel;
 use crate::model::request::{Request, RequestFailure, RequestResult, RequestState, result_of};
 use crate::model::task::{Call, End, Outcome, Task, Work};
+use crate::model::user::Account;
 use crate::process::clock::Clock;
 use crate::store::home::Home;
 
 const GRACE: Duration = Duration::from_secs(5);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+/// A user can stop or hang their own requests, so those take no place in a lane, and have these bounds instead.
+const OF_ONE_USER: usize = 32;
+const USERS_LOG_LIMIT: u64 = 256 << 10;
 const KEPT: usize = 1000;
 const KEPT_BYTES: usize = 16 << 20;
 
@@ -47,7 +51,15 @@ impl NewRequest {
     /// One that calls the built-in handler of that name.
     pub fn calling(name: OperationName, lane: Lane, input: &impl Serialize) -> Result<Self> {
         let input = serde_json::to_string(input).doing(format_args!("encode the input of {name}"))?;
-        Ok(Self::built_in(name, lane, Work::Call(Call { handler: name.to_string(), input })))
+        Ok(Self::built_in(name, lane, Work::Call(Call { handler: name.to_string(), input, account: None })))
+    }
+
+    /// Has a call made as this user.
+    pub fn on_behalf_of(mut self, owner: Option<&Account>) -> Self {
+        if let Work::Call(call) = &mut self.work {
+            call.account = owner.cloned();
+        }
+        self
     }
 
     pub fn about(self, subject: impl ToString) -> Self {
@@ -133,15 +145,27 @@ impl Requests {
         if self.is_draining {
             return Err(Error::stopped());
         }
-        let room = self.room.entry(lane).or_default();
-        *room = room.checked_sub(1).ok_or(Error::PoolFull { lane })?;
+        let (uid, user) = work.account().map(|owner| (owner.uid, owner.name.clone())).unzip();
+        if uid.is_none() {
+            let room = self.room.entry(lane).or_default();
+            *room = room.checked_sub(1).ok_or(Error::PoolFull { lane })?;
+        } else if self.live.values().filter(|live| live.request.uid == uid).count() >= OF_ONE_USER {
+            return Err(Error::PoolFull { lane });
+        }
         let id = RequestId::from_random(fastrand::u64(..));
         let span = debug_span!(parent: None, "request", %id, operation = name);
         span.in_scope(|| debug!("accepted"));
         let log = Some(self.home.request_log(id).into());
-        let task = Task { log, timeout, ..Task::new(TaskId::Request(id), work, GRACE) };
-        let reaper = self.reapers.start(task.id, WorkerSource::Lease(Some(lane)), ctx.address().recipient(), span);
-        let request = Request { subject, submitted_at: (self.clock)().wall, ..Request::pending(id, &name, lane) };
+        let mut task = Task { log, timeout, ..Task::new(TaskId::Request(id), work, GRACE) };
+        task.options.log_limit = uid.map(|_| USERS_LOG_LIMIT);
+        let reaper = self.reapers.start(
+            task.id,
+            WorkerSource::Lease(uid.is_none().then_some(lane)),
+            ctx.address().recipient(),
+            span,
+        );
+        let request =
+            Request { subject, user, uid, submitted_at: (self.clock)().wall, ..Request::pending(id, &name, lane) };
         let (waiter, ending) = oneshot::channel();
         self.live.insert(
             id,
@@ -169,7 +193,7 @@ impl Requests {
     fn finish(&mut self, id: RequestId, outcome: Outcome) {
         let Some(Live { mut request, reaper, is_cancelled, waiters, .. }) = self.live.remove(&id) else { return };
         reaper.do_send(Order::Release);
-        *self.room.entry(request.lane).or_default() += 1;
+        *self.room.entry(request.lane).or_default() += usize::from(request.uid.is_none());
         request.pid = None;
         request.ended_at = Some(outcome.ended_at);
         let result = match outcome.end {

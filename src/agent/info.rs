@@ -10,6 +10,7 @@ use crate::model::resources::Capacity;
 use crate::model::text::OsText;
 use crate::model::ticks::EventStatus;
 use crate::model::time::Timestamp;
+use crate::model::user::User;
 
 named_enum! {
     /// How the processes of a killed worker are found.
@@ -59,6 +60,9 @@ pub struct Info {
     pub api_url: Option<String>,
     /// What was wrong when the agent started.
     pub notices: Vec<String>,
+    /// Who asked, if the agent is shared.
+    #[serde(default)]
+    pub caller: Option<User>,
     /// The cluster that runs gang jobs, if there is one.
     pub ray: Option<RayCluster>,
 }

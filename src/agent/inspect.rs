@@ -16,8 +16,8 @@ use crate::process::tree;
 impl Agent {
     /// The unfinished job with this name, or else the newest that had it.
     pub async fn find(&self, name: &str) -> Result<JobId> {
-        let wanted = name.to_owned();
-        match &self.parts.store.read(move |database| database.named(&wanted)).await?[..] {
+        let (wanted, owner) = (name.to_owned(), self.askers_uid());
+        match &self.parts.store.read(move |database| database.named(&wanted, owner)).await?[..] {
             [] => Err(Error::invalid(format_args!(
                 "no job has the id or name {name:?}; `headlet queue --all` lists them"
             ))),
@@ -31,7 +31,9 @@ impl Agent {
 
     /// A running job's processes on this machine, each before its children.
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
-        let worker = self.record(job.into()).await?.worker_pid;
+        let job = self.record(job.into()).await?;
+        self.check_reader(&job)?;
+        let worker = job.worker_pid;
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
         Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
     }

@@ -9,7 +9,9 @@ use tokio_stream::wrappers::BroadcastStream;
 use super::Agent;
 use crate::actors::Inspect;
 use crate::actors::ask;
+use crate::actors::facade::PruneJobs;
 use crate::actors::facade::{Resubmit, Submit};
+use crate::actors::supervisor::{Commit, FindJobs};
 use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::{Doing, Error, Result};
@@ -21,6 +23,7 @@ use crate::model::operation::Operation;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
+use crate::model::user::Asker;
 
 /// Fills in the directory and the environment from this process, where the spec leaves them open.
 pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
@@ -33,12 +36,13 @@ pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
 impl Agent {
     /// Queues a job. Once this returns, the job is on disk: it will not be lost, nor run twice.
     pub async fn submit(&self, spec: JobSpec) -> Result<Submitted> {
-        self.perform(Submit(with_callers_context(spec)?)).await
+        let (agent, spec) = self.with_context(spec)?;
+        agent.perform(Submit(spec)).await
     }
 
     /// Queues a finished job, or one member of it, again, as a new job in the same directory.
     pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
-        self.perform(Resubmit { job: job.into(), how }).await
+        self.perform(Resubmit { job: job.into(), how, owner: None }).await
     }
 
     /// How a job stands.
@@ -67,7 +71,8 @@ impl Agent {
     }
 
     /// One page of jobs.
-    pub async fn list(&self, Listing { filter, members_of, after, limit }: Listing) -> Result<Page> {
+    pub async fn list(&self, listing: Listing) -> Result<Page> {
+        let Listing { filter, members_of, after, limit, .. } = listing;
         let limit = if limit == 0 { limits::PAGE_JOBS } else { limit.min(limits::PAGE_JOBS) };
         let stored =
             match (members_of, after.and_then(|after| after.member).map_or(Some(0), |last| last.checked_add(1))) {
@@ -84,7 +89,7 @@ impl Agent {
         let jobs = stored
             .into_iter()
             .map(|job| self.parts.view.freshen(job))
-            .filter(|job| filter.accepts(job.state))
+            .filter(|job| filter.accepts(job.state) && listing.is_of_its_user(job.user.as_ref()))
             .collect();
         Ok(Page { jobs, next })
     }
@@ -100,10 +105,12 @@ impl Agent {
             async move {
                 let Some(reading) = reading else { return Ok(None) };
                 let mut batch = reading.await?;
+                let last = batch.last().filter(|_| batch.len() == limits::PAGE_JOBS).map(Summary::reference);
+                batch.retain(|summary| listing.is_of_its_user(summary.user.as_ref()));
+                batch.truncate(left);
                 let left = left - batch.len();
                 // The store reads the next batch while this one is on its way.
-                let last = batch.last().filter(|_| batch.len() == limits::PAGE_JOBS && left > 0);
-                let next = last.map(|last| agent.read_summaries(&listing, Some(last.reference()), left));
+                let next = last.filter(|_| left > 0).map(|last| agent.read_summaries(&listing, Some(last), left));
                 for stored in batch.iter_mut().filter(|stored| !stored.state.is_final()) {
                     agent.parts.view.job(stored.reference()).inspect(|live| *stored = live.into());
                 }
@@ -120,7 +127,7 @@ impl Agent {
         most: usize,
     ) -> BoxFuture<'static, Result<Vec<Summary>>> {
         let filter = listing.filter;
-        let limit = most.min(limits::PAGE_JOBS);
+        let limit = if listing.user.is_some() { limits::PAGE_JOBS } else { most.min(limits::PAGE_JOBS) };
         if let Some(id) = listing.members_of {
             let agent = self.clone();
             let listing = Listing { after, limit, ..Listing::members(id) };
@@ -152,7 +159,19 @@ impl Agent {
 
     /// Waits until no job is unfinished, the replicas of services and pools aside.
     pub async fn wait_idle(&self) -> Result<()> {
-        ask(&self.parts.supervisor, WatchQueue).await
+        let Some(uid) = self.asker().and_then(Asker::scope) else {
+            return ask(&self.parts.supervisor, WatchQueue).await;
+        };
+        loop {
+            let jobs = ask(&self.parts.supervisor, |reply| FindJobs::Finite { uid, reply }).await?;
+            if jobs.is_empty() {
+                // The last of them may have ended only just now, and its outcome is read from the store next.
+                return ask(&self.parts.supervisor, Commit::all).await;
+            }
+            for job in jobs {
+                ask(&self.parts.supervisor, |reply| WatchJob { job, until: Until::Final, reply }).await?;
+            }
+        }
     }
 
     /// Cancels a job, and waits until its processes are gone. If KILL cannot end some of them, the
@@ -204,7 +223,7 @@ impl Agent {
 
     /// Removes finished jobs and their logs. Their ids are never used again.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
-        self.perform(which).await
+        self.perform(PruneJobs { which, scope: None, account: None }).await
     }
 
     /// Each change of a job's or a member's state from now on, once it is on disk. States that share

@@ -33,7 +33,7 @@ impl Agent {
         let agent = self.clone();
         let path = self.parts.home.request_log(id);
         self.stream(query, |mut reader| async move {
-            ask(&agent.parts.requests, |reply| RequestOrder::Get { id, reply }).await?;
+            agent.check_request_reader(id).await?;
             seek_tail(&mut reader, vec![path.clone()], query.tail, None).await?;
             match query.follow {
                 true => reader.follow_file(path, agent.request_ended(id)).await.map(drop),
@@ -55,7 +55,12 @@ impl Agent {
         let changes = self.parts.changes.clone();
         let sending = send(LogSender { out: out.clone(), changes, base: 0, position: query.offset, readers });
         let place = std::sync::Arc::clone(&self.parts.followers).try_acquire_owned();
+        let users_place = self.parts.users_followers.take(self.askers_uid(), "logs being read");
         self.parts.lifecycle.api_runtime.spawn(async move {
+            let _users_place = match users_place {
+                Ok(place) => place,
+                Err(error) => return drop(done.send(Err(error))),
+            };
             let Ok(_place) = place else {
                 let problem =
                     "too many logs are being read at once; stop following some, or raise max_followers".into();
@@ -74,6 +79,7 @@ impl Agent {
 
     async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: LogSender) -> Result<()> {
         let job = self.record(target).await?;
+        self.check_reader(&job)?;
         let path = self.parts.home.job_log(target);
         if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(path.try_exists(), Ok(false)) {
             return Err(Error::WrongState {

@@ -8,6 +8,7 @@ mod logs;
 mod requests;
 mod services;
 pub(crate) mod ticket;
+mod users;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use self::info::Info;
 pub(crate) use self::jobs::with_callers_context;
 pub(crate) use self::services::settled;
+use crate::actors::allowance::Allowance;
 use crate::actors::facade::{Facade, Mutation, Requester};
 use crate::actors::pool::ExecutorPool;
 use crate::actors::requests::Requests;
@@ -29,6 +31,7 @@ use crate::actors::view::View;
 use crate::actors::{Inspect, ask};
 use crate::autostop::{Autostop, ChangeAutostop, ToOwner};
 use crate::gpus::GpuWatch;
+use crate::model::autostop::AutostopRule;
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::error::{Error, Result};
 use crate::model::operation::{Operation, Origin};
@@ -66,6 +69,7 @@ pub(crate) struct Parts {
     pub identity: Info,
     pub changes: Changes,
     pub followers: Arc<Semaphore>,
+    pub users_followers: Allowance,
     pub lifecycle: Lifecycle,
 }
 
@@ -85,7 +89,18 @@ impl Agent {
     pub async fn info(&self) -> Result<Info> {
         // First, so that the count of free GPUs is as of the same look.
         let gpu_use = ask(&self.parts.gpus, Inspect).await?;
-        Ok(Info { gpu_use, ..self.info_without_gpu_use().await? })
+        let mut info = Info { gpu_use, ..self.info_without_gpu_use().await? };
+        if let Some(asker) = self.asker() {
+            info.caller = Some(asker.user());
+            // It has root's token in it.
+            info.dashboard_url = None;
+            if !asker.is_admin {
+                info.autostop.hooks.clear();
+                info.autostop.last_error = None;
+                info.autostop.rule = info.autostop.rule.map(|rule| AutostopRule { stop_command: None, ..rule });
+            }
+        }
+        Ok(info)
     }
 
     /// This does not wake the GPUs' driver.
@@ -144,7 +159,7 @@ impl Agent {
     }
 
     pub(crate) fn perform<M: Mutation>(&self, mutation: M) -> impl Future<Output = Result<M::Answer>> + use<M> {
-        Requester { facade: self.parts.facade.clone(), origin: self.origin }.perform(mutation)
+        Requester { facade: self.parts.facade.clone(), origin: self.origin.clone() }.perform(mutation)
     }
 
     fn change_autostop(

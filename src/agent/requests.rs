@@ -15,7 +15,8 @@ impl Agent {
     /// Calls one of the [`Handlers`](crate::Handlers) in a worker process. It fails at once with
     /// [`Error::PoolFull`] if the handler's lane has no room.
     pub async fn request<O>(&self, name: &str, input: &impl Serialize) -> Result<Ticket<O>> {
-        let (id, ending) = self.perform(CallHandler { name: name.into(), input: encode_input(input)? }).await?;
+        let (id, ending) =
+            self.perform(CallHandler { name: name.into(), input: encode_input(input)?, owner: None }).await?;
         Ok(Ticket::new(id, async { ending.await.map_err(|_| Error::stopped())? }))
     }
 
@@ -26,7 +27,9 @@ impl Agent {
 
     /// Unfinished requests and the latest finished ones, oldest first.
     pub async fn requests(&self) -> Result<Vec<Request>> {
-        ask(&self.parts.requests, |reply| RequestOrder::List { reply }).await
+        let mut all = ask(&self.parts.requests, |reply| RequestOrder::List { reply }).await?;
+        all.retain(|request| self.asker().is_none_or(|asker| asker.may_touch(request.uid)));
+        Ok(all)
     }
 
     /// Cancels a request, and waits until it is over. One that is over already stays as it is.

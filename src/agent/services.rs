@@ -6,6 +6,7 @@ use super::{Agent, with_callers_context};
 use crate::actors::ask;
 use crate::model::error::{Error, Result};
 use crate::serve::controller::{Intent, ServiceOrder};
+use crate::serve::model::names;
 use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
 use crate::serve::mutations::{Deploy, ReserveVersion, TakeDown};
 
@@ -21,9 +22,25 @@ impl Agent {
     }
 
     pub(crate) async fn deploy(&self, name: &str, spec: ServiceSpec, intent: Intent) -> Result<ServiceStatus> {
-        let spec = ServiceSpec { replica: with_callers_context(spec.replica)?, ..spec };
-        self.perform(Deploy { controller: self.parts.services.clone().recipient(), name: name.into(), spec, intent })
-            .await
+        let (agent, replica) = self.with_context(spec.replica)?;
+        let controller = self.parts.services.clone().recipient();
+        let deployed = agent.perform(Deploy {
+            controller,
+            name: self.full_name(name),
+            spec: ServiceSpec { replica, ..spec },
+            intent,
+        });
+        Ok(self.shown(deployed.await?))
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        names::full(name, self.account())
+    }
+
+    /// Users see their own under the names that they gave.
+    fn shown(&self, status: ServiceStatus) -> ServiceStatus {
+        let own = self.account().and_then(|account| names::own(&status.name, account));
+        ServiceStatus { name: own.unwrap_or(&status.name).into(), ..status }
     }
 
     pub(crate) async fn reserve_version(&self, name: String) -> Result<u32> {
@@ -32,41 +49,48 @@ impl Agent {
 
     /// Every service and pool, by name.
     pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
-        ask(&self.parts.services, |reply| ServiceOrder::List { reply }).await
+        let all = ask(&self.parts.services, |reply| ServiceOrder::List { reply }).await?;
+        Ok(all.into_iter().map(|status| self.shown(status)).collect())
     }
 
     /// How a service or a pool stands.
     pub async fn service(&self, name: &str) -> Result<ServiceStatus> {
-        Ok(ask(&self.parts.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?.0)
+        Ok(self
+            .shown(ask(&self.parts.services, |reply| ServiceOrder::Get { name: self.full_name(name), reply }).await?.0))
     }
 
     /// How it stands now, and after each change. The stream ends once it has been taken down.
     pub fn watch_service(&self, name: &str) -> impl Stream<Item = Result<ServiceStatus>> + Send + use<> {
         let services = self.parts.services.clone();
-        let name = name.to_owned();
-        futures::stream::try_unfold(None, move |mut last: Option<(ServiceStatus, tokio::sync::watch::Receiver<()>)>| {
-            let services = services.clone();
-            let name = name.clone();
-            async move {
-                loop {
-                    if let Some((_, changes)) = &mut last {
-                        let _ = changes.changed().await;
-                    }
-                    let found = ask(&services, |reply| ServiceOrder::Get { name: name.clone(), reply }).await;
-                    match (found, last) {
-                        (Ok(now), Some((before, _))) if now.0 == before => last = Some(now),
-                        (Ok(now), Some((before, _))) if now.0.created_at != before.created_at => return Ok(None),
-                        (Ok(now), _) => return Ok(Some((now.0.clone(), Some(now)))),
-                        (Err(Error::UnknownService { .. }), Some((_, mut changes))) => {
-                            // It closes once the port has.
-                            while changes.changed().await.is_ok() {}
-                            return Ok(None);
+        let name = self.full_name(name);
+        let agent = self.clone();
+        let changes = futures::stream::try_unfold(
+            None,
+            move |mut last: Option<(ServiceStatus, tokio::sync::watch::Receiver<()>)>| {
+                let services = services.clone();
+                let name = name.clone();
+                async move {
+                    loop {
+                        if let Some((_, changes)) = &mut last {
+                            let _ = changes.changed().await;
                         }
-                        (Err(error), _) => return Err(error),
+                        let found = ask(&services, |reply| ServiceOrder::Get { name: name.clone(), reply }).await;
+                        match (found, last) {
+                            (Ok(now), Some((before, _))) if now.0 == before => last = Some(now),
+                            (Ok(now), Some((before, _))) if now.0.created_at != before.created_at => return Ok(None),
+                            (Ok(now), _) => return Ok(Some((now.0.clone(), Some(now)))),
+                            (Err(Error::UnknownService { .. }), Some((_, mut changes))) => {
+                                // It closes once the port has.
+                                while changes.changed().await.is_ok() {}
+                                return Ok(None);
+                            }
+                            (Err(error), _) => return Err(error),
+                        }
                     }
                 }
-            }
-        })
+            },
+        );
+        futures::TryStreamExt::map_ok(changes, move |status| agent.shown(status))
     }
 
     /// Waits until it has all its replicas ready, or has failed.
@@ -83,7 +107,7 @@ impl Agent {
     /// A pool with unfinished jobs is refused, unless `cancel_jobs` is set.
     pub async fn take_down(&self, name: &str, cancel_jobs: bool) -> Result<()> {
         let (_, mut changes) =
-            ask(&self.parts.services, |reply| ServiceOrder::Get { name: name.into(), reply }).await?;
+            ask(&self.parts.services, |reply| ServiceOrder::Get { name: self.full_name(name), reply }).await?;
         self.order_down(name, None, cancel_jobs).await?;
         while changes.changed().await.is_ok() {}
         // The changes also end when the agent does.
@@ -93,7 +117,7 @@ impl Agent {
     /// Returns once the order is on disk.
     pub(crate) async fn order_down(&self, name: &str, replica: Option<u32>, cancel_jobs: bool) -> Result<()> {
         let controller = self.parts.services.clone().recipient();
-        self.perform(TakeDown { controller, name: name.into(), replica, cancel_jobs }).await
+        self.perform(TakeDown { controller, name: self.full_name(name), replica, cancel_jobs }).await
     }
 }
 

@@ -10,6 +10,7 @@ use crate::actors::facade::{Admission, Core, Extension, Mutation, NewJob};
 use crate::model::calls::Submitted;
 use crate::model::error::Result;
 use crate::model::operation::Operation;
+use crate::model::user::Asker;
 
 pub struct ChangeAutostop {
     pub actor: Recipient<AutostopOrder>,
@@ -20,6 +21,10 @@ pub struct ChangeAutostop {
 
 impl Mutation for ChangeAutostop {
     type Answer = ();
+
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        asker.check_admin("change autostop or run its hooks")
+    }
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
         Ok(self.operation.clone())

@@ -9,25 +9,34 @@ use crate::model::units::format_size;
 use crate::process::machine;
 use crate::process::sys::SingleThreaded;
 use crate::store::home::Home;
+use crate::{Agent, AgentBuilder};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet agent --cpus 16 --gpus 0,1,2,3")]
+#[command(after_help = "Examples:\n  headlet agent --cpus 16 --gpus 0,1,2,3\n  sudo headlet agent --shared")]
 pub struct Args {
     #[command(flatten)]
     flags: Flags,
+    /// As root: be the one agent for every user of this machine, and run each job as its user
+    #[arg(long, conflicts_with = "background")]
+    shared: bool,
     /// Detach, with the flags of the last agent that ran in the foreground
     #[arg(long, hide = true)]
     background: bool,
 }
 
-pub fn run(Args { mut flags, background }: Args) -> CommandResult {
+pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
+    let alone = SingleThreaded::check().doing("start the agent")?;
+    if shared {
+        let builder = Agent::builder().shared(true);
+        return daemon::in_foreground(alone, || serve(builder, flags.settings_for(true)?, &systemd::notify_ready));
+    }
     flags.unit = Unit::of_this_process();
     let home = Home::from_env()?;
-    let alone = SingleThreaded::check().doing("start the agent")?;
+    let builder = Agent::builder().home(home.path());
     match background {
-        true => daemon::in_background(alone, |ready| serve(&home, background_settings(&home)?, ready)),
+        true => daemon::in_background(alone, |ready| serve(builder, background_settings(&home)?, ready)),
         false => daemon::in_foreground(alone, || {
-            serve(&home, flags.settings()?, &|| {
+            serve(builder, flags.settings()?, &|| {
                 flags.remember(&home);
                 systemd::notify_ready();
             })
@@ -73,10 +82,10 @@ fn remark_on_memory(settings: &Settings) -> Option<String> {
     ))
 }
 
-fn serve(home: &Home, settings: Settings, on_ready: &dyn Fn()) -> Result<()> {
+fn serve(builder: AgentBuilder, settings: Settings, on_ready: &dyn Fn()) -> Result<()> {
     let remarks = [remark_on_gpus(&settings), remark_on_memory(&settings)];
     super::block_on(async {
-        let mut daemon = Daemon::start(home, settings, None)?;
+        let mut daemon = Daemon::start(builder, settings)?;
         for remark in remarks.into_iter().flatten() {
             tracing::info!("{remark}");
         }

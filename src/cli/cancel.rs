@@ -14,7 +14,7 @@ pub struct Args {
     /// The jobs, by id or name, or members such as 7.3
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
     ids: Vec<JobName>,
-    /// Cancel every unfinished job; services and pools stay up
+    /// Cancel every unfinished job of yours; services and pools stay up
     #[arg(long)]
     all: bool,
     /// The time between TERM and KILL [default: the job's, which is 30s unless it was set]

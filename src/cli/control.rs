@@ -1,4 +1,4 @@
-//! The one-call commands: `priority`, `pause`, `resume`, `prune` and `shutdown`.
+//! The one-call commands: `priority`, `pause`, `resume`, `token`, `prune` and `shutdown`.
 
 use std::fs::{File, TryLockError};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use super::session::Session;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
+use crate::model::user::allowed;
 use crate::process::identity::Process;
 use crate::process::interrupt::stop_workers;
 use crate::process::machine;
@@ -37,6 +38,13 @@ pub enum Control {
     /// Start jobs again
     #[command(after_help = "Example:\n  headlet resume")]
     Resume,
+    /// Print your token for a shared agent's TCP port
+    #[command(after_help = "Example:\n  headlet token --renew")]
+    Token {
+        /// First revoke the one that you have, and your dashboard URL
+        #[arg(long)]
+        renew: bool,
+    },
     /// Remove finished jobs and their logs
     #[command(after_help = "Example:\n  headlet prune --older-than 7d")]
     Prune {
@@ -57,6 +65,9 @@ pub async fn run(session: &Session, command: Control) -> CommandResult {
         }
         Control::Pause => session.call(async |client| client.set_paused(true).await).await?,
         Control::Resume => session.call(async |client| client.set_paused(false).await).await?,
+        Control::Token { renew } => {
+            return super::output::line(session.call(async |client| client.token(renew).await).await?);
+        }
         Control::Prune { older_than, snapshots } => prune(session, Prune { older_than, snapshots }).await?,
     }
     Ok(0)
@@ -67,7 +78,10 @@ async fn prune(session: &Session, which: Prune) -> Result<()> {
     note(format_args!("removed {} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot")));
     if pruned.snapshots_kept > 0 {
         let kept = counted(pruned.snapshots_kept, "snapshot");
-        let folder = session.home.snapshots();
+        let folder = match session.home.is_shared() {
+            true => crate::snapshot::users_folder(&std::env::home_dir().unwrap_or_default()),
+            false => session.home.snapshots(),
+        };
         note(format_args!("kept {kept} in {}; --snapshots deletes them, outputs and all", folder.display()));
     }
     Ok(())
@@ -97,6 +111,11 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: Shu
         connected => connected?,
     };
     if cancel {
+        // For anyone else, "all" means their own.
+        allowed(session.user().await?.is_none_or(|user| user.uid == 0), || {
+            "on a shared agent that cancels everyone's jobs, so only root may; `headlet cancel --all` ends your own"
+                .into()
+        })?;
         let services = client.services().await?;
         futures::future::try_join_all(services.iter().map(|service| client.take_down(&service.name, true))).await?;
     }
@@ -112,6 +131,9 @@ async fn interrupt_jobs(session: &Session) -> Result<()> {
         return Err(Error::invalid("--interrupt works only on the agent's machine; run it there, without HEADLET_URL"));
     }
     let home = session.home.clone();
+    allowed(!home.is_shared() || nix::unistd::geteuid().is_root(), || {
+        "on a shared agent only root may do that; use sudo".into()
+    })?;
     if !home.path().exists() {
         return Ok(());
     }
@@ -150,11 +172,16 @@ pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
     if session.remote.is_some() {
         return Ok(());
     }
-    // Without blocking, since the agent waits for this thread to close the connection.
-    let lock = session.home.open_lock()?;
+    // Only root can open a shared agent's.
+    let lock = session
+        .home
+        .open_lock()
+        .map(Some)
+        .or_else(|error| if session.home.is_shared() { Ok(None) } else { Err(error) })?;
     // An embedded agent's process goes on, and all that shows of its end is its lock.
     let is_held = |file: &File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-    let is_locked = || is_held(&lock.file) || is_held(&lock.directory);
+    let is_locked = || lock.as_ref().is_some_and(|lock| is_held(&lock.file) || is_held(&lock.directory));
+    // Without blocking, since the agent waits for this thread to close the connection.
     while agent.as_ref().map_or_else(is_locked, Process::is_alive) {
         tokio::time::sleep(AGENT_POLL).await;
     }

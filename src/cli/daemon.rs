@@ -12,6 +12,7 @@ use tracing_subscriber::prelude::*;
 
 use super::output::{self, CommandResult, note};
 use super::systemd::Unit;
+use crate::AgentBuilder;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
@@ -77,7 +78,11 @@ fn absolute(path: &str) -> std::io::Result<String> {
 
 impl Flags {
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings = Settings::load(self.config.as_deref())?;
+        self.settings_for(false)
+    }
+
+    pub fn settings_for(&self, is_shared: bool) -> Result<Settings> {
+        let mut settings = Settings::load_for(is_shared, self.config.as_deref())?;
         let cgroups = self.no_cgroups.then(|| "off".to_owned());
         let log_json = self.log_json.then(|| "on".to_owned());
         let Self { cpus, memory, gpus, listen, http, tls_cert, tls_key, token_file, ray, .. } = self;
@@ -111,14 +116,11 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn start(home: &Home, settings: Settings, event: Option<Event>) -> Result<Self> {
+    pub fn start(builder: AgentBuilder, settings: Settings) -> Result<Self> {
         start_logging(settings.log_json == Some(true))?;
         let [term, interrupt] =
             [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
-        let mut builder = Agent::builder().home(home.path()).settings(settings);
-        if let Some(event) = event {
-            builder = builder.event(event);
-        }
+        let mut builder = builder.settings(settings);
         if let Some(original) = crate::process::raise_open_files() {
             builder = builder.job_open_files(original);
         }

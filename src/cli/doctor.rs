@@ -33,7 +33,9 @@ pub type Finding = (String, Option<&'static str>);
 
 /// With no agent running, it speaks of the one that a command would start.
 pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
-    let mut settings = Flags::remembered(&session.home).settings()?;
+    let is_shared = session.home.is_shared();
+    let mut settings =
+        if is_shared { crate::Settings::default() } else { Flags::remembered(&session.home).settings()? };
     let info = session.info_if_running().await?;
     let has_cgroups = info.as_ref().map_or_else(
         || settings.cgroups != Some(false) && cgroup::writable_parent().is_some(),
@@ -48,11 +50,21 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
         .ray
         .as_ref()
         .map(|address| ray::link(address, settings.ray_python.as_deref(), &session.home).and_then(ray::survey));
-    let agent = info.as_ref().map_or("not running; the first command that needs one starts it".into(), |info| {
-        format!("version {}, pid {}", info.version, info.pid)
-    });
+    let agent = match &info {
+        Some(info) => format!(
+            "version {}, pid {}{}",
+            info.version,
+            info.pid,
+            if is_shared { ", shared by all users" } else { "" }
+        ),
+        None if is_shared => "shared by all users, and not running; an admin must start it".into(),
+        None => "not running; the first command that needs one starts it".into(),
+    };
     let is_stale = info.as_ref().is_some_and(|info| info.version != env!("CARGO_PKG_VERSION"));
-    let replace_it = "it is another version than this command; `headlet shutdown` replaces it, and jobs go on";
+    let replace_it = match is_shared {
+        true => "it is another version than this command; an admin can restart it, and jobs go on",
+        false => "it is another version than this command; `headlet shutdown` replaces it, and jobs go on",
+    };
     let notices: Vec<_> = match &info {
         Some(info) => info.notices.iter().chain(&info.load.storage_problem).collect(),
         None => capacity.gpu_problems.iter().collect(),
@@ -64,7 +76,10 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
         ("logout", logout(systemd::logout_risk(info.as_ref().map_or(std::process::id() as i32, |info| info.pid)))),
         ("kernel", kernel()),
         ("resources", resources(&capacity)),
-        ("ray", on_ray(cluster)),
+        (
+            "ray",
+            if is_shared { ("none, since it would not run jobs as their users".into(), None) } else { on_ray(cluster) },
+        ),
         ("state", state(session.home.path())),
         ("limits", limits()),
     ]

@@ -26,6 +26,12 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     fields.add("pid", info.pid);
     fields.add("version", &info.version);
     fields.add("home", &info.home);
+    fields.maybe(
+        "shared",
+        info.caller
+            .as_ref()
+            .map(|user| format!("you are {}{}", user.name, if user.is_admin { ", an admin" } else { "" })),
+    );
     fields.add("started", when(info.started_at));
     fields.add(
         "containment",

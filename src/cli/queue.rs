@@ -27,6 +27,9 @@ pub struct Args {
     /// List finished jobs too
     #[arg(short, long)]
     all: bool,
+    /// List only this user's
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     /// List at most N [default: 50 for a table of unfinished jobs, otherwise all]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
@@ -38,18 +41,19 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { id, all, limit, watch, json }: Args) -> CommandResult {
+pub async fn run(session: &Session, Args { id, all, user, limit, watch, json }: Args) -> CommandResult {
     let id = OptionFuture::from(id.as_ref().map(|id| id.resolve_whole(session))).await.transpose()?;
     let filter = if all || id.is_some() { Filter::All } else { Filter::Unfinished };
     let most = limit.unwrap_or(if filter == Filter::All || json { usize::MAX } else { ROWS_BY_DEFAULT });
-    let listing = Listing { filter, members_of: id, after: None, limit: 0 };
+    let listing = Listing { filter, members_of: id, user, after: None, limit: 0 };
     if json {
         return print_json(session, listing, most).await;
     }
+    let is_shared = session.home.is_shared() || session.user().await?.is_some();
     if watch {
-        return keep_showing(session, listing, most).await;
+        return keep_showing(session, listing, most, is_shared).await;
     }
-    let (table, has_more) = session.call(async |client| tabulate(client, &listing, most).await).await?;
+    let (table, has_more) = session.call(async |client| tabulate(client, &listing, most, is_shared).await).await?;
     table.print()?;
     if has_more {
         note(format_args!("only the first {most} are shown; --limit N shows more"));
@@ -77,8 +81,9 @@ async fn print_json(session: &Session, mut listing: Listing, mut left: usize) ->
 }
 
 /// Up to `most` rows, and whether there are more.
-async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(TextTable<7>, bool)> {
-    let mut table = TextTable::new(["ID", "NAME", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]);
+async fn tabulate(client: Client, listing: &Listing, most: usize, is_shared: bool) -> Result<(TextTable<8>, bool)> {
+    let mut table = TextTable::new(["ID", "NAME", "USER", "STATE", "SUBMITTED", "TIME", "GPUS", "COMMAND"]);
+    table.hidden = (!is_shared).then_some(2);
     let mut found = 0;
     let mut batches = pin!(client.summaries(Listing { limit: most.saturating_add(1), ..listing.clone() }));
     let now = clock::wall();
@@ -92,13 +97,13 @@ async fn tabulate(client: Client, listing: &Listing, most: usize) -> Result<(Tex
 }
 
 /// On a terminal it draws over the last table. In a pipe it prints each table that differs in more than its times.
-async fn keep_showing(session: &Session, listing: Listing, most: usize) -> CommandResult {
+async fn keep_showing(session: &Session, listing: Listing, most: usize, is_shared: bool) -> CommandResult {
     let mut shown = None;
     loop {
         let rows = window().map(|(_, rows)| rows.saturating_sub(3).max(1));
         let most = rows.map_or(most, |rows| rows.min(most));
-        let (table, has_more) = session.wait(async |client| tabulate(client, &listing, most).await).await?;
-        let states = Some([0, 2, 6].map(|column| table.column(column)));
+        let (table, has_more) = session.wait(async |client| tabulate(client, &listing, most, is_shared).await).await?;
+        let states = Some([0, 3, 7].map(|column| table.column(column)));
         let more = if has_more { "and more\n" } else { "" };
         match rows {
             Some(_) => output::write(&[b"\x1b[H\x1b[J", &table.render()[..], more.as_bytes()].concat())?,
@@ -126,7 +131,7 @@ pub async fn list(session: &Session, mut listing: Listing, most: usize) -> Resul
     }
 }
 
-fn add_row(table: &mut TextTable<7>, job: &Summary, now: Timestamp) {
+fn add_row(table: &mut TextTable<8>, job: &Summary, now: Timestamp) {
     let reason = job.reason.as_ref().filter(|reason| *reason != job.state.as_str()).cloned();
     let remark = match (job.members.as_ref().filter(|_| job.state != JobState::Pending), reason) {
         (Some(counts), Some(reason)) if job.state == JobState::Running => {
@@ -139,6 +144,7 @@ fn add_row(table: &mut TextTable<7>, job: &Summary, now: Timestamp) {
     table.row([
         &job.reference(),
         &job.name.as_deref().unwrap_or_default(),
+        &job.user.as_deref().unwrap_or_default(),
         &job.state,
         &Ago(now.since(job.submitted_at)),
         &elapsed(job.started_at, job.ended_at).unwrap_or_default(),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::daemon::{self, Flags};
 use super::output::note;
 use super::systemd::Unit;
+use crate::User;
 use crate::agent::info::Info;
 use crate::client::{Client, Remote};
 use crate::model::error::{Doing, Error, Result, require};
@@ -20,6 +21,7 @@ use crate::store::home::Home;
 const RESTART_PATIENCE: Duration = Duration::from_secs(10);
 /// How long another agent may hold the lock without listening, as it starts or stops.
 const START_PATIENCE: Duration = Duration::from_secs(60);
+const SHARED_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// A larger one is set aside when the next agent starts.
 const LARGEST_LOG: u64 = 8 << 20;
@@ -41,8 +43,12 @@ pub struct Session {
 
 impl Session {
     pub fn new() -> Result<Self> {
+        Self::with(Home::for_clients()?)
+    }
+
+    pub fn with(home: Home) -> Result<Self> {
         Ok(Self {
-            home: Home::from_env()?,
+            home,
             remote: Remote::from_env()?,
             umask: daemon::take_umask(),
             client: RefCell::new(None),
@@ -56,7 +62,7 @@ impl Session {
     pub async fn running(&self) -> Result<Client> {
         let client = match &self.remote {
             Some(remote) => Client::connect_remote(remote).await?,
-            None => Client::connect_to(self.home.path()).await?,
+            None => Client::connect_at(&self.home).await?,
         };
         self.client.replace(Some(client.clone()));
         Ok(client)
@@ -67,6 +73,14 @@ impl Session {
             Err(Error::Unavailable { .. }) if self.remote.is_none() => Ok(None),
             connected => connected?.info().await.map(Some),
         }
+    }
+
+    /// Who the agent takes this command's user for, if it is shared.
+    pub async fn user(&self) -> Result<Option<User>> {
+        if !self.home.is_shared() && self.remote.is_none() {
+            return Ok(None);
+        }
+        Ok(self.call(async |client| client.info().await).await?.caller)
     }
 
     /// The connection, if there has been one.
@@ -138,7 +152,7 @@ impl Session {
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
             match self.running().await {
-                Err(Error::Unavailable { .. }) if self.remote.is_some() => {}
+                Err(Error::Unavailable { .. }) if self.remote.is_some() || self.home.is_shared() => {}
                 Err(Error::Unavailable { .. }) if !self.home.path().exists() => return Err(Error::stopped()),
                 // Only a crash leaves the socket behind.
                 Err(Error::Unavailable { .. })
@@ -166,7 +180,22 @@ impl Session {
         }
     }
 
+    /// No command starts one, but it may only be restarting.
+    async fn await_shared_agent(&self) -> Result<Client> {
+        let give_up = Instant::now() + SHARED_PATIENCE;
+        loop {
+            tokio::time::sleep(LONGEST_PAUSE).await;
+            match self.running().await {
+                Err(Error::Unavailable { .. }) if Instant::now() < give_up => {}
+                connected => return connected,
+            }
+        }
+    }
+
     async fn start_agent(&self) -> Result<Client> {
+        if self.home.is_shared() {
+            return self.await_shared_agent().await;
+        }
         if sweep::is_beneath_an_old_worker(&self.home) {
             return self.await_agent_from_outside().await;
         }

@@ -26,6 +26,7 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
     let mut fields = Fields::default();
     fields.add("job", job.reference());
     fields.maybe("name", job.name.as_ref());
+    fields.maybe("user", job.user.as_ref().filter(|_| session.home.is_shared() || session.remote.is_some()));
     fields.add("state", job.state);
     fields.maybe("reason", job.reason.as_ref());
     for warning in &job.warnings {
@@ -73,7 +74,11 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
         );
     }
     if job.worker_pid.is_some() {
-        for (position, process) in session.call(async |client| client.processes(id).await).await?.iter().enumerate() {
+        let processes = match session.call(async |client| client.processes(id).await).await {
+            Err(crate::Error::Forbidden { .. }) => Vec::new(),
+            found => found?,
+        };
+        for (position, process) in processes.iter().enumerate() {
             let cost = format!("{}, {}", brief(process.cpu_time), format_size(process.memory));
             let indent = "  ".repeat(process.depth as usize);
             fields.add(

@@ -20,6 +20,8 @@ pub struct TextTable<const N: usize> {
     widths: [usize; N],
     /// The column that holds states.
     states: Option<usize>,
+    /// A column that is not shown. It is not the last.
+    pub hidden: Option<usize>,
 }
 
 impl<const N: usize> TextTable<N> {
@@ -28,6 +30,7 @@ impl<const N: usize> TextTable<N> {
             text: String::new(),
             cells: Vec::new(),
             widths: [0; N],
+            hidden: None,
             states: header.iter().position(|name| *name == "STATE"),
         };
         table.row(header.each_ref().map(|name| name as &dyn Display));
@@ -65,7 +68,9 @@ impl<const N: usize> TextTable<N> {
     /// In a pipe it is whole and plain. On a terminal it fits the window, and states have colours.
     pub fn render(&self) -> Vec<u8> {
         let window = window();
-        let widths = window.map_or(self.widths, |(columns, _)| fitted(self.widths, columns));
+        let widths: [usize; N] =
+            std::array::from_fn(|column| if self.hidden == Some(column) { 0 } else { self.widths[column] });
+        let widths = window.map_or(widths, |(columns, _)| fitted(widths, columns + self.hidden.map_or(0, |_| GAP)));
         let has_colour =
             window.is_some() && env_path("NO_COLOR").is_none() && env_path("TERM").is_none_or(|term| term != *"dumb");
         let mut out = Vec::with_capacity(2 * self.text.len());
@@ -73,6 +78,9 @@ impl<const N: usize> TextTable<N> {
         for (position, &(end, width)) in self.cells.iter().enumerate() {
             let cell = &self.text[std::mem::replace(&mut start, end)..end];
             let column = position % N;
+            if self.hidden == Some(column) {
+                continue;
+            }
             let style = match has_colour {
                 true if position < N => Some("1"),
                 true if Some(column) == self.states => colour(cell),

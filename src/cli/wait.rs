@@ -36,7 +36,9 @@ pub struct Args {
 pub async fn run(session: &Session, Args { ids, all }: Args) -> CommandResult {
     if all {
         session.wait(async |client| client.wait_idle().await).await?;
-        let (failed, has_more) = queue::list(session, Listing::of(Filter::Unsuccessful), FAILURES_NAMED).await?;
+        let user = session.user().await?.filter(|user| user.uid != 0).map(|user| user.name);
+        let (failed, has_more) =
+            queue::list(session, Listing { user, ..Listing::of(Filter::Unsuccessful) }, FAILURES_NAMED).await?;
         for job in &failed {
             note_failure(job);
         }

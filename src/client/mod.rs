@@ -46,19 +46,29 @@ const LARGEST_ANSWER: usize = 256 << 20;
 pub struct Client(Connection);
 
 impl Client {
-    /// Connects to the agent of the default state directory.
+    /// Connects to the agent that the `headlet` command uses: the machine's shared one if there is one, unless
+    /// `HEADLET_HOME` is set, and otherwise that of the default state directory.
     pub async fn connect() -> Result<Self> {
-        Self::connect_to(Home::from_env()?.path()).await
+        Self::connect_at(&Home::for_clients()?).await
     }
 
     /// Connects to the agent of this state directory.
     pub async fn connect_to(home: impl AsRef<Path>) -> Result<Self> {
+        Self::connect_at(&Home::at(home.as_ref())).await
+    }
+
+    pub(crate) async fn connect_at(home: &Home) -> Result<Self> {
         use std::io::ErrorKind::{ConnectionRefused, NotFound};
-        let home = Home::at(home.as_ref());
+        let absent = || {
+            match home.is_shared() {
+            true => "this machine's shared agent is not running; ask an admin to start it, or set HEADLET_HOME for one of your own".into(),
+            false => format!("no agent is running in {}", home.path().display()),
+        }
+        };
         match home::connect(&home.socket()) {
             Ok(socket) => Connection::over(socket).await.map(Self),
             Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
-                Err(Error::Unavailable { problem: format!("no agent is running in {}", home.path().display()) })
+                Err(Error::Unavailable { problem: absent() })
             }
             Err(error) => Err(Error::System {
                 action: format!("reach an agent at {}", home.socket().display()),
@@ -244,6 +254,11 @@ impl Client {
     /// Runs the preemption hooks.
     pub async fn preempted(&self) -> Result<()> {
         decoded(self.node().preempted(proto::PreemptedRequest {}).await)
+    }
+
+    /// The token that stands for this user on a shared agent's TCP port. `renew` first revokes theirs for both ports.
+    pub async fn token(&self, renew: bool) -> Result<String> {
+        Ok(self.node().get_token(proto::TokenRequest { renew }).await?.into_inner().token)
     }
 
     /// Tells the agent to stop. Running jobs go on.

@@ -7,10 +7,13 @@ use super::ids::JobRef;
 use super::ledger::Ledger;
 use super::limits;
 use super::resources::Capacity;
+use super::shares::{Capped, Caps};
 use super::shell;
 use super::spec::{JobSpec, Layout};
 use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::{OsText, counted};
+use super::time::brief;
+use super::units::Amount;
 
 /// Checks what can be checked without a machine.
 pub fn validate(spec: &JobSpec) -> Result<(), Error> {
@@ -144,6 +147,55 @@ fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Er
             Error::NeverFits { wanted, capacity: capacity.to_string() }
         })
     })
+}
+
+/// Holds a job that has an owner to what each user may have. Returns what its submitter should know.
+///
+/// `copies` is how many of it must be able to run at once, for one that is meant to keep running.
+pub fn apply_caps(spec: &mut JobSpec, caps: &Caps, copies: Option<u32>) -> Result<Option<String>, Error> {
+    if spec.owner.is_none() {
+        return Ok(None);
+    }
+    require(spec.labels.keys().all(|name| !name.starts_with("headlet.")), || {
+        "on a shared agent, labels that begin with `headlet.` are its own; choose another name".into()
+    })?;
+    require(spec.tasks.iter().all(|task| task.grace <= limits::LONGEST_SHARED_GRACE), || {
+        format!("on a shared agent, --grace is at most {}", brief(limits::LONGEST_SHARED_GRACE))
+    })?;
+    if spec.preemptible {
+        return Ok(None);
+    }
+    let mut note = None;
+    for task in &mut spec.tasks {
+        require(task.auxiliary.is_none() || (caps.gpus.is_none() && caps.jobs.is_none()), || {
+            "under a cap, auxiliary tasks could keep their own primary ones from starting; submit them as jobs of their own".into()
+        })?;
+        let together = u64::from(copies.unwrap_or(1));
+        let gpus = task.resources.wanted_gpus().map_or(0, |request| request.count().millis()) * together;
+        if let Some(most) = caps.gpus.filter(|most| gpus > most.millis()) {
+            return Err(Error::invalid(format_args!(
+                "it needs {}, and {}",
+                counted(Amount::from_millis(gpus), "GPU"),
+                Capped::Gpus(most)
+            )));
+        }
+        if let Some(most) = caps.jobs.filter(|&most| together > most) {
+            return Err(Error::invalid(format_args!(
+                "it needs {}, and {}",
+                counted(together, "running job"),
+                Capped::Jobs(most)
+            )));
+        }
+        let Some(most) = caps.timeout.filter(|_| copies.is_none()) else { continue };
+        require(task.timeout <= Some(most), || {
+            format!("the cap on a time limit is {}; ask for less, or go beyond it with --preemptible", brief(most))
+        })?;
+        if task.timeout.is_none() {
+            task.timeout = Some(most);
+            note = Some(format!("its time limit is {}, the most that this machine allows", brief(most)));
+        }
+    }
+    Ok(note)
 }
 
 /// Gives the agent's kill mode to each task that chose none. One on several nodes has no choice.

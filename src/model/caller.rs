@@ -49,6 +49,7 @@ pub struct ProcessSettings {
 /// The most that an agent can give to its jobs.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Ceiling {
+    pub is_shared: bool,
     pub least_niceness: i32,
     pub limits: BTreeMap<LimitName, u64>,
 }
@@ -56,11 +57,14 @@ pub struct Ceiling {
 impl ProcessSettings {
     /// What a job with these settings cannot be given, as notes for its submitter.
     pub fn shortfalls(&self, ceiling: &Ceiling) -> Vec<String> {
-        const ADVICE: &str = "to change that, run `headlet shutdown` (jobs go on) and start the agent from this shell";
+        let advice = match ceiling.is_shared {
+            true => "an admin can change that in the agent's unit",
+            false => "to change that, run `headlet shutdown` (jobs go on) and start the agent from this shell",
+        };
         let mut notes = Vec::new();
         if self.niceness < ceiling.least_niceness {
             notes.push(format!(
-                "the job gets niceness {}, not your {}, since the agent may not lower its own; {ADVICE}",
+                "the job gets niceness {}, not your {}, since the agent may not lower its own; {advice}",
                 ceiling.least_niceness, self.niceness
             ));
         }
@@ -68,7 +72,7 @@ impl ProcessSettings {
             if let Some(most) = ceiling.limits.get(name).filter(|&&most| most < limit.soft) {
                 let wanted = if limit.soft == UNLIMITED { "unlimited".into() } else { limit.soft.to_string() };
                 notes.push(format!(
-                    "the job's {name} limit is {most}, not your {wanted}, since that is the agent's hard limit; {ADVICE}"
+                    "the job's {name} limit is {most}, not your {wanted}, since that is the agent's hard limit; {advice}"
                 ));
             }
         }
@@ -82,7 +86,7 @@ mod tests {
 
     #[test]
     fn only_what_is_beyond_the_agent_is_noted() {
-        let ceiling = Ceiling { least_niceness: 5, limits: [(LimitName::OpenFiles, 512)].into() };
+        let ceiling = Ceiling { is_shared: false, least_niceness: 5, limits: [(LimitName::OpenFiles, 512)].into() };
         let notes = |niceness, soft| {
             let limits = [(LimitName::OpenFiles, Limit { soft, hard: 4096 })].into();
             ProcessSettings { niceness, limits, cores: Vec::new() }.shortfalls(&ceiling)

@@ -26,6 +26,8 @@ pub struct Listing {
     pub filter: Filter,
     /// Lists the members of this job instead of whole jobs.
     pub members_of: Option<JobId>,
+    /// Only those of the user with this name.
+    pub user: Option<String>,
     /// Continues after this one.
     pub after: Option<JobRef>,
     /// The size of the page; 0 for the largest allowed.
@@ -36,6 +38,10 @@ impl Listing {
     /// The first page of these jobs.
     pub fn of(filter: Filter) -> Self {
         Self { filter, ..Self::default() }
+    }
+
+    pub(crate) fn is_of_its_user(&self, user: Option<&String>) -> bool {
+        self.user.is_none() || self.user.as_ref() == user
     }
 
     /// The first page of an array's elements or a pipeline's tasks.

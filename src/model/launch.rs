@@ -129,6 +129,7 @@ pub fn attempt(
         steps,
         cleanups,
         report: None,
+        account: spec.owner.clone(),
         caller: spec.caller.clone(),
         port_variables: [PORT, TORCHRUN_PORT].into_iter().filter(needs_port).map(Into::into).collect(),
         folder_variables: TEMPORARY_FOLDERS.into_iter().filter(is_callers).map(Into::into).collect(),
@@ -196,7 +197,12 @@ pub fn callback(
     let env = environment(spec, task, id, 0, extensions).overlaid(&event.into_iter().collect());
     let step = Step { phase: Phase::Run, argv: shell::plain(task.event_callback.as_ref()?), env };
     let programs = Programs::of_one(step, directory(spec, task));
-    Some(Work::Programs(Programs { umask: spec.umask, caller: spec.caller.clone(), ..programs }))
+    Some(Work::Programs(Programs {
+        umask: spec.umask,
+        caller: spec.caller.clone(),
+        account: spec.owner.clone(),
+        ..programs
+    }))
 }
 
 /// Gives a step other GPUs than the scheduler chose, unless it is one that sees none.

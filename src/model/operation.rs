@@ -1,5 +1,6 @@
 //! Each way of changing something: its name, what an admin policy sees of it, and what it does to the table.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use super::plan::{Cancel, Hold};
 use super::spec::JobSpec;
 use super::table::Table;
 use super::time::{Now, optional_seconds, seconds};
+use super::user::Asker;
 use super::{limits, named_enum};
 
 named_enum! {
@@ -72,6 +74,8 @@ named_enum! {
         PolicyProbe = "policy.probe",
         /// Giving a pool's variables to its jobs.
         JobsVariables = "jobs.variables",
+        /// Looking at a user's files, or deleting their snapshots, as that user.
+        JobsFiles = "jobs.files",
     }
 }
 
@@ -297,8 +301,10 @@ impl Operation {
 }
 
 /// Who asks for an operation, and through what.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Origin {
+    /// On a shared agent, every caller from outside has one. Without it, anything is allowed.
+    pub asker: Option<Arc<Asker>>,
     /// Known where the kernel vouches for it.
     pub uid: Option<u32>,
     pub channel: Channel,
@@ -318,6 +324,6 @@ pub enum Channel {
 
 impl From<Channel> for Origin {
     fn from(channel: Channel) -> Self {
-        Self { uid: None, channel }
+        Self { asker: None, uid: None, channel }
     }
 }

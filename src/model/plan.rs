@@ -133,7 +133,7 @@ impl Row {
             pool: spec.pool.as_deref().map(Into::into),
             is_endless: spec.controller.is_endless,
             start_within: spec.tasks.iter().filter_map(|task| task.start_within).min(),
-            owner: spec.owner.as_ref().map(|owner| owner.uid),
+            owner: spec.owners_uid(),
             is_preemptible: spec.preemptible,
             stored_bytes: if spec.owner.is_some() { stored_size(spec) } else { 0 },
         };

@@ -43,6 +43,12 @@ pub struct Request {
     pub name: String,
     /// What it is about, for the agent's own requests.
     pub subject: Option<String>,
+    /// Whom it runs as, on a shared agent, unless it is the agent's own.
+    #[serde(default)]
+    pub user: Option<String>,
+    /// That user's id.
+    #[serde(default)]
+    pub uid: Option<u32>,
     /// Its lane.
     pub lane: Lane,
     /// Where it stands.
@@ -65,6 +71,8 @@ impl Request {
             id,
             name: name.into(),
             subject: None,
+            user: None,
+            uid: None,
             lane,
             state: RequestState::Pending,
             failure: None,

@@ -29,6 +29,7 @@ const FULL_LOGS: u64 = 16;
 pub struct Caps {
     pub gpus: Option<Amount>,
     pub jobs: Option<u64>,
+    pub timeout: Option<Duration>,
     pub unfinished: Option<u64>,
     /// Bytes of logs and records.
     pub disk: Option<u64>,

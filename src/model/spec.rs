@@ -16,7 +16,7 @@ use super::resources::{GpuRequest, Resources};
 use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::OsText;
 use super::units::Amount;
-use super::user::Account;
+use super::user::{Account, Owner};
 
 /// A job: one task, an array of one task, or a pipeline of several.
 ///
@@ -213,6 +213,19 @@ impl JobSpec {
     /// Allows this many more attempts.
     pub fn retries(self, retries: u32) -> Self {
         self.each_task(|task| task.retry.retries = retries)
+    }
+
+    /// Whether it asks for a change to the whole machine, beside itself.
+    pub(crate) fn changes_machine(&self) -> Option<&'static str> {
+        (self.autostop.is_some() || !self.hooks.is_empty()).then_some("submit a job that sets autostop or its hooks")
+    }
+
+    pub(crate) fn stored_key(&self) -> Option<String> {
+        self.idempotency_key.as_ref().map(|key| Account::scoped(self.owner.as_ref(), key))
+    }
+
+    pub(crate) fn owners_uid(&self) -> Owner {
+        self.owner.as_ref().map(|owner| owner.uid)
     }
 
     /// Leaves out what was about the moment of its first submit.

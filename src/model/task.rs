@@ -13,6 +13,7 @@ use super::job::{Rank, Usage};
 use super::task_spec::{KillMode, Leftovers, WorkerOptions};
 use super::text::OsText;
 use super::time::Timestamp;
+use super::user::Account;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -68,6 +69,15 @@ pub enum Work {
     Call(Call),
 }
 
+impl Work {
+    /// Whom it runs as, if not the worker's own user.
+    pub fn account(&self) -> Option<&Account> {
+        match self {
+            Self::Programs(Programs { account, .. }) | Self::Call(Call { account, .. }) => account.as_ref(),
+        }
+    }
+}
+
 /// Programs to run one after another, for as long as they succeed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Programs {
@@ -86,6 +96,8 @@ pub struct Programs {
     /// Variables that name a temporary folder of the caller's, which may be gone by now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub folder_variables: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<Account>,
 }
 
 impl Programs {
@@ -99,6 +111,7 @@ impl Programs {
             caller: None,
             port_variables: Vec::new(),
             folder_variables: Vec::new(),
+            account: None,
         }
     }
 }
@@ -152,6 +165,8 @@ impl Phase {
 pub struct Call {
     pub handler: String,
     pub input: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<Account>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,8 +1,11 @@
 //! The users of an agent that has several.
 
+use std::fmt::Display;
+
 use serde::{Deserialize, Serialize};
 
 use super::environment::Environment;
+use super::error::{Error, Result};
 use super::text::OsText;
 
 /// Whom a task runs as.
@@ -17,6 +20,11 @@ pub struct Account {
 }
 
 impl Account {
+    /// A key as it is stored, since each user has keys of their own.
+    pub fn scoped(owner: Option<&Self>, key: &str) -> String {
+        owner.map_or_else(|| key.into(), |owner| format!("{}/{key}", owner.uid))
+    }
+
     /// For work that brings no environment of its own. The agent's is root's.
     pub fn environment(&self) -> Environment {
         let mut variables = Environment::from_iter([
@@ -31,3 +39,53 @@ impl Account {
 
 /// The uid that a job counts against. `None` if the agent has only one user.
 pub type Owner = Option<u32>;
+
+/// Someone who calls a shared agent.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct User {
+    /// Their id.
+    pub uid: u32,
+    /// Their name.
+    #[serde(rename = "user")]
+    pub name: String,
+    /// Whether they are root, or in the admins' group.
+    pub is_admin: bool,
+}
+
+/// The same, as the kernel or a token has vouched for them.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Asker {
+    pub account: Account,
+    pub is_admin: bool,
+}
+
+impl Asker {
+    pub fn user(&self) -> User {
+        User { uid: self.account.uid, name: self.account.name.clone(), is_admin: self.is_admin }
+    }
+
+    /// Whose jobs "all" means. An admin has jobs of their own too, so only for root does it mean everyone's.
+    pub fn scope(&self) -> Owner {
+        Some(self.account.uid).filter(|&uid| uid != 0)
+    }
+
+    /// `action` completes the words "only an admin may".
+    pub fn check_admin(&self, action: impl Display) -> Result<()> {
+        allowed(self.is_admin, || format!("only an admin may {action} on a shared agent; ask one, or use sudo"))
+    }
+
+    pub fn may_touch(&self, owner: Owner) -> bool {
+        self.is_admin || owner == Some(self.account.uid)
+    }
+
+    pub fn check_owner(&self, what: impl Display, owner: Owner, name: Option<&str>) -> Result<()> {
+        allowed(self.may_touch(owner), || {
+            format!("{what} belongs to {}, and only its owner or an admin may do that", name.unwrap_or("the agent"))
+        })
+    }
+}
+
+pub fn allowed(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Forbidden { problem: problem() }) }
+}

@@ -70,16 +70,17 @@ pub fn current_umask() -> Option<u32> {
     procfs::process::Process::myself().ok()?.status().ok()?.umask
 }
 
-/// The most that this process's descendants can be given.
-pub fn ceiling() -> Ceiling {
+/// The most that this process's descendants can be given. A shared agent's have none of its privileges by then.
+pub fn ceiling(is_shared: bool) -> Ceiling {
     let own = current();
     let capabilities = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.capeff);
     // In a user namespace, root's capabilities cover neither niceness nor hard limits.
     let is_real = std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains(&u32::MAX.to_string()));
-    let has = |capability: u64| is_real && capabilities & capability != 0;
+    let has = |capability: u64| !is_shared && is_real && capabilities & capability != 0;
     let lowest_allowed = 20 - own.limits.get(&LimitName::Nice).map_or(0, |limit| limit.hard.min(40)) as i32;
     let limits = own.limits.into_iter().map(|(name, limit)| (name, limit.hard));
     Ceiling {
+        is_shared,
         least_niceness: if has(CAP_SYS_NICE) { -20 } else { own.niceness.min(lowest_allowed) },
         limits: limits.filter(|_| !has(CAP_SYS_RESOURCE)).collect(),
     }
@@ -103,7 +104,7 @@ pub fn shed() {
         }
     }
     sys::reset_scheduling();
-    let _ = setpriority_process(None, ceiling().least_niceness.max(0));
+    let _ = setpriority_process(None, ceiling(false).least_niceness.max(0));
     // The kernel narrows this to the cores of the cpuset.
     let _ = sched_setaffinity(ME, &core_set(0..CpuSet::count()));
     let _ = std::fs::write("/proc/self/oom_score_adj", "0");

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -71,6 +72,12 @@ impl Output {
                 (&*log).seek(SeekFrom::End(0)).ok()
             }
         }
+    }
+
+    /// Less than its size, once a limit has dropped its start.
+    pub fn disk_taken(&self) -> u64 {
+        let Self::Piped(relay) = self else { return 0 };
+        relay.log.file.metadata().map_or(0, |log| log.blocks() * 512)
     }
 
     pub fn relay(&mut self) -> Option<&mut Relay> {

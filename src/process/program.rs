@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
+use std::io::PipeReader;
+use std::os::fd::AsFd;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -11,8 +13,10 @@ use nix::unistd::{AccessFlags, access};
 use super::MARKER;
 use super::inheritance::ChildSettings;
 use super::sys::{self, Exec, SingleThreaded};
+use super::{protocol, users};
 use crate::model::task::{End, Step};
 use crate::model::text::shorten;
+use crate::model::user::Account;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -29,7 +33,61 @@ pub struct Start<'a> {
 
 /// Returns the step's pid.
 pub fn start(step: &Step, with: &Start<'_>) -> Result<i32, End> {
-    spawn(step, with).map_err(|error| {
+    start_by(step, with, |exec| sys::spawn(with.alone, exec))
+}
+
+/// As [`start`], as another user. Once the process has ended, the pipe holds an [`End`] if the program never began.
+///
+/// The child is a real fork, and is not waited for: its user can stop it, or give it a directory that hangs.
+/// It alone looks at the user's paths. `prepare` runs in it too.
+pub fn start_as(
+    account: &Account,
+    step: &Step,
+    with: &Start<'_>,
+    prepare: impl FnOnce(&mut Step),
+) -> Result<(i32, PipeReader), End> {
+    let forked = io::pipe().and_then(|(reader, writer)| {
+        let pid = with.alone.fork(|| {
+            let started = leave_worker(account, with, writer.as_fd())
+                .map_err(|error| cannot(&format!("become the user {}", account.name), &error, 1))
+                .and_then(|()| {
+                    let mut step = step.clone();
+                    prepare(&mut step);
+                    start_by(&step, with, replace_this_process)
+                });
+            let _ = started.map_err(|failure| protocol::send(&writer, &failure));
+            127
+        })?;
+        Ok((pid, reader))
+    });
+    forked.map_err(|error| cannot("start a process", &error, 126))
+}
+
+fn leave_worker(account: &Account, with: &Start<'_>, kept: BorrowedFd<'_>) -> io::Result<()> {
+    nix::unistd::setsid()?;
+    if let Some(output) = with.output {
+        // A job opens its own output again as /dev/stdout.
+        std::os::unix::fs::fchown(output, Some(account.uid), Some(account.gid))?;
+        nix::unistd::dup2_stdout(output)?;
+        nix::unistd::dup2_stderr(output)?;
+    }
+    if let Some(cgroup) = with.cgroup {
+        nix::unistd::write(cgroup, b"0")?;
+    }
+    with.alone.close_all_but(Some(kept));
+    users::switch_to(account, with.alone)
+}
+
+/// The limits and niceness are the caller's own word, so they are set only now, with no privilege.
+fn replace_this_process(exec: &Exec<'_>) -> io::Result<i32> {
+    nix::unistd::chdir(exec.cwd)?;
+    exec.settings.apply();
+    sys::unblock_signals()?;
+    match nix::unistd::execve(exec.program, exec.argv, exec.env)? {}
+}
+
+fn start_by(step: &Step, with: &Start<'_>, run: impl Fn(&Exec<'_>) -> io::Result<i32>) -> Result<i32, End> {
+    spawn(step, with, run).map_err(|error| {
         // The child gives only a number, which may be about either the directory or the program.
         if let Err(closed) = access(&with.cwd.join("."), AccessFlags::X_OK) {
             return cannot(&format!("enter the directory {}", with.cwd.display()), &closed.into(), 1);
@@ -51,7 +109,7 @@ pub fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(ENOSPC | EDQUOT | EMFILE | ENFILE | EAGAIN | ENOMEM | ENOBUFS))
 }
 
-fn spawn(step: &Step, with: &Start<'_>) -> io::Result<i32> {
+fn spawn(step: &Step, with: &Start<'_>, run: impl Fn(&Exec<'_>) -> io::Result<i32>) -> io::Result<i32> {
     let argv = step.argv.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<Vec<_>, _>>()?;
     let argv: Vec<&CStr> = argv.iter().map(CString::as_c_str).collect();
     let (name, arguments) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
@@ -71,12 +129,11 @@ fn spawn(step: &Step, with: &Start<'_>) -> io::Result<i32> {
         cgroup: with.cgroup,
         settings: with.settings,
     };
-    match sys::spawn(with.alone, &exec) {
+    match run(&exec) {
         // A script without a `#!` line.
-        Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => sys::spawn(
-            with.alone,
-            &Exec { program: c"/bin/sh", argv: &[&[c"sh", &program], arguments].concat(), ..exec },
-        ),
+        Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => {
+            run(&Exec { program: c"/bin/sh", argv: &[&[c"sh", &program], arguments].concat(), ..exec })
+        }
         started => started,
     }
 }

@@ -37,7 +37,7 @@ impl Runner {
         let pid = alone.fork(|| {
             alone.close_all_but(Some(theirs.as_fd()));
             nix::sys::stat::umask(umask);
-            i32::from(serve(&theirs, handlers, recycling).is_err())
+            i32::from(serve(alone, &theirs, handlers, recycling).is_err())
         })?;
         Ok(Self { pid, socket })
     }
@@ -55,7 +55,7 @@ impl Runner {
     }
 }
 
-fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::Result<()> {
+fn serve(alone: SingleThreaded, socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::Result<()> {
     nix::unistd::setsid()?;
     nix::sys::prctl::set_child_subreaper(true)?;
     nix::sys::prctl::set_name(c"headlet-runner")?;
@@ -68,6 +68,10 @@ fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::
             nix::unistd::dup2_stdout(&log)?;
             nix::unistd::dup2_stderr(&log)?;
         }
+        if let Some(account) = &call.account {
+            sys::set_environment(alone, &account.environment());
+            super::users::switch_to(account, alone)?;
+        }
         let reply = handlers.call(&call, calls == 1);
         let _ = io::stdout().flush();
         sys::drop_stdio()?;
@@ -75,7 +79,7 @@ fn serve(socket: &UnixStream, handlers: &Handlers, recycling: Recycling) -> io::
         // After a panic, the state that the initializers made cannot be trusted.
         let worn =
             matches!(reply, HandlerReply::Panicked(_)) || calls >= recycling.tasks || peak_memory() > recycling.memory;
-        let is_last = worn || !is_clean;
+        let is_last = worn || !is_clean || call.account.is_some();
         protocol::send(socket, &RunnerAnswer { reply, is_last })?;
         if is_last {
             break;

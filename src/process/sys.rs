@@ -13,6 +13,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::ForkResult;
 
 use super::inheritance::ChildSettings;
+use crate::model::environment::Environment;
 use crate::model::job::Usage;
 
 /// Proof that this process has one thread, so that a fork of it may do anything.
@@ -250,4 +251,44 @@ pub fn unblock_signals() -> io::Result<()> {
 pub fn ignore_closed_pipes() {
     // SAFETY: ignoring a signal runs no code of ours.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
+/// Takes an empty session keyring, since whoever holds root's can read its keys. A sandbox may have no keyrings.
+pub fn leave_keyring() {
+    // SAFETY: a null name asks for a keyring that has none.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<c_char>()) };
+}
+
+/// Replaces this process's whole environment.
+pub fn set_environment(_: SingleThreaded, variables: &Environment) {
+    // SAFETY: there is no other thread to read the environment meanwhile.
+    unsafe { libc::clearenv() };
+    for (name, value) in variables.iter() {
+        // SAFETY: as above.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
+/// The further groups that the process at the other end had when it connected.
+pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
+    let mut groups = vec![0u32; 64];
+    loop {
+        let mut bytes = size_of_val(&groups[..]) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `bytes` bytes to the buffer, which has that many.
+        let result = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                groups.as_mut_ptr().cast(),
+                &mut bytes,
+            )
+        };
+        let result = Errno::result(result);
+        // Either way, it has said how many there are.
+        groups.resize(bytes as usize / size_of::<u32>(), 0);
+        if result != Err(Errno::ERANGE) {
+            return Ok(result.map(|_| groups)?);
+        }
+    }
 }

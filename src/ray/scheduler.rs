@@ -18,6 +18,7 @@ use crate::model::plan::TaskPlan;
 use crate::model::site::{ClusterLaunch, ClusterScheduler};
 use crate::model::task_spec::TaskSpec;
 use crate::model::text::{OsText, counted};
+use crate::model::user::allowed;
 
 /// A survey takes seconds, so a recent one may accept a gang. Only a new one refuses.
 const SURVEY_KEPT: Duration = Duration::from_secs(60);
@@ -55,6 +56,11 @@ impl Ray {
 #[async_trait(?Send)]
 impl Extension for Ray {
     async fn admit(&self, mut job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
+        allowed(job.spec.owner.is_none() || job.spec.tasks.iter().all(|task| task.nodes == 1), || {
+            "a shared agent runs no job on several nodes, since Ray would run it as Ray's user and not as you; \
+             start an agent of your own for it, with HEADLET_HOME and --ray"
+                .into()
+        })?;
         for task in job.spec.tasks.iter_mut().filter(|task| task.nodes > 1) {
             let cluster = self.survey(task, rest.core).await?;
             job.notes.extend(choose_resources(task, &cluster)?);

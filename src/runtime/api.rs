@@ -27,8 +27,10 @@ use crate::model::limits::MESSAGE_BYTES;
 use crate::model::operation::{Channel, Origin};
 use crate::process::sockets::accepted;
 use crate::services::Api;
+use crate::sharing::{Callers, Visitor};
 use crate::store::logs::Changes;
 use crate::store::{OpenFiles, home};
+use crate::wire::net::token::bearer;
 use crate::wire::net::{PortAccess, Socket};
 use crate::wire::proto::jobs_server::JobsServer;
 use crate::wire::proto::node_server::NodeServer;
@@ -48,18 +50,31 @@ pub struct Listeners {
     pub database: OpenFiles,
     pub port: Option<Port>,
     pub most_connections: usize,
+    pub callers: Callers,
 }
 
 #[derive(Clone)]
 struct Server {
     agent: Agent,
+    callers: Callers,
     routes: Routes,
     room: Arc<Semaphore>,
     most_connections: usize,
 }
 
+/// How the calls on one connection are known to be someone's.
+#[derive(Clone)]
+enum Proof {
+    /// By the socket's credentials, which may have earned a refusal.
+    Peer(Result<Origin>),
+    Token(Arc<PortAccess>),
+}
+
 /// Serves until the agent has stopped.
-pub async fn serve(agent: Agent, Listeners { socket, database, port, most_connections }: Listeners) -> Result<()> {
+pub async fn serve(
+    agent: Agent,
+    Listeners { socket, database, port, most_connections, callers }: Listeners,
+) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
         for name in NAMES {
@@ -70,20 +85,27 @@ pub async fn serve(agent: Agent, Listeners { socket, database, port, most_connec
         let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
         builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let routes = Routes::new(JobsServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(RequestsServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(NodeServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(ServicesServer::new(Api(agent.clone())).max_decoding_message_size(MESSAGE_BYTES))
+    let api = || Api(agent.clone(), callers.clone());
+    let routes = Routes::new(JobsServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(RequestsServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(NodeServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(ServicesServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(health_service)
         .add_service(reflection().build_v1().doing("describe the API")?)
         .add_service(reflection().build_v1alpha().doing("describe the API")?);
-    let server =
-        Server { agent, routes: routes.prepare(), room: Semaphore::new(most_connections).into(), most_connections };
+    let server = Server {
+        agent,
+        callers,
+        routes: routes.prepare(),
+        room: Semaphore::new(most_connections).into(),
+        most_connections,
+    };
     report(ServingStatus::Serving).await;
     let remote = server.clone();
-    let on_port = futures::future::OptionFuture::from(port.map(|port| {
-        port.serve(move |socket, access| remote.clone().serve_connection(socket, Channel::Port.into(), Some(access)))
-    }));
+    let on_port =
+        futures::future::OptionFuture::from(port.map(|port| {
+            port.serve(move |socket, access| remote.clone().serve_connection(socket, Proof::Token(access)))
+        }));
     tokio::select! {
         failed = server.on_socket(socket, &database) => failed?,
         never = server.stop_when_deleted(&database) => match never {},
@@ -107,50 +129,40 @@ impl Server {
     /// A cleaner of temporary files may delete the socket, and is answered with a new one.
     async fn on_socket(&self, mut listener: UnixListener, database: &OpenFiles) -> Result<()> {
         let path = self.agent.parts.home.socket();
-        let may_connect =
-            |caller: &UnixStream| ready(caller.peer_cred().is_ok_and(|peer| home::may_connect(peer.uid())));
         loop {
             let callers =
                 accepted(UnixListenerStream::new(tokio::net::UnixListener::from_std(listener).doing("listen")?));
             let talk = |caller: UnixStream| {
-                let origin = Origin { uid: caller.peer_cred().ok().map(|peer| peer.uid()), channel: Channel::Socket };
-                tokio::spawn(self.clone().serve_connection(Box::new(caller), origin, None));
+                let server = self.clone();
+                tokio::spawn(async move {
+                    if let Some(Visitor { origin, place: _place }) = server.callers.on_socket(&caller).await {
+                        server.serve_connection(Box::new(caller), Proof::Peer(origin)).await;
+                    }
+                });
                 ready(())
             };
             let replaced = async {
                 deleted(self.agent.changes(), &path).await;
                 // Without the database, the path may be another agent's by now.
-                match (!database.are_gone()).then(|| home::listen(&path)) {
+                match (!database.are_gone()).then(|| self.agent.parts.home.listen()) {
                     Some(Ok(listener)) if !self.agent.is_stopping() => listener,
                     _ => std::future::pending().await,
                 }
             };
             listener = tokio::select! {
-                () = callers.filter(may_connect).for_each(talk) => return Ok(()),
+                () = callers.for_each(talk) => return Ok(()),
                 listener = replaced => listener,
             };
             tracing::warn!("the agent's socket was deleted, and has been made again");
         }
     }
 
-    async fn serve_connection(self, socket: Socket, origin: Origin, access: Option<Arc<PortAccess>>) {
-        let place = Arc::clone(&self.room).try_acquire_owned().ok();
+    async fn serve_connection(self, socket: Socket, proof: Proof) {
+        let is_refused = matches!(proof, Proof::Peer(Err(_)));
+        let place = (!is_refused).then(|| Arc::clone(&self.room).try_acquire_owned().ok()).flatten();
         let has_place = place.is_some();
         let server = self.clone();
-        let call = move |mut request: http::Request<Incoming>| {
-            request.extensions_mut().insert(origin);
-            let refusal = match &access {
-                Some(access) if !access.note(access.token.is_in(request.headers())) => Some(Error::Unauthenticated),
-                _ if has_place => None,
-                _ => Some(Error::Overloaded {
-                    problem: format!(
-                        "the agent has {} connections; close some, or raise max_connections",
-                        server.most_connections
-                    ),
-                }),
-            };
-            server.clone().answer(request, refusal)
-        };
+        let call = move |request| server.clone().answer(request, proof.clone(), has_place);
         let mut http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
         http.max_frame_size(1 << 20).max_concurrent_streams(CALLS_ON_A_CONNECTION).auto_date_header(false);
         // What a stalled reader of a log has not taken stays in this buffer.
@@ -166,12 +178,24 @@ impl Server {
 
     async fn answer(
         mut self,
-        request: http::Request<Incoming>,
-        refusal: Option<Error>,
+        mut request: http::Request<Incoming>,
+        proof: Proof,
+        has_place: bool,
     ) -> Result<http::Response<tonic::body::Body>, Infallible> {
-        if let Some(refusal) = refusal {
-            return Ok(Status::from(refusal).into_http());
-        }
+        let origin = match proof {
+            Proof::Peer(origin) => origin,
+            Proof::Token(access) => {
+                let shown = bearer(request.headers()).map(Vec::from);
+                self.callers.with_token(shown, &access, Channel::Port).await
+            }
+        };
+        let full =
+            || format!("the agent has {} connections; close some, or raise max_connections", self.most_connections);
+        match origin.and_then(|origin| has_place.then_some(origin).ok_or_else(|| Error::Overloaded { problem: full() }))
+        {
+            Ok(origin) => request.extensions_mut().insert(origin),
+            Err(refusal) => return Ok(Status::from(refusal).into_http()),
+        };
         let began = Instant::now();
         let uri = request.uri().clone();
         let response = self.routes.call(request).await?;

@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, broadcast};
 
 use super::Event;
 use super::settings::Settings;
+use crate::actors::allowance::Allowance;
 use crate::actors::callbacks::Callbacks;
 use crate::actors::facade::policy::{PolicySource, Reviewer};
 use crate::actors::facade::{Core, Facade, FitMachine, Requester};
@@ -159,6 +160,7 @@ pub fn assemble(
         clock,
         capacity: identity.capacity.clone(),
         ceiling: configuration.ceiling,
+        caps: configuration.caps,
         kill_mode: settings.kill_mode.unwrap_or_default(),
         handlers: configuration.handlers,
         extensions: vec![
@@ -193,6 +195,7 @@ pub fn assemble(
     };
     watched::start_in(services_context, ServiceController::new(peers, stored.services));
 
+    let most_followers = settings.max_followers.unwrap_or(limits::FOLLOWERS);
     let parts = Parts {
         facade,
         supervisor,
@@ -209,7 +212,8 @@ pub fn assemble(
         boot,
         identity,
         changes: Changes::default(),
-        followers: Semaphore::new(settings.max_followers.unwrap_or(limits::FOLLOWERS)).into(),
+        followers: Semaphore::new(most_followers).into(),
+        users_followers: Allowance::part_of(most_followers),
         lifecycle,
     };
     let agent = Agent { parts: Arc::new(parts), origin: Channel::Library.into() };

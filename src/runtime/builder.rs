@@ -21,6 +21,7 @@ pub struct AgentBuilder {
     pub(super) policy: Option<Arc<dyn Policy>>,
     pub(super) events: Vec<Event>,
     pub(super) job_open_files: Option<u64>,
+    pub(super) is_shared: bool,
 }
 
 impl Agent {
@@ -74,6 +75,11 @@ impl AgentBuilder {
     /// one descriptor for each running job.
     pub fn job_open_files(self, limit: u64) -> Self {
         Self { job_open_files: Some(limit), ..self }
+    }
+
+    /// One agent for every user. It is not for embedders, whose handlers were not written to run beside root.
+    pub(crate) fn shared(self, is_shared: bool) -> Self {
+        Self { is_shared, ..self }
     }
 
     /// Starts the agent on threads of its own, and adopts the jobs that the last one left.

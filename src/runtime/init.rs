@@ -26,6 +26,7 @@ pub fn init_with(handlers: Handlers) {
         let handlers = handlers
             .handler(OperationName::RaySurvey.as_str(), Lane::Long, ray::survey)
             .handler(OperationName::JobsSnapshot.as_str(), Lane::Long, snapshot::take)
+            .handler(OperationName::JobsFiles.as_str(), Lane::Long, snapshot::FileWork::run)
             .handler(OperationName::PolicyReview.as_str(), Lane::Short, policy::run_program);
         spawner::main(&arguments.next().unwrap_or_default(), &handlers);
     }

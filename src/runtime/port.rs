@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -58,11 +58,8 @@ impl Port {
             let Ok(place) = Arc::clone(&room).try_acquire_owned() else { continue };
             let tls = tls.clone();
             let serve_connection = serve_connection.clone();
-            let access = Arc::new(PortAccess {
-                token: token.clone(),
-                is_secure: tls.is_some(),
-                was_shown: AtomicBool::new(false),
-            });
+            let access =
+                Arc::new(PortAccess { token: token.clone(), is_secure: tls.is_some(), admitted: OnceLock::new() });
             let shown = Arc::clone(&access);
             let talk = async move {
                 tune(&caller)?;
@@ -77,7 +74,7 @@ impl Port {
                 let _place = place;
                 let mut talk = pin!(talk);
                 if tokio::time::timeout(TIME_TO_SHOW_THE_TOKEN, &mut talk).await.is_err()
-                    && access.was_shown.load(Ordering::Relaxed)
+                    && access.admitted.get().is_some()
                 {
                     let _ = talk.await;
                 }

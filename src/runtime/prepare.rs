@@ -49,7 +49,7 @@ impl Prepared {
         let detected = PoolSize::for_machine(settings.pool_profile.unwrap_or_default(), capacity.cpus, free_memory);
         let pool_size = pool_size(&settings, detected)?;
         let boot = machine::boot_id()?;
-        let enforces = settings.enforce.unwrap_or(false);
+        let enforces = settings.enforce.unwrap_or(home.is_shared());
         let setup = SpawnerSetup {
             home: home.path().into(),
             boot: boot.clone(),
@@ -90,8 +90,8 @@ impl Prepared {
         let configuration = Configuration {
             policy: builder.policy.map(PolicySource::Embedded).or(settings.policy.clone().map(PolicySource::Program)),
             events: events::built_in(&settings).into_iter().chain(builder.events).collect(),
-            ceiling: inheritance::ceiling(),
-            caps: Caps::default(),
+            ceiling: inheritance::ceiling(home.is_shared()),
+            caps: caps(&settings, &home),
             own_user: (uid, users::name_of(uid)),
             handlers: users_handlers.cloned().collect(),
             settings,
@@ -112,6 +112,19 @@ impl Prepared {
         let workers = |deaths| Rc::new(SpawnedWorkers::start(self.spawner_command, self.spawner, deaths)) as _;
         let outside = Outside { store, workers, network: Rc::new(RealNetwork), clock: clock::now };
         (assemble(self.configuration, outside, lifecycle), store_closed)
+    }
+}
+
+/// Only jobs that have an owner are held to these.
+fn caps(settings: &Settings, home: &Home) -> Caps {
+    let disk = rustix::fs::statvfs(home.path()).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+    Caps {
+        gpus: settings.user_gpus,
+        jobs: settings.user_jobs.map(|jobs| jobs as u64),
+        timeout: settings.user_timeout,
+        unfinished: Some(settings.user_queue.unwrap_or(10_000) as u64),
+        // Some file systems have no size.
+        disk: settings.user_disk.or((disk > 0).then_some(disk / 10)),
     }
 }
 

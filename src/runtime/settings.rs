@@ -67,6 +67,18 @@ settings! {
     enforce: bool = switch,
     /// Who gets TERM, for jobs that do not say. The whole tree by default.
     kill_mode: KillMode = str::parse::<KillMode>,
+    /// On a shared agent, the group whose members are admins, as root is.
+    admin_group: String = verbatim,
+    /// On a shared agent, the most GPUs that one user's jobs may hold.
+    user_gpus: Amount = str::parse::<Amount>,
+    /// The most jobs that one user may have running.
+    user_jobs: usize = at_least_one,
+    /// The longest time limit, which is then the default too.
+    user_timeout: Duration = period,
+    /// The most unfinished jobs that one user may have. 10,000 by default.
+    user_queue: usize = at_least_one,
+    /// The most bytes that one user's logs and records may take. A tenth of the disk by default.
+    user_disk: u64 = parse_size,
     /// Where remote clients can reach the API.
     listen: SocketAddr = socket_address,
     /// Where the dashboard and the metrics are served.
@@ -123,9 +135,14 @@ impl Settings {
     /// The file is `file`, else `$HEADLET_CONFIG`, else `config.toml` in `$HEADLET_HOME` if that is
     /// set, else in `~/.config/headlet`. Only one that was named has to exist.
     pub fn load(file: Option<&Path>) -> Result<Self> {
+        Self::load_for(false, file)
+    }
+
+    /// A shared agent looks in `/etc/headlet`, since under `sudo` the home may be a user's.
+    pub(crate) fn load_for(is_shared: bool, file: Option<&Path>) -> Result<Self> {
         let mut settings = Self::default();
         let named = file.map(PathBuf::from).or_else(|| env_path("HEADLET_CONFIG"));
-        if let Some(path) = named.or_else(|| default_file().filter(|path| path.exists())) {
+        if let Some(path) = named.or_else(|| default_file(is_shared).filter(|path| path.exists())) {
             let bytes = std::fs::read(&path).doing(format_args!("read the settings in {}", path.display()))?;
             let read = text_file::read(&bytes, Self::from_toml);
             settings = read.map_err(|error| Error::invalid(format_args!("{}: {error}", path.display())))?;
@@ -187,9 +204,10 @@ fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
     Problem::new(1 + before.matches('\n').count(), error.message().trim()).into()
 }
 
-fn default_file() -> Option<PathBuf> {
+fn default_file(is_shared: bool) -> Option<PathBuf> {
     let config_home = || env_path("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
-    Some(env_path("HEADLET_HOME").or_else(|| Some(config_home()?.join("headlet")))?.join("config.toml"))
+    let folder = || if is_shared { Some("/etc".into()) } else { config_home() };
+    Some(env_path("HEADLET_HOME").or_else(|| Some(folder()?.join("headlet")))?.join("config.toml"))
 }
 
 /// A bare port is on loopback.

@@ -19,8 +19,10 @@ use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::{Commit, Upkeep};
 use crate::actors::{ask, watched};
 use crate::agent::{Agent, Lifecycle};
+use crate::model::error::require;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::limits;
+use crate::sharing::Callers;
 use crate::store::home::{self, Home};
 use crate::wire::net::Token;
 
@@ -66,22 +68,49 @@ fn open_ports(settings: &Settings, home: &Home) -> Result<(Option<Port>, Option<
     Ok((api, settings.http.map(|address| open(address, b"http/1.1", home.path().join("dashboard.token"))).transpose()?))
 }
 
+fn choose_home(builder: &AgentBuilder) -> Result<Home> {
+    if builder.is_shared {
+        require(nix::unistd::geteuid().is_root(), || {
+            "a shared agent runs each job as its user, so it needs root; use sudo".into()
+        })?;
+        require(builder.settings.ray.is_none(), || {
+            "a shared agent cannot use Ray, which would run everyone's work as its own user; remove `ray` from the settings".into()
+        })?;
+        return Home::for_sharing();
+    }
+    let home = builder.home.as_deref().map_or_else(Home::from_env, |path| Ok(Home::at(path)))?;
+    require(!home.is_shared(), || {
+        format!("{} is a shared agent's; start that with `headlet agent --shared`", home.path().display())
+    })?;
+    Ok(home)
+}
+
 fn run(
     builder: AgentBuilder,
     ended: watch::Receiver<Option<Result<()>>>,
     started: &mpsc::Sender<Result<Agent>>,
 ) -> Result<()> {
-    let home = builder.home.as_deref().map_or_else(Home::from_env, |path| Ok(Home::at(path)))?;
+    let home = choose_home(&builder)?;
     home.create()?;
     let lock = home.lock()?;
     let (port, dashboard) = open_ports(&builder.settings, &home)?;
     let most_connections = builder.settings.max_connections.unwrap_or(limits::CONNECTIONS);
+    let callers = match home.is_shared() {
+        true => Callers::of_a_shared_agent(&home, builder.settings.admin_group.as_deref(), most_connections)?,
+        false => Callers::default(),
+    };
     let mut prepared = Prepared::new(builder, home.clone())?;
     let identity = &mut prepared.configuration.identity;
     identity.api_url = port.as_ref().map(|port| port.url.clone());
     identity.dashboard_url = dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal()));
-    let socket = home::listen(&home.socket()).doing(format_args!("listen on {}", home.socket().display()))?;
-    let listeners = Listeners { socket, database: prepared.database.files.clone(), port, most_connections };
+    let socket = home.listen().doing(format_args!("listen on {}", home.socket().display()))?;
+    let listeners = Listeners {
+        socket,
+        database: prepared.database.files.clone(),
+        port,
+        most_connections,
+        callers: callers.clone(),
+    };
     let actors_runtime = Arc::new(runtime()?);
     let api_runtime = runtime()?;
     let lifecycle = Lifecycle {
@@ -101,9 +130,9 @@ fn run(
     });
     #[cfg(feature = "dashboard")]
     if let Some(port) = dashboard {
-        use crate::services::dashboard::{routes, serve_connection};
-        let routes = routes(agent.clone());
-        let serving = port.serve(move |socket, access| serve_connection(socket, access, routes.clone()));
+        use crate::services::dashboard::{Dashboard, serve_connection};
+        let dashboard = Dashboard::new(agent.clone(), callers);
+        let serving = port.serve(move |socket, access| serve_connection(socket, access, dashboard.clone()));
         agent.spawn_controller(async { serving.await.unwrap_or_else(|error| tracing::error!(%error)) });
     }
     let served = agent.clone();
@@ -120,8 +149,8 @@ fn run(
 
     let (actors, stop) = system.into_parts();
     let code = actors.block_on(stop).unwrap_or(watched::PANICKED);
-    if code == 0 && home.is_held_by(&lock) {
-        // A socket that is left tells clients that the agent crashed.
+    if code == 0 && home.is_held_by(&lock) && !home.is_shared() {
+        // A socket that is left tells clients that the agent crashed. A shared one keeps them from starting their own.
         let _ = std::fs::remove_file(home.socket());
     }
     lifecycle.actors_stopped.cancel();

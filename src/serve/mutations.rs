@@ -5,10 +5,12 @@ use async_trait::async_trait;
 
 use super::controller::{Intent, ServiceOrder};
 use super::model::admission::{join_pool, room_for_replicas};
+use super::model::names;
 use super::model::{ServiceSpec, ServiceStatus, Version, check_name};
 use crate::actors::ask;
 use crate::actors::facade::{Admission, Core, Extension, Mutation, NewJob};
 use crate::actors::supervisor::{FindJobs, SubmitJob};
+use crate::model::admission::apply_caps;
 use crate::model::admission::choose_resources;
 use crate::model::calls::Submitted;
 use crate::model::error::require;
@@ -17,6 +19,7 @@ use crate::model::ids::JobId;
 use crate::model::operation::Operation;
 use crate::model::spec::JobSpec;
 use crate::model::text::{OsText, counted, some_of};
+use crate::model::user::{Asker, allowed};
 use crate::snapshot;
 
 /// Each version gets the policy, the checks and the copy of its files that a job does.
@@ -30,8 +33,20 @@ pub struct Deploy {
 impl Mutation for Deploy {
     type Answer = ServiceStatus;
 
+    /// Not even an admin deploys under another's name, since it would run as the admin.
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        self.spec.replica.owner = Some(asker.account.clone());
+        allowed(names::own(&self.name, &asker.account).is_some(), || {
+            format!("{} is another user's name, and only they may start or update it; leave out the user", self.name)
+        })?;
+        // The agent is root, and opens these ports itself.
+        let mut ports = self.spec.listen.map(|address| address.port()).into_iter().chain(self.spec.fixed_port);
+        ports.find(|port| (1..1024).contains(port)).map_or(Ok(()), |_| asker.check_admin("use a port below 1024"))
+    }
+
     async fn describe(&mut self, core: &Core) -> Result<Operation> {
-        check_name(&self.name)?;
+        let own = self.spec.replica.owner.as_ref().and_then(|owner| names::own(&self.name, owner));
+        check_name(own.unwrap_or(&self.name))?;
         Ok(core.describe_launch(std::mem::take(&mut self.spec.replica).name(&self.name)))
     }
 
@@ -44,18 +59,20 @@ impl Mutation for Deploy {
             "a replica is meant to keep running, so it cannot be preemptible".into()
         })?;
         room_for_replicas(&spec, &core.capacity)?;
+        apply_caps(&mut spec.replica, &core.caps, Some((spec.scaling.min + spec.scaling.spare).max(1)))?;
         // A service keeps the machine awake, so it has no say in how the machine stops.
         spec.replica.autostop = None;
         spec.replica.hooks.clear();
         ask(&controller, |reply| ServiceOrder::Check { name: name.clone(), spec: spec.clone().into(), intent, reply })
             .await?;
         let snapshot = snapshot::copy_files(&mut spec.replica, &mut Vec::new(), core).await?;
+        let owner = spec.replica.owner.clone();
         let version = Version { spec: spec.into(), snapshot: snapshot.clone() };
         let deployed = ask(&controller, |reply| ServiceOrder::Deploy { name, version, intent, reply }).await;
         // Only an agent that stopped before it answered may have stored it.
         let is_refused = deployed.as_ref().is_err_and(|error| !matches!(error, Error::Unavailable { .. }));
         if let Some(root) = snapshot.filter(|_| is_refused) {
-            snapshot::discard(root).await;
+            snapshot::discard(root, owner.as_ref(), core).await;
         }
         deployed
     }
@@ -71,6 +88,11 @@ pub struct TakeDown {
 
 impl Mutation for TakeDown {
     type Answer = ();
+
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        let (found, _) = ask(&self.controller, |reply| ServiceOrder::Get { name: self.name.clone(), reply }).await?;
+        asker.check_owner(format_args!("the {} {}", found.kind, found.name), found.uid, found.user.as_deref())
+    }
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
         Ok(Operation::TakeDown { name: self.name.clone(), replica: self.replica })
@@ -141,7 +163,12 @@ impl Extension for JoinPool {
     async fn admit(&self, mut job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
         let Some(name) = job.spec.pool.clone() else { return rest.admit(job).await };
         let find_pool = || ask(&self.0, |reply| ServiceOrder::Pool { name: name.clone(), reply });
-        for worker in &find_pool().await?.spec.replica.tasks {
+        let pool = find_pool().await?;
+        // Its jobs get its secrets and its files.
+        allowed(pool.spec.replica.owners_uid() == job.spec.owners_uid(), || {
+            format!("the pool {name} is another user's, and takes only their jobs; start one of your own")
+        })?;
+        for worker in &pool.spec.replica.tasks {
             join_pool(&mut job.spec, worker, &rest.core.capacity)?;
         }
         let core = rest.core;

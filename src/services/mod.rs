@@ -11,19 +11,21 @@ use futures::{Stream, StreamExt};
 use tonic::Response;
 
 use crate::agent::Agent;
+use crate::model::error::Error;
 use crate::model::error::Result;
-use crate::model::operation::{Channel, Origin};
+use crate::model::operation::Origin;
+use crate::sharing::Callers;
 use crate::wire::{Answer, Streamed, Wire};
 
 /// Implements each gRPC service.
 #[derive(Clone)]
-pub struct Api(pub Agent);
+pub struct Api(pub Agent, pub Callers);
 
 impl Api {
     /// A handle that acts for the caller, whose origin the listener has attached, and what is asked.
-    fn open<P>(&self, request: tonic::Request<P>) -> (Agent, P) {
-        let origin = request.extensions().get::<Origin>().copied().unwrap_or(Channel::Port.into());
-        (self.0.on_behalf_of(origin), request.into_inner())
+    fn open<P>(&self, request: tonic::Request<P>) -> Result<(Agent, P)> {
+        let origin = request.extensions().get::<Origin>().ok_or(Error::Unauthenticated)?.clone();
+        Ok((self.0.on_behalf_of(origin), request.into_inner()))
     }
 }
 

@@ -3,34 +3,47 @@
 use tonic::Request;
 
 use super::{Api, answer};
+use crate::model::operation::Channel;
 use crate::wire::{Answer, Wire, proto};
 
 #[tonic::async_trait]
 impl proto::node_server::Node for Api {
     async fn get_info(&self, request: Request<proto::InfoRequest>) -> Answer<proto::Info> {
-        let (agent, _) = self.open(request);
-        answer(agent.info().await)
+        let (agent, _) = self.open(request)?;
+        let mut info = agent.info().await?;
+        let dashboard = agent.parts.identity.dashboard_url.as_ref().and_then(|url| url.split_once('='));
+        if let Some((address, _)) = dashboard.filter(|_| agent.asker().is_some()) {
+            let token = self.1.token_of(agent.asker(), Channel::Dashboard, false).await;
+            info.dashboard_url = token.ok().map(|token| format!("{address}={token}"));
+        }
+        answer(Ok(info))
     }
 
     async fn set_paused(&self, request: Request<proto::SetPausedRequest>) -> Answer<proto::Empty> {
-        let (agent, asked) = self.open(request);
+        let (agent, asked) = self.open(request)?;
         answer(agent.set_paused(asked.paused).await)
     }
 
     async fn set_autostop(&self, request: Request<proto::SetAutostopRequest>) -> Answer<proto::Empty> {
-        let (agent, asked) = self.open(request);
+        let (agent, asked) = self.open(request)?;
         let hooks = asked.replace_hooks.then_some(Wire::decode(asked.hooks)?);
         answer(agent.set_autostop(Wire::decode(asked.change.unwrap_or_default())?, hooks).await)
     }
 
     async fn preempted(&self, request: Request<proto::PreemptedRequest>) -> Answer<proto::Empty> {
-        let (agent, _) = self.open(request);
+        let (agent, _) = self.open(request)?;
         answer(agent.preempted().await)
     }
 
     async fn shutdown(&self, request: Request<proto::ShutdownRequest>) -> Answer<proto::Empty> {
-        let (agent, _) = self.open(request);
+        let (agent, _) = self.open(request)?;
+        agent.asker().map_or(Ok(()), |asker| asker.check_admin("shut down"))?;
         agent.begin_shutdown();
         answer(Ok(()))
+    }
+
+    async fn get_token(&self, request: Request<proto::TokenRequest>) -> Answer<proto::UserToken> {
+        let (agent, asked) = self.open(request)?;
+        Ok(proto::UserToken { token: self.1.token_of(agent.asker(), Channel::Port, asked.renew).await? }.into())
     }
 }

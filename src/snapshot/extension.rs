@@ -1,12 +1,17 @@
 //! Snapshots in the agent: taking one as a job comes in, and deleting those that nothing uses.
 
+use std::collections::HashMap;
 use std::collections::HashSet;
 use std::fs;
+use std::path::Path;
 
 use actix::{Message, Recipient};
 use async_trait::async_trait;
 use tokio::task::spawn_blocking;
 
+use super::layout::plan_with;
+use super::{FileWork, Snapshot, users_folder};
+use crate::actors::facade::PruneJobs;
 use crate::actors::facade::{Admission, Core, Extension, NewJob};
 use crate::actors::requests::{NewRequest, RequestOrder};
 use crate::actors::supervisor::Commit;
@@ -18,6 +23,7 @@ use crate::model::operation::OperationName;
 use crate::model::request::Request;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
+use crate::model::user::Account;
 use crate::store::Database;
 
 pub struct Snapshots {
@@ -36,7 +42,7 @@ impl Extension for Snapshots {
         let mut copied = None;
         if inherited.is_none() && has_files(&spec) {
             // A retry must not copy everything again only to find that it is one.
-            if let Some(key) = spec.idempotency_key.clone()
+            if let Some(key) = spec.stored_key()
                 && let Some(id) = rest.core.store.read(move |database| database.job_with_key(&key)).await?
             {
                 return Ok(Submitted { id, notes });
@@ -49,24 +55,33 @@ impl Extension for Snapshots {
         directories.retain(|cwd| snapshot.as_ref().is_some_and(|root| cwd.as_path().starts_with(root.as_path())));
         notes.extend(directories.iter().map(|cwd| format!("it runs in a copy, and its outputs stay there: {cwd}")));
 
+        let (owner, core) = (spec.owner.clone(), rest.core);
         let submitted = rest.admit(NewJob { spec, snapshot, notes }).await;
         if let (Err(_), Some(root)) = (&submitted, copied) {
-            discard(root).await;
+            discard(root, owner.as_ref(), core).await;
         }
         submitted
     }
 
-    async fn prune(&self, which: Prune, pruned: &mut Pruned, core: &Core) -> Result<()> {
-        let folder = core.home.snapshots();
-        let list =
-            move || fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().into()).collect();
-        let mut unused: HashSet<OsText> = spawn_blocking(list).await?;
+    async fn prune(
+        &self,
+        PruneJobs { which, account, .. }: &PruneJobs,
+        pruned: &mut Pruned,
+        core: &Core,
+    ) -> Result<()> {
+        let owner = account.as_ref();
+        let folder = owner.map_or_else(|| core.home.snapshots(), |owner| users_folder(owner.home.as_path()));
+        let mut unused: HashSet<OsText> =
+            FileWork::List(folder.into()).run_as(owner, core).await?.into_iter().flatten().collect();
         if unused.is_empty() {
             return Ok(());
         }
         // A snapshot that is still being made has no job yet.
-        let is_copy =
-            |request: &Request| request.name == OperationName::JobsSnapshot.as_str() && !request.state.is_final();
+        let is_copy = |request: &Request| {
+            request.name == OperationName::JobsSnapshot.as_str()
+                && !request.state.is_final()
+                && request.uid == owner.map(|owner| owner.uid)
+        };
         let is_copying = ask(&core.requests, |reply| RequestOrder::List { reply }).await?.iter().any(is_copy);
         let kept = ask(&self.keeper, ListSnapshots).await?;
         ask(&core.supervisor, Commit::all).await?;
@@ -77,8 +92,7 @@ impl Extension for Snapshots {
             return Ok(());
         }
         for snapshot in unused {
-            let action = format!("delete {snapshot}");
-            spawn_blocking(move || super::remove(snapshot.as_path())).await?.doing(action)?;
+            FileWork::Remove(snapshot).run_as(owner, core).await?;
             pruned.snapshots += 1;
         }
         Ok(())
@@ -94,18 +108,18 @@ pub async fn copy_files(spec: &mut JobSpec, notes: &mut Vec<String>, core: &Core
     if !has_files(spec) {
         return Ok(None);
     }
-    let root = core.home.snapshots().join(uuid::Uuid::now_v7().to_string());
-    let wanted = spec.clone();
-    let place = root.clone();
-    let Some((copied, snapshot)) = spawn_blocking(move || super::plan(&wanted, &place)).await? else { return Ok(None) };
-    let mut request = NewRequest::calling(OperationName::JobsSnapshot, Lane::Long, &snapshot)?;
+    let owner = spec.owner.as_ref();
+    let folder = owner.map_or_else(|| core.home.snapshots(), |owner| users_folder(owner.home.as_path()));
+    let root = folder.join(uuid::Uuid::now_v7().to_string());
+    let Some((copied, snapshot)) = plan(spec, &root, core).await? else { return Ok(None) };
+    let mut request = NewRequest::calling(OperationName::JobsSnapshot, Lane::Long, &snapshot)?.on_behalf_of(owner);
     // The key lets a client find this request, and show its progress.
     request.subject = spec.idempotency_key.clone();
     match request.run(&core.requests).await {
         // A worker of an older version has no notes to give.
         Ok(reply) => notes.extend(serde_json::from_str::<Vec<String>>(&reply).unwrap_or_default()),
         Err(error) => {
-            discard(root.into()).await;
+            discard(root.into(), owner, core).await;
             return Err(error);
         }
     }
@@ -113,6 +127,28 @@ pub async fn copy_files(spec: &mut JobSpec, notes: &mut Vec<String>, core: &Core
     Ok(Some(root.into()))
 }
 
-pub async fn discard(root: OsText) {
-    let _ = spawn_blocking(move || super::remove(root.as_path())).await;
+async fn plan(spec: &JobSpec, root: &Path, core: &Core) -> Result<Option<(JobSpec, Snapshot)>> {
+    let (wanted, root) = (spec.clone(), root.to_owned());
+    let Some(owner) = &spec.owner else { return Ok(spawn_blocking(move || super::plan(&wanted, &root)).await?) };
+    // Root follows none of the user's paths. A first pass finds those that matter, and the user resolves them.
+    let (asked, wanted, root) = spawn_blocking(move || {
+        let mut asked: Vec<OsText> = Vec::new();
+        plan_with(&wanted, &root, &mut |path| {
+            asked.push(path.into());
+            None
+        });
+        (asked, wanted, root)
+    })
+    .await?;
+    let resolved =
+        if asked.is_empty() { Vec::new() } else { FileWork::Resolve(asked.clone()).run_as(Some(owner), core).await? };
+    let real: HashMap<OsText, Option<OsText>> = asked.into_iter().zip(resolved).collect();
+    Ok(spawn_blocking(move || {
+        plan_with(&wanted, &root, &mut |path| Some(real.get(&path.into())?.as_ref()?.as_path().into()))
+    })
+    .await?)
+}
+
+pub async fn discard(root: OsText, owner: Option<&Account>, core: &Core) {
+    let _ = FileWork::Remove(root).run_as(owner, core).await;
 }

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
+use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::{printable, shorten};
 
 /// Clones into `target`, at a branch, tag or commit if one is given.
-pub fn clone(url: &str, reference: Option<&str>, target: &Path) -> Result<()> {
+pub fn clone(url: &str, reference: Option<&str>, target: &Path, variables: &Environment) -> Result<()> {
+    let git = || git_with(variables);
     if let Some(odd) = reference.filter(|name| name.is_empty() || name.starts_with('-')) {
         return Err(Error::invalid(format_args!("{odd:?} is not a git ref; name a branch, tag or commit")));
     }
@@ -85,12 +87,17 @@ pub fn forget_tree(copy: &Path) {
     }
 }
 
-/// Nobody is there to answer a prompt.
 fn git() -> Command {
+    git_with(&Environment::default())
+}
+
+/// Nobody is there to answer a prompt.
+fn git_with(variables: &Environment) -> Command {
     let mut command = Command::new("git");
+    command.envs(variables.iter());
     command.stdin(Stdio::null());
     command.envs([("GIT_TERMINAL_PROMPT", "0"), ("GIT_ASKPASS", ""), ("GCM_INTERACTIVE", "never")]);
-    if env::var_os("GIT_SSH_COMMAND").is_none() && env::var_os("GIT_SSH").is_none() {
+    if ["GIT_SSH_COMMAND", "GIT_SSH"].iter().all(|name| env::var_os(name).is_none() && variables.get(name).is_none()) {
         command.env("GIT_SSH_COMMAND", "ssh -o BatchMode=yes");
     }
     // An agent that was started from a git hook inherits that repository's whereabouts.

@@ -11,13 +11,21 @@ use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 ///
 /// Tasks that name the same workdir share one copy, so that they see each other's outputs.
 pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
+    plan_with(spec, root, &mut |path| path.canonicalize().ok())
+}
+
+/// Gives a path without its links.
+type RealPath<'a> = &'a mut dyn FnMut(&Path) -> Option<PathBuf>;
+
+/// The same, and touches no file itself.
+pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(JobSpec, Snapshot)> {
     if !super::has_files(spec) {
         return None;
     }
     let mut spec = spec.clone();
     let mut workdirs: Vec<Workdir> = Vec::new();
     for task in &mut spec.tasks {
-        resolve(task, spec.cwd.as_ref().map_or(Path::new(""), |cwd| cwd.as_path()));
+        resolve(task, spec.cwd.as_ref().map_or(Path::new(""), |cwd| cwd.as_path()), real);
         workdirs.extend(task.workdir.clone().filter(|workdir| !workdirs.contains(workdir)));
     }
     let place = |position: usize| match workdirs.len() {
@@ -54,11 +62,12 @@ pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
         task.cwd = copy.map(Into::into).or(task.cwd.take());
     }
     let workdirs = workdirs.iter().enumerate().map(|(at, workdir)| (workdir.clone(), place(at).into())).collect();
-    Some((spec, Snapshot { root: root.into(), workdirs, mounts }))
+    let git_env = spec.base_env.clone().filter(|_| spec.owner.is_some()).unwrap_or_default();
+    Some((spec, Snapshot { root: root.into(), workdirs, mounts, git_env }))
 }
 
 /// Makes the task's sources absolute, and drops mounts that are in place already.
-fn resolve(task: &mut TaskSpec, job_directory: &Path) {
+fn resolve(task: &mut TaskSpec, job_directory: &Path, real: RealPath<'_>) {
     let base = task.cwd.as_ref().map_or(job_directory, |cwd| cwd.as_path());
     let full = |path: &Path| base.join(path).components().collect::<PathBuf>();
     if let Some(Workdir::Path(path)) = &mut task.workdir {
@@ -67,13 +76,13 @@ fn resolve(task: &mut TaskSpec, job_directory: &Path) {
     task.mounts.retain_mut(|Mount { source, destination }| {
         *source = full(source.as_path()).into();
         let lands_in_copy = task.workdir.is_some() && destination.as_path().is_relative();
-        lands_in_copy || !is_same_place(&full(destination.as_path()), source.as_path())
+        lands_in_copy || !is_same_place(&full(destination.as_path()), source.as_path(), real)
     });
 }
 
 /// Placing such a mount would undo every edit that was made to its source since the submit.
-fn is_same_place(one: &Path, other: &Path) -> bool {
-    one == other || one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+fn is_same_place(one: &Path, other: &Path, real: RealPath<'_>) -> bool {
+    one == other || real(one).zip(real(other)).is_some_and(|(one, other)| one == other)
 }
 
 /// The mount's place, if that is inside the copy of a workdir.

@@ -4,6 +4,7 @@
 
 mod copy;
 mod extension;
+mod files;
 mod git;
 mod ignore;
 mod layout;
@@ -22,15 +23,18 @@ use serde::{Deserialize, Serialize};
 
 use self::copy::Copier;
 pub use self::extension::{ListSnapshots, Snapshots, copy_files, discard, has_files};
+pub use self::files::{FileWork, users_folder};
 #[cfg(feature = "cli")]
 pub use self::git::credentials;
 pub use self::layout::plan;
 #[cfg(feature = "skypilot")]
 pub use self::pattern::Pattern;
 use self::progress::CopyProgress;
+use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task_spec::Workdir;
 use crate::model::text::OsText;
+use crate::store::home::create_private;
 
 /// The copies that one job needs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +44,9 @@ pub struct Snapshot {
     workdirs: Vec<(Workdir, OsText)>,
     /// Each source, with the place of its copy. They come second, as they may land in a workdir.
     mounts: Vec<(OsText, OsText)>,
+    /// What git needs to reach a repository, where the agent's own variables are not its user's.
+    #[serde(default, skip_serializing_if = "Environment::is_empty")]
+    git_env: Environment,
 }
 
 /// Makes the copies and syncs them, printing progress if that is slow. A failure leaves nothing.
@@ -51,7 +58,9 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     if fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::invalid(format_args!("{root:?} already holds files; move them away and submit again")));
     }
-    fs::create_dir_all(root).doing(format_args!("create {root:?}"))?;
+    create_private(root.parent().unwrap_or(root))
+        .and_then(|()| fs::create_dir_all(root))
+        .doing(format_args!("create {root:?}"))?;
     progress::reporting(std::io::stdout(), |progress| fill(&snapshot, root, progress)).inspect_err(|_| {
         if let Err(error) = remove(root) {
             tracing::warn!("cannot remove {root:?}: {error}");
@@ -66,7 +75,9 @@ fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec
     for (workdir, copy) in &snapshot.workdirs {
         match workdir {
             Workdir::Path(source) => copier.workdir(source.as_path(), copy.as_path())?,
-            Workdir::Git { url, reference } => git::clone(url, reference.as_deref(), copy.as_path())?,
+            Workdir::Git { url, reference } => {
+                git::clone(url, reference.as_deref(), copy.as_path(), &snapshot.git_env)?
+            }
         }
     }
     for (source, copy) in &snapshot.mounts {

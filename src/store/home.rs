@@ -7,26 +7,61 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result, require};
 use crate::model::ids::{JobId, JobRef, RequestId, WorkerName};
 
 /// What fits in `sockaddr_un`.
 const LONGEST_SOCKET_PATH: usize = 107;
 const JOBS_PER_FOLDER: u64 = 1000;
 
+/// What every user of a shared agent may see: its socket, and a link to its state directory.
+const SHARED_FOLDER: &str = "/run/headlet";
+const SHARED_HOME: &str = "/var/lib/headlet";
+/// It has a name of its own, so that no agent which is not shared, of any version, runs those jobs as itself.
+const SHARED_DATABASE: &str = "shared.db";
+const PERSONAL_DATABASE: &str = "headlet.db";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Home(PathBuf);
+pub struct Home {
+    path: PathBuf,
+    is_shared: bool,
+}
 
 /// The directory is locked because the file may be deleted. The file is locked because NFS cannot
 /// lock a directory, and because the first release looks only there.
 pub struct HomeLock {
     pub file: File,
     pub directory: File,
+    /// A machine has one shared agent, whatever its state directory.
+    machine: Option<File>,
 }
 
 impl Home {
     pub fn at(path: &Path) -> Self {
-        Self(std::path::absolute(path).unwrap_or_else(|_| path.into()))
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        Self { is_shared: path.join(SHARED_DATABASE).exists(), path }
+    }
+
+    /// Where an agent that is to be shared keeps its state.
+    pub fn for_sharing() -> Result<Self> {
+        let home = Self::at(&env_path("HEADLET_HOME").unwrap_or_else(|| SHARED_HOME.into()));
+        require(!home.path.join(PERSONAL_DATABASE).exists(), || {
+            format!("{} holds a personal agent's state; give the shared one another HEADLET_HOME", home.path.display())
+        })?;
+        Ok(Self { is_shared: true, ..home })
+    }
+
+    /// The machine's shared agent if it has one, unless `HEADLET_HOME` names another.
+    pub fn for_clients() -> Result<Self> {
+        let folder = Path::new(SHARED_FOLDER);
+        if env_path("HEADLET_HOME").is_some() || !folder.join("agent.sock").exists() {
+            return Self::from_env();
+        }
+        Ok(Self { path: fs::read_link(folder.join("home")).unwrap_or_else(|_| SHARED_HOME.into()), is_shared: true })
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
     pub fn from_env() -> Result<Self> {
@@ -36,31 +71,32 @@ impl Home {
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// Makes the directory if need be, and keeps other users out of it.
     pub fn create(&self) -> Result<()> {
-        let action = format!("use the state directory {} (HEADLET_HOME chooses another)", self.0.display());
-        create_private(&self.0).doing(&action)?;
-        let metadata = fs::metadata(&self.0).doing(&action)?;
+        let action = format!("use the state directory {} (HEADLET_HOME chooses another)", self.path.display());
+        create_private(&self.path).doing(&action)?;
+        let metadata = fs::metadata(&self.path).doing(&action)?;
         if metadata.uid() != nix::unistd::geteuid().as_raw() {
             return Err(format!("it belongs to the user with uid {}", metadata.uid())).doing(&action);
         }
         // Setting it every time would make a directory that its owner had closed writable again.
         if metadata.mode() & 0o077 != 0 {
-            fs::set_permissions(&self.0, fs::Permissions::from_mode(metadata.mode() & 0o700)).doing(&action)?;
+            fs::set_permissions(&self.path, fs::Permissions::from_mode(metadata.mode() & 0o700)).doing(&action)?;
         }
         create_private(&self.workers()).doing(&action)
     }
 
     /// The agent's lock. The kernel lets go of it however its holder ends.
     pub fn lock(&self) -> Result<HomeLock> {
-        let lock = self.open_lock()?;
-        let taken = || Error::AlreadyRunning { home: self.0.display().to_string() };
+        let mut lock = self.open_lock()?;
+        lock.machine = self.is_shared.then(lock_shared_folder).transpose()?;
+        let taken = || Error::AlreadyRunning { home: self.path.display().to_string() };
         match lock.file.try_lock() {
             Err(TryLockError::WouldBlock) => Err(taken()),
-            Err(TryLockError::Error(error)) => Err(error).doing(format_args!("lock {}", self.0.display())),
+            Err(TryLockError::Error(error)) => Err(error).doing(format_args!("lock {}", self.path.display())),
             Ok(()) if matches!(lock.directory.try_lock(), Err(TryLockError::WouldBlock)) => Err(taken()),
             Ok(()) => Ok(lock),
         }
@@ -68,19 +104,19 @@ impl Home {
 
     /// Whether the directory at this path is still the one that was locked.
     pub fn is_held_by(&self, lock: &HomeLock) -> bool {
-        let both = fs::metadata(&self.0).ok().zip(lock.directory.metadata().ok());
+        let both = fs::metadata(&self.path).ok().zip(lock.directory.metadata().ok());
         both.is_some_and(|(found, held)| (found.dev(), found.ino()) == (held.dev(), held.ino()))
     }
 
     /// The files of the lock, not yet locked.
     pub fn open_lock(&self) -> Result<HomeLock> {
-        let directory = File::open(&self.0).doing(format_args!("open {}", self.0.display()))?;
-        Ok(HomeLock { file: self.open_private("agent.lock")?, directory })
+        let directory = File::open(&self.path).doing(format_args!("open {}", self.path.display()))?;
+        Ok(HomeLock { file: self.open_private("agent.lock")?, directory, machine: None })
     }
 
     /// Opens a file of this directory for appending.
     pub fn open_private(&self, name: &str) -> Result<File> {
-        let path = self.0.join(name);
+        let path = self.path.join(name);
         File::options()
             .create(true)
             .append(true)
@@ -90,19 +126,37 @@ impl Home {
     }
 
     pub fn socket(&self) -> PathBuf {
-        self.0.join("agent.sock")
+        if self.is_shared { Path::new(SHARED_FOLDER) } else { &self.path }.join("agent.sock")
+    }
+
+    /// Makes the agent's socket. Anyone may connect to a shared one.
+    pub fn listen(&self) -> io::Result<UnixListener> {
+        if !self.is_shared {
+            return listen(&self.socket());
+        }
+        create_shared_folder()?;
+        // Both are renamed into place, since a command that finds no socket starts a personal agent.
+        let mut listener = None;
+        let bind = |fresh: &Path| {
+            listener = Some(listen(fresh)?);
+            fs::set_permissions(fresh, fs::Permissions::from_mode(0o666))
+        };
+        replace(&Path::new(SHARED_FOLDER).join("home"), |fresh| std::os::unix::fs::symlink(&self.path, fresh))
+            .and_then(|()| replace(&self.socket(), bind))
+            .map_err(io::Error::other)?;
+        listener.ok_or(io::ErrorKind::NotFound.into())
     }
 
     pub fn database(&self) -> PathBuf {
-        self.0.join("headlet.db")
+        self.path.join(if self.is_shared { SHARED_DATABASE } else { PERSONAL_DATABASE })
     }
 
     pub fn snapshots(&self) -> PathBuf {
-        self.0.join("snapshots")
+        self.path.join("snapshots")
     }
 
     pub fn workers(&self) -> PathBuf {
-        self.0.join("workers")
+        self.path.join("workers")
     }
 
     pub fn worker_record(&self, name: WorkerName) -> PathBuf {
@@ -119,7 +173,7 @@ impl Home {
     }
 
     pub fn request_logs(&self) -> PathBuf {
-        self.0.join("requests")
+        self.path.join("requests")
     }
 
     pub fn request_log(&self, id: RequestId) -> PathBuf {
@@ -134,7 +188,22 @@ impl Home {
     }
 
     pub fn member_logs(&self, id: JobId) -> PathBuf {
-        self.0.join(format!("logs/{}/{id}", id.0 / JOBS_PER_FOLDER))
+        self.path.join(format!("logs/{}/{id}", id.0 / JOBS_PER_FOLDER))
+    }
+}
+
+fn create_shared_folder() -> io::Result<()> {
+    fs::create_dir_all(SHARED_FOLDER)?;
+    fs::set_permissions(SHARED_FOLDER, fs::Permissions::from_mode(0o755))
+}
+
+/// A file that only root can open, since any user could lock the folder itself.
+fn lock_shared_folder() -> Result<File> {
+    let open = |()| File::options().create(true).append(true).mode(0o600).open(Path::new(SHARED_FOLDER).join("lock"));
+    let file = create_shared_folder().and_then(open).doing(format_args!("use {SHARED_FOLDER}"))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::AlreadyRunning { home: SHARED_FOLDER.into() }),
+        locked => locked.map(|()| file).doing(format_args!("lock {SHARED_FOLDER}")),
     }
 }
 

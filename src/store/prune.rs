@@ -11,8 +11,10 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::plan::Row;
+use crate::model::summary::Summary;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
+use crate::model::user::Owner;
 
 const STEP: usize = 200;
 /// A prune may come between a submit and its wait, so the last few jobs that had only just ended stay in memory.
@@ -20,19 +22,30 @@ const OUTCOMES_KEPT: usize = 200;
 const JUST_ENDED: Duration = Duration::from_secs(600);
 
 impl Database {
-    /// The next few jobs after `after`, each with whether it had ended by `ended_by`.
-    pub fn prunable(&self, after: JobId, ended_by: Timestamp) -> Result<Vec<(JobId, bool)>> {
+    /// The next few jobs after `after`, each with whether it had ended by `ended_by`, and is `owner`'s if there is one.
+    pub fn prunable(&self, after: JobId, ended_by: Timestamp, owner: Owner) -> Result<Vec<(JobId, bool)>> {
         let read = || {
-            let sql = "SELECT id, (ended_at <= ? AND standing != 0) IS TRUE FROM jobs WHERE id > ? ORDER BY id LIMIT ?";
+            let sql = "SELECT id, (ended_at <= ? AND standing != 0) IS TRUE, summary FROM jobs WHERE id > ? ORDER BY id LIMIT ?";
             let mut query = self.connection.prepare_cached(sql)?;
+            let is_owners = |row: &rusqlite::Row<'_>| {
+                owner.is_none() || super::decode::<Summary>(row, 2).is_ok_and(|job| job.uid == owner)
+            };
             query
-                .query_map(params![ended_by.as_micros(), after.0, STEP], |row| Ok((JobId(row.get(0)?), row.get(1)?)))?
+                .query_map(params![ended_by.as_micros(), after.0, STEP], |row| {
+                    Ok((JobId(row.get(0)?), row.get(1)? && is_owners(row)))
+                })?
                 .collect::<rusqlite::Result<_>>()
         };
         read().doing(self.action("read"))
     }
 
-    pub fn forget(&mut self, jobs: &[JobId], now: Timestamp) -> Result<()> {
+    /// Returns what each of those that were still there took of its owner's cap.
+    pub fn forget(&mut self, jobs: &[JobId], now: Timestamp) -> Result<Vec<(Owner, u64)>> {
+        let mut freed = Vec::new();
+        for id in jobs.iter().filter(|_| self.home.is_shared()) {
+            let found = self.select::<Summary>("SELECT summary FROM jobs WHERE id = ?", [id.0]).unwrap_or_default();
+            freed.extend(found.into_iter().map(|job| (job.uid, job.disk_bytes)));
+        }
         for id in jobs {
             let sql = "SELECT row FROM jobs WHERE id = ? AND ended_at > ?";
             // A row that cannot be read must still be pruned.
@@ -50,7 +63,7 @@ impl Database {
             }
             save_setting(connection, Setting::HIGHEST_PRUNED_ID, &super::encode(&highest.unwrap_or(0))?)
         });
-        forgotten.doing(self.action("write"))
+        forgotten.map(|()| freed).doing(self.action("write"))
     }
 
     /// The job, if it was pruned just after its end.

@@ -69,8 +69,23 @@ impl Database {
             last_id,
             paused: self.get(Setting::PAUSED)?.unwrap_or(false),
             has_lost_commits: self.loss.is_some(),
-            past_use: PastUse { recent: self.get(Setting::RECENT_USE)?.unwrap_or_default(), disk: BTreeMap::new() },
+            past_use: PastUse {
+                recent: self.get(Setting::RECENT_USE)?.unwrap_or_default(),
+                disk: self.disk_of_finished().doing(self.action("read"))?,
+            },
         })
+    }
+
+    /// By user. Only a shared agent reads its whole history for this.
+    fn disk_of_finished(&self) -> rusqlite::Result<BTreeMap<u32, u64>> {
+        let mut by_user = BTreeMap::new();
+        if self.home.is_shared() {
+            let mut query = self.connection.prepare("SELECT summary FROM jobs WHERE standing != 0")?;
+            for Summary { uid, disk_bytes, .. } in query.query_map([], |row| decode(row, 0))?.flatten() {
+                *by_user.entry(uid.unwrap_or(0)).or_default() += disk_bytes;
+            }
+        }
+        Ok(by_user)
     }
 
     /// One at a time, since an array may have a million.

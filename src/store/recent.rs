@@ -5,12 +5,14 @@ use rusqlite::params;
 use super::Database;
 use super::read::{condition, key};
 use crate::model::calls::Filter;
+use crate::model::error::Doing;
 use crate::model::error::Result;
 use crate::model::ids::JobId;
 use crate::model::job::{Job, JobKind};
 use crate::model::plan::Row;
 use crate::model::summary::Summary;
 use crate::model::time::Timestamp;
+use crate::model::user::Owner;
 
 /// How many jobs with one name are enough to show that it is ambiguous.
 const NAMESAKES: usize = 10;
@@ -23,9 +25,19 @@ impl Database {
     }
 
     /// The unfinished jobs with this name, or else the newest.
-    pub fn named(&self, name: &str) -> Result<Vec<Summary>> {
-        let sql = "SELECT summary FROM jobs WHERE name = ? ORDER BY standing != 0, id DESC LIMIT ?";
-        let mut found: Vec<Summary> = self.select(sql, params![name, NAMESAKES])?;
+    pub fn named(&self, name: &str, owner: Owner) -> Result<Vec<Summary>> {
+        let read = || {
+            let mut query = self
+                .connection
+                .prepare_cached("SELECT summary FROM jobs WHERE name = ? ORDER BY standing != 0, id DESC LIMIT ?")?;
+            // The owner is not a column, so others' jobs are passed here.
+            let rows = query.query_map(params![name, if owner.is_some() { -1 } else { NAMESAKES as i64 }], |row| {
+                super::decode::<Summary>(row, 0)
+            })?;
+            let is_others = |job: &Summary| owner.is_some() && job.uid != owner;
+            rows.filter(|row| !row.as_ref().is_ok_and(is_others)).take(NAMESAKES).collect::<rusqlite::Result<Vec<_>>>()
+        };
+        let mut found = read().doing(self.action("read"))?;
         found.truncate(found.iter().filter(|job| !job.state.is_final()).count().max(1));
         Ok(found)
     }

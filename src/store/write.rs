@@ -118,7 +118,8 @@ fn insert_spec(
     spec: &JobSpec,
     snapshot: Option<&OsText>,
 ) -> rusqlite::Result<Option<JobId>> {
-    if let Some(original) = spec.idempotency_key.as_deref().map_or(Ok(None), |key| job_with_key(connection, key))? {
+    let key = spec.stored_key();
+    if let Some(original) = key.as_deref().map_or(Ok(None), |key| job_with_key(connection, key))? {
         return Ok(Some(original));
     }
     let mut kept = spec.clone();
@@ -130,7 +131,7 @@ fn insert_spec(
         }
         connection.prepare_cached("INSERT INTO secrets VALUES (?, ?)")?.execute(params![id.0, encode(&secrets)?])?;
     }
-    let values = params![id.0, environment, snapshot.map(OsText::as_bytes), spec.idempotency_key, encode(&kept)?];
+    let values = params![id.0, environment, snapshot.map(OsText::as_bytes), key, encode(&kept)?];
     connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)
 }
 

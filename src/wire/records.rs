@@ -7,6 +7,7 @@ use crate::agent::info::{Info, RayCluster};
 use crate::autostop::AutostopStatus;
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::Result;
+use crate::model::error::Result;
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::{GpuHolder, GpuUse, Stranger};
 use crate::model::info::{LaneStatus, ProcessInfo};
@@ -15,8 +16,11 @@ use crate::model::lanes::Lane;
 use crate::model::request::{Request, RequestFailure, RequestResult};
 use crate::model::resources::Gpu;
 use crate::model::summary::Summary;
+use crate::model::text::OsText;
 use crate::model::ticks::EventStatus;
+use crate::model::user::User;
 use crate::serve::model::{ReplicaStatus, ServiceStatus};
+use crate::store::home::env_path;
 use crate::store::logs::{LogPart, LogQuery};
 
 message! {
@@ -37,14 +41,14 @@ message!(Rank as Rank = Self::default(); rank, address, gpus, exit_code);
 message!(JobRef as JobRef = JobId(0).into(); id, member);
 message!(Submitted as Submitted = Self { id: JobId(0), notes: Vec::new() }; id, notes);
 message!(ProcessInfo as ProcessInfo = Self::default(); pid, depth, cpu_time_us: cpu_time, memory, command);
-message!(Listing as ListRequest = Self::default(); members_of, after, limit; optional filter);
+message!(Listing as ListRequest = Self::default(); members_of, after, limit, user; optional filter);
 message!(Page as Page = Self::default(); jobs, next);
 message!(LogQuery as LogQuery = Self::default(); offset, tail, attempt, follow);
-message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots);
+message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots; with encode_home, decode_home);
 message!(Pruned as Pruned = Self::default(); jobs, snapshots, snapshots_kept);
 message! {
     Info as Info = Self::default();
-    pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray, gpu_use,
+    pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray, gpu_use, caller,
     cpus: capacity.cpus, memory: capacity.memory, gpus: capacity.gpus,
     unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
     free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,
@@ -60,6 +64,7 @@ message!(Gpu as Gpu = Self::new(""); id, model, memory);
 message!(GpuUse as GpuUse = Self::default(); id, holders, strangers, load, memory_used);
 message!(GpuHolder as GpuHolder = Self { job: JobId(0).into(), user: None, is_idle: false }; user, is_idle; optional job);
 message!(Stranger as Stranger = Self::default(); pid, user, command);
+message!(User as User = Self::default(); uid, name, is_admin);
 message!(RayCluster as RayCluster = Self::default(); address, python);
 message!(EventStatus as EventStatus = Self::default(); name, interval_us: interval, running, runs, last_run_at, last_error);
 message! {
@@ -70,12 +75,12 @@ message! {
     RequestResult as Request = Self { request: Request::pending(RequestId::from_random(0), "", Lane::Long), value: None };
     id: request.id, name: request.name, subject: request.subject, lane: request.lane, state: request.state,
     failure: request.failure, pid: request.pid, submitted_at: request.submitted_at, started_at: request.started_at,
-    ended_at: request.ended_at, value_json: value
+    ended_at: request.ended_at, value_json: value, user: request.user, uid: request.uid
 }
 message! {
     ServiceStatus as ServiceStatus = Self::default();
     name, kind, state, endpoint, version, target, ready, settled, given_up, reason, replicas, balancing, created_at,
-    ready_at;
+    ready_at, user, uid;
     optional resources, scaling
 }
 message! {
@@ -118,4 +123,13 @@ values! {
             Some(job) => Self::Ended(Box::new(job)),
             None => Self::Bytes { offset: part.offset, data: part.data },
         });
+}
+
+fn encode_home(_: &mut Prune) -> proto::PruneRequest {
+    proto::PruneRequest { home: env_path("HOME").map(|home| OsText::from(home).encode()), ..Default::default() }
+}
+
+/// It says who asks, and is no part of what they ask for.
+fn decode_home(_: &mut proto::PruneRequest, _: &mut Prune) -> Result<()> {
+    Ok(())
 }

@@ -21,7 +21,7 @@ pub fn code(error: &Error) -> Code {
         | Error::UnknownHandler { .. } => Code::NotFound,
         Error::NeverFits { .. } | Error::WrongState { .. } | Error::MachineStopping => Code::FailedPrecondition,
         Error::PoolFull { .. } | Error::Overloaded { .. } => Code::ResourceExhausted,
-        Error::Rejected { .. } => Code::PermissionDenied,
+        Error::Rejected { .. } | Error::Forbidden { .. } => Code::PermissionDenied,
         Error::Unauthenticated => Code::Unauthenticated,
         Error::Request { .. } => Code::Aborted,
         Error::Unavailable { .. } => Code::Unavailable,

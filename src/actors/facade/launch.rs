@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::PruneJobs;
 use super::{Core, Mutation};
 use crate::actors::ask;
 use crate::actors::supervisor::SubmitJob;
-use crate::model::calls::{Prune, Pruned, Submitted};
+use crate::model::calls::{Pruned, Submitted};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{JobKind, JobState};
@@ -15,6 +16,7 @@ use crate::model::operation::Operation;
 use crate::model::rerun::{Rerun, respec};
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
+use crate::model::user::{Account, Asker};
 use crate::model::{admission, limits};
 
 /// A job that the policy has accepted, on its way to the supervisor.
@@ -33,7 +35,7 @@ pub trait Extension {
     async fn admit(&self, job: NewJob, rest: Admission<'_>) -> Result<Submitted>;
 
     /// Removes what it kept for jobs that have just been pruned.
-    async fn prune(&self, _: Prune, _: &mut Pruned, _: &Core) -> Result<()> {
+    async fn prune(&self, _: &PruneJobs, _: &mut Pruned, _: &Core) -> Result<()> {
         Ok(())
     }
 }
@@ -62,6 +64,7 @@ pub struct FitMachine;
 impl Extension for FitMachine {
     async fn admit(&self, mut job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
         admission::choose_resources(&mut job.spec, &rest.core.capacity)?;
+        job.notes.extend(admission::apply_caps(&mut job.spec, &rest.core.caps, None)?);
         job.notes.extend(admission::notes(&job.spec, &rest.core.capacity));
         job.notes.extend(job.spec.caller.iter().flat_map(|caller| caller.shortfalls(&rest.core.ceiling)));
         rest.admit(job).await
@@ -97,6 +100,11 @@ pub struct Submit(pub JobSpec);
 impl Mutation for Submit {
     type Answer = Submitted;
 
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        self.0.owner = Some(asker.account.clone());
+        self.0.changes_machine().map_or(Ok(()), |action| asker.check_admin(action))
+    }
+
     async fn describe(&mut self, core: &Core) -> Result<Operation> {
         Ok(core.describe_launch(std::mem::take(&mut self.0)))
     }
@@ -109,10 +117,19 @@ impl Mutation for Submit {
 pub struct Resubmit {
     pub job: JobRef,
     pub how: Rerun,
+    /// Its owner as they are now, if it is they who ask.
+    pub owner: Option<Account>,
 }
 
 impl Mutation for Resubmit {
     type Answer = Submitted;
+
+    /// Whoever asks, it runs as its owner.
+    async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
+        let owner = core.check_owner(asker, self.job.id).await?;
+        self.owner = Some(asker.account.clone()).filter(|account| owner == Some(account.uid));
+        Ok(())
+    }
 
     async fn describe(&mut self, core: &Core) -> Result<Operation> {
         let target = self.job;
@@ -127,7 +144,8 @@ impl Mutation for Resubmit {
             None if self.how.failed_only && job.kind != JobKind::Single => Some(unsuccessful(target.id, core).await?),
             None => None,
         };
-        let spec = core.store.read(move |database| database.spec(target.id)).await?;
+        let mut spec = core.store.read(move |database| database.spec(target.id)).await?;
+        spec.owner = self.owner.take().or(spec.owner);
         Ok(core.describe_launch(respec(spec, target, members, &self.how.secrets)?))
     }
 

@@ -1,6 +1,6 @@
 //! The facade: the one way in for whatever changes something, from users and from controllers.
 //!
-//! It owns admission: a bound on operations in flight, the admin policy, and draining at shutdown.
+//! It owns admission: a bound on operations in flight, permissions, the admin policy, and draining at shutdown.
 //! It receives each [`Mutation`] with its origin. One goes on to its end even if its caller hangs up.
 
 mod launch;
@@ -15,8 +15,9 @@ use actix::{Actor, Addr, Context, Handler, Message, Recipient};
 use tokio::sync::Semaphore;
 
 pub use self::launch::{Admission, Extension, FitMachine, NewJob, Resubmit, Submit};
-pub use self::mutations::{CallHandler, CancelRequest};
+pub use self::mutations::{CallHandler, CancelRequest, PruneJobs};
 use self::policy::Reviewer;
+use super::allowance::Allowance;
 use super::requests::RequestOrder;
 use super::store::Store;
 use super::supervisor::Supervisor;
@@ -26,7 +27,9 @@ use crate::model::error::{Error, Result};
 use crate::model::lanes::Lane;
 use crate::model::operation::{Channel, Operation, Origin};
 use crate::model::resources::Capacity;
+use crate::model::shares::Caps;
 use crate::model::task_spec::KillMode;
+use crate::model::user::Asker;
 use crate::process::clock::Clock;
 use crate::store::home::Home;
 
@@ -36,6 +39,11 @@ const IN_FLIGHT: u32 = 10_000;
 /// A change that someone asks for. An [`Operation`] that concerns only the table is one by itself.
 pub trait Mutation: Send + 'static {
     type Answer: Send + 'static;
+
+    /// On a shared agent, this comes first: it refuses what is not this user's to do, and narrows the rest to them.
+    fn permit(&mut self, asker: &Asker, _: &Core) -> impl Future<Output = Result<()>> {
+        async { asker.check_admin("do that") }
+    }
 
     /// The operation that the policy is shown. It may move fields out of `self`: `perform` gets them back.
     fn describe(&mut self, core: &Core) -> impl Future<Output = Result<Operation>>;
@@ -58,6 +66,7 @@ pub struct Core {
     pub clock: Clock,
     pub capacity: Capacity,
     pub ceiling: Ceiling,
+    pub caps: Caps,
     /// For jobs that choose none.
     pub kill_mode: KillMode,
     /// The handlers that callers may use.
@@ -76,7 +85,7 @@ pub struct Requester {
 impl Requester {
     /// Sends it at once. The future only observes the answer.
     pub fn perform<M: Mutation>(&self, mutation: M) -> impl Future<Output = Result<M::Answer>> + use<M> {
-        let origin = self.origin;
+        let origin = self.origin.clone();
         ask(&self.facade, move |reply| Perform { mutation, origin, reply })
     }
 }
@@ -98,6 +107,7 @@ pub struct Facade {
     core: Rc<Core>,
     reviewer: Option<Rc<Reviewer>>,
     permits: Arc<Semaphore>,
+    users_permits: Allowance,
     is_draining: bool,
 }
 
@@ -108,7 +118,13 @@ impl Actor for Facade {
 impl Facade {
     pub fn new(core: Core, reviewer: Option<Reviewer>) -> Self {
         let permits = Arc::new(Semaphore::new(IN_FLIGHT as usize));
-        Self { core: Rc::new(core), reviewer: reviewer.map(Rc::new), permits, is_draining: false }
+        Self {
+            core: Rc::new(core),
+            reviewer: reviewer.map(Rc::new),
+            permits,
+            users_permits: Allowance::part_of(IN_FLIGHT as usize),
+            is_draining: false,
+        }
     }
 }
 
@@ -123,17 +139,23 @@ impl<M: Mutation> Handler<Perform<M>> for Facade {
             Ok(permit) => Ok(Some(permit)),
             Err(_) => Err(Error::Overloaded { problem: format!("{IN_FLIGHT} operations are under way; try again") }),
         };
+        let users_permit =
+            self.users_permits.take(origin.asker.as_ref().map(|asker| asker.account.uid), "operations under way");
         let core = Rc::clone(&self.core);
         let reviewer = self.reviewer.clone();
         let performed = async move {
-            let _permit = permit?;
+            let _permits = (permit?, users_permit?);
+            if let Some(asker) = &origin.asker {
+                mutation.permit(asker, &core).await?;
+            }
+            let user = origin.asker.as_deref().map(Asker::user);
             let mut operation = mutation.describe(&core).await?;
             tracing::debug!(operation = %operation.name(), channel = ?origin.channel, uid = origin.uid, "received");
             if let Some(reviewer) = reviewer {
                 if origin.channel != Channel::Agent && mutation.needs_consent(&core).await {
-                    operation = reviewer.review(operation).await?;
+                    operation = reviewer.review(operation, user.as_ref()).await?;
                 } else {
-                    reviewer.show(operation.clone());
+                    reviewer.show(operation.clone(), user);
                 }
             }
             mutation.perform(operation, &core).await

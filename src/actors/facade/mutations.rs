@@ -1,5 +1,6 @@
 //! The core's mutations, other than a launch.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use tokio::task::spawn_blocking;
@@ -7,6 +8,7 @@ use tokio::task::spawn_blocking;
 use super::{Core, Mutation};
 use crate::actors::ask;
 use crate::actors::requests::{EndOfRequest, NewRequest, RequestOrder};
+use crate::actors::supervisor::Upkeep;
 use crate::actors::supervisor::{Apply, FindJobs};
 use crate::model::calls::{Prune, Pruned};
 use crate::model::error::{Error, Result, require};
@@ -15,12 +17,31 @@ use crate::model::limits;
 use crate::model::operation::{Operation, OperationName};
 use crate::model::request::Request;
 use crate::model::task::{Call, Work};
+use crate::model::user::{Account, Asker, Owner};
 use crate::store::Database;
 use crate::store::home::Home;
 
 impl Mutation for Operation {
     /// The jobs that it cancelled.
     type Answer = Vec<JobRef>;
+
+    async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
+        match self {
+            Self::Cancel { jobs, grace } => {
+                *grace = grace.map(|grace| grace.min(limits::LONGEST_SHARED_GRACE));
+                for id in BTreeSet::from_iter(jobs.iter().flatten().map(|job| job.id)) {
+                    core.check_owner(asker, id).await?;
+                }
+                if let Some(uid) = asker.scope().filter(|_| jobs.is_none()) {
+                    *jobs = Some(ask(&core.supervisor, |reply| FindJobs::Finite { uid, reply }).await?);
+                }
+                Ok(())
+            }
+            Self::SetPriority { job, .. } => core.check_owner(asker, *job).await.map(drop),
+            Self::Pause { .. } => asker.check_admin("pause or resume the queue"),
+            _ => asker.check_admin(self.name()),
+        }
+    }
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
         Ok(self.clone())
@@ -39,6 +60,12 @@ impl Mutation for Operation {
 }
 
 impl Core {
+    /// Returns the job's owner, if this user may change it.
+    pub(super) async fn check_owner(&self, asker: &Asker, id: JobId) -> Result<Owner> {
+        let job = self.store.read(move |database| database.job(id.into())).await?;
+        asker.check_owner(format_args!("job {id}"), job.uid, job.user.as_deref()).map(|()| job.uid)
+    }
+
     /// Changes the table, as part of an operation that has been approved.
     pub fn apply(&self, operation: Operation) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
         ask(&self.supervisor, move |reply| Apply { operation, reply })
@@ -48,10 +75,16 @@ impl Core {
 pub struct CallHandler {
     pub name: String,
     pub input: serde_json::Value,
+    pub owner: Option<Account>,
 }
 
 impl Mutation for CallHandler {
     type Answer = (RequestId, EndOfRequest);
+
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        self.owner = Some(asker.account.clone());
+        Ok(())
+    }
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
         Ok(Operation::Request { name: self.name.clone(), input: self.input.take() })
@@ -67,7 +100,7 @@ impl Mutation for CallHandler {
         require(input.len() <= limits::PAYLOAD_BYTES, || {
             format!("the input is over {} bytes; pass it in a file", limits::PAYLOAD_BYTES)
         })?;
-        let work = Work::Call(Call { handler: name.clone(), input });
+        let work = Work::Call(Call { handler: name.clone(), input, account: self.owner });
         let request = Box::new(NewRequest { name, subject: None, lane, work, timeout: None });
         ask(&core.requests, |reply| RequestOrder::Start { request, reply }).await
     }
@@ -77,6 +110,11 @@ pub struct CancelRequest(pub RequestId);
 
 impl Mutation for CancelRequest {
     type Answer = Request;
+
+    async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
+        let request = ask(&core.requests, |reply| RequestOrder::Get { id: self.0, reply }).await?.request;
+        asker.check_owner(format_args!("request {}", self.0), request.uid, request.user.as_deref())
+    }
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
         Ok(Operation::CancelRequest { id: self.0 })
@@ -94,21 +132,36 @@ impl Mutation for CancelRequest {
     }
 }
 
-impl Mutation for Prune {
+pub struct PruneJobs {
+    pub which: Prune,
+    /// Whose jobs, if not everyone's.
+    pub scope: Owner,
+    /// Whose files, on a shared agent.
+    pub account: Option<Account>,
+}
+
+impl Mutation for PruneJobs {
     type Answer = Pruned;
 
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        self.scope = asker.scope();
+        self.account = Some(asker.account.clone());
+        Ok(())
+    }
+
     async fn describe(&mut self, _: &Core) -> Result<Operation> {
-        Ok(Operation::Prune { older_than: self.older_than, snapshots: self.snapshots })
+        Ok(Operation::Prune { older_than: self.which.older_than, snapshots: self.which.snapshots })
     }
 
     async fn perform(self, approved: Operation, core: &Core) -> Result<Pruned> {
         let Operation::Prune { older_than, snapshots } = approved else { return Err(approved.misdirected()) };
+        let approved = Self { which: Prune { older_than, snapshots }, ..self };
         let now = (core.clock)().wall;
         let ended_by = now.minus(older_than);
         let mut pruned = Pruned::default();
         let mut after = JobId(0);
         loop {
-            let jobs = core.store.read(move |database| database.prunable(after, ended_by)).await?;
+            let jobs = core.store.read(move |database| database.prunable(after, ended_by, approved.scope)).await?;
             let Some(&(last, _)) = jobs.last() else { break };
             after = last;
             let jobs: Vec<JobId> = jobs.into_iter().filter(|(_, is_old)| *is_old).map(|(id, _)| id).collect();
@@ -119,14 +172,15 @@ impl Mutation for Prune {
             // Logs go first: on a full disk, that makes the room that the commit needs.
             let home = core.home.clone();
             let jobs = spawn_blocking(move || remove_logs(&home, jobs)).await?;
-            core.store.write(move |database| database.forget(&jobs, now)).await?;
+            let freed = core.store.write(move |database| database.forget(&jobs, now)).await?;
+            core.supervisor.do_send(Upkeep::FreeDisk(freed));
         }
         if pruned.jobs > 0 {
             core.store.write(Database::forget_unused_environments).await?;
             tracing::info!(operation = %OperationName::JobsPrune, jobs = pruned.jobs, "pruned");
         }
         for extension in &core.extensions {
-            extension.prune(Self { older_than, snapshots }, &mut pruned, core).await?;
+            extension.prune(&approved, &mut pruned, core).await?;
         }
         Ok(pruned)
     }

@@ -20,6 +20,7 @@ use crate::model::request::RequestFailure;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
 use crate::model::time::brief;
+use crate::model::user::User;
 
 /// An admin policy for an embedding program.
 pub trait Policy: Send + Sync + 'static {
@@ -41,6 +42,15 @@ const WAITING_TO_BE_SHOWN: usize = 1024;
 pub enum PolicySource {
     Embedded(Arc<dyn Policy>),
     Program(PathBuf),
+}
+
+/// What a policy's program reads.
+#[derive(serde::Serialize)]
+struct Question<'a> {
+    #[serde(flatten)]
+    operation: &'a Operation,
+    #[serde(flatten)]
+    user: Option<&'a User>,
 }
 
 /// Why the policy did not accept an operation.
@@ -72,12 +82,12 @@ impl Reviewer {
     }
 
     /// Returns the operation to carry out, which is always of the same kind.
-    pub async fn review(&self, operation: Operation) -> Result<Operation> {
+    pub async fn review(&self, operation: Operation, user: Option<&User>) -> Result<Operation> {
         let name = operation.name();
         let decided = match operation {
-            Operation::Launch { job } => self.decide_launch(job).await,
-            _ if operation.is_known_to_every_policy() => self.decide(operation).await,
-            _ => self.decide_newer(operation).await,
+            Operation::Launch { job } => self.decide_launch(job, user).await,
+            _ if operation.is_known_to_every_policy() => self.decide(operation, user).await,
+            _ => self.decide_newer(operation, user).await,
         };
         decided.map_err(|(Refusal::Said(message) | Refusal::NoAnswer(message))| Error::Rejected {
             operation: name,
@@ -86,24 +96,24 @@ impl Reviewer {
     }
 
     /// Shows the policy an operation that it cannot refuse, without waiting for its answer.
-    pub fn show(self: Rc<Self>, operation: Operation) {
+    pub fn show(self: Rc<Self>, operation: Operation, user: Option<User>) {
         let name = operation.name();
         let Ok(place) = Arc::clone(&self.room_to_wait).try_acquire_owned() else {
             return tracing::warn!(operation = %name, "the policy is too far behind to be shown this");
         };
         watched::spawn("show the policy an operation", async move {
             let _held = (place, self.showing.lock().await);
-            if let Err(Refusal::NoAnswer(why)) = self.decide(operation).await {
+            if let Err(Refusal::NoAnswer(why)) = self.decide(operation, user.as_ref()).await {
                 tracing::warn!(operation = %name, why, "the policy may not have seen this");
             }
         });
     }
 
     /// An older policy may refuse every operation that it does not know. If it refuses the probe too, it is one.
-    async fn decide_newer(&self, operation: Operation) -> Result<Operation, Refusal> {
-        let decided = self.decide(operation.clone()).await;
+    async fn decide_newer(&self, operation: Operation, user: Option<&User>) -> Result<Operation, Refusal> {
+        let decided = self.decide(operation.clone(), user).await;
         if matches!(decided, Err(Refusal::Said(_)))
-            && matches!(self.decide(Operation::Probe {}).await, Err(Refusal::Said(_)))
+            && matches!(self.decide(Operation::Probe {}, user).await, Err(Refusal::Said(_)))
         {
             tracing::warn!(operation = %operation.name(), "going ahead: the policy refuses policy.probe too");
             return Ok(operation);
@@ -111,16 +121,19 @@ impl Reviewer {
         decided
     }
 
-    /// Hides the secrets' values, the controller's options and the caller's limits from the policy, then restores them.
-    async fn decide_launch(&self, mut job: JobSpec) -> Result<Operation, Refusal> {
+    /// Hides the secrets' values, the controller's options, the owner and the caller's limits from the policy, then
+    /// restores them.
+    async fn decide_launch(&self, mut job: JobSpec, user: Option<&User>) -> Result<Operation, Refusal> {
         let controller = std::mem::take(&mut job.controller);
         let caller = job.caller.take();
+        let owner = job.owner.take();
         let secrets: Vec<_> = job.tasks.iter().map(|task| task.secrets.clone()).collect();
         let job = job.each_task(|task| task.secrets = task.secrets.blanked());
-        let mut amended = self.decide(Operation::Launch { job }).await?;
+        let mut amended = self.decide(Operation::Launch { job }, user).await?;
         if let Operation::Launch { job } = &mut amended {
             job.controller = controller;
             job.caller = caller;
+            job.owner = owner;
             for (task, values) in job.tasks.iter_mut().zip(secrets) {
                 let left = task.secrets.by_name();
                 let is_dropped_or_set = |name: &OsStr| left.get(name).is_none_or(|value| !value.is_empty());
@@ -131,9 +144,9 @@ impl Reviewer {
     }
 
     /// Anything but a clear yes is a no.
-    async fn decide(&self, operation: Operation) -> Result<Operation, Refusal> {
+    async fn decide(&self, operation: Operation, user: Option<&User>) -> Result<Operation, Refusal> {
         let name = operation.name();
-        match tokio::time::timeout(self.limit, self.ask(operation)).await {
+        match tokio::time::timeout(self.limit, self.ask(operation, user)).await {
             Ok(Ok(amended)) if amended.name() != name => {
                 Err(Refusal::Said("it answered with another operation".into()))
             }
@@ -142,7 +155,7 @@ impl Reviewer {
         }
     }
 
-    async fn ask(&self, mut operation: Operation) -> Result<Operation, Refusal> {
+    async fn ask(&self, mut operation: Operation, user: Option<&User>) -> Result<Operation, Refusal> {
         let program = match &self.source {
             PolicySource::Embedded(policy) => {
                 let policy = Arc::clone(policy);
@@ -156,7 +169,11 @@ impl Reviewer {
             PolicySource::Program(program) => OsText::from(program),
         };
         let no_answer = |error: Error| Refusal::NoAnswer(error.to_string());
-        let request = NewRequest::calling(OperationName::PolicyReview, Lane::Short, &(&program, &operation));
+        let request = NewRequest::calling(
+            OperationName::PolicyReview,
+            Lane::Short,
+            &(&program, Question { operation: &operation, user }),
+        );
         let request = request.map_err(no_answer)?.about(operation.name()).within(self.limit);
         match request.run(&self.requests).await {
             Ok(json) => serde_json::from_str::<Option<Operation>>(&json)

@@ -14,6 +14,7 @@ use crate::model::operation::Operation;
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
+use crate::model::user::Owner;
 use crate::store::RecordKey;
 
 /// Answered once the job is on disk.
@@ -74,6 +75,11 @@ pub enum FindJobs {
         among: Vec<JobRef>,
         reply: Reply<Vec<JobRef>>,
     },
+    /// One user's that will end by themselves.
+    Finite {
+        uid: u32,
+        reply: Reply<Vec<JobRef>>,
+    },
     UnfinishedOfPool {
         pool: String,
         reply: Reply<Vec<JobRef>>,
@@ -87,6 +93,8 @@ pub enum Upkeep {
     CheckWorkers,
     /// Starts nothing more, for as long as this agent lasts.
     StopStarting,
+    /// Jobs were pruned that took this much of their owners' caps.
+    FreeDisk(Vec<(Owner, u64)>),
 }
 
 /// Which GPUs others are using, as seen after the check with this number was asked for.

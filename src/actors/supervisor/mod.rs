@@ -236,7 +236,7 @@ impl Supervisor {
             let problem = format!("{} jobs are unfinished; wait for some, or use an array", limits::UNFINISHED_JOBS);
             return drop(reply.send(Err(Error::Overloaded { problem })));
         }
-        if let Some(capped) = self.table.refuses_more_from(spec.owner.as_ref().map(|owner| owner.uid)) {
+        if let Some(capped) = self.table.refuses_more_from(spec.owners_uid()) {
             return drop(reply.send(Err(Error::Overloaded { problem: format!("you are at a cap: {capped}") })));
         }
         self.last_id.0 += 1;
@@ -319,6 +319,7 @@ impl Handler<FindJobs> for Supervisor {
                 among.retain(|&job| !self.table.is_unfinished(job));
                 reply.send(Ok(among))
             }
+            FindJobs::Finite { uid, reply } => reply.send(Ok(self.table.finite_of(uid).map(JobRef::from).collect())),
             FindJobs::UnfinishedOfPool { pool, reply } => reply.send(Ok(self.table.jobs_of_pool(&pool))),
         };
     }
@@ -327,12 +328,18 @@ impl Handler<FindJobs> for Supervisor {
 impl Handler<Upkeep> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, upkeep: Upkeep, _: &mut Context<Self>) {
+    fn handle(&mut self, upkeep: Upkeep, ctx: &mut Context<Self>) {
         match upkeep {
             Upkeep::CheckWorkers => {
                 for reaper in self.reapers.values() {
                     reaper.orders.do_send(Order::Verify);
                 }
+            }
+            Upkeep::FreeDisk(freed) => {
+                for (owner, bytes) in freed {
+                    self.table.free_disk(owner, bytes);
+                }
+                self.step(ctx);
             }
             Upkeep::StopStarting => self.table.set_paused(true, false),
         }

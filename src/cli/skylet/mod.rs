@@ -26,6 +26,7 @@ use crate::skypilot::raylet::Raylet;
 use crate::skypilot::restart::{Invocation, Running, Start};
 use crate::skypilot::takeover::{self, MODULE};
 use crate::skypilot::{self, JOB_VARIABLE, KeeperRecipe, Skylet, controller, hook};
+use crate::store::home::Home;
 use crate::store::home::env_path;
 use crate::{Event, Settings};
 
@@ -81,7 +82,7 @@ impl Args {
 
 pub fn run(args: Args) -> CommandResult {
     let node = Node::find()?;
-    let session = Session::new()?;
+    let session = Session::with(Home::from_env()?)?;
     if args.give_back {
         return block_on(give_back::run(&node, &session))?;
     }
@@ -185,7 +186,8 @@ fn serve(args: Args, node: Node, session: &Session, invocation: Invocation, on_r
     let settings = settings(&flags, &node)?;
     let port = args.port.map_or_else(|| takeover::port(&node), Ok)?;
     block_on(async {
-        let mut daemon = Daemon::start(home, settings, Some(controller_events(&node)?))?;
+        let mut daemon =
+            Daemon::start(crate::Agent::builder().home(home.path()).event(controller_events(&node)?), settings)?;
         flags.remember(home);
         let listeners = takeover::take(&node, port)?;
         let program = invocation.program.clone();

@@ -283,7 +283,15 @@ impl Table {
         self.jobs.iter().filter(|(_, live)| !live.plan.is_endless).map(|(id, _)| *id)
     }
 
-    /// Whether there is none of those.
+    /// Those of one user.
+    pub fn finite_of(&self, uid: u32) -> impl Iterator<Item = JobId> {
+        self.jobs
+            .iter()
+            .filter(move |(_, live)| !live.plan.is_endless && live.plan.owner == Some(uid))
+            .map(|(id, _)| *id)
+    }
+
+    /// Whether no job is left that will end by itself.
     pub fn is_idle(&self) -> bool {
         self.jobs.len() == self.endless_jobs
     }

@@ -4,6 +4,7 @@ mod reservation;
 
 use std::collections::VecDeque;
 use std::ffi::CString;
+use std::io::PipeReader;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ use super::memory::MemoryWatch;
 use super::output::Output;
 use super::port::ReservedPort;
 use super::program::{self, Start};
+use super::protocol;
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
 use super::tree::{Descendant, Tree};
@@ -34,6 +36,8 @@ use crate::model::task::{End, HandlerReply, Outcome, Phase, Progress, Step, Step
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 
+/// About what the store keeps of an attempt.
+const ROW_BYTES: u64 = 1024;
 const FORCED: &str = "HEADLET_FORCED";
 
 /// What every task of one worker shares.
@@ -77,6 +81,8 @@ pub struct RunningTask {
     /// The clean-up that is running.
     cleaning: Option<Step>,
     output: Output,
+    /// What earlier attempts' output takes.
+    disk_before: u64,
     port: Option<ReservedPort>,
     gpu_claims: Vec<UnixDatagram>,
     cgroup: Option<TaskGroup>,
@@ -89,6 +95,8 @@ pub struct RunningTask {
     guests: Guests,
     /// The current step's first process, until it is reaped.
     main: Option<i32>,
+    /// Where that says why its program never began, if it is another user's.
+    start_failure: Option<PipeReader>,
     /// Known once the last step is over, though its leftovers may not be.
     end: Option<End>,
     outcome: Outcome,
@@ -109,6 +117,7 @@ impl RunningTask {
             cleanups: VecDeque::new(),
             cleaning: None,
             output: Output::Inherited,
+            disk_before: 0,
             port: None,
             gpu_claims: Vec::new(),
             cgroup: None,
@@ -116,6 +125,7 @@ impl RunningTask {
             told_memory: None,
             job: JobGroup { group: None, leader_alive: false },
             main: None,
+            start_failure: None,
             end: None,
             outcome: Outcome::new(End::Exited(0), Default::default()),
             ending: None,
@@ -149,6 +159,9 @@ impl RunningTask {
             Err(error) => return Err(program::cannot("create the job's log", &error, 1)),
         }
         self.outcome.log_offset = self.output.log_size();
+        if self.outcome.log_offset != Some(0) {
+            self.disk_before = self.output.disk_taken();
+        }
         Ok(())
     }
 
@@ -163,9 +176,6 @@ impl RunningTask {
         }
         for step in programs.steps.iter_mut().chain(&mut programs.cleanups) {
             step.env = step.env.overlaid(&ports);
-            for name in &programs.folder_variables {
-                restore_folder(&mut step.env, name);
-            }
         }
         self.steps = std::mem::take(&mut programs.steps).into();
         self.cleanups = std::mem::take(&mut programs.cleanups).into();
@@ -277,7 +287,25 @@ impl RunningTask {
             cgroup: self.cgroup.as_ref().map(TaskGroup::entrance),
             settings: &ChildSettings::new(umask, programs.caller.as_ref(), &context.settings),
         };
-        program::start(step, &with).map(|pid| self.follow(pid))
+        let prepare = |step: &mut Step| {
+            for name in &programs.folder_variables {
+                restore_folder(&mut step.env, name);
+            }
+        };
+        let pid = match &programs.account {
+            Some(account) => {
+                let (pid, failure) = program::start_as(account, step, &with, prepare)?;
+                self.start_failure = Some(failure);
+                pid
+            }
+            None => {
+                let mut step = step.clone();
+                prepare(&mut step);
+                program::start(&step, &with)?
+            }
+        };
+        self.follow(pid);
+        Ok(())
     }
 
     /// Cuts the task short. `grace` replaces its own.
@@ -367,7 +395,8 @@ impl RunningTask {
     }
 
     fn tree(&mut self) -> Tree {
-        self.guests.tree_without_them(&self.sessions)
+        // On a shared machine, no job's word lets a process outlive it.
+        if self.task.work.account().is_some() { Tree::now() } else { self.guests.tree_without_them(&self.sessions) }
     }
 
     fn has_only_guests(&mut self) -> bool {
@@ -411,8 +440,10 @@ impl RunningTask {
         if self.task.spares_leftovers && unprovoked && matches!(status, Status::Exited(_)) {
             self.guests.admit_all();
         }
+        let never_began = self.start_failure.take().and_then(|failure| protocol::receive::<End>(failure).ok());
         match status {
             _ if self.end.is_some() => {}
+            _ if let Some(end) = never_began => self.fail(end),
             Status::Exited(0) if unprovoked && matches!(self.task.work, Work::Programs(_)) => self.next_step(context),
             Status::Signaled(KILL) | Status::Exited(KILLED_BELOW_A_SHELL) if unprovoked && context.oom.has_risen() => {
                 self.end = Some(End::Signaled { signal: KILL, out_of_memory: true });
@@ -430,6 +461,9 @@ impl RunningTask {
     fn conclude(&mut self) -> Outcome {
         let _ = self.report_file().map(std::fs::remove_file);
         self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
+        if self.task.work.account().is_some() {
+            self.outcome.usage.disk_bytes = ROW_BYTES + self.output.disk_taken().saturating_sub(self.disk_before);
+        }
         // The next job may start as soon as the agent hears of this.
         self.port = None;
         self.gpu_claims.clear();

@@ -11,6 +11,7 @@ use super::{Intent, Managed, ServiceController, ServiceOrder};
 use crate::actors::supervisor::Acknowledgement;
 use crate::actors::{Reply, watched};
 use crate::model::error::{Doing, Error, Result};
+use crate::serve::model::MOST_SERVICES_OF_A_USER;
 use crate::serve::model::{MOST_SERVICES, Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
 use crate::snapshot::ListSnapshots;
 
@@ -111,7 +112,15 @@ impl ServiceController {
             ));
         }
         let Some(Managed { service, .. }) = self.services.get(name) else {
+            let owner = spec.replica.owners_uid();
+            let owned = self
+                .services
+                .values()
+                .filter(|other| owner.is_some() && other.service.spec().replica.owners_uid() == owner);
             return match intent {
+                Intent::Create if owned.count() >= MOST_SERVICES_OF_A_USER => refuse(format!(
+                    "you have {MOST_SERVICES_OF_A_USER} services and pools, the most for one user; take one down"
+                )),
                 Intent::Create if self.services.len() < MOST_SERVICES => Ok(true),
                 Intent::Create => refuse(format!("there are {} services and pools; take one down", MOST_SERVICES)),
                 Intent::Update(..) => Err(Error::UnknownService { name: name.into() }),
@@ -123,6 +132,9 @@ impl ServiceController {
             service.endpoint.is_some_and(|at| at.ip() != to.ip() || ![0, at.port()].contains(&to.port()))
         };
         match intent {
+            _ if service.spec().replica.owners_uid() != spec.replica.owners_uid() => {
+                refuse(format!("the {kind} {name} is of an earlier user with your name; an admin can take it down"))
+            }
             _ if service.is_closing => {
                 refuse(format!("the {kind} {name} is being taken down; try again once it is gone"))
             }

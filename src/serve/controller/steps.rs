@@ -13,7 +13,9 @@ use crate::model::environment::Environment;
 use crate::model::error::{Error, Result};
 use crate::model::ids::JobId;
 use crate::model::operation::Operation;
+use crate::model::user::Account;
 use crate::process::is_shortage;
+use crate::serve::model::names;
 use crate::serve::model::{Replica, ReplicaEvent, ServiceStep};
 use crate::serve::mutations::StartReplica;
 use crate::store::{Database, crash};
@@ -86,7 +88,8 @@ impl ServiceController {
             }
             ServiceStep::Open(job) | ServiceStep::Close(job) => {
                 let id = managed.service.replica_with_job(job).unwrap_or_default().to_string();
-                let variables = Environment::from_iter([("HEADLET_POOL", name), ("HEADLET_REPLICA_ID", &id)]);
+                let variables =
+                    Environment::from_iter([("HEADLET_POOL", names::short(name)), ("HEADLET_REPLICA_ID", &id)]);
                 let open = step == ServiceStep::Open(job);
                 drop(self.peers.facade.perform(Operation::Host { job, pool: name.into(), variables, open }));
             }
@@ -114,7 +117,7 @@ impl ServiceController {
             }
         }
         let replica = replica.clone();
-        let key = service.key_of(&replica);
+        let key = Account::scoped(service.spec().replica.owner.as_ref(), &service.key_of(&replica));
         let snapshot = service.wanted.snapshot.clone();
         let Some(spec) = service.job_for(&replica) else { return self.find_earlier_job(key, reporter) };
         let start = StartReplica { name: name.into(), replica: replica.id, spec, snapshot };

@@ -4,6 +4,7 @@
 //! [`advance`](Service::advance) says what must happen outside, as [`ServiceStep`]s.
 
 pub mod admission;
+pub mod names;
 mod replica;
 mod rollout;
 mod scaling;
@@ -31,6 +32,7 @@ use crate::model::text::OsText;
 use crate::model::time::{Now, Timestamp};
 
 pub const MOST_SERVICES: usize = 256;
+pub const MOST_SERVICES_OF_A_USER: usize = 32;
 pub const MOST_REPLICAS: usize = 1000;
 
 /// What a service's controller must do.

@@ -264,12 +264,12 @@ impl Service {
     /// The job for a replica, unless its version is no longer the one that is wanted.
     pub fn job_for(&self, replica: &Replica) -> Option<JobSpec> {
         let spec = Some(self.spec()).filter(|_| replica.version == self.version && replica.state.is_active())?;
-        let name = &self.name;
+        let name = super::names::short(&self.name);
         let id = replica.id.to_string();
         let mut job = spec.replica.clone().name(format!("{name}-{id}")).idempotency_key(self.key_of(replica));
         job = job.env("HEADLET_SERVICE", name).env("HEADLET_REPLICA_ID", &id).env("SKYPILOT_SERVE_REPLICA_ID", &id);
         job = replica.port.iter().fold(job, |job, port| job.env("HEADLET_PORT", port.to_string()));
-        job.labels.insert(SERVICE_LABEL.into(), name.clone());
+        job.labels.insert(SERVICE_LABEL.into(), self.name.clone());
         job.controller.is_endless = true;
         Some(job.each_task(|task| {
             task.retry = RetryPolicy::default();

@@ -33,6 +33,12 @@ named_enum! {
 pub struct ServiceStatus {
     /// Its name.
     pub name: String,
+    /// Its owner, on a shared agent.
+    #[serde(default)]
+    pub user: Option<String>,
+    /// That user's id.
+    #[serde(default)]
+    pub uid: Option<u32>,
     /// Which of the two it is.
     pub kind: ServiceKind,
     /// Where it stands.
@@ -135,6 +141,8 @@ impl Service {
             .map(|why| format!("{why}; version {} goes on", self.version));
         ServiceStatus {
             name: self.name.clone(),
+            user: spec.replica.owner.as_ref().map(|owner| owner.name.clone()),
+            uid: spec.replica.owners_uid(),
             kind: spec.kind,
             state: self.state(),
             endpoint: self.endpoint.map(|address| format!("http://{address}")),

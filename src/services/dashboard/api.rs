@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Extension, Path, Query};
 use axum::response::{IntoResponse, Response};
 use futures::TryStreamExt;
 use http::{StatusCode, header};
@@ -40,12 +40,12 @@ impl IntoResponse for Error {
     }
 }
 
-pub async fn metrics(State(agent): State<Agent>) -> Result<Response> {
+pub async fn metrics(Extension(agent): Extension<Agent>) -> Result<Response> {
     let text = super::metrics::render(agent.metrics(), &agent.info().await?, &agent.services().await?);
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }
 
-pub async fn overview(State(agent): State<Agent>) -> Result<Json<Value>> {
+pub async fn overview(Extension(agent): Extension<Agent>) -> Result<Json<Value>> {
     let info = Info { dashboard_url: None, ..agent.info().await? };
     Ok(Json(json!({"now": clock::wall(), "info": info, "services": agent.services().await?})))
 }
@@ -61,7 +61,7 @@ pub struct Search {
 
 /// The newest first. `next` is the `before` of the page after this one.
 pub async fn jobs(
-    State(agent): State<Agent>,
+    Extension(agent): Extension<Agent>,
     Query(Search { state, text, before }): Query<Search>,
 ) -> Result<Json<Value>> {
     let state = state.unwrap_or_else(|| Filter::All.to_string());
@@ -71,10 +71,14 @@ pub async fn jobs(
         Ok(state) => (if state.is_final() { Filter::Unsuccessful } else { Filter::Unfinished }, Some(state)),
         Err(_) => (state.parse()?, None),
     };
+    let is_shared = agent.asker().is_some();
     let is_wanted = |job: &Summary| {
         let mentions = |field: &str| field.to_lowercase().contains(&text);
         state.is_none_or(|state| state == job.state)
-            && (mentions(&job.command) || job.name.as_deref().is_some_and(mentions) || job.id.to_string() == text)
+            && (mentions(&job.command)
+                || job.name.as_deref().is_some_and(mentions)
+                || (is_shared && job.user.as_ref() == Some(&text))
+                || job.id.to_string() == text)
     };
     let mut found = Vec::new();
     let mut next = Some(JobId(before.unwrap_or(u64::MAX)));
@@ -100,12 +104,12 @@ pub struct Members {
 }
 
 pub async fn job(
-    State(agent): State<Agent>,
+    Extension(agent): Extension<Agent>,
     Path(job): Path<JobRef>,
     Query(Members { after }): Query<Members>,
 ) -> Result<Json<Value>> {
     let found = agent.job(job).await?;
-    let processes = agent.processes(job).await?;
+    let processes = if agent.check_reader(&found).is_ok() { agent.processes(job).await? } else { Vec::new() };
     let listing = Listing { after: after.map(|member| job.id.member(member)), limit: ROWS, ..Listing::members(job.id) };
     let members = if found.kind == JobKind::Single { Default::default() } else { agent.list(listing).await? };
     let next = members.next.and_then(|last| last.member);
@@ -120,18 +124,18 @@ pub struct Tail {
 
 /// The bytes, until the job is final.
 pub async fn log(
-    State(agent): State<Agent>,
+    Extension(agent): Extension<Agent>,
     Path(job): Path<JobRef>,
     Query(Tail { tail }): Query<Tail>,
 ) -> Result<Response> {
-    agent.job(job).await?;
+    agent.check_reader(&agent.record(job).await?)?;
     let bytes = |part| std::future::ready(Ok(if let LogPart::Bytes { data, .. } = part { Some(data) } else { None }));
     let log = agent.log(job, LogQuery { tail, ..LogQuery::following() }).try_filter_map(bytes);
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(log)).into_response())
 }
 
 /// Answers once the order is on disk.
-pub async fn cancel(State(agent): State<Agent>, Path(job): Path<JobRef>) -> Result<StatusCode> {
+pub async fn cancel(Extension(agent): Extension<Agent>, Path(job): Path<JobRef>) -> Result<StatusCode> {
     agent.order_cancel(Some(vec![job]), None).await.map(|_| StatusCode::NO_CONTENT)
 }
 
@@ -141,7 +145,10 @@ pub struct Window {
 }
 
 /// A bar for each attempt that held this machine's resources.
-pub async fn timeline(State(agent): State<Agent>, Query(Window { seconds }): Query<Window>) -> Result<Json<Value>> {
+pub async fn timeline(
+    Extension(agent): Extension<Agent>,
+    Query(Window { seconds }): Query<Window>,
+) -> Result<Json<Value>> {
     let jobs = agent.ran_since(clock::wall().minus(Duration::from_secs(seconds.into())), BARS).await?;
     let own = jobs.iter().filter(|job| job.nodes <= 1 && job.pool().is_none());
     let bars = own.flat_map(|job| {

@@ -3,13 +3,20 @@
 //! The token is never put in a cookie: browsers send those to every port of a host, and on a shared
 //! machine the other ports are other people's.
 
+use axum::response::IntoResponse;
 use axum::response::Response;
 use http::uri::Authority;
 use http::{HeaderValue, Request, StatusCode, header};
 
+use crate::model::error::Error;
 use crate::wire::net::PortAccess;
+use crate::wire::net::token::bearer;
 
-pub fn admit<B>(request: &Request<B>, access: &PortAccess) -> Result<(), (StatusCode, &'static str)> {
+/// Returns the token that it shows, unless it comes from a page that may not ask.
+pub fn token_shown<B>(
+    request: &Request<B>,
+    access: &PortAccess,
+) -> Result<Option<Vec<u8>>, (StatusCode, &'static str)> {
     let text = |name| request.headers().get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
     let host = text(header::HOST).unwrap_or_default();
     // Another site can point its own name at this address. With TLS, the browser refuses that itself.
@@ -25,12 +32,17 @@ pub fn admit<B>(request: &Request<B>, access: &PortAccess) -> Result<(), (Status
         .into_iter()
         .flat_map(|query| query.split('&'))
         .find_map(|pair| pair.strip_prefix("token="));
-    let has_token =
-        access.token.is_in(request.headers()) || in_query.is_some_and(|shown| access.token.matches(shown.as_bytes()));
-    access
-        .note(has_token)
-        .then_some(())
-        .ok_or((StatusCode::UNAUTHORIZED, "the token is missing or wrong; `headlet info` prints the address with it\n"))
+    Ok(bearer(request.headers()).or(in_query.map(str::as_bytes)).map(Vec::from))
+}
+
+pub fn refusal(error: Error) -> Response {
+    match error {
+        Error::Unauthenticated => {
+            (StatusCode::UNAUTHORIZED, "the token is missing or wrong; `headlet info` prints the address with it\n")
+                .into_response()
+        }
+        other => other.into_response(),
+    }
 }
 
 fn is_loopback(host: &str) -> bool {

@@ -4,12 +4,14 @@ mod api;
 mod guard;
 mod metrics;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
+use futures::TryFutureExt;
 use http::header;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -18,6 +20,7 @@ use tonic::codegen::Service;
 use crate::agent::Agent;
 use crate::model::error::Result;
 use crate::model::operation::Channel;
+use crate::sharing::Callers;
 use crate::wire::net::{PortAccess, Socket, Token};
 
 const PAGE: &str = include_str!("assets/page.html");
@@ -30,7 +33,8 @@ const SCRIPT: &str = concat!(
 );
 const IDLE_CONNECTION: Duration = Duration::from_secs(60);
 
-pub fn routes(agent: Agent) -> Router {
+/// Each request brings the handle that acts for its caller.
+fn routes() -> Router {
     Router::new()
         .route("/", get(page))
         .route("/metrics", get(api::metrics))
@@ -40,21 +44,39 @@ pub fn routes(agent: Agent) -> Router {
         .route("/api/jobs/{job}", get(api::job))
         .route("/api/jobs/{job}/log", get(api::log))
         .route("/api/jobs/{job}/cancel", post(api::cancel))
-        .with_state(agent.on_behalf_of(Channel::Dashboard.into()))
 }
 
-pub async fn serve_connection(socket: Socket, access: Arc<PortAccess>, routes: Router) {
-    let answer = move |request: http::Request<Incoming>| {
-        let admitted = guard::admit(&request, &access);
-        let mut routes = routes.clone();
-        async move {
-            match admitted {
-                Ok(()) => routes.call(request).await,
-                Err(refusal) => Ok(refusal.into_response()),
-            }
-            .map(guard::sealed)
-        }
-    };
+#[derive(Clone)]
+pub struct Dashboard {
+    agent: Agent,
+    callers: Callers,
+    routes: Router,
+}
+
+impl Dashboard {
+    pub fn new(agent: Agent, callers: Callers) -> Self {
+        Self { agent, callers, routes: routes() }
+    }
+
+    async fn answer(
+        mut self,
+        mut request: http::Request<Incoming>,
+        access: Arc<PortAccess>,
+    ) -> Result<Response, Infallible> {
+        let shown = match guard::token_shown(&request, &access) {
+            Ok(shown) => shown,
+            Err(refusal) => return Ok(refusal.into_response()),
+        };
+        match self.callers.with_token(shown, &access, Channel::Dashboard).await {
+            Ok(origin) => request.extensions_mut().insert(self.agent.on_behalf_of(origin)),
+            Err(error) => return Ok(guard::refusal(error)),
+        };
+        self.routes.call(request).await
+    }
+}
+
+pub async fn serve_connection(socket: Socket, access: Arc<PortAccess>, dashboard: Dashboard) {
+    let answer = move |request| dashboard.clone().answer(request, Arc::clone(&access)).map_ok(guard::sealed);
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_CONNECTION);
     let _ = http.serve_connection(TokioIo::new(socket), hyper::service::service_fn(answer)).await;

@@ -2,9 +2,10 @@
 
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 
 use subtle::ConstantTimeEq;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::model::error::{Doing, Result};
 use crate::store::home::write_private;
@@ -45,28 +46,20 @@ impl Token {
         self.0.as_bytes().ct_eq(shown).into()
     }
 
-    pub fn is_in(&self, headers: &http::HeaderMap) -> bool {
-        let shown =
-            headers.get(http::header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        shown.is_some_and(|shown| self.matches(shown))
-    }
-
     pub fn reveal(&self) -> &str {
         &self.0
     }
+}
+
+/// What a request shows as its authorization.
+pub fn bearer(headers: &http::HeaderMap) -> Option<&[u8]> {
+    headers.get(http::header::AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ")
 }
 
 /// What one connection's requests are checked against.
 pub struct PortAccess {
     pub token: Token,
     pub is_secure: bool,
-    pub was_shown: AtomicBool,
-}
-
-impl PortAccess {
-    /// Notes whether a request had the token, and says so.
-    pub fn note(&self, has_token: bool) -> bool {
-        self.was_shown.fetch_or(has_token, Ordering::Relaxed);
-        has_token
-    }
+    /// Set once a token has been shown. On a shared agent it holds one of that user's connections.
+    pub admitted: OnceLock<Option<OwnedSemaphorePermit>>,
 }

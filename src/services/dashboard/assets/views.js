@@ -69,13 +69,15 @@ function progress(counts) {
 
 /**
  * @param {object[]} jobs Summaries.
+ * @param {boolean} [isShared]
  * @returns {HTMLElement}
  */
-function jobTable(jobs) {
+function jobTable(jobs, isShared) {
   const what = (job) => [job.name && el("b", {}, job.name), job.name && " ", el("code.muted", {}, job.command)];
   const why = (job) => el("div.clip.muted", { title: job.reason }, job.reason);
   return table(jobs, reference, [
     ["Job", ".tight", (job) => jobLink(reference(job))],
+    ...(isShared ? [["User", ".tight", (job) => job.user]] : []),
     ["State", ".tight", (job) => badge(job.state)],
     ["Name and command", ".fill", (job) => el("div.clip", { title: job.command }, what(job))],
     ["Details", ".details", (job) => (job.members ? progress(job.members) : why(job))],
@@ -213,7 +215,8 @@ function overviewView() {
       const isNarrowed = state.value || text || pages.length > 0;
       const none = found.next != null ? "None match so far; older jobs may." : "No jobs match.";
       const empty = el("p.empty", {}, isNarrowed ? none : "No jobs yet. Try: headlet run -c 'echo hello'");
-      patch(jobs, found.jobs.length ? jobTable(found.jobs) : empty, pager(pages, found.next, ["Newer", "Older"]));
+      const rows = found.jobs.length ? jobTable(found.jobs, overview.info.caller != null) : empty;
+      patch(jobs, rows, pager(pages, found.next, ["Newer", "Older"]));
       if (seconds === drawn.seconds && performance.now() < drawn.until) return;
       const answer = await get("timeline", { seconds });
       timeline.draw(answer, seconds, overview.info.capacity);
@@ -231,6 +234,7 @@ function facts(job) {
   const reserved = [counted(cpus, "CPU"), memory && size(memory), gpus && `${gpus} GPU${gpus === "1" ? "" : "s"}`];
   const { cpu_seconds, peak_memory } = job.usage;
   const all = [
+    ["User", job.user],
     ["Submitted", relative(job.submitted_at)],
     ["Started", relative(job.started_at)],
     ["Ended", relative(job.ended_at)],

@@ -1,0 +1,63 @@
+//! What the handle does for a shared agent's callers, outside the facade: their defaults, and who may read what.
+
+use std::sync::Arc;
+
+use super::{Agent, with_callers_context};
+use crate::actors::ask;
+use crate::actors::requests::RequestOrder;
+use crate::model::error::Result;
+use crate::model::ids::RequestId;
+use crate::model::job::Job;
+use crate::model::operation::Origin;
+use crate::model::spec::JobSpec;
+use crate::model::text::OsText;
+use crate::model::user::{Account, Asker, Owner};
+use crate::serve::model::names;
+
+impl Agent {
+    pub(crate) fn asker(&self) -> Option<&Asker> {
+        self.origin.asker.as_deref()
+    }
+
+    pub(super) fn account(&self) -> Option<&Account> {
+        self.asker().map(|asker| &asker.account)
+    }
+
+    pub(super) fn askers_uid(&self) -> Owner {
+        self.account().map(|account| account.uid)
+    }
+
+    /// For a caller whose `HOME` is not the one that the machine lists. Only they themselves ever go there.
+    pub(crate) fn with_home(&self, home: Option<OsText>) -> Self {
+        let Some((asker, home)) = self.asker().zip(home.filter(|home| home.as_path().is_absolute())) else {
+            return self.clone();
+        };
+        let asker = Asker { account: Account { home, ..asker.account.clone() }, ..*asker };
+        self.on_behalf_of(Origin { asker: Some(Arc::new(asker)), ..self.origin.clone() })
+    }
+
+    /// Fills in what the spec leaves open, and gives the handle to submit it with. A shared agent's own directory and
+    /// environment are root's, and reach no job.
+    pub(super) fn with_context(&self, mut spec: JobSpec) -> Result<(Self, JobSpec)> {
+        let Some(account) = self.account() else { return Ok((self.clone(), with_callers_context(spec)?)) };
+        spec.cwd.get_or_insert_with(|| account.home.clone());
+        spec.pool = spec.pool.map(|pool| names::full(&pool, Some(account)));
+        let home = spec.base_env.get_or_insert_with(|| account.environment()).get("HOME").map(OsText::from);
+        Ok((self.with_home(home), spec))
+    }
+
+    /// A job's log and processes are for its owner and admins.
+    pub(crate) fn check_reader(&self, job: &Job) -> Result<()> {
+        self.asker().map_or(Ok(()), |asker| {
+            asker.check_owner(format_args!("job {}", job.reference()), job.uid, job.user.as_deref())
+        })
+    }
+
+    /// So are a request's log and value. It is an error too if there is no such request.
+    pub(crate) async fn check_request_reader(&self, id: RequestId) -> Result<()> {
+        let request = ask(&self.parts.requests, |reply| RequestOrder::Get { id, reply }).await?.request;
+        self.asker().map_or(Ok(()), |asker| {
+            asker.check_owner(format_args!("request {id}"), request.uid, request.user.as_deref())
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! What the agent does with a user's files besides copying them. A shared agent has it done as that user.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use crate::actors::facade::Core;
+use crate::actors::requests::NewRequest;
+use crate::model::error::{Doing, Result};
+use crate::model::lanes::Lane;
+use crate::model::operation::OperationName;
+use crate::model::text::OsText;
+use crate::model::user::Account;
+
+/// Where a shared agent's snapshots are: with their user, whose space the outputs then take. Machines may share a home.
+pub fn users_folder(home: &Path) -> PathBuf {
+    let machine = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    home.join(".local/state/headlet-snapshots").join(machine.trim())
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileWork {
+    /// Gives each path without its links, or `None`.
+    Resolve(Vec<OsText>),
+    List(OsText),
+    Remove(OsText),
+}
+
+impl FileWork {
+    /// This blocks.
+    pub fn run(self) -> Result<Vec<Option<OsText>>> {
+        Ok(match self {
+            Self::Resolve(paths) => {
+                paths.iter().map(|path| path.as_path().canonicalize().ok().map(Into::into)).collect()
+            }
+            Self::List(folder) => fs::read_dir(folder.as_path())
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| Some(entry.path().into()))
+                .collect(),
+            Self::Remove(root) => {
+                super::remove(root.as_path()).map(|()| Vec::new()).doing(format_args!("delete {root}"))?
+            }
+        })
+    }
+
+    pub async fn run_as(self, owner: Option<&Account>, core: &Core) -> Result<Vec<Option<OsText>>> {
+        if owner.is_none() {
+            return spawn_blocking(|| self.run()).await?;
+        }
+        let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?.on_behalf_of(owner);
+        serde_json::from_str(&request.run(&core.requests).await?).doing("read a worker's answer")
+    }
+}
