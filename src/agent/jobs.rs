@@ -7,12 +7,9 @@ use futures::{FutureExt, Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
-use crate::actors::Inspect;
-use crate::actors::ask;
-use crate::actors::facade::PruneJobs;
-use crate::actors::facade::{Resubmit, Submit};
-use crate::actors::supervisor::{Commit, FindJobs};
-use crate::actors::supervisor::{Until, WatchJob, WatchQueue};
+use crate::actors::facade::{PruneJobs, Resubmit, Submit};
+use crate::actors::supervisor::{Commit, FindJobs, Until, WatchJob, WatchQueue};
+use crate::actors::{Inspect, ask};
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};

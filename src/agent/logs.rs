@@ -10,8 +10,6 @@ use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Agent;
-use crate::actors::ask;
-use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::Until;
 use crate::model::calls::Listing;
 use crate::model::error::{Doing, Error, Result};

@@ -2,12 +2,11 @@
 
 use futures::Stream;
 
-use super::{Agent, with_callers_context};
+use super::Agent;
 use crate::actors::ask;
 use crate::model::error::{Error, Result};
 use crate::serve::controller::{Intent, ServiceOrder};
-use crate::serve::model::names;
-use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
+use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode, names};
 use crate::serve::mutations::{Deploy, ReserveVersion, TakeDown};
 
 impl Agent {

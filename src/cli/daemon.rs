@@ -17,7 +17,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
 use crate::store::home::Home;
-use crate::{Agent, Event, Settings};
+use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
 const FLAGS_FILE: &str = "agent.flags";

@@ -5,15 +5,14 @@ use super::environment::Environment;
 use super::error::{Error, at_most, require};
 use super::ids::JobRef;
 use super::ledger::Ledger;
-use super::limits;
 use super::resources::Capacity;
 use super::shares::{Capped, Caps};
-use super::shell;
 use super::spec::{JobSpec, Layout};
 use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::{OsText, counted};
 use super::time::brief;
 use super::units::Amount;
+use super::{limits, shell};
 
 /// Checks what can be checked without a machine.
 pub fn validate(spec: &JobSpec) -> Result<(), Error> {

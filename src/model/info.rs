@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::JobRef;
 use super::lanes::{Lane, LaneSize, LaneUse};
 use super::text::{printable, some_of};
-use super::units::Amount;
-use super::units::format_size;
+use super::units::{Amount, format_size};
 
 /// One of a job's processes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -16,8 +16,7 @@ use super::shell;
 use super::site::{ClusterLaunch, ClusterScheduler};
 use super::spec::{JobSpec, Layout};
 use super::task::{Phase, Programs, Step, Task, Work};
-use super::task_spec::WorkerOptions;
-use super::task_spec::{Command, Mount, TaskSpec};
+use super::task_spec::{Command, Mount, TaskSpec, WorkerOptions};
 use super::text::OsText;
 
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";

@@ -3,17 +3,15 @@
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::io::PipeReader;
-use std::os::fd::AsFd;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 
-use super::MARKER;
 use super::inheritance::ChildSettings;
 use super::sys::{self, Exec, SingleThreaded};
-use super::{protocol, users};
+use super::{MARKER, protocol, users};
 use crate::model::task::{End, Step};
 use crate::model::text::shorten;
 use crate::model::user::Account;

@@ -21,14 +21,12 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 
-use super::cgroup;
-use super::controllers;
 use super::handlers::Handlers;
-use super::identity;
 use super::protocol::{self, FromSpawner, FromWorker, SpawnerSetup};
 use super::sys::{self, Reaped, Signals, SingleThreaded, Status};
 use super::tree::Tree;
 use super::worker::{self, WorkerSetup};
+use super::{cgroup, controllers, identity};
 use crate::model::ids::WorkerName;
 use crate::store::home::Home;
 

@@ -19,11 +19,10 @@ use crate::actors::requests::RequestOrder;
 use crate::actors::supervisor::{Commit, Upkeep};
 use crate::actors::{ask, watched};
 use crate::agent::{Agent, Lifecycle};
-use crate::model::error::require;
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result, require};
 use crate::model::limits;
 use crate::sharing::Callers;
-use crate::store::home::{self, Home};
+use crate::store::home::Home;
 use crate::wire::net::Token;
 
 const BLOCKING_THREADS: usize = 64;

@@ -11,8 +11,7 @@ use futures::{Stream, StreamExt};
 use tonic::Response;
 
 use crate::agent::Agent;
-use crate::model::error::Error;
-use crate::model::error::Result;
+use crate::model::error::{Error, Result};
 use crate::model::operation::Origin;
 use crate::sharing::Callers;
 use crate::wire::{Answer, Streamed, Wire};

@@ -18,7 +18,7 @@ use crate::model::operation::{Channel, Origin};
 use crate::model::user::{Account, Asker};
 use crate::process::{sys, users};
 use crate::store::home::{self, Home};
-use crate::wire::net::token::PortAccess;
+use crate::wire::net::PortAccess;
 
 /// How many of a user's connections beyond their bound are kept for a moment, to be told so.
 const TOLD_OF_REFUSAL: usize = 256;

@@ -10,7 +10,7 @@ use crate::model::operation::Channel;
 use crate::model::user::Account;
 use crate::process::users;
 use crate::store::home::create_private;
-use crate::wire::net::token::Token;
+use crate::wire::net::Token;
 
 pub struct Tokens {
     /// Locked while a token is made, so that two callers do not get different ones.

@@ -1,8 +1,6 @@
 //! Snapshots in the agent: taking one as a job comes in, and deleting those that nothing uses.
 
-use std::collections::HashMap;
-use std::collections::HashSet;
-use std::fs;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use actix::{Message, Recipient};
@@ -11,13 +9,12 @@ use tokio::task::spawn_blocking;
 
 use super::layout::plan_with;
 use super::{FileWork, Snapshot, users_folder};
-use crate::actors::facade::PruneJobs;
-use crate::actors::facade::{Admission, Core, Extension, NewJob};
+use crate::actors::facade::{Admission, Core, Extension, NewJob, PruneJobs};
 use crate::actors::requests::{NewRequest, RequestOrder};
 use crate::actors::supervisor::Commit;
 use crate::actors::{Reply, ask};
-use crate::model::calls::{Prune, Pruned, Submitted};
-use crate::model::error::{Doing, Result};
+use crate::model::calls::{Pruned, Submitted};
+use crate::model::error::Result;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::request::Request;

@@ -48,6 +48,7 @@ pages! {
     reliability: "docs/reliability.md",
     services: "docs/services.md",
     settings: "docs/settings.md",
+    sharing: "docs/sharing.md",
     skypilot: "docs/skypilot.md",
     task_files: "docs/task-files.md",
 }

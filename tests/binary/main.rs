@@ -21,10 +21,11 @@ mod dashboard;
 mod dependencies;
 #[cfg(all(feature = "dashboard", feature = "skypilot"))]
 mod docs;
+mod enforcement;
 mod faults;
 mod fit;
 mod gangs;
-mod gpu_discovery;
+mod gpus;
 mod hints;
 mod kill_modes;
 mod limits;
@@ -33,6 +34,7 @@ mod output;
 mod ownership;
 mod policy;
 mod pools;
+mod preemption;
 mod reapers;
 mod requests;
 mod restart;
@@ -41,6 +43,7 @@ mod scheduling;
 mod secrets;
 mod serve;
 mod settings;
+mod sharing;
 #[cfg(feature = "skypilot")]
 mod skylet;
 mod snapshots;

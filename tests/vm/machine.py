@@ -18,11 +18,13 @@ ROOT = Path(os.environ["HEADLET_VM_DIR"]) / "root"
 
 
 def make_disk(disk):
-    """Installs headlet and its unit as the manual says, for `user`."""
+    """Installs headlet and its units as the manual says: for `user`, and for the machine."""
     home = ROOT / "home/user"
     for source, folder in [
         (Path(os.environ["HEADLET"]), home / ".cargo/bin"),
         (HERE / "../../contrib/headlet.service", home / ".config/systemd/user"),
+        (Path(os.environ["HEADLET"]), ROOT / "usr/local/bin"),
+        (HERE / "../../contrib/headlet-shared.service", ROOT / "etc/systemd/system"),
         (HERE / "guest/control", ROOT / "usr/local/bin"),
         (HERE / "guest/workload", ROOT / "usr/local/bin"),
         (HERE / "guest/control.service", ROOT / "etc/systemd/system"),
@@ -87,9 +89,9 @@ class Machine:
         assert code in (None, ended), f"{script} ended with {ended}: {output}"
         return output
 
-    def user(self, script, code=0):
+    def user(self, script, code=0, name="user"):
         """Logs in, runs the script, and logs out."""
-        return self.root(f"su -l user -c {shlex.quote(script)}", code)
+        return self.root(f"su -l {name} -c {shlex.quote(script)}", code)
 
     def json(self, command):
         return json.loads(self.user(f"headlet {command} --json"))
@@ -105,3 +107,13 @@ def eventually(what, holds):
     while not holds():
         assert time.monotonic() < give_up, f"gave up waiting for {what}"
         time.sleep(0.02)
+
+
+def start_job(machine, script="exec sleep 3000", flags=""):
+    job = machine.user(f"headlet submit {flags} -c '{script}'")
+    eventually("the job", lambda: machine.json(f"status {job}")["pid"])
+    return job, machine.json(f"status {job}")["pid"]
+
+
+def is_alive(machine, pid):
+    return machine.root(f"ps -o stat= -p {pid}", code=None)[:1] not in ("", "Z")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from machine import eventually
+from machine import eventually, is_alive, start_job
 
 UNIT = "systemctl --user --quiet"
 
@@ -21,18 +21,8 @@ def unit(machine):
     machine.user("headlet cancel --all --force")
 
 
-def start_job(machine, script="exec sleep 3000", flags=""):
-    job = machine.user(f"headlet submit {flags} -c '{script}'")
-    eventually("the job", lambda: machine.json(f"status {job}")["pid"])
-    return job, machine.json(f"status {job}")["pid"]
-
-
 def main_pid(machine):
     return int(machine.user(f"{UNIT} show --value -p MainPID headlet"))
-
-
-def is_alive(machine, pid):
-    return machine.root(f"ps -o stat= -p {pid}", code=None)[:1] not in ("", "Z")
 
 
 def test_doctor_warns_of_a_logout_that_really_ends_jobs(machine):

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::PruneJobs;
-use super::{Core, Mutation};
+use super::{Core, Mutation, PruneJobs};
 use crate::actors::ask;
 use crate::actors::supervisor::SubmitJob;
 use crate::model::calls::{Pruned, Submitted};

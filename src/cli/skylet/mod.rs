@@ -20,14 +20,12 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::process::sys::SingleThreaded;
 use crate::process::{MARKER, guests, machine};
-use crate::skypilot::native;
 use crate::skypilot::node::Node;
 use crate::skypilot::raylet::Raylet;
 use crate::skypilot::restart::{Invocation, Running, Start};
 use crate::skypilot::takeover::{self, MODULE};
-use crate::skypilot::{self, JOB_VARIABLE, KeeperRecipe, Skylet, controller, hook};
-use crate::store::home::Home;
-use crate::store::home::env_path;
+use crate::skypilot::{self, JOB_VARIABLE, KeeperRecipe, Skylet, controller, hook, native};
+use crate::store::home::{Home, env_path};
 use crate::{Event, Settings};
 
 const EVENTS_EVERY: &str = "HEADLET_SKYPILOT_EVENTS_EVERY";

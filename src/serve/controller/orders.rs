@@ -11,8 +11,9 @@ use super::{Intent, Managed, ServiceController, ServiceOrder};
 use crate::actors::supervisor::Acknowledgement;
 use crate::actors::{Reply, watched};
 use crate::model::error::{Doing, Error, Result};
-use crate::serve::model::MOST_SERVICES_OF_A_USER;
-use crate::serve::model::{MOST_SERVICES, Service, ServiceKind, ServiceSpec, ServiceStatus, Version};
+use crate::serve::model::{
+    MOST_SERVICES, MOST_SERVICES_OF_A_USER, Service, ServiceKind, ServiceSpec, ServiceStatus, Version,
+};
 use crate::snapshot::ListSnapshots;
 
 impl Handler<ServiceOrder> for ServiceController {

@@ -15,8 +15,7 @@ use crate::model::ids::JobId;
 use crate::model::operation::Operation;
 use crate::model::user::Account;
 use crate::process::is_shortage;
-use crate::serve::model::names;
-use crate::serve::model::{Replica, ReplicaEvent, ServiceStep};
+use crate::serve::model::{Replica, ReplicaEvent, ServiceStep, names};
 use crate::serve::mutations::StartReplica;
 use crate::store::{Database, crash};
 

@@ -3,14 +3,12 @@
 //! The token is never put in a cookie: browsers send those to every port of a host, and on a shared
 //! machine the other ports are other people's.
 
-use axum::response::IntoResponse;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use http::uri::Authority;
 use http::{HeaderValue, Request, StatusCode, header};
 
 use crate::model::error::Error;
-use crate::wire::net::PortAccess;
-use crate::wire::net::token::bearer;
+use crate::wire::net::{PortAccess, bearer};
 
 /// Returns the token that it shows, unless it comes from a page that may not ask.
 pub fn token_shown<B>(

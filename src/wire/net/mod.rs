@@ -6,7 +6,7 @@ mod token;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub use self::token::{PortAccess, Token};
+pub use self::token::{PortAccess, Token, bearer};
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}

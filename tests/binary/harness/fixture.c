@@ -93,11 +93,12 @@ int main(int argc, char **argv) {
         train(argument);
     } else if (!strcmp(mode, "chain")) { /* NAME */
         chain(argument);
-    } else if (!strcmp(mode, "touch-memory")) { /* MEBIBYTES */
+    } else if (!strcmp(mode, "touch-memory")) { /* MEBIBYTES [NAME]: with a name, it then lingers */
         size_t size = (size_t)atoi(argument) << 20;
         volatile char *memory = malloc(size);
         check(memory != NULL, "malloc");
         for (size_t at = 0; at < size; at += 4096) memory[at] = 1;
+        if (argc > 3) announce(argv[3]), sleep(LIFETIME);
     } else if (!strcmp(mode, "burn")) { /* MILLISECONDS of CPU time */
         while (clock() < atoi(argument) * (CLOCKS_PER_SEC / 1000)) {}
     } else if (!strcmp(mode, "linger-as-owner")) { /* from a set-uid copy: prints its pid, and stays */

@@ -29,7 +29,8 @@ pub struct Sandbox {
     kept: Mutex<Vec<Running>>,
     cgroup: Option<Cgroup>,
     root: PathBuf,
-    _directory: TempDir,
+    /// `None` in another user's view of a sandbox.
+    directory: Option<TempDir>,
 }
 
 /// Setting up.
@@ -52,7 +53,7 @@ impl Sandbox {
             ("HEADLET_CGROUPS", "false".into()),
         ];
         let env = env.into_iter().map(|(name, value)| (name.into(), value)).collect();
-        Self { env, wrapper: Vec::new(), kept: Mutex::default(), cgroup: None, root, _directory: directory }
+        Self { env, wrapper: Vec::new(), kept: Mutex::default(), cgroup: None, root, directory: Some(directory) }
     }
 
     pub fn with(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -87,14 +88,26 @@ impl Sandbox {
         if super::root().is_err() {
             return self;
         }
-        // The build directory may be closed to other users. `cp` does the writing because a file that
-        // this process has open while another thread forks cannot be executed.
-        self.shell("cd ../bin && for p in *; do cp --remove-destination \"$(readlink $p)\" $p; done").ok();
+        self.copy_programs();
         let mut chown = Command::new("chown");
         chown.arg("-R").arg(format!("{NOBODY}:{NOBODY}")).arg(&self.root);
         self.spawn(chown.args(self.cgroup.iter().map(|cgroup| &cgroup.path))).finish().ok();
         self.wrap(["fixture", "become", &NOBODY.to_string()]);
         self
+    }
+
+    /// The build directory may be closed to other users. `cp` does the writing because a file that this process has open
+    /// while another thread forks cannot be executed.
+    pub fn copy_programs(&self) {
+        self.shell("cd ../bin && for p in *; do cp --remove-destination \"$(readlink $p)\" $p; done").ok();
+    }
+
+    /// The same sandbox, with commands run as a user whom its `/etc/passwd` lists, and who knows no state directory.
+    pub fn as_user(&self, name: &str) -> Self {
+        let (env, wrapper, root) = (self.env.clone(), self.wrapper.clone(), self.root.clone());
+        let mut view = Self { env, wrapper, kept: Mutex::default(), cgroup: None, root, directory: None };
+        view.wrap(["setpriv", "--reuid", name, "--regid", name, "--init-groups"]);
+        view.without("HEADLET_HOME").with("HOME", self.home().join(name))
     }
 
     /// Puts the state directory on a disk of this size, in a mount namespace of its own.
@@ -404,6 +417,9 @@ fn living(pid: &Value) -> Process {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        if self.directory.is_none() {
+            return;
+        }
         let failed = std::thread::panicking();
         let mut log = String::new();
         if !failed {

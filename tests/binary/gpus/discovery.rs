@@ -1,56 +1,7 @@
-//! Finding GPUs, through a stand-in for the driver's library.
+//! Finding GPUs.
 
+use super::{given, tag, with_driver};
 use crate::harness::*;
-
-/// A T4 and an A100. `FAULT` gives it a version mismatch, a lost or forbidden first card, or a sliced second one.
-const DRIVER: &str = r#"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, GPU_IS_LOST = 15, VERSION_MISMATCH = 18 };
-typedef struct { const char *uuid, *name; unsigned long long mebibytes; } Device;
-typedef struct { unsigned long long total, free, used; } Memory;
-typedef struct { unsigned version; unsigned long long total, reserved, free, used; } Memory2;
-static Device cards[] = {{"GPU-1a", "Tesla T4", 15360}, {"GPU-2a", "NVIDIA A100-SXM4-80GB", 81920}};
-static Device slices[7] = {
-    [0] = {"MIG-3a", "NVIDIA A100-SXM4-80GB MIG 3g.40gb", 40192},
-    [4] = {"MIG-4a", "NVIDIA A100-SXM4-80GB MIG 1g.10gb", 9728},
-};
-static int has(const char *fault) { return getenv("FAULT") && !strcmp(getenv("FAULT"), fault); }
-int nvmlInit_v2(void) { return has("mismatch") ? VERSION_MISMATCH : OK; }
-int nvmlShutdown(void) { return OK; }
-int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "580.82"); return OK; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) {
-    *device = &cards[index];
-    return index > 0 ? OK : has("lost") ? GPU_IS_LOST : has("forbidden") ? NO_PERMISSION : OK;
-}
-int nvmlDeviceGetName(Device *device, char *text, unsigned size) { snprintf(text, size, "%s", device->name); return OK; }
-int nvmlDeviceGetUUID(Device *device, char *text, unsigned size) { snprintf(text, size, "%s", device->uuid); return OK; }
-int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) { memory->total = device->mebibytes << 20; return OK; }
-int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory2 *memory) { memory->total = device->mebibytes << 20; return OK; }
-int nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {
-    *current = *pending = has("sliced");
-    return device == cards ? NOT_SUPPORTED : OK;
-}
-int nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) { *count = 7; return OK; }
-int nvmlDeviceGetMigDeviceHandleByIndex(Device *device, unsigned index, Device **slice) {
-    *slice = &slices[index];
-    return slices[index].uuid ? OK : NOT_FOUND;
-}
-"#;
-
-fn with_driver() -> Sandbox {
-    let mut sandbox = Sandbox::new().without("HEADLET_GPUS");
-    sandbox.write("driver.c", DRIVER);
-    sandbox.shell("mkdir lib && cc -shared -fPIC -o lib/libnvidia-ml.so.1 driver.c").ok();
-    sandbox.set("LD_LIBRARY_PATH", sandbox.path("lib"));
-    sandbox
-}
-
-fn given(sandbox: &Sandbox, request: &str) -> String {
-    sandbox.headlet(&["run", "--gpus", request, "-c", "echo $CUDA_VISIBLE_DEVICES"]).ok()
-}
 
 #[test]
 fn gpus_are_asked_for_by_the_model_or_memory_that_the_driver_reports() {
@@ -112,7 +63,7 @@ fn a_lost_card_shifts_no_other_and_a_running_job_keeps_its_own() {
     sandbox.headlet(&["submit", "--gpus", "T4", "--", "true"]).refused(&["GPU 0 does not answer"]);
     sandbox.headlet(&["cancel", &holder]).ok();
     assert_eq!(sandbox.wait(&next)["gpus"], serde_json::json!(["1"]));
-    assert_eq!(sandbox.headlet(&["logs", &next]).ok(), "GPU-2a\n");
+    assert_eq!(sandbox.headlet(&["logs", &next]).ok(), format!("GPU-2a{}\n", tag(&sandbox)));
 }
 
 #[test]

@@ -1,0 +1,100 @@
+//! Whom things run as, and whose they are.
+
+use super::Lab;
+use crate::harness::*;
+
+#[test]
+fn a_job_has_its_callers_user_and_groups_whatever_the_caller_says() {
+    let lab = require!(Lab::with(&[("ROOTS_SECRET", "x")]));
+    let script =
+        "id -un; id -Gn; echo ${ROOTS_SECRET-none}; grep CapEff /proc/self/status; echo out >/dev/stdout; touch made";
+    let printed = lab.alice.shell(&format!("USER=root LOGNAME=root headlet run -c '{script}'; stat -c %U made")).ok();
+    assert_eq!(printed, "alice\nalice data\nnone\nCapEff:\t0000000000000000\nout\nalice\n");
+    assert_eq!(lab.bob.status("1")["user"], "alice");
+    let queue = lab.bob.headlet(&["queue", "--all"]).ok();
+    assert!(queue.contains("USER") && queue.contains("alice"), "{queue}");
+    assert_eq!(lab.bob.headlet(&["queue", "--all", "--user", "bob", "--json"]).json(), json!([]));
+}
+
+#[test]
+fn every_step_and_every_copy_is_the_users() {
+    let lab = require!(Lab::new());
+    let task = "workdir: src\nfile_mounts: {~/mounted: data}\nsetup: id -un >~/setup\nrun: touch made; stat -c %U . made code ~/mounted\nevent_callback: id -un >~/callback";
+    lab.alice.shell(&format!("cd; mkdir src; touch src/code data; echo '{task}' >task.yaml")).ok();
+    assert_eq!(lab.alice.shell("cd; headlet run task.yaml --cleanup 'id -un >~/cleanup'").ok(), "alice\n".repeat(4));
+    for step in ["setup", "cleanup", "callback"] {
+        lab.root.await_text(&format!("../home/alice/{step}"), "alice\n");
+    }
+    let snapshot = lab.alice.status("1")["snapshot"].as_str().unwrap().to_owned();
+    lab.bob.shell(&format!("ls {snapshot}")).exits(2);
+    lab.alice.shell(&format!("headlet prune --snapshots && ! test -e {snapshot}")).ok();
+}
+
+#[test]
+fn a_program_that_cannot_start_says_why() {
+    let lab = require!(Lab::new());
+    assert_contains(&lab.alice.headlet(&["run", "--", "no-such-program"]).exits(127).stderr, "no-such-program");
+    lab.root.write_program("../home/bob/tool", "true");
+    let tool = lab.root.home().join("bob/tool");
+    assert_contains(&lab.alice.headlet(&["run", "--", tool.to_str().unwrap()]).exits(126).stderr, "Permission denied");
+}
+
+#[test]
+fn keys_names_and_all_are_each_users_own() {
+    let lab = require!(Lab::new());
+    let job = |user: &Sandbox, name| user.submit(&["--name", "train", "--key", "k", "--", "fixture", "linger", name]);
+    assert_eq!([job(&lab.alice, "a"), job(&lab.bob, "b"), job(&lab.alice, "a")], ["1", "2", "1"]);
+    assert_eq!([&lab.alice.status("train")["id"], &lab.bob.status("train")["id"]], [1, 2]);
+
+    lab.carol.shell("headlet cancel --all && headlet wait --all").ok();
+    lab.bob.shell("headlet cancel --all && headlet prune && headlet wait --all").ok();
+    assert_eq!(column(&lab.bob.jobs(), "user"), ["alice"]);
+    lab.alice.await_state("1", "running");
+    lab.alice.headlet(&["cancel", "train"]).ok();
+    lab.bob.headlet(&["prune"]).ok();
+    assert_eq!(column(&lab.bob.jobs(), "user"), ["alice"]);
+}
+
+#[test]
+fn pools_are_each_users_own() {
+    let lab = require!(Lab::new());
+    lab.root.write("pool.yaml", "pool: {workers: 1}\nsetup: id -un");
+    for (user, name) in [(&lab.alice, "alice\n"), (&lab.bob, "bob\n")] {
+        user.headlet(&["pool", "apply", "pool.yaml", "--name", "p"]).ok();
+        assert_eq!(user.headlet(&["run", "--pool", "p", "--", "id", "-un"]).ok(), name);
+    }
+    lab.bob.headlet(&["submit", "--pool", "alice/p", "--", "true"]).refused(&["another user's"]);
+    lab.bob.headlet(&["pool", "down", "alice/p"]).refused(&["belongs to alice"]);
+    lab.bob.headlet(&["pool", "down", "p"]).ok();
+    assert_eq!(column(&lab.bob.headlet(&["pool", "status", "--json"]).json(), "name"), ["alice/p"]);
+}
+
+#[test]
+fn the_policy_is_told_who_asks_and_cannot_lose_the_owner() {
+    let outside = Sandbox::new();
+    let policy = outside.write_program("policy", &format!("tee -a {}", outside.quoted("seen")));
+    let lab = require!(Lab::with(&[("HEADLET_POLICY", policy.to_str().unwrap())]));
+    assert_eq!(lab.alice.headlet(&["run", "--", "id", "-un"]).ok(), "alice\n");
+    let seen: Value = serde_json::from_str(&outside.read("seen")).unwrap();
+    assert_eq!([&seen["user"], &seen["uid"], &seen["is_admin"]], [&json!("alice"), &json!(2001), &json!(false)]);
+}
+
+#[test]
+fn owners_outlast_the_agent_and_no_command_starts_a_personal_one_meanwhile() {
+    let lab = require!(Lab::new());
+    let running = lab.alice.submit(&["--cpus", "4", "--", "fixture", "await", "go"]);
+    let queued = lab.bob.submit(&["--", "id", "-un"]);
+    lab.alice.await_state(&running, "running");
+    lab.root.kill_agent();
+    lab.alice.headlet(&["submit", "--", "true"]).refused(&["shared agent is not running"]);
+    lab.root.headlet(&["agent"]).refused(&["--shared"]);
+    lab.alice.headlet(&["agent", "--shared"]).refused(&["sudo"]);
+
+    lab.root.start_agent(&["--shared"]);
+
+    lab.bob.headlet(&["cancel", &running]).refused(&["belongs to alice"]);
+    lab.root.release("go");
+    assert_eq!(lab.bob.headlet(&["logs", "--follow", &queued]).ok(), "bob\n");
+    assert_eq!(lab.root.headlet(&["rerun", &queued]).ok(), "3\n");
+    assert_eq!(lab.bob.headlet(&["logs", "--follow", "3"]).ok(), "bob\n");
+}
