@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::allowance::Allowance;
 use super::requests::{NewRequest, RequestOrder};
@@ -19,6 +19,8 @@ use crate::model::task::Work;
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 /// The others wait here, and leave the lane's queue to users' requests.
 const IN_THE_LANE: usize = 64;
+/// Each user's waiting callbacks may take a part of this much memory. Further ones are left out.
+const WAITING_BYTES: usize = 512 << 20;
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Message)]
@@ -28,13 +30,19 @@ pub struct RunCallback {
     pub work: Work,
 }
 
+struct Accepted {
+    work: Work,
+    bytes: Option<OwnedSemaphorePermit>,
+}
+
 pub struct Callbacks {
     requests: Recipient<RequestOrder>,
     /// Each job with a callback running, and those that wait behind it.
-    waiting: HashMap<JobRef, VecDeque<Work>>,
+    waiting: HashMap<JobRef, VecDeque<Accepted>>,
     room: Arc<Semaphore>,
     /// In place of that, for jobs that have an owner.
     users_room: Allowance,
+    users_bytes: Allowance,
 }
 
 impl Actor for Callbacks {
@@ -48,15 +56,16 @@ impl Callbacks {
             waiting: HashMap::new(),
             room: Semaphore::new(IN_THE_LANE).into(),
             users_room: Allowance::part_of(IN_THE_LANE),
+            users_bytes: Allowance::part_of(WAITING_BYTES),
         }
     }
 
-    fn run(&mut self, job: JobRef, work: Work, ctx: &mut Context<Self>) {
+    fn run(&mut self, job: JobRef, Accepted { work, bytes }: Accepted, ctx: &mut Context<Self>) {
         let request = NewRequest::built_in(OperationName::JobsCallback, Lane::Long, work).about(job).within(TIME_LIMIT);
         let requests = self.requests.clone();
         let room = request.work.account().map_or_else(|| Arc::clone(&self.room), |owner| self.users_room.of(owner.uid));
         let run = async move {
-            let _place = room.acquire().await;
+            let _held = (bytes, room.acquire().await);
             loop {
                 match request.clone().run(&requests).await {
                     Err(Error::PoolFull { .. }) => tokio::time::sleep(RETRY_AFTER).await,
@@ -80,11 +89,17 @@ impl Handler<RunCallback> for Callbacks {
     type Result = ();
 
     fn handle(&mut self, RunCallback { job, work }: RunCallback, ctx: &mut Context<Self>) {
+        let size = || rmp_serde::to_vec_named(&work).map_or(0, |bytes| bytes.len() as u32);
+        let taken = work.account().map(|owner| self.users_bytes.of(owner.uid).try_acquire_many_owned(size()));
+        let Ok(bytes) = taken.transpose() else {
+            return tracing::warn!(%job, "an event callback is left out, since too many of its user's are waiting");
+        };
+        let accepted = Accepted { work, bytes };
         match self.waiting.get_mut(&job) {
-            Some(waiting) => waiting.push_back(work),
+            Some(waiting) => waiting.push_back(accepted),
             None => {
                 self.waiting.insert(job, VecDeque::new());
-                self.run(job, work, ctx);
+                self.run(job, accepted, ctx);
             }
         }
     }

@@ -88,7 +88,12 @@ impl Agent {
     pub async fn info(&self) -> Result<Info> {
         // First, so that the count of free GPUs is as of the same look.
         let gpu_use = ask(&self.parts.gpus, Inspect).await?;
-        let mut info = Info { gpu_use, ..self.info_without_gpu_use().await? };
+        Ok(Info { gpu_use, ..self.info_without_gpu_use().await? })
+    }
+
+    /// This does not wake the GPUs' driver.
+    pub(crate) async fn info_without_gpu_use(&self) -> Result<Info> {
+        let mut info = self.unredacted_info().await?;
         if let Some(asker) = self.asker() {
             info.caller = Some(asker.user());
             // It has root's token in it.
@@ -102,8 +107,7 @@ impl Agent {
         Ok(info)
     }
 
-    /// This does not wake the GPUs' driver.
-    pub(crate) async fn info_without_gpu_use(&self) -> Result<Info> {
+    async fn unredacted_info(&self) -> Result<Info> {
         let Parts { supervisor, pool, ticker, autostop, identity, .. } = &*self.parts;
         let load = ask(supervisor, Inspect);
         let pool = ask(pool, Inspect);

@@ -48,7 +48,7 @@ pub async fn run(
     if preempted {
         session.call(async |client| client.preempted().await).await?;
     }
-    let status = session.call(async |client| client.info().await).await?.autostop;
+    let status = session.call(async |client| client.info_without_gpu_use().await).await?.autostop;
     if json {
         return output::json(&status);
     }

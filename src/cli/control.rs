@@ -119,7 +119,7 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: Shu
         let services = client.services().await?;
         futures::future::try_join_all(services.iter().map(|service| client.take_down(&service.name, true))).await?;
     }
-    let has_jobs = cancel && client.info().await?.load.unfinished > 0;
+    let has_jobs = cancel && client.info_without_gpu_use().await?.load.unfinished > 0;
     let code = if has_jobs { cancel::report(&client.cancel_all(None).await?) } else { 0 };
     stop_agent(session, client).await?;
     Ok(code)
@@ -163,7 +163,7 @@ async fn take_agents_place(session: &Session) -> Result<HomeLock> {
 
 /// Returns once another agent could take its place.
 pub async fn stop_agent(session: &Session, client: Client) -> Result<()> {
-    let agent = Process::open_if(client.info().await?.pid, |stat| stat.comm == "headlet");
+    let agent = Process::open_if(client.info_without_gpu_use().await?.pid, |stat| stat.comm == "headlet");
     session.forget();
     match client.begin_shutdown().await {
         Ok(()) | Err(Error::Unavailable { .. }) => drop(client),

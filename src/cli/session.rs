@@ -71,7 +71,7 @@ impl Session {
     pub async fn info_if_running(&self) -> Result<Option<Info>> {
         match self.running().await {
             Err(Error::Unavailable { .. }) if self.remote.is_none() => Ok(None),
-            connected => connected?.info().await.map(Some),
+            connected => connected?.info_without_gpu_use().await.map(Some),
         }
     }
 
@@ -80,7 +80,7 @@ impl Session {
         if !self.home.is_shared() && self.remote.is_none() {
             return Ok(None);
         }
-        Ok(self.call(async |client| client.info().await).await?.caller)
+        Ok(self.call(async |client| client.info_without_gpu_use().await).await?.caller)
     }
 
     /// The connection, if there has been one.
@@ -225,7 +225,7 @@ impl Session {
                 Err(error) => return Err(error),
                 Ok(()) => {
                     let client = self.running().await?;
-                    if let Ok(info) = client.info().await {
+                    if let Ok(info) = client.info_without_gpu_use().await {
                         note_how_it_started(&info);
                     }
                     return Ok(client);

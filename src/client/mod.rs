@@ -235,7 +235,13 @@ impl Client {
 
     /// How the agent stands.
     pub async fn info(&self) -> Result<Info> {
-        decoded(self.node().get_info(proto::InfoRequest {}).await)
+        decoded(self.node().get_info(proto::InfoRequest::default()).await)
+    }
+
+    /// This does not wake the GPUs' driver.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn info_without_gpu_use(&self) -> Result<Info> {
+        decoded(self.node().get_info(proto::InfoRequest { without_gpu_use: true }).await)
     }
 
     /// Stops or resumes the starting of jobs.

@@ -23,6 +23,8 @@ const FRESH: Duration = Duration::from_millis(500);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 /// Whoever asks gets the last look after this long, since a driver can hang.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Jobs then start on what the last look found. A driver that is only asleep takes less.
+const HUNG_AFTER: Duration = Duration::from_secs(20);
 /// While the driver is open, a card cannot be reset or the driver upgraded.
 const CLOSE_AFTER: Duration = Duration::from_secs(10);
 
@@ -41,6 +43,7 @@ pub struct GpuWatch {
     knowledge: Knowledge,
     driver: Option<Nvml>,
     is_looking: bool,
+    is_hung: bool,
     looked_at: Option<Duration>,
     wanted_check: u64,
     /// What the supervisor was last told.
@@ -63,6 +66,7 @@ impl GpuWatch {
             knowledge: Knowledge::default(),
             driver: None,
             is_looking: false,
+            is_hung: false,
             looked_at: None,
             wanted_check: 0,
             told: Default::default(),
@@ -85,14 +89,21 @@ impl GpuWatch {
         let workers = self.knowledge.held.values().map(|held| held.worker).collect();
         let claimant = self.rules.claimant.clone();
         let looked = spawn_blocking(move || (sample::look(&mut driver, &workers, &claimant), driver));
+        let deadline = ctx.run_later(HUNG_AFTER, |watch, _| {
+            tracing::warn!("the GPUs' driver does not answer, so jobs start unchecked; try nvidia-smi");
+            watch.is_hung = true;
+            watch.tell(watch.wanted_check);
+        });
         ctx.spawn(looked.into_actor(self).map(move |looked, watch, ctx| {
             let (seen, driver) = looked.unwrap_or_default();
             let now = (watch.clock)();
             watch.driver = driver;
             watch.is_looking = false;
+            watch.is_hung = false;
+            ctx.cancel_future(deadline);
             watch.looked_at = Some(now.uptime);
             watch.knowledge.learn(seen, now.wall);
-            watch.tell(check);
+            watch.tell(check.max(watch.told.0));
             watch.answer();
             watch.plan_next_look(ctx);
         }));
@@ -150,8 +161,8 @@ impl Handler<TableChanged> for GpuWatch {
         }
         self.wanted_check = queue_state.wanted_gpu_check.unwrap_or(self.wanted_check);
         let was_waited_for = std::mem::replace(&mut self.is_waited_for, queue_state.waits_for_withheld);
-        if !self.rules.avoids_busy && self.rules.gpus.iter().all(|gpu| gpu.is_declared) {
-            // Nothing that a look could find would withhold one.
+        let look_is_useless = !self.rules.avoids_busy && self.rules.gpus.iter().all(|gpu| gpu.is_declared);
+        if self.is_hung || look_is_useless {
             self.tell(self.wanted_check);
         } else if self.wanted_check > self.told.0 || (self.is_waited_for && !was_waited_for) {
             self.look(ctx);

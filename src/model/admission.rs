@@ -1,5 +1,7 @@
 //! Whether a job makes sense, and whether this machine could ever run it.
 
+use std::collections::HashSet;
+
 use super::caller::{LimitName, UNLIMITED};
 use super::environment::Environment;
 use super::error::{Error, at_most, require};
@@ -43,19 +45,21 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
     })?;
     let base = spec.base_env.as_ref().map_or(0, |base| base.block().len());
     spec.tasks.iter().try_for_each(|spec| task(spec, base))?;
-    spec.tasks.iter().try_for_each(|task| room_to_start(task, spec))
+    let inherited = spec.base_env.as_ref().map_or(0, |base| size_in_exec(base, ""));
+    spec.tasks.iter().try_for_each(|task| room_to_start(task, spec, inherited))
+}
+
+fn size_in_exec(variables: &Environment, prefix: &str) -> usize {
+    variables.entries().map(|entry| entry.len() + prefix.len() + size_of::<usize>()).sum()
 }
 
 /// Linux starts no program whose arguments and variables take more than a quarter of its stack.
-fn room_to_start(task: &TaskSpec, spec: &JobSpec) -> Result<(), Error> {
+fn room_to_start(task: &TaskSpec, spec: &JobSpec, inherited: usize) -> Result<(), Error> {
     const ADDED_BY_HEADLET: usize = 8 << 10;
     let stack = spec.caller.as_ref().and_then(|caller| caller.limits.get(&LimitName::Stack));
     // Where the limit is not known, only what no limit would allow is refused.
     let room = (stack.map_or(UNLIMITED, |stack| stack.soft) / 4).clamp(128 << 10, 6 << 20) as usize;
-    let size = |variables: &Environment, prefix: &str| {
-        variables.entries().map(|entry| entry.len() + prefix.len() + size_of::<usize>()).sum::<usize>()
-    };
-    let own = |prefix| size(&task.env, prefix) + size(&task.secrets, prefix);
+    let own = |prefix| size_in_exec(&task.env, prefix) + size_in_exec(&task.secrets, prefix);
     let kept_from_bashrc = if task.reads_bashrc() { own(shell::KEPT_PREFIX) } else { 0 };
     let run = match &task.run {
         Some(Command::Argv(argv)) => argv.iter().map(|word| word.as_bytes().len() + 1 + size_of::<usize>()).sum(),
@@ -63,7 +67,6 @@ fn room_to_start(task: &TaskSpec, spec: &JobSpec) -> Result<(), Error> {
         None => 0,
     };
     let command = run.max(task.setup.as_ref().map_or(0, |setup| setup.as_bytes().len()));
-    let inherited = spec.base_env.as_ref().map_or(0, |base| size(base, ""));
     let needed = inherited + own("") + kept_from_bashrc + command + ADDED_BY_HEADLET;
     require(needed <= room, || {
         format!(
@@ -136,9 +139,11 @@ fn room_beside_auxiliaries(spec: &JobSpec, capacity: &Capacity) -> Result<(), Er
     if helpers.is_empty() {
         return Ok(());
     }
-    primaries.into_iter().try_for_each(|primary| {
+    // The rest of such a pipeline goes before all other jobs, so among several users it gets only one turn.
+    let at_once = if spec.owner.is_some() { primaries.len().max(1) } else { 1 };
+    primaries.chunks(at_once).try_for_each(|primaries| {
         let mut ledger = Ledger::new(capacity.clone());
-        let together = || helpers.iter().copied().chain([primary]);
+        let together = || helpers.iter().chain(primaries);
         let fit =
             together().try_for_each(|task| ledger.offer(&task.resources, |_| true).map(|grant| ledger.hold(&grant)));
         fit.ok_or_else(|| {
@@ -161,6 +166,8 @@ pub fn apply_caps(spec: &mut JobSpec, caps: &Caps, copies: Option<u32>) -> Resul
     require(spec.tasks.iter().all(|task| task.grace <= limits::LONGEST_SHARED_GRACE), || {
         format!("on a shared agent, --grace is at most {}", brief(limits::LONGEST_SHARED_GRACE))
     })?;
+    let mounts = spec.tasks.iter().map(|task| task.mounts.len()).sum();
+    at_most("the number of a job's mounts on a shared agent", mounts, limits::SHARED_LIST)?;
     if spec.preemptible {
         return Ok(None);
     }
@@ -206,8 +213,11 @@ pub fn apply_kill_mode(spec: &mut JobSpec, setting: KillMode) {
 
 /// Keeps secrets out of the parts of a job that are stored for good.
 pub fn separate_secrets(spec: &mut JobSpec) {
+    let names: HashSet<_> = spec.tasks.iter().flat_map(|task| task.secrets.iter()).map(|(name, _)| name).collect();
+    if !names.is_empty() {
+        spec.base_env = spec.base_env.take().map(|base| base.without(|name| names.contains(name)));
+    }
     for task in spec.tasks.iter_mut().filter(|task| !task.secrets.is_empty()) {
-        spec.base_env = spec.base_env.take().map(|base| base.without_those_of(&task.secrets));
         task.env = task.env.without_those_of(&task.secrets);
     }
 }

@@ -33,6 +33,9 @@ pub const HOOKS: usize = 32;
 pub const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
 /// On a shared agent. A longer one would undo time limits and preemption.
 pub const LONGEST_SHARED_GRACE: Duration = Duration::from_secs(600);
+/// On a shared agent: a job's mounts, and the jobs that one cancel names.
+pub const SHARED_LIST: usize = 10_000;
+pub const EXIT_CODES: usize = 1024;
 pub const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
 pub const LEAST_LOG_LIMIT: u64 = 1024;
 /// Over all of a job's tasks.

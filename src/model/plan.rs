@@ -126,7 +126,8 @@ impl Cancel {
 impl Row {
     /// The row of a job that was just accepted.
     pub fn accepted(id: JobId, spec: &JobSpec, snapshot: Option<OsText>, at: Timestamp) -> Self {
-        let tasks = spec.tasks.iter().map(|task| TaskPlan::of(task, spec)).collect();
+        let tasks: Vec<_> = spec.tasks.iter().map(|task| TaskPlan::of(task, spec)).collect();
+        let stored_bytes = if spec.owner.is_some() { stored_size(spec, &tasks) } else { 0 };
         let plan = Plan {
             layout: spec.layout.clone(),
             tasks,
@@ -135,7 +136,7 @@ impl Row {
             start_within: spec.tasks.iter().filter_map(|task| task.start_within).min(),
             owner: spec.owners_uid(),
             is_preemptible: spec.preemptible,
-            stored_bytes: if spec.owner.is_some() { stored_size(spec) } else { 0 },
+            stored_bytes,
         };
         let mut job = Job {
             id,
@@ -207,10 +208,9 @@ impl Row {
     }
 }
 
-/// Its spec, and as much again for its row, which repeats parts of that.
-fn stored_size(spec: &JobSpec) -> u64 {
-    let inherited = spec.base_env.as_ref().map_or(0, |base| base.block().len());
-    rmp_serde::to_vec_named(spec).map_or(0, |bytes| 2 * bytes.len() - inherited) as u64
+/// Its spec, and its row, which is mostly its plan.
+fn stored_size(spec: &JobSpec, tasks: &[TaskPlan]) -> u64 {
+    rmp_serde::to_vec_named(&(spec, tasks)).map_or(0, |bytes| bytes.len() as u64)
 }
 
 impl Dependency {

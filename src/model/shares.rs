@@ -21,6 +21,8 @@ const LOOK_AHEAD: Duration = Duration::from_secs(1);
 const WHOLE: u64 = 1_000_000;
 /// Jobs that reserve nothing take workers all the same.
 const MOST_RUNNING: u64 = 1024;
+/// Unfinished jobs are in the agent's memory too.
+const MOST_UNFINISHED_BYTES: u64 = 1024 * MIB;
 /// So many of a user's logs, written at once, have the full size.
 const FULL_LOGS: u64 = 16;
 
@@ -44,6 +46,7 @@ pub struct Holding {
     /// Attempts of every kind.
     pub running: u64,
     pub unfinished: u64,
+    pub unfinished_bytes: u64,
     pub disk: u64,
 }
 
@@ -54,6 +57,7 @@ pub enum Capped {
     Jobs(u64),
     Running,
     Unfinished(u64),
+    UnfinishedBytes,
     Disk(u64),
 }
 
@@ -71,7 +75,9 @@ impl Caps {
     }
 
     pub fn against_submitting(&self, has: &Holding) -> Option<Capped> {
-        self.against_storing(has).or(self.unfinished.filter(|&most| has.unfinished >= most).map(Capped::Unfinished))
+        let count = self.unfinished.filter(|&most| has.unfinished >= most).map(Capped::Unfinished);
+        let size = (has.unfinished_bytes >= MOST_UNFINISHED_BYTES).then_some(Capped::UnfinishedBytes);
+        self.against_storing(has).or(count).or(size)
     }
 
     fn against_storing(&self, has: &Holding) -> Option<Capped> {
@@ -100,6 +106,11 @@ impl fmt::Display for Capped {
                 f,
                 "the cap is {} for each user; wait for some, or use an array",
                 counted(most, "unfinished job")
+            ),
+            Self::UnfinishedBytes => write!(
+                f,
+                "the cap is {} of unfinished jobs' descriptions for each user; wait for some",
+                format_size(MOST_UNFINISHED_BYTES)
             ),
             Self::Disk(most) => write!(
                 f,

@@ -145,6 +145,12 @@ impl TaskSpec {
                 .into()
         })?;
         at_most("the number of retries", self.retry.retries as usize, limits::RETRIES as usize)?;
+        let codes = self.retry.only_on.len() + self.retry.always_on.len();
+        at_most("the number of exit codes to retry on", codes, limits::EXIT_CODES)?;
+        for resources in self.fallbacks.iter().chain([&self.resources]) {
+            let model = resources.gpus.as_ref().and_then(|gpus| gpus.model()).unwrap_or_default();
+            at_most("the length of a GPU's model", model.len(), limits::NAME_BYTES)?;
+        }
         require(self.timeout.is_none_or(|timeout| !timeout.is_zero()), || {
             "a time limit of 0 would end the job at once; leave it out for no limit".into()
         })?;

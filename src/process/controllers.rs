@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::cgroup;
+use super::tree::Tree;
 use crate::model::enforcement::Reserved;
 
 /// A command that runs another in a cgroup of its own from systemd, where that has the controllers.
@@ -81,6 +82,13 @@ impl TaskGroup {
     /// A process joins by writing `0` here.
     pub fn entrance(&self) -> BorrowedFd<'_> {
         self.members.as_fd()
+    }
+
+    /// Whether one of this worker's descendants has been moved out, as by `systemd-run --user --scope`.
+    pub fn has_lost_a_process(&self) -> bool {
+        let is_outside =
+            |pid| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|group| !group.ends_with("/task\n"));
+        Tree::now().descendants(std::process::id() as i32).iter().any(|process| is_outside(process.pid))
     }
 
     /// Whether the kernel has killed for this group's own limit, and not for want of memory on the machine.

@@ -49,6 +49,8 @@ impl Output {
     pub fn piped(path: &Path, limit: Option<u64>) -> io::Result<Self> {
         let log = open_log(path, false)?;
         let (reader, writer) = io::pipe()?;
+        // A job can open the pipe for reading too, and take what was just counted.
+        rustix::io::ioctl_fionbio(&reader, true)?;
         Ok(Self::Piped(Relay { reader, writer, log: BoundedLog::new(log, limit) }))
     }
 
@@ -142,7 +144,7 @@ impl BoundedLog {
             return self.drop_output(source);
         }
         self.close_gap();
-        if io::copy(&mut source, &mut self.file).is_err() {
+        if io::copy(&mut source, &mut self.file).is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
             return self.drop_output(source);
         }
         if let Some(limit) = self.limit

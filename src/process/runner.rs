@@ -26,6 +26,9 @@ pub struct RunnerAnswer {
     pub is_last: bool,
 }
 
+/// A runner that has become a user can be stopped by them in the middle of one.
+const TIME_TO_FINISH_AN_ANSWER: std::time::Duration = std::time::Duration::from_secs(10);
+
 pub struct Runner {
     pub pid: i32,
     socket: UnixStream,
@@ -34,6 +37,7 @@ pub struct Runner {
 impl Runner {
     pub fn start(alone: SingleThreaded, handlers: &Handlers, recycling: Recycling, umask: Mode) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(TIME_TO_FINISH_AN_ANSWER))?;
         let pid = alone.fork(|| {
             alone.close_all_but(Some(theirs.as_fd()));
             nix::sys::stat::umask(umask);

@@ -23,9 +23,8 @@ pub fn group_id(group: &str) -> Option<u32> {
 }
 
 /// A process's, whose groups may differ from those of a fresh login.
-pub fn account_with(uid: u32, gid: u32, groups: Vec<u32>) -> Account {
-    let (name, home) = entry(uid).map_or_else(|| (uid.to_string(), "/".into()), |user| (user.name, user.dir));
-    Account { uid, gid, groups, name, home: home.into() }
+pub fn account_with(uid: u32, gid: u32, groups: Vec<u32>) -> Option<Account> {
+    entry(uid).map(|user| Account { uid, gid, groups, name: user.name, home: user.dir.into() })
 }
 
 /// As at a login.

@@ -190,14 +190,24 @@ impl Server {
         };
         let full =
             || format!("the agent has {} connections; close some, or raise max_connections", self.most_connections);
-        match origin.and_then(|origin| has_place.then_some(origin).ok_or_else(|| Error::Overloaded { problem: full() }))
-        {
-            Ok(origin) => request.extensions_mut().insert(origin),
+        let admitted = origin.and_then(|origin| match has_place {
+            true => Ok((self.callers.place_for_call(&origin)?, origin)),
+            false => Err(Error::Overloaded { problem: full() }),
+        });
+        let (place, origin) = match admitted {
+            Ok(admitted) => admitted,
             Err(refusal) => return Ok(Status::from(refusal).into_http()),
         };
+        request.extensions_mut().insert(origin);
         let began = Instant::now();
         let uri = request.uri().clone();
-        let response = self.routes.call(request).await?;
+        let request = request.map(tonic::body::Body::new);
+        let response = match place {
+            Some(place) => {
+                self.routes.call(request.map(|body| place.metered(body))).await?.map(|body| place.kept_by(body))
+            }
+            None => self.routes.call(request).await?,
+        };
         // A method that does not exist is the caller's text, and must not become a label.
         if response.headers().get("grpc-status").is_none_or(|code| code != "12") {
             self.agent.metrics().called(uri.path(), began.elapsed());

@@ -9,8 +9,8 @@ use crate::wire::{Answer, Wire, proto};
 #[tonic::async_trait]
 impl proto::node_server::Node for Api {
     async fn get_info(&self, request: Request<proto::InfoRequest>) -> Answer<proto::Info> {
-        let (agent, _) = self.open(request)?;
-        let mut info = agent.info().await?;
+        let (agent, asked) = self.open(request)?;
+        let mut info = if asked.without_gpu_use { agent.info_without_gpu_use().await } else { agent.info().await }?;
         let dashboard = agent.parts.identity.dashboard_url.as_ref().and_then(|url| url.split_once('='));
         if let Some((address, _)) = dashboard.filter(|_| agent.asker().is_some()) {
             let token = self.1.token_of(agent.asker(), Channel::Dashboard, false).await;

@@ -2,6 +2,7 @@
 //!
 //! What each may then do is for the mutations to say, and for the handle where it is only read.
 
+mod calls;
 mod tokens;
 
 use std::os::fd::AsFd;
@@ -11,6 +12,8 @@ use tokio::net::UnixStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_blocking;
 
+pub use self::calls::CallPlace;
+use self::calls::CallRoom;
 use self::tokens::Tokens;
 use crate::actors::allowance::Allowance;
 use crate::model::error::{Doing, Error, Result};
@@ -32,6 +35,7 @@ struct Users {
     tokens: Tokens,
     connections: Allowance,
     refusals: Allowance,
+    calls: CallRoom,
 }
 
 /// A connection to the agent's socket that is to be answered.
@@ -52,6 +56,7 @@ impl Callers {
             tokens: Tokens::in_folder(home.path().join("tokens")),
             connections: Allowance::part_of(most_connections),
             refusals: Allowance::part_of(TOLD_OF_REFUSAL),
+            calls: CallRoom::default(),
         }))))
     }
 
@@ -72,7 +77,13 @@ impl Callers {
         let origin = async {
             let groups = sys::peer_groups(socket.as_fd()).doing("find your groups")?;
             let account = spawn_blocking(move || users::account_with(uid, peer.gid(), groups)).await?;
-            Ok(shared.origin(account, Channel::Socket))
+            // A user who runs containers has thousands of such ids, and each would get a share.
+            let unlisted = || Error::Forbidden {
+                problem: format!(
+                    "the machine lists no user with the id {uid}; call as a user that `getent passwd` finds"
+                ),
+            };
+            Ok(shared.origin(account.ok_or_else(unlisted)?, Channel::Socket))
         };
         Some(Visitor { origin: origin.await, place })
     }
@@ -92,6 +103,11 @@ impl Callers {
             let _ = access.admitted.set(shared.connections.take(Some(account.uid), "connections")?);
         }
         Ok(shared.origin(account, channel))
+    }
+
+    /// `None` on a personal agent, which does not count calls.
+    pub fn place_for_call(&self, origin: &Origin) -> Result<Option<CallPlace>> {
+        self.0.as_ref().zip(origin.uid).map(|(shared, uid)| shared.calls.enter(uid)).transpose()
     }
 
     /// The token that stands for this user on that port. `renew` first revokes those for both.

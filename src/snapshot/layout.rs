@@ -44,6 +44,7 @@ pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(Job
         }
     }
     let mut mounts = Vec::new();
+    let mut listed = HashSet::new();
     let mut staged = HashMap::new();
     for task in &mut spec.tasks {
         let copy = copy_of(task);
@@ -53,7 +54,7 @@ pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(Job
             let next = root.join("mounts").join(staged.len().to_string());
             let target = direct.unwrap_or_else(|| staged.entry(mount.source.clone()).or_insert(next).clone());
             let pair = (std::mem::replace(&mut mount.source, (&target).into()), target.into());
-            if !mounts.contains(&pair) {
+            if listed.insert(pair.clone()) {
                 mounts.push(pair);
             }
             stays

@@ -7,7 +7,8 @@ use super::proto;
 use super::proto::job_spec::Layout as WireLayout;
 use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
 use crate::model::caller::{Limit, ProcessSettings};
-use crate::model::error::{Error, Result};
+use crate::model::error::{Error, Result, at_most};
+use crate::model::limits;
 use crate::model::resources::Resources;
 use crate::model::spec::{JobSpec, Layout};
 use crate::model::task_spec::{Command, Mount, TaskSpec, Workdir};
@@ -66,6 +67,8 @@ fn encode_layout(spec: &mut JobSpec) -> proto::JobSpec {
 }
 
 fn decode_layout(wire: &mut proto::JobSpec, spec: &mut JobSpec) -> Result<()> {
+    // Before they are converted, since a few bytes make a task.
+    at_most("the number of tasks", wire.tasks.len(), limits::PIPELINE_TASKS)?;
     spec.layout = match wire.layout.take() {
         None => Layout::Single,
         Some(WireLayout::Array(array)) => Layout::Array(Wire::decode(array)?),

@@ -12,8 +12,8 @@ const CORE: usize = 4;
 const FEATURE_WORDS: [&str; 7] = ["ray", "gang", "replica", "service", "skypilot", "skylet", "autostop"];
 /// These declare the public values that a job, an operation and an error are made of, whose names are released.
 const PUBLIC_VALUES: [&str; 6] = ["autostop.rs", "error.rs", "job.rs", "operation.rs", "spec.rs", "task_spec.rs"];
-/// A stored table's name, and the module of one of those files.
-const EXCEPTIONS: [&str; 4] = ["TABLE services", "FROM services", "INTO services", "mod autostop;"];
+/// A stored table's name, the module of one of those files, and systemd's own word.
+const EXCEPTIONS: [&str; 5] = ["TABLE services", "FROM services", "INTO services", "mod autostop;", "\".service\""];
 
 fn source() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")

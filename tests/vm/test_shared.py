@@ -60,6 +60,12 @@ def test_a_job_cannot_lift_its_limit_or_leave_its_group(machine):
         assert "Permission denied" in machine.user(f"headlet run --memory 50MB -c '{attempt}'", 1)
 
 
+def test_a_process_that_systemd_moves_out_still_counts(machine):
+    machine.root("loginctl enable-linger user")
+    moved = f'systemd-run --user --scope --quiet sh -c "{HOLD.format("80M")}"'
+    assert "memory limit of 50 MiB" in machine.user(f"headlet run --memory 50MB -c '{moved}'", 137)
+
+
 def test_jobs_and_their_limits_outlive_a_restart_of_the_unit(machine):
     job, pid = start_job(machine, f"until [ -e grow ]; do sleep 0.2; done; {HOLD.format('80M')}", "--memory 50MB")
 

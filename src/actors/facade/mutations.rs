@@ -10,7 +10,7 @@ use crate::actors::ask;
 use crate::actors::requests::{EndOfRequest, NewRequest, RequestOrder};
 use crate::actors::supervisor::{Apply, FindJobs, Upkeep};
 use crate::model::calls::{Prune, Pruned};
-use crate::model::error::{Error, Result, require};
+use crate::model::error::{Error, Result, at_most, require};
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::limits;
 use crate::model::operation::{Operation, OperationName};
@@ -28,6 +28,7 @@ impl Mutation for Operation {
         match self {
             Self::Cancel { jobs, grace } => {
                 *grace = grace.map(|grace| grace.min(limits::LONGEST_SHARED_GRACE));
+                at_most("the number of jobs in one cancel", jobs.as_ref().map_or(0, Vec::len), limits::SHARED_LIST)?;
                 for id in BTreeSet::from_iter(jobs.iter().flatten().map(|job| job.id)) {
                     core.check_owner(asker, id).await?;
                 }

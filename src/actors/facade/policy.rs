@@ -9,8 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Recipient;
+use futures::future::OptionFuture;
 use tokio::sync::{Mutex, Semaphore};
 
+use crate::actors::allowance::Allowance;
 use crate::actors::requests::{NewRequest, RequestOrder};
 use crate::actors::watched;
 use crate::model::error::{Doing, Error, Result};
@@ -68,6 +70,8 @@ pub struct Reviewer {
     /// The agent's own operations are shown one at a time, so that they cannot crowd out users'.
     showing: Mutex<()>,
     room_to_wait: Arc<Semaphore>,
+    /// Reviews at once. One user's would otherwise fill the lane.
+    users_room: Allowance,
 }
 
 impl Reviewer {
@@ -77,12 +81,15 @@ impl Reviewer {
             limit,
             requests,
             showing: Mutex::new(()),
+            users_room: Allowance::part_of(32),
             room_to_wait: Semaphore::new(WAITING_TO_BE_SHOWN).into(),
         }
     }
 
     /// Returns the operation to carry out, which is always of the same kind.
     pub async fn review(&self, operation: Operation, user: Option<&User>) -> Result<Operation> {
+        let users_room = user.map(|user| self.users_room.of(user.uid));
+        let _place = OptionFuture::from(users_room.map(Semaphore::acquire_owned)).await;
         let name = operation.name();
         let decided = match operation {
             Operation::Launch { job } => self.decide_launch(job, user).await,

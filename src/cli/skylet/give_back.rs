@@ -29,7 +29,7 @@ pub async fn run(node: &Node, session: &Session) -> CommandResult {
     if own + keepers == 0
         && !had_agent
         && client.services().await?.is_empty()
-        && client.info().await?.autostop.rule.is_none()
+        && client.info_without_gpu_use().await?.autostop.rule.is_none()
     {
         control::stop_agent(session, client).await?;
     }
@@ -50,7 +50,7 @@ struct Remaining {
 
 /// Leaves to Python the jobs that have not started, and the stop.
 async fn withdraw(node: &Node, client: &Client) -> Result<Remaining> {
-    let info = client.info().await?;
+    let info = client.info_without_gpu_use().await?;
     if info.autostop.rule.is_some_and(|rule| rule.stop_command == Some(skypilot::stop_command(node))) {
         client.set_autostop(AutostopChange::Off, None).await?;
     }

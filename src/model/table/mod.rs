@@ -164,13 +164,17 @@ impl Table {
         self.endless_jobs += usize::from(plan.is_endless);
         self.shares.change(plan.owner, |has| {
             has.unfinished += 1;
+            has.unfinished_bytes += plan.stored_bytes;
             has.disk += disk_bytes;
         });
     }
 
     fn count_out(&mut self, plan: &Plan) {
         self.endless_jobs -= usize::from(plan.is_endless);
-        self.shares.change(plan.owner, |has| has.unfinished -= 1);
+        self.shares.change(plan.owner, |has| {
+            has.unfinished -= 1;
+            has.unfinished_bytes -= plan.stored_bytes;
+        });
     }
 
     /// The cap that keeps this user from submitting, if one does.

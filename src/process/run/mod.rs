@@ -31,11 +31,11 @@ use crate::model::environment::Environment;
 use crate::model::job::Usage;
 use crate::model::launch;
 use crate::model::limits::CLEANUP_LIMIT;
-use crate::model::task::{End, HandlerReply, Outcome, Phase, Progress, Step, StepReport, Stop, Task, Work};
+use crate::model::task::{End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 
-/// About what the store keeps of an attempt.
+/// About what the store keeps of an attempt, beside its directory.
 const ROW_BYTES: u64 = 1024;
 const FORCED: &str = "HEADLET_FORCED";
 
@@ -460,8 +460,9 @@ impl RunningTask {
     fn conclude(&mut self) -> Outcome {
         let _ = self.report_file().map(std::fs::remove_file);
         self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
-        if self.task.work.account().is_some() {
-            self.outcome.usage.disk_bytes = ROW_BYTES + self.output.disk_taken().saturating_sub(self.disk_before);
+        if let Work::Programs(Programs { account: Some(_), cwd, .. }) = &self.task.work {
+            let row = ROW_BYTES + cwd.as_bytes().len() as u64;
+            self.outcome.usage.disk_bytes = row + self.output.disk_taken().saturating_sub(self.disk_before);
         }
         // The next job may start as soon as the agent hears of this.
         self.port = None;

@@ -46,7 +46,10 @@ impl RunningTask {
             self.told_memory = Some(used);
             self.announce();
         }
-        if let Some(limit) = limit.filter(|&limit| used > limit) {
+        let is_passed = |&limit: &u64| used > limit;
+        let escaped = || self.cgroup.as_ref().is_some_and(TaskGroup::has_lost_a_process);
+        let kernels_limit = self.task.options.reserved.and_then(Reserved::memory_limit);
+        if let Some(limit) = limit.filter(is_passed).or(kernels_limit.filter(is_passed).filter(|_| escaped())) {
             // A clean-up starts afresh.
             self.outcome.usage.peak_memory = self.outcome.usage.peak_memory.max(used);
             self.memory = Some(MemoryWatch::begin(Some(limit)));

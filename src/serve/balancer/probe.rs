@@ -1,11 +1,10 @@
 //! Asking a replica whether it is ready.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
 
 use http::response::Parts;
 use http::{HeaderMap, Method, Request, StatusCode, header};
-use hyper::body::Body;
+use http_body_util::{BodyExt, Limited};
 
 use super::body::Relayed;
 use super::{redirect, rotation};
@@ -15,6 +14,7 @@ use crate::serve::model::Probe;
 
 /// As many as SkyPilot's probe follows.
 const MOST_REDIRECTS: usize = 30;
+const MOST_BYTES_READ: usize = 1 << 20;
 
 /// One request of a probe: the first, or one that a redirect calls for.
 struct Question<'a> {
@@ -84,9 +84,10 @@ async fn ask(port: u16, request: Request<Relayed>) -> Result<Parts, Failure> {
     };
     let mut connection = rotation::connect(port).await.map_err(unreachable)?;
     let answer = connection.send_request(request).await.map_err(|error| format!("the probe failed: {error}"))?;
-    let (head, mut body) = answer.into_parts();
+    let (head, body) = answer.into_parts();
+    let mut body = Limited::new(body, MOST_BYTES_READ);
     // Hanging up on an answer would fill the replica's log with broken pipes.
-    while let Some(Ok(_)) = std::future::poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {}
+    while let Some(Ok(_)) = body.frame().await {}
     Ok(head)
 }
 

@@ -208,6 +208,12 @@ impl ServiceSpec {
             durations.iter().chain(&probe.patience).chain([&self.drain]).all(|time| *time <= limits::LONGEST_DURATION),
             || "a duration is over ten years".into(),
         )?;
+        // The agent itself sends each probe.
+        let size = probe.body.as_ref().map_or(0, String::len)
+            + probe.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
+        require(replica.owner.is_none() || (probe.interval >= Duration::from_millis(100) && size <= 64 << 10), || {
+            "on a shared agent, a readiness probe has an interval of 0.1 s or more, and at most 64 KiB of headers and data".into()
+        })?;
         probe.validate()
     }
 }

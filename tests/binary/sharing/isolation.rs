@@ -68,3 +68,16 @@ fn what_cannot_be_made_safe_is_refused_with_the_reason() {
     lab.alice.headlet(&["serve", "up", "web.yaml", "--name", "w", "--listen", "127.0.0.1:80"]).refused(&["below 1024"]);
     lab.carol.headlet(&["shutdown", "--cancel"]).refused(&["only root"]);
 }
+
+#[test]
+fn a_job_that_reads_its_own_output_cannot_hang_its_worker() {
+    let lab = require!(Lab::new());
+    let script = "cat /dev/fd/3 3>&1 >/dev/null & for line in {1..20000}; do echo x; done";
+    lab.alice.headlet(&["run", "-c", script]).ok();
+}
+
+#[test]
+fn an_id_that_is_no_users_gets_no_share() {
+    let lab = require!(Lab::new());
+    lab.root.shell("env -u HEADLET_HOME fixture become 100000 headlet queue").refused(&["no user with the id 100000"]);
+}

@@ -117,7 +117,7 @@ fn a_cap_holds_back_only_its_user_and_no_preemptible_job() {
 
     world.submit(of(2, array("0-9")));
     assert_eq!(world.running(), "1 4 5 6.0 6.1");
-    assert!(world.reason(JobId(6)).contains("the cap is 3 running jobs"));
+    assert!(world.reason(JobId(6).member(2)).contains("the cap is 3 running jobs"));
 }
 
 #[test]
