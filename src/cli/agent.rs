@@ -32,6 +32,12 @@ pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
     }
     flags.unit = Unit::of_this_process();
     let home = Home::from_env()?;
+    if Home::for_clients()?.is_shared() && !home.is_shared() {
+        super::output::note(format_args!(
+            "this machine has a shared agent; commands reach this one only with HEADLET_HOME={}",
+            home.path().display()
+        ));
+    }
     let builder = Agent::builder().home(home.path());
     match background {
         true => daemon::in_background(alone, |ready| serve(builder, background_settings(&home)?, ready)),

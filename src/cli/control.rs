@@ -82,7 +82,11 @@ async fn prune(session: &Session, which: Prune) -> Result<()> {
             true => crate::snapshot::users_folder(&std::env::home_dir().unwrap_or_default()),
             false => session.home.snapshots(),
         };
-        note(format_args!("kept {kept} in {}; --snapshots deletes them, outputs and all", folder.display()));
+        let why = match which.snapshots && !which.older_than.is_zero() {
+            true => "they are newer than that",
+            false => "--snapshots deletes them, outputs and all",
+        };
+        note(format_args!("kept {kept} in {}; {why}", folder.display()));
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use crate::model::text::counted;
 use crate::model::units::{GIB, format_size};
 use crate::process::cgroup;
 use crate::process::identity::Process;
-use crate::store::home::is_on_nfs;
+use crate::store::home::{Home, is_on_nfs};
 use crate::{Capacity, Containment, Result, ray};
 
 const FILES_WANTED: u64 = 8192;
@@ -69,21 +69,21 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
         Some(info) => info.notices.iter().chain(&info.load.storage_problem).collect(),
         None => capacity.gpu_problems.iter().collect(),
     };
-    let findings = [
+    let mut findings = vec![
         ("agent", (agent, is_stale.then_some(replace_it))),
         ("containment", containment(has_cgroups)),
         ("enforcement", enforcement(info.as_ref().map(|info| info.enforcement), settings.enforce == Some(true))),
         ("logout", logout(systemd::logout_risk(info.as_ref().map_or(std::process::id() as i32, |info| info.pid)))),
         ("kernel", kernel()),
         ("resources", resources(&capacity)),
-        (
-            "ray",
-            if is_shared { ("none, since it would not run jobs as their users".into(), None) } else { on_ray(cluster) },
-        ),
+        ("ray", on_ray(cluster)),
         ("state", state(session.home.path())),
         ("limits", limits()),
-    ]
-    .into_iter();
+    ];
+    if is_shared {
+        findings = on_a_shared_machine(findings, info.is_some(), has_cgroups).await;
+    }
+    let findings = findings.into_iter();
     #[cfg(feature = "skypilot")]
     let findings = findings.chain(super::skylet::doctor::finding().map(|finding| ("skypilot", finding)));
     if json {
@@ -97,6 +97,37 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     }
     fields.list("notices", notices);
     fields.print()
+}
+
+/// Leaves out what is about a personal agent, and a stopped agent's settings, which only root may read.
+async fn on_a_shared_machine(
+    mut findings: Vec<(&'static str, Finding)>,
+    is_running: bool,
+    has_cgroups: bool,
+) -> Vec<(&'static str, Finding)> {
+    findings.retain(|(name, _)| !["ray", "limits"].contains(name) && (is_running || *name == "agent"));
+    for (name, (_, advice)) in &mut findings {
+        *advice = match *name {
+            "containment" if !has_cgroups => {
+                Some("for cgroups too, an admin runs it from headlet-shared.service, with `cgroups` on")
+            }
+            "enforcement" => advice
+                .and(Some("the kernel keeps limits under headlet-shared.service, with cgroup v2 and `enforce` on")),
+            "resources" => {
+                advice.and(Some("if it has GPUs, an admin can declare them with `gpus` in /etc/headlet/config.toml"))
+            }
+            _ => *advice,
+        };
+    }
+    if let Ok(own) = Home::from_env().map(|own| own.path().to_owned())
+        && !Home::at(&own).is_shared()
+        && crate::Client::connect_to(&own).await.is_ok()
+    {
+        let finding = format!("an agent of your own runs too, in {}", own.display());
+        findings
+            .push(("personal", (finding, Some("set HEADLET_HOME to that folder to see its jobs, or to shut it down"))));
+    }
+    findings
 }
 
 fn containment(has_cgroups: bool) -> Finding {

@@ -171,30 +171,29 @@ pub fn apply_caps(spec: &mut JobSpec, caps: &Caps, copies: Option<u32>) -> Resul
     if spec.preemptible {
         return Ok(None);
     }
+    let could_give_way = copies.is_none() && spec.pool.is_none();
+    let beyond = |needs: String, capped: Capped| {
+        Err(Error::invalid(format_args!("it needs {needs}, and {capped}{}", capped.way_around(could_give_way))))
+    };
     let mut note = None;
     for task in &mut spec.tasks {
         require(task.auxiliary.is_none() || (caps.gpus.is_none() && caps.jobs.is_none()), || {
-            "under a cap, auxiliary tasks could keep their own primary ones from starting; submit them as jobs of their own".into()
+            "this machine caps each user's GPUs or jobs, so auxiliary tasks could keep their own primary ones from \
+             starting; submit them as jobs of their own"
+                .into()
         })?;
         let together = u64::from(copies.unwrap_or(1));
         let gpus = task.resources.wanted_gpus().map_or(0, |request| request.count().millis()) * together;
         if let Some(most) = caps.gpus.filter(|most| gpus > most.millis()) {
-            return Err(Error::invalid(format_args!(
-                "it needs {}, and {}",
-                counted(Amount::from_millis(gpus), "GPU"),
-                Capped::Gpus(most)
-            )));
+            return beyond(counted(Amount::from_millis(gpus), "GPU"), Capped::Gpus(most));
         }
         if let Some(most) = caps.jobs.filter(|&most| together > most) {
-            return Err(Error::invalid(format_args!(
-                "it needs {}, and {}",
-                counted(together, "running job"),
-                Capped::Jobs(most)
-            )));
+            return beyond(counted(together, "running job"), Capped::Jobs(most));
         }
         let Some(most) = caps.timeout.filter(|_| copies.is_none()) else { continue };
         require(task.timeout <= Some(most), || {
-            format!("the cap on a time limit is {}; ask for less, or go beyond it with --preemptible", brief(most))
+            let way_around = if could_give_way { ", or go beyond it with --preemptible" } else { "" };
+            format!("the cap on a time limit is {}; ask for less{way_around}", brief(most))
         })?;
         if task.timeout.is_none() {
             task.timeout = Some(most);

@@ -57,7 +57,12 @@ impl QueueState {
 
 #[derive(Debug, PartialEq)]
 pub enum Wait {
-    Cap(Capped),
+    Cap {
+        capped: Capped,
+        could_give_way: bool,
+    },
+    /// A cap has been lowered to less than it asks for.
+    BeyondCap(Capped),
     /// Beside what it waits for, this user goes first.
     Share(Box<Wait>, String),
     /// Beside what it waits for, these are the GPUs that others use.
@@ -115,8 +120,11 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
         Site::Here => queue_state.caps.against_starting(&has, wanted, job.preemptible),
         _ => queue_state.caps.against_any_start(&has),
     });
-    if let Some(capped) = capped {
-        Wait::Cap(capped)
+    let most_gpus = queue_state.caps.gpus.filter(|_| capped.is_some() && !job.preemptible && site == Site::Here);
+    if let Some(most) = most_gpus.filter(|&most| wanted.wanted_gpus().is_some_and(|gpus| gpus.count() > most)) {
+        Wait::BeyondCap(Capped::Gpus(most))
+    } else if let Some(capped) = capped {
+        Wait::Cap { capped, could_give_way: whole.plan.as_ref().is_some_and(|plan| !plan.is_endless) }
     } else if let Site::Pool(pool) = site {
         // After an attempt, the job itself shows what its host had.
         let wanted = whole.plan.as_ref().map_or(wanted, |plan| &plan.task(index).resources);
@@ -192,7 +200,10 @@ impl Job {
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Cap(capped) => write!(f, "its user is at a cap: {capped}"),
+            Self::Cap { capped, could_give_way } => {
+                write!(f, "its user is at a cap: {capped}{}", capped.way_around(*could_give_way))
+            }
+            Self::BeyondCap(capped) => write!(f, "it can no longer start, since {capped}; cancel it, and ask for less"),
             Self::Share(lack, first) => write!(f, "{lack}; by fair share {first} goes first, having used less lately"),
             Self::Withheld(lack, taken) => write!(f, "{lack}; {taken}"),
             Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),

@@ -92,14 +92,25 @@ impl Caps {
     }
 }
 
+impl Capped {
+    /// What to add to it, for a job that could or could not be made preemptible.
+    pub fn way_around(self, could_give_way: bool) -> &'static str {
+        if could_give_way && matches!(self, Self::Gpus(_) | Self::Jobs(_)) {
+            "; --preemptible goes beyond it"
+        } else {
+            ""
+        }
+    }
+}
+
 impl fmt::Display for Capped {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Gpus(most) => {
-                write!(f, "the cap is {} for each user; --preemptible goes beyond it", counted(most, "GPU"))
+                write!(f, "the cap is {} for each user", counted(most, "GPU"))
             }
             Self::Jobs(most) => {
-                write!(f, "the cap is {} for each user; --preemptible goes beyond it", counted(most, "running job"))
+                write!(f, "the cap is {} for each user", counted(most, "running job"))
             }
             Self::Running => write!(f, "the cap is {MOST_RUNNING} running jobs of any kind for each user"),
             Self::Unfinished(most) => write!(
@@ -114,7 +125,7 @@ impl fmt::Display for Capped {
             ),
             Self::Disk(most) => write!(
                 f,
-                "the cap is {} of logs and records for each user; `headlet prune` frees them",
+                "the cap is {} of logs and records for each user; `headlet prune` frees those of jobs that have ended as a whole, and an admin can raise user_disk",
                 format_size(most)
             ),
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::time::Duration;
 
 use actix::{Message, Recipient};
 use async_trait::async_trait;
@@ -89,8 +90,11 @@ impl Extension for Snapshots {
             return Ok(());
         }
         for snapshot in unused {
-            FileWork::Remove(snapshot).run_as(owner, core).await?;
-            pruned.snapshots += 1;
+            let removal = FileWork::Remove { root: snapshot, unchanged_for: which.older_than };
+            match removal.run_as(owner, core).await?.is_empty() {
+                true => pruned.snapshots_kept += 1,
+                false => pruned.snapshots += 1,
+            }
         }
         Ok(())
     }
@@ -147,5 +151,5 @@ async fn plan(spec: &JobSpec, root: &Path, core: &Core) -> Result<Option<(JobSpe
 }
 
 pub async fn discard(root: OsText, owner: Option<&Account>, core: &Core) {
-    let _ = FileWork::Remove(root).run_as(owner, core).await;
+    let _ = FileWork::Remove { root, unchanged_for: Duration::ZERO }.run_as(owner, core).await;
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -25,7 +26,11 @@ pub enum FileWork {
     /// Gives each path without its links, or `None`.
     Resolve(Vec<OsText>),
     List(OsText),
-    Remove(OsText),
+    /// Gives the root, unless it is kept. Its job may be long forgotten, so its age is read from its files.
+    Remove {
+        root: OsText,
+        unchanged_for: Duration,
+    },
 }
 
 impl FileWork {
@@ -41,8 +46,10 @@ impl FileWork {
                 .flatten()
                 .map(|entry| Some(entry.path().into()))
                 .collect(),
-            Self::Remove(root) => {
-                super::remove(root.as_path()).map(|()| Vec::new()).doing(format_args!("delete {root}"))?
+            Self::Remove { root, unchanged_for } if has_changed_within(root.as_path(), unchanged_for) => Vec::new(),
+            Self::Remove { root, .. } => {
+                super::remove(root.as_path()).doing(format_args!("delete {root}"))?;
+                vec![Some(root)]
             }
         })
     }
@@ -54,4 +61,10 @@ impl FileWork {
         let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?.on_behalf_of(owner);
         serde_json::from_str(&request.run(&core.requests).await?).doing("read a worker's answer")
     }
+}
+
+fn has_changed_within(root: &Path, time: Duration) -> bool {
+    let entries = ignore::WalkBuilder::new(root).standard_filters(false).build().flatten();
+    let mut changes = entries.filter_map(|entry| entry.metadata().ok()?.modified().ok());
+    !time.is_zero() && changes.any(|changed| changed.elapsed().unwrap_or_default() < time)
 }

@@ -152,3 +152,16 @@ fn elements_that_place_one_mount_at_once_all_see_whole_files() {
     sandbox.shell("chmod -R u+w data").ok();
     sandbox.headlet(&["prune", "--snapshots"]).ok();
 }
+
+#[test]
+fn a_recent_output_is_not_pruned_as_old_once_its_job_is_forgotten() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--snapshot", "-c", "echo result >out"]).ok();
+    sandbox.headlet(&["prune"]).ok();
+    let prune = || sandbox.headlet(&["prune", "--snapshots", "--older-than", "7d"]).exits(0).stderr;
+
+    sandbox.shell("find ../state/snapshots ! -name out -exec touch -d '8 days ago' {} +").ok();
+    assert_contains(&prune(), "and 0 snapshots");
+    sandbox.shell("find ../state/snapshots -exec touch -d '8 days ago' {} +").ok();
+    assert_contains(&prune(), "and 1 snapshot");
+}

@@ -77,3 +77,15 @@ fn one_user_cannot_take_every_connection() {
         follower.finish().ok();
     }
 }
+
+#[test]
+fn a_job_that_a_lowered_cap_has_stranded_says_so() {
+    let mut lab = require!(Lab::with(&[("HEADLET_GPUS", "0,1")]));
+    lab.root.headlet(&["pause"]).ok();
+    let id = lab.alice.submit(&["--gpus", "2", "--", "true"]);
+    lab.root.kill_agent();
+    lab.root.set("HEADLET_USER_GPUS", "1");
+    lab.root.start_agent(&["--shared"]);
+    lab.root.headlet(&["resume"]).ok();
+    assert_reason(&lab.alice.status(&id), "it can no longer start");
+}

@@ -98,3 +98,11 @@ fn owners_outlast_the_agent_and_no_command_starts_a_personal_one_meanwhile() {
     assert_eq!(lab.root.headlet(&["rerun", &queued]).ok(), "3\n");
     assert_eq!(lab.bob.headlet(&["logs", "--follow", "3"]).ok(), "bob\n");
 }
+
+#[test]
+fn doctor_points_to_a_personal_agent_that_commands_no_longer_reach() {
+    let lab = require!(Lab::new());
+    let own = "HEADLET_HOME=~/.local/state/headlet headlet";
+    let said = lab.alice.shell(&format!("{own} queue; headlet doctor; {own} shutdown")).ok();
+    assert!(said.contains("an agent of your own") && !said.contains("`headlet agent"), "{said}");
+}
