@@ -40,7 +40,7 @@ def test_files_that_a_job_reads_and_writes_are_not_held_against_it(machine):
 
 
 def test_many_processes_take_no_more_than_their_jobs_share(machine):
-    spin = "for turn in $(seq {}); do timeout 600 sh -c \"while :; do :; done\" & done; touch {}; wait"
+    spin = 'for turn in $(seq {}); do timeout 600 sh -c "while :; do :; done" & done; touch {}; wait'
     pids = [start_job(machine, spin.format(count, count), "--cpus 1")[1] for count in (1, 6)]
     machine.user("until [ -e 1 -a -e 6 ]; do sleep 0.1; done")
 
