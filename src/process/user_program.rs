@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
+use procfs::process::StatFlags;
 
 use super::identity::{self, Process};
 use super::tree::{Descendant, Tree};
@@ -35,6 +36,8 @@ struct Candidate {
     is_in_background: bool,
     ignores_signal: bool,
     traps_signal: bool,
+    /// A fork that has yet to exec looks like its shell, traps and all.
+    is_bare_fork: bool,
     /// The pipes that it reads and writes.
     stdin: Option<PathBuf>,
     outputs: Vec<PathBuf>,
@@ -47,7 +50,8 @@ pub struct UserProgram {
     pub programs: Vec<Process>,
     /// What their output passes through, such as `tee`. Each ends by itself once they have.
     pub filters: Vec<Process>,
-    /// Programs in the foreground that would only die of the signal, as a copy of a checkpoint would.
+    /// Programs in the foreground that would only die of the signal, as a copy of a checkpoint would, and forks that
+    /// are about to become a program.
     pub unprepared: Vec<i32>,
     /// What started them as its ranks, and ends the rest once one of them fails.
     pub launchers: Vec<Process>,
@@ -71,7 +75,8 @@ pub fn find(tree: &Tree, root: Descendant, signal: Signal) -> UserProgram {
     let (programs, filters) = choose(&candidates);
     let mut found = UserProgram::default();
     for (process, candidate) in held.into_iter().zip(candidates) {
-        if candidate.kind == Kind::Program && !candidate.is_in_background && !candidate.traps_signal {
+        let would_die = candidate.kind == Kind::Program && !candidate.is_in_background && !candidate.traps_signal;
+        if would_die || (candidate.is_bare_fork && tree.children(candidate.pid).is_empty()) {
             found.unprepared.push(candidate.pid);
         }
         if programs.contains(&process.id.pid) {
@@ -112,6 +117,7 @@ fn describe(pid: i32, signal: Signal) -> Option<Candidate> {
         is_in_background: has(stat.sigignore, Signal::SIGINT) && has(stat.sigignore, Signal::SIGQUIT),
         ignores_signal: has(stat.sigignore, signal),
         traps_signal: has_trap,
+        is_bare_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
         stdin: pipe("fd/0"),
         outputs: ["fd/1", "fd/2"].into_iter().filter_map(pipe).collect(),
     })
