@@ -4,13 +4,13 @@ import json
 import re
 
 from harness.machine import Machine
+from harness.waiting import until
 
 
-def served_by(head: Machine) -> str | None:
-    """Who listens on skylet's port: "headlet", or Python's "skylet"."""
-    listener = re.search(r"pid=(\d+)", head.run('ss -Hltnp "sport = :$(cat .sky/skylet_port)"'))
-    if not listener:
-        return None
+def served_by(head: Machine) -> str:
+    """Who listens on skylet's port: "headlet", or Python's "skylet", which `sky launch` does not wait for."""
+    ask = 'ss -Hltnp "sport = :$(cat .sky/skylet_port)"'
+    listener = until("an agent listens", lambda: re.search(r"pid=(\d+)", head.run(ask)))
     return "skylet" if "python" in head.run(f"readlink /proc/{listener[1]}/exe") else "headlet"
 
 
