@@ -1,4 +1,4 @@
-//! Runs tasks' `event_callback` scripts as requests, one at a time for each job, so that they see
+//! Runs `event_callback` and `on_end` scripts as requests, one at a time for each job, so that they see
 //! its states in order. A failed one is logged, and changes nothing for its job.
 
 use std::collections::{HashMap, VecDeque};
@@ -8,8 +8,9 @@ use std::time::Duration;
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::Reply;
 use super::allowance::Allowance;
-use super::requests::{NewRequest, RequestOrder};
+use super::requests::{NewRequest, RequestOrder, was_cut_short};
 use crate::model::error::Error;
 use crate::model::ids::JobRef;
 use crate::model::lanes::Lane;
@@ -28,10 +29,13 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 pub struct RunCallback {
     pub job: JobRef,
     pub work: Work,
+    /// For a job's `on_end`: told once that has run, and not if a shutdown cuts it short.
+    pub done: Option<Reply<()>>,
 }
 
 struct Accepted {
     work: Work,
+    done: Option<Reply<()>>,
     bytes: Option<OwnedSemaphorePermit>,
 }
 
@@ -60,8 +64,9 @@ impl Callbacks {
         }
     }
 
-    fn run(&mut self, job: JobRef, Accepted { work, bytes }: Accepted, ctx: &mut Context<Self>) {
-        let request = NewRequest::built_in(OperationName::JobsCallback, Lane::Long, work).about(job).within(TIME_LIMIT);
+    fn run(&mut self, job: JobRef, Accepted { work, done, bytes }: Accepted, ctx: &mut Context<Self>) {
+        let name = if done.is_some() { OperationName::JobsOnEnd } else { OperationName::JobsCallback };
+        let request = NewRequest::built_in(name, Lane::Long, work).about(job).within(TIME_LIMIT);
         let requests = self.requests.clone();
         let room = request.work.account().map_or_else(|| Arc::clone(&self.room), |owner| self.users_room.of(owner.uid));
         let run = async move {
@@ -74,8 +79,11 @@ impl Callbacks {
             }
         };
         ctx.spawn(run.into_actor(self).map(move |result, callbacks, ctx| {
-            if let Err(error) = result {
+            if let Err(error) = &result {
                 tracing::warn!(%job, %error, "an event callback failed");
+            }
+            if let Some(done) = done.filter(|_| !result.is_err_and(|error| was_cut_short(&error))) {
+                let _ = done.send(Ok(()));
             }
             match callbacks.waiting.get_mut(&job).and_then(VecDeque::pop_front) {
                 Some(next) => callbacks.run(job, next, ctx),
@@ -88,13 +96,13 @@ impl Callbacks {
 impl Handler<RunCallback> for Callbacks {
     type Result = ();
 
-    fn handle(&mut self, RunCallback { job, work }: RunCallback, ctx: &mut Context<Self>) {
+    fn handle(&mut self, RunCallback { job, work, done }: RunCallback, ctx: &mut Context<Self>) {
         let size = || rmp_serde::to_vec_named(&work).map_or(0, |bytes| bytes.len() as u32);
         let taken = work.account().map(|owner| self.users_bytes.of(owner.uid).try_acquire_many_owned(size()));
         let Ok(bytes) = taken.transpose() else {
             return tracing::warn!(%job, "an event callback is left out, since too many of its user's are waiting");
         };
-        let accepted = Accepted { work, bytes };
+        let accepted = Accepted { work, done, bytes };
         match self.waiting.get_mut(&job) {
             Some(waiting) => waiting.push_back(accepted),
             None => {

@@ -42,6 +42,14 @@ pub struct NewRequest {
     pub timeout: Option<Duration>,
 }
 
+/// Whether a request never got to its own end.
+pub fn was_cut_short(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::PoolFull { .. } | Error::Unavailable { .. } | Error::Request { failure: RequestFailure::Cancelled, .. }
+    )
+}
+
 impl NewRequest {
     /// One of the agent's own.
     pub fn built_in(name: OperationName, lane: Lane, work: Work) -> Self {

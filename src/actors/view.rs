@@ -7,7 +7,7 @@ use dashmap::DashMap;
 
 use super::metrics::Metrics;
 use crate::model::explain::{QueueState, with_reason};
-use crate::model::ids::{JobRef, WorkerName};
+use crate::model::ids::{AttemptId, JobRef, WorkerName};
 use crate::model::job::Job;
 use crate::model::plan::Row;
 
@@ -37,6 +37,17 @@ impl View {
         self.rows
             .iter()
             .any(|row| row.run.as_ref().and_then(|run| run.worker.as_ref()).is_some_and(|id| id.name == name))
+    }
+
+    /// The attempt that this job or member has in flight, once it has a worker.
+    pub fn worker_of(&self, job: JobRef) -> Option<(AttemptId, WorkerName)> {
+        let row = self.row(job)?;
+        Some((AttemptId { job, number: row.job.attempts.len() as u32 }, row.run.as_ref()?.worker.as_ref()?.name))
+    }
+
+    /// Every plain job and member that has an attempt in flight.
+    pub fn running(&self) -> Vec<Job> {
+        self.rows.iter().filter(|row| row.run.is_some()).map(|row| row.job.clone()).collect()
     }
 
     fn with_queue_state<T>(&self, read: impl FnOnce(&QueueState) -> T) -> T {

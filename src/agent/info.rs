@@ -24,6 +24,8 @@ named_enum! {
     }
 }
 
+pub const API_LEVEL: u32 = 1;
+
 /// How the agent stands.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -32,6 +34,12 @@ pub struct Info {
     pub pid: i32,
     /// Its version.
     pub version: String,
+    /// Its machine's boot id, by which a client can tell whether it is on the same one.
+    #[serde(default)]
+    pub boot_id: String,
+    /// How much of the API it knows. The first release has 0, and ignores the fields that came later.
+    #[serde(default)]
+    pub api_level: u32,
     /// Its state directory.
     pub home: OsText,
     /// When it started.

@@ -1,14 +1,14 @@
 //! The handle's calls that look more closely at jobs.
 
+use std::collections::BTreeMap;
+
 use super::Agent;
 use crate::actors::metrics::Metrics;
-use crate::model::calls::Filter;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::info::ProcessInfo;
 use crate::model::job::Job;
 use crate::model::limits;
-use crate::model::summary::Summary;
 use crate::model::text::some_of;
 use crate::model::time::Timestamp;
 use crate::process::tree;
@@ -38,17 +38,17 @@ impl Agent {
         Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
     }
 
-    pub(crate) async fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {
-        let mut found = self.parts.store.read(move |database| database.latest(filter, before, limit)).await?;
-        for stored in found.iter_mut().filter(|stored| !stored.state.is_final()) {
-            self.parts.view.job(stored.reference()).inspect(|live| *stored = live.into());
-        }
-        Ok(found)
+    /// What runs now, and up to about `limit` jobs and members that have run since then.
+    pub(crate) async fn ran_since(&self, since: Timestamp, limit: usize) -> Result<(Vec<Job>, bool)> {
+        let stored = self.parts.store.read(move |database| database.ran_since(since, limit)).await?;
+        let is_cut = stored.len() == limit;
+        let stored = stored.into_iter().map(|job| self.parts.view.freshen(job));
+        let all: BTreeMap<JobRef, Job> = stored.chain(self.running()).map(|job| (job.reference(), job)).collect();
+        Ok((all.into_values().collect(), is_cut))
     }
 
-    pub(crate) async fn ran_since(&self, since: Timestamp, limit: usize) -> Result<Vec<Job>> {
-        let stored = self.parts.store.read(move |database| database.ran_since(since, limit)).await?;
-        Ok(stored.into_iter().map(|job| self.parts.view.freshen(job)).collect())
+    pub(crate) fn running(&self) -> Vec<Job> {
+        self.parts.view.running()
     }
 
     pub(crate) fn metrics(&self) -> &Metrics {

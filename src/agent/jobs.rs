@@ -2,24 +2,22 @@
 
 use std::time::Duration;
 
-use futures::future::BoxFuture;
-use futures::{FutureExt, Stream, StreamExt};
+use futures::{Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
-use crate::actors::facade::{PruneJobs, Resubmit, Submit};
+use crate::actors::facade::{Amend, PruneJobs, Resubmit, Submit};
 use crate::actors::supervisor::{Commit, FindJobs, Until, WatchJob, WatchQueue};
 use crate::actors::{Inspect, ask};
-use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
+use crate::model::calls::{Prune, Pruned, Submitted};
+use crate::model::edit::Edit;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::info::GpuUse;
 use crate::model::job::Job;
-use crate::model::limits;
 use crate::model::operation::Operation;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
-use crate::model::summary::Summary;
 use crate::model::user::Asker;
 
 /// Fills in the directory and the environment from this process, where the spec leaves them open.
@@ -65,73 +63,6 @@ impl Agent {
                 .await
                 .map(|stored| self.parts.view.freshen(stored)),
         }
-    }
-
-    /// One page of jobs.
-    pub async fn list(&self, listing: Listing) -> Result<Page> {
-        let Listing { filter, members_of, after, limit, .. } = listing;
-        let limit = if limit == 0 { limits::PAGE_JOBS } else { limit.min(limits::PAGE_JOBS) };
-        let stored =
-            match (members_of, after.and_then(|after| after.member).map_or(Some(0), |last| last.checked_add(1))) {
-                (Some(_), None) => Vec::new(),
-                (Some(id), Some(from)) => {
-                    self.parts.store.read(move |database| database.members(id, from, limit)).await?
-                }
-                (None, _) => {
-                    let after = after.map(|after| after.id).unwrap_or_default();
-                    self.parts.store.read(move |database| database.jobs(filter, after, limit)).await?
-                }
-            };
-        let next = stored.last().filter(|_| stored.len() == limit).map(Job::reference);
-        let jobs = stored
-            .into_iter()
-            .map(|job| self.parts.view.freshen(job))
-            .filter(|job| filter.accepts(job.state) && listing.is_of_its_user(job.user.as_ref()))
-            .collect();
-        Ok(Page { jobs, next })
-    }
-
-    /// A line for each job, in batches. [`Listing::limit`] bounds them all together, and 0 is no bound.
-    pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
-        let agent = self.clone();
-        let most = if listing.limit == 0 { usize::MAX } else { listing.limit };
-        let first = self.read_summaries(&listing, listing.after, most);
-        futures::stream::try_unfold((Some(first), most), move |(reading, left)| {
-            let agent = agent.clone();
-            let listing = listing.clone();
-            async move {
-                let Some(reading) = reading else { return Ok(None) };
-                let mut batch = reading.await?;
-                let last = batch.last().filter(|_| batch.len() == limits::PAGE_JOBS).map(Summary::reference);
-                batch.retain(|summary| listing.is_of_its_user(summary.user.as_ref()));
-                batch.truncate(left);
-                let left = left - batch.len();
-                // The store reads the next batch while this one is on its way.
-                let next = last.filter(|_| left > 0).map(|last| agent.read_summaries(&listing, Some(last), left));
-                for stored in batch.iter_mut().filter(|stored| !stored.state.is_final()) {
-                    agent.parts.view.job(stored.reference()).inspect(|live| *stored = live.into());
-                }
-                batch.retain(|summary| listing.filter.accepts(summary.state));
-                Ok(Some((batch, (next, left))))
-            }
-        })
-    }
-
-    fn read_summaries(
-        &self,
-        listing: &Listing,
-        after: Option<JobRef>,
-        most: usize,
-    ) -> BoxFuture<'static, Result<Vec<Summary>>> {
-        let filter = listing.filter;
-        let limit = if listing.user.is_some() { limits::PAGE_JOBS } else { most.min(limits::PAGE_JOBS) };
-        if let Some(id) = listing.members_of {
-            let agent = self.clone();
-            let listing = Listing { after, limit, ..Listing::members(id) };
-            return async move { Ok(agent.list(listing).await?.jobs.iter().map(Summary::from).collect()) }.boxed();
-        }
-        let after = after.map(|after| after.id).unwrap_or_default();
-        self.parts.store.read(move |database| database.summaries(filter, after, limit)).boxed()
     }
 
     /// Waits until a job is final, which is when its last process is gone.
@@ -218,9 +149,28 @@ impl Agent {
         self.perform(Operation::SetPriority { job, priority }).await.map(drop)
     }
 
+    /// Changes an unfinished job. Attempts that are running get only a new time limit.
+    pub async fn edit(&self, job: JobId, edit: Edit) -> Result<()> {
+        self.perform(Amend { job, edit, before: None }).await
+    }
+
+    /// Keeps a job from starting, or lets it go. Those of its members that run go on.
+    pub async fn set_held(&self, job: JobId, held: bool) -> Result<()> {
+        self.record(job.into()).await?;
+        self.perform(Operation::Hold { job, held }).await.map(drop)
+    }
+
     /// Removes finished jobs and their logs. Their ids are never used again.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
-        self.perform(PruneJobs { which, scope: None, account: None }).await
+        self.perform(PruneJobs { which, ..PruneJobs::default() }).await
+    }
+
+    /// As [`prune`](Self::prune), for these jobs and their snapshots alone.
+    pub async fn prune_jobs(&self, jobs: Vec<JobId>, which: Prune) -> Result<Pruned> {
+        match jobs.is_empty() {
+            true => Ok(Pruned::default()),
+            false => self.perform(PruneJobs { which, jobs, ..PruneJobs::default() }).await,
+        }
     }
 
     /// Each change of a job's or a member's state from now on, once it is on disk. States that share

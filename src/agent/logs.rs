@@ -2,7 +2,7 @@
 //!
 //! A job's attempts share one file. An array's or a pipeline's log is its members', in order.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use futures::StreamExt;
 use tokio::sync::{mpsc, oneshot};
@@ -79,12 +79,7 @@ impl Agent {
         let job = self.record(target).await?;
         self.check_reader(&job)?;
         let path = self.parts.home.job_log(target);
-        if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(path.try_exists(), Ok(false)) {
-            return Err(Error::WrongState {
-                job: target,
-                problem: format!("has no log any more: {} was deleted", path.display()),
-            });
-        }
+        check_exists(&job, &path)?;
         if let Some(attempt) = query.attempt {
             let range = attempt_range(&job, attempt, query.follow)?;
             let path = self.parts.home.job_log(target);
@@ -133,6 +128,27 @@ impl Agent {
         Ok(())
     }
 
+    /// The last `most` bytes, or fewer, that a plain job's or a member's log has in this range, and where they begin.
+    #[cfg(feature = "dashboard")]
+    pub(crate) async fn log_part(&self, target: JobRef, from: u64, to: u64, most: u64) -> Result<(u64, Vec<u8>)> {
+        let job = self.record(target).await?;
+        self.check_reader(&job)?;
+        let path = self.parts.home.job_log(target);
+        check_exists(&job, &path)?;
+        let mut file = LogFile::at(path);
+        let end = file.size().map_err(|error| file.unreadable(&error))?.min(to);
+        let start = from.max(end.saturating_sub(most)).max(file.kept_from()).min(end);
+        let mut bytes = Vec::new();
+        while start + (bytes.len() as u64) < end {
+            let piece = file.read(start + bytes.len() as u64, end).await.map_err(|error| file.unreadable(&error))?;
+            if piece.is_empty() {
+                break;
+            }
+            bytes.extend(piece);
+        }
+        Ok((start, bytes))
+    }
+
     /// The members that have a log or may get one, each with whether it is over.
     async fn members(&self, job: &Job, follow: bool) -> Result<Vec<(JobRef, bool)>> {
         let mut found = Vec::new();
@@ -143,6 +159,14 @@ impl Agent {
         self.each_job(Listing::members(job.id), note).await?;
         Ok(found)
     }
+}
+
+fn check_exists(job: &Job, log: &Path) -> Result<()> {
+    if job.attempts.iter().any(|attempt| attempt.log_offset.is_some()) && matches!(log.try_exists(), Ok(false)) {
+        let problem = format!("has no log any more: {} was deleted", log.display());
+        return Err(Error::WrongState { job: job.reference(), problem });
+    }
+    Ok(())
 }
 
 /// Where an attempt's output begins and ends in its job's log.

@@ -1,9 +1,13 @@
 //! The handle that a program embeds, and that the gRPC services call.
 
 mod controllers;
+mod disk;
+mod history;
 pub(crate) mod info;
+mod input;
 mod inspect;
 mod jobs;
+mod listing;
 mod logs;
 mod requests;
 mod services;
@@ -17,6 +21,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{Semaphore, broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::disk::DiskCount;
 use self::info::Info;
 pub(crate) use self::jobs::with_callers_context;
 pub(crate) use self::services::settled;
@@ -38,6 +43,7 @@ use crate::model::plan::Row;
 use crate::serve::controller::ServiceController;
 use crate::store::home::Home;
 use crate::store::logs::Changes;
+use crate::ties::Ties;
 
 /// A running agent. Clones are cheap, and all of them talk to the same one.
 ///
@@ -66,6 +72,8 @@ pub(crate) struct Parts {
     pub boot: String,
     /// The parts of `info` that never change.
     pub identity: Info,
+    pub ties: Addr<Ties>,
+    pub disk: DiskCount,
     pub changes: Changes,
     pub followers: Arc<Semaphore>,
     pub users_followers: Allowance,

@@ -11,7 +11,7 @@ use crate::{Job, JobState};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet cancel 7 --grace 5s")]
 pub struct Args {
-    /// The jobs, by id or name, or members such as 7.3
+    /// The jobs, by id or name, or members such as 7.3 or 7.1-5
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
     ids: Vec<JobName>,
     /// Cancel every unfinished job of yours; services and pools stay up

@@ -1,4 +1,4 @@
-//! The one-call commands: `priority`, `pause`, `resume`, `token`, `prune` and `shutdown`.
+//! The one-call commands: `hold`, `release`, `priority`, `pause`, `resume`, `token` and `shutdown`.
 
 use std::fs::{File, TryLockError};
 use std::time::Duration;
@@ -7,15 +7,13 @@ use super::cancel;
 use super::names::JobName;
 use super::output::{CommandResult, note};
 use super::session::Session;
+use crate::Client;
 use crate::model::error::{Doing, Error, Result};
-use crate::model::text::counted;
-use crate::model::time::parse_duration;
 use crate::model::user::allowed;
 use crate::process::identity::Process;
 use crate::process::interrupt::stop_workers;
 use crate::process::machine;
 use crate::store::home::HomeLock;
-use crate::{Client, Prune};
 
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
 const AGENT_POLL: Duration = Duration::from_millis(2);
@@ -23,6 +21,20 @@ const AGENT_POLL: Duration = Duration::from_millis(2);
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Control {
+    /// Keep jobs from starting
+    #[command(after_help = "Example:\n  headlet hold 7")]
+    Hold {
+        /// The jobs, by id or name. Those of an array's elements that run go on
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<JobName>,
+    },
+    /// Let held jobs start
+    #[command(after_help = "Example:\n  headlet release 7")]
+    Release {
+        /// The jobs, by id or name
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<JobName>,
+    },
     /// Change an unfinished job's priority
     #[command(after_help = "Example:\n  headlet priority 7 10")]
     Priority {
@@ -45,16 +57,6 @@ pub enum Control {
         #[arg(long)]
         renew: bool,
     },
-    /// Remove finished jobs and their logs
-    #[command(after_help = "Example:\n  headlet prune --older-than 7d")]
-    Prune {
-        /// Only jobs that ended at least this long ago
-        #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "0")]
-        older_than: Duration,
-        /// Also delete removed jobs' snapshots, with the outputs in them
-        #[arg(long)]
-        snapshots: bool,
-    },
 }
 
 pub async fn run(session: &Session, command: Control) -> CommandResult {
@@ -68,25 +70,16 @@ pub async fn run(session: &Session, command: Control) -> CommandResult {
         Control::Token { renew } => {
             return super::output::line(session.call(async |client| client.token(renew).await).await?);
         }
-        Control::Prune { older_than, snapshots } => prune(session, Prune { older_than, snapshots }).await?,
+        Control::Hold { ids } => set_held(session, &ids, true).await?,
+        Control::Release { ids } => set_held(session, &ids, false).await?,
     }
     Ok(0)
 }
 
-async fn prune(session: &Session, which: Prune) -> Result<()> {
-    let pruned = session.call(async |client| client.prune(which).await).await?;
-    note(format_args!("removed {} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot")));
-    if pruned.snapshots_kept > 0 {
-        let kept = counted(pruned.snapshots_kept, "snapshot");
-        let folder = match session.home.is_shared() {
-            true => crate::snapshot::users_folder(&std::env::home_dir().unwrap_or_default()),
-            false => session.home.snapshots(),
-        };
-        let why = match which.snapshots && !which.older_than.is_zero() {
-            true => "they are newer than that",
-            false => "--snapshots deletes them, outputs and all",
-        };
-        note(format_args!("kept {kept} in {}; {why}", folder.display()));
+async fn set_held(session: &Session, names: &[JobName], held: bool) -> Result<()> {
+    for name in names {
+        let id = name.resolve_whole(session).await?;
+        session.call(async |client| client.set_held(id, held).await).await?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Help for a command line that leaves out the `--` before its program.
+//! Help for a command line that leaves out the `--` before its program, or the `--tty` for its shell.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -8,7 +8,9 @@ use clap::error::ErrorKind;
 use nix::unistd::{AccessFlags, access};
 
 use super::Cli;
+use super::output::note;
 use crate::model::text::shell_word;
+use crate::{Command, JobSpec};
 
 /// clap takes a program's own flags for headlet's, and its advice for those would mislead.
 pub fn with_likely_meaning(error: clap::Error) -> clap::Error {
@@ -70,4 +72,19 @@ fn is_executable(path: &Path) -> bool {
 fn is_on_path(name: &Path) -> bool {
     let folders = std::env::var_os("PATH").unwrap_or_default();
     name.components().count() == 1 && std::env::split_paths(&folders).any(|folder| is_executable(&folder.join(name)))
+}
+
+/// A shell or an interpreter that reads `/dev/null` exits with 0 at once, and in silence.
+pub fn note_a_missing_terminal(spec: &JobSpec) {
+    const PROMPTS: [&str; 10] = ["bash", "sh", "zsh", "fish", "dash", "python", "python3", "ipython", "julia", "R"];
+    let words = match spec.tasks.first().and_then(|task| task.run.as_ref()) {
+        Some(Command::Argv(argv)) => &argv[..],
+        Some(Command::Shell(script)) => std::slice::from_ref(script),
+        None => &[],
+    };
+    let Some((program, flags)) = words.split_first().filter(|_| spec.stdin.is_none()) else { return };
+    let is_prompt = program.as_path().file_name().is_some_and(|name| PROMPTS.iter().any(|prompt| name == *prompt));
+    if is_prompt && flags.iter().all(|flag| matches!(flag.as_bytes(), b"-i" | b"-l" | b"--login")) {
+        note(format_args!("{program} will have no input; --tty gives it a terminal, and `run --stdin` a pipe"));
+    }
 }

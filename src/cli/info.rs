@@ -7,6 +7,7 @@ use crate::model::text::counted;
 use crate::model::time::brief;
 use crate::model::units::format_size;
 use crate::{Containment, LaneStatus};
+use crate::{DiskUse, Info};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet info --json")]
@@ -16,10 +17,19 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(serde::Serialize)]
+struct WithDisk<'a> {
+    #[serde(flatten)]
+    info: &'a Info,
+    disk: DiskUse,
+}
+
 pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
-    let info = session.running().await?.info().await?;
+    let client = session.running().await?;
+    let info = client.info().await?;
+    let disk = if info.api_level > 0 { client.disk_use().await? } else { DiskUse::default() };
     if json {
-        return output::json(&info);
+        return output::json(&WithDisk { info: &info, disk });
     }
     let mut fields = Fields::default();
     let load = &info.load;
@@ -32,6 +42,9 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
             .as_ref()
             .map(|user| format!("you are {}{}", user.name, if user.is_admin { ", an admin" } else { "" })),
     );
+    let parts = [(disk.logs, "logs"), (disk.snapshots, "snapshots")];
+    fields
+        .list("disk", parts.into_iter().filter_map(|(bytes, what)| Some(format!("{} of {what}", format_size(bytes?)))));
     fields.add("started", when(info.started_at));
     fields.add(
         "containment",

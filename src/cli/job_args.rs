@@ -5,22 +5,23 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::hints;
 use super::names::{JobName, resolve_all};
 use super::output::note;
 use super::session::Session;
+use super::sweep_args::SweepArgs;
+use super::{attach, hints};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{
-    Amount, ArraySpec, Environment, GpuRequest, JobSpec, KillMode, Layout, Leftovers, ParseError, ServiceKind,
-    ServiceSpec, TaskFile, TaskFileOptions, Warning, Workdir,
+    Amount, Environment, GpuRequest, JobSpec, KillMode, Leftovers, ParseError, ServiceKind, ServiceSpec, Stdin,
+    TaskFile, TaskFileOptions, TaskSpec, Warning, Workdir,
 };
 
 #[derive(clap::Args)]
 #[command(
     group = clap::ArgGroup::new("what").args(["script", "files", "argv"]).required(true),
-    after_help = "Examples:\n  headlet run -- python train.py\n  headlet submit --gpus 1 --array 0-99%4 -c 'python train.py $HEADLET_ARRAY_INDEX'\n  headlet submit task.yaml"
+    after_help = "Examples:\n  headlet run -- python train.py\n  headlet run --tty --gpus 1 -- bash\n  headlet submit --gpus 1 --each lr=1e-3,1e-4 -- python train.py --lr {lr}\n  headlet submit task.yaml"
 )]
 pub struct JobArgs {
     /// A script for bash
@@ -41,23 +42,35 @@ pub struct JobArgs {
     /// Run in this directory instead of the current one
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
+    /// Give it a terminal; Ctrl-] d leaves it running, and `attach` returns to it
+    #[arg(short, long)]
+    tty: bool,
     /// Copy the directory now, and run in the copy
     #[arg(long)]
     snapshot: bool,
+    /// Start from the agent's environment, not this shell's
+    #[arg(long, help_heading = "Surroundings")]
+    clean_env: bool,
+    /// Append the log to this file too; {id} and a sweep's {NAME} are filled in
+    #[arg(long, value_name = "PATH", help_heading = "Surroundings")]
+    output: Option<OsString>,
+    /// Bash to run once when the whole job is over, with HEADLET_STATE and HEADLET_EXIT_CODE
+    #[arg(long, value_name = "SCRIPT", help_heading = "Surroundings")]
+    on_end: Option<OsString>,
     /// Bash to run first; what it starts lives until the job ends
-    #[arg(long, value_name = "SCRIPT")]
+    #[arg(long, value_name = "SCRIPT", help_heading = "Surroundings")]
     setup: Option<OsString>,
     /// Bash to run last, however the job ended
-    #[arg(long, value_name = "SCRIPT")]
+    #[arg(long, value_name = "SCRIPT", help_heading = "Surroundings")]
     cleanup: Option<OsString>,
     /// Run scripts under `set -euo pipefail`
-    #[arg(long)]
+    #[arg(long, help_heading = "Surroundings")]
     strict: bool,
     /// Keep only the newest part of the log, such as 100MB
-    #[arg(long, value_name = "SIZE", value_parser = log_limit)]
+    #[arg(long, value_name = "SIZE", value_parser = log_limit, help_heading = "Surroundings")]
     log_limit: Option<u64>,
     /// Submitting again with the same key makes no second job. An empty key is none
-    #[arg(long)]
+    #[arg(long, help_heading = "Surroundings")]
     key: Option<String>,
 
     #[command(flatten)]
@@ -71,15 +84,15 @@ pub struct JobArgs {
     /// Take only what no other job wants, beyond any cap; when one does, get TERM and be queued again
     #[arg(long, help_heading = "Scheduling")]
     preemptible: bool,
-    /// Run once for each index, in HEADLET_ARRAY_INDEX; 0-99%4 runs four at once
-    #[arg(long, value_name = "RANGE", help_heading = "Scheduling")]
-    array: Option<ArraySpec>,
     /// Start after this job has succeeded
     #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
     after: Vec<JobName>,
     /// Start after this job has ended in any way
     #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Scheduling")]
     after_any: Vec<JobName>,
+
+    #[command(flatten)]
+    sweep: SweepArgs,
 
     /// The time limit of each attempt, such as 90s or 1h30m
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
@@ -200,18 +213,27 @@ pub fn environment(flag: &str, assignments: &[OsString]) -> Result<Environment> 
     Ok(variables)
 }
 
+/// Nothing is uploaded, and the same path there may hold older code.
+async fn warn_of_files_elsewhere(session: &Session, spec: &JobSpec) -> Result<()> {
+    let names_files = |task: &TaskSpec| matches!(task.workdir, Some(Workdir::Path(_))) || !task.mounts.is_empty();
+    if session.remote.is_some() && spec.tasks.iter().any(names_files) {
+        let agents = session.call(async |client| client.info_without_gpu_use().await).await?.boot_id;
+        if crate::process::machine::boot_id().is_ok_and(|own| own != agents) {
+            note(
+                "the workdir and mounts are read on the agent's machine, not on this one; copy your changes there first",
+            );
+        }
+    }
+    Ok(())
+}
+
 impl JobArgs {
     /// The job, with flags taking precedence over a task file.
     pub async fn into_spec(mut self, session: &Session) -> Result<JobSpec> {
         let options = self.variables.task_file_options()?;
         let mut spec = self.work(&options)?;
         let cwd = options.base_dir.join(self.cwd.clone().unwrap_or_default()).components().collect::<PathBuf>();
-        if let Some(array) = self.array.take() {
-            if spec.layout != Layout::Single {
-                return Err(Error::invalid("--array cannot repeat a pipeline; submit it once for each index"));
-            }
-            spec = spec.array(array);
-        }
+        spec = self.sweep.apply(spec)?;
         spec = self.reservation.apply(spec);
         if let Some(mode) = self.kill_mode {
             spec = spec.kill_mode(mode);
@@ -240,7 +262,12 @@ impl JobArgs {
                 return Err(Error::invalid("--retry-on needs --retries to say how many times"));
             }
         }
+        warn_of_files_elsewhere(session, &spec).await?;
         Ok(JobSpec {
+            stdin: self.tty.then(|| Stdin::Terminal(attach::window_size().unwrap_or_default())),
+            on_end: self.on_end.map(Into::into),
+            output: self.output.map(Into::into),
+            has_clean_env: self.clean_env,
             name: self.name.or(spec.name),
             cwd: Some(cwd.into()),
             umask: Some(session.umask),

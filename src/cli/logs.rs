@@ -37,10 +37,16 @@ pub struct Args {
     /// Only this rank of a gang, without the marks
     #[arg(long, value_name = "N")]
     rank: Option<u32>,
+    /// Only the last line of each element or task, with its values
+    #[arg(long, conflicts_with_all = ["follow", "tail", "attempt", "rank"])]
+    last_line: bool,
 }
 
-pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank }: Args) -> CommandResult {
+pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank, last_line }: Args) -> CommandResult {
     let id = id.resolve(session).await?;
+    if last_line {
+        return terminal_log::last_lines(session, id).await.map(|()| 0);
+    }
     let query = LogQuery { offset: 0, tail, attempt, follow };
     let Some(rank) = rank else { return print(session, id, query).await.map(|_| 0) };
     let nodes = session.call(async |client| client.job(id).await).await?.nodes;

@@ -3,6 +3,7 @@
 //! Results and job output go to stdout; headlet's own messages go to stderr.
 
 mod agent;
+mod attach;
 mod autostop;
 mod cancel;
 mod check;
@@ -10,6 +11,7 @@ mod contain;
 mod control;
 mod daemon;
 mod doctor;
+mod edit;
 mod fit;
 mod hints;
 mod info;
@@ -18,6 +20,7 @@ mod logs;
 mod manual;
 mod names;
 mod output;
+mod prune;
 mod queue;
 mod reap;
 mod requests;
@@ -28,9 +31,11 @@ mod session;
 mod skylet;
 mod status;
 mod submit;
+mod sweep_args;
 mod systemd;
 mod table;
 mod terminal_log;
+mod usage;
 mod wait;
 
 use std::process::ExitCode;
@@ -53,7 +58,7 @@ struct Cli {
 #[command(defer = true)]
 enum Command {
     /// Submit a job, stream its log, and exit with its code. Ctrl-C cancels it
-    Run(job_args::JobArgs),
+    Run(run::Args),
     /// Submit a job, and print its id
     Submit(job_args::JobArgs),
     /// List unfinished jobs
@@ -62,14 +67,22 @@ enum Command {
     Status(status::Args),
     /// Print a job's output
     Logs(logs::Args),
+    /// Return to a job's terminal
+    Attach(attach::Args),
     /// Wait until jobs are over; exit 0 only if all succeeded
     Wait(wait::Args),
     /// End jobs, and wait until their processes are gone
     Cancel(cancel::Args),
-    /// Submit a finished job again
-    Rerun(submit::RerunArgs),
+    /// Submit a finished job again, perhaps with changes
+    Rerun(edit::RerunArgs),
+    /// Change what a job reserves or waits for, its time limit, or an array's cap
+    Edit(edit::Args),
     #[command(flatten)]
     Control(control::Control),
+    /// Remove finished jobs and their logs
+    Prune(prune::Args),
+    /// Show CPU and GPU hours by user and name
+    Usage(usage::Args),
     /// Show how a task file is understood, without running it
     Check(check::Args),
     /// Say whether a task can ever be placed: here, on Ray, or on Kubernetes
@@ -133,7 +146,11 @@ fn dispatch(command: Command) -> CommandResult {
         Command::Logs(args) => as_client(async |session| logs::run(session, args).await),
         Command::Wait(args) => as_client(async |session| wait::run(session, args).await),
         Command::Cancel(args) => as_client(async |session| cancel::run(session, args).await),
-        Command::Rerun(args) => as_client(async |session| submit::rerun(session, args).await),
+        Command::Rerun(args) => as_client(async |session| edit::rerun(session, args).await),
+        Command::Edit(args) => as_client(async |session| edit::run(session, args).await),
+        Command::Attach(args) => as_client(async |session| attach::run(session, args).await),
+        Command::Prune(args) => as_client(async |session| prune::run(session, args).await),
+        Command::Usage(args) => as_client(async |session| usage::run(session, args).await),
         Command::Control(command) => as_client(async |session| control::run(session, command).await),
         Command::Fit(args) => as_client(async |session| fit::run(session, args).await),
         Command::Serve(command) => as_client(async |session| serve::serve(session, command).await),

@@ -3,9 +3,10 @@
 use std::convert::Infallible;
 use std::str::FromStr;
 
+use super::queue;
 use super::session::Session;
-use crate::model::error::{Error, Result};
-use crate::{JobId, JobRef};
+use crate::model::error::{Error, Result, require};
+use crate::{Job, JobId, JobRef, Listing};
 
 /// `7`, `7.3`, `train` or `train.3`. What reads as an id is one.
 #[derive(Debug, Clone)]
@@ -32,6 +33,29 @@ impl JobName {
         }
     }
 
+    pub fn is_none(&self) -> bool {
+        self.0 == "none"
+    }
+
+    /// The members that `17.1-5` or `sweep.1-5` names, if it is of that form. An array may lack some indexes.
+    async fn range(&self, session: &Session) -> Result<Option<Vec<JobRef>>> {
+        let parts = || {
+            let (job, (first, last)) =
+                self.0.rsplit_once('.').and_then(|(job, range)| Some((job, range.split_once('-')?)))?;
+            Some((Self(job.into()), first.parse::<u32>().ok()?, last.parse::<u32>().ok()?))
+        };
+        let Some((job, first, last)) = parts() else { return Ok(None) };
+        if self.resolve(session).await.is_ok() {
+            return Ok(None);
+        }
+        let id = job.resolve_whole(session).await?;
+        let listing = Listing { after: first.checked_sub(1).map(|before| id.member(before)), ..Listing::members(id) };
+        let (members, _) = queue::list(session, listing, last.saturating_sub(first) as usize + 1).await?;
+        let within: Vec<JobRef> = members.iter().map(Job::reference).filter(|job| job.member <= Some(last)).collect();
+        require(!within.is_empty(), || format!("job {id} has no members from {first} to {last}"))?;
+        Ok(Some(within))
+    }
+
     pub async fn resolve_whole(&self, session: &Session) -> Result<JobId> {
         match self.resolve(session).await? {
             JobRef { id, member: None } => Ok(id),
@@ -45,7 +69,10 @@ impl JobName {
 pub async fn resolve_all(session: &Session, names: &[JobName]) -> Result<Vec<JobRef>> {
     let mut jobs = Vec::new();
     for name in names {
-        jobs.push(name.resolve(session).await?);
+        match name.range(session).await? {
+            Some(members) => jobs.extend(members),
+            None => jobs.push(name.resolve(session).await?),
+        }
     }
     Ok(jobs)
 }

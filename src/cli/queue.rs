@@ -11,7 +11,9 @@ use super::output::{self, Ago, CommandResult, elapsed, note, progress};
 use super::session::Session;
 use super::table::{TextTable, window};
 use crate::model::error::{Error, Result};
+use crate::model::sweep;
 use crate::model::text::shorten;
+use crate::model::time::parse_duration;
 use crate::process::clock;
 use crate::{Client, Filter, Job, JobState, Listing, Summary, Timestamp};
 
@@ -27,7 +29,19 @@ pub struct Args {
     /// List finished jobs too
     #[arg(short, long)]
     all: bool,
-    /// List only this user's
+    /// Only those in this state, such as failed. This, --name, --since and --last list finished jobs too
+    #[arg(long, value_name = "STATE", value_delimiter = ',')]
+    state: Vec<JobState>,
+    /// Only those with this name
+    #[arg(long)]
+    name: Option<String>,
+    /// Only those that were submitted at most this long ago
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    since: Option<Duration>,
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    last: Option<usize>,
+    /// Only this user's
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// List at most N [default: 50 for a table of unfinished jobs, otherwise all]
@@ -41,11 +55,13 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(session: &Session, Args { id, all, user, limit, watch, json }: Args) -> CommandResult {
+pub async fn run(session: &Session, args: Args) -> CommandResult {
+    let Args { id, all, state: states, name, since, last, user, limit, watch, json } = args;
     let id = OptionFuture::from(id.as_ref().map(|id| id.resolve_whole(session))).await.transpose()?;
-    let filter = if all || id.is_some() { Filter::All } else { Filter::Unfinished };
+    let looks_back = !states.is_empty() || name.is_some() || since.is_some() || last.is_some();
+    let filter = if all || id.is_some() || looks_back { Filter::All } else { Filter::Unfinished };
     let most = limit.unwrap_or(if filter == Filter::All || json { usize::MAX } else { ROWS_BY_DEFAULT });
-    let listing = Listing { filter, members_of: id, user, after: None, limit: 0 };
+    let listing = Listing { filter, members_of: id, user, states, name, since, last, after: None, limit: 0 };
     if json {
         return print_json(session, listing, most).await;
     }
@@ -119,7 +135,8 @@ async fn keep_showing(session: &Session, listing: Listing, most: usize, is_share
 pub async fn list(session: &Session, mut listing: Listing, most: usize) -> Result<(Vec<Job>, bool)> {
     let mut found = Vec::new();
     loop {
-        listing.limit = (most - found.len()).saturating_add(1);
+        // Among members, the limit counts those that a filter leaves out too.
+        listing.limit = if listing.after.is_some() { 0 } else { most.saturating_add(1) };
         let page = session.call(async |client| client.list(listing.clone()).await).await?;
         found.extend(page.jobs);
         listing.after = page.next;
@@ -140,7 +157,10 @@ fn add_row(table: &mut TextTable<8>, job: &Summary, now: Timestamp) {
         (Some(counts), _) => Some(progress(counts)),
         (None, reason) => reason,
     };
-    let remarked = remark.map(|remark| format!("{}  [{remark}]", shorten(&job.command, 40)));
+    // A sweep's elements have one command, and differ by their values.
+    let values = (!job.values.is_empty()).then(|| sweep::described(&job.values));
+    let brief = || values.as_deref().map_or_else(|| shorten(&job.command, 40), Into::into);
+    let remarked = remark.map(|remark| format!("{}  [{remark}]", brief()));
     table.row([
         &job.reference(),
         &job.name.as_deref().unwrap_or_default(),
@@ -149,6 +169,6 @@ fn add_row(table: &mut TextTable<8>, job: &Summary, now: Timestamp) {
         &Ago(now.since(job.submitted_at)),
         &elapsed(job.started_at, job.ended_at).unwrap_or_default(),
         &job.gpus.join(","),
-        remarked.as_ref().unwrap_or(&job.command),
+        remarked.as_ref().or(values.as_ref()).unwrap_or(&job.command),
     ]);
 }

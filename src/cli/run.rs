@@ -6,21 +6,40 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::signal::unix::Signal;
+use tokio::sync::oneshot;
 
 use super::job_args::JobArgs;
-use super::logs;
 use super::output::{self, CommandResult, Failure, note, note_failure};
 use super::session::Session;
 use super::submit::{self, INTERRUPTED, SubmitResult};
-use crate::{JobId, JobRef, JobState, Layout, LogQuery};
+use super::{attach, hints, logs};
+use crate::{JobId, JobRef, JobState, Layout, LogQuery, Stdin};
 
 /// What a shell gives a program that SIGPIPE ended. The job itself goes on.
 const READER_LEFT: u8 = 141;
 /// A job that waits longer than this is asked why.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
-pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
-    let spec = args.into_spec(session).await?;
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Feed this command's input to the job, byte for byte. It is then tied too
+    #[arg(long, conflicts_with = "tty")]
+    stdin: bool,
+    /// Cancel the job when this command dies, however it dies
+    #[arg(long)]
+    tied: bool,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandResult {
+    let mut spec = job.into_spec(session).await?;
+    spec.stdin = spec.stdin.or(stdin.then_some(Stdin::Pipe));
+    // Without its caller it would wait for ever, or take a part of its input for the whole.
+    spec.tied = tied || stdin;
+    hints::note_a_missing_terminal(&spec);
+    let (is_tied, has_terminal) = (spec.tied, matches!(spec.stdin, Some(Stdin::Terminal(_))));
     let side_by_side: Vec<_> =
         spec.tasks.iter().filter(|_| spec.layout == Layout::Parallel).map(|task| task.name.clone()).collect();
     let mut interrupts = submit::interrupts(session).await?;
@@ -36,6 +55,7 @@ pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
         )
         .await?;
         match side_by_side.is_empty() {
+            true if has_terminal => attach::converse(session, id, LogQuery::following(), true).await,
             true => logs::print(session, id.into(), LogQuery::following()).await,
             false => wait().await,
         }
@@ -54,16 +74,32 @@ pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
         ended = ended => ended,
         never = cancel_on_interrupt(session, id, interrupts, is_interrupted) => match never {},
         never = explain_wait(session, id) => match never {},
+        Ok(error) = async { hold_on(session, id).await }, if is_tied => Err(error.into()),
+        Err(error) = attach::pass_input_on(session, id, false, true), if stdin => Err(error.into()),
     };
     match ended {
         Ok(Some(job)) => {
             note_failure(&job);
             Ok(if job.state == JobState::Cancelled && job.exit_code.is_none() { INTERRUPTED } else { job.shell_code() })
         }
+        Ok(None) if has_terminal => Ok(attach::note_left(id, is_tied)),
         Ok(None) => Err(crate::Error::stopped().into()),
         Err(Failure::ReaderLeft) => Ok(READER_LEFT),
         Err(failure) => Err(failure),
     }
+}
+
+/// Holds on to a tied job from a thread of its own, since this one blocks when stdout is full. It yields only an error.
+fn hold_on(session: &Session, id: JobId) -> oneshot::Receiver<crate::Error> {
+    let (failed, failure) = oneshot::channel();
+    let session = session.twin();
+    std::thread::spawn(move || {
+        let held = super::block_on(session.wait(async |client| client.tie(id).await));
+        if let Err(error) = held.flatten() {
+            let _ = failed.send(error);
+        }
+    });
+    failure
 }
 
 /// Tasks that run side by side are shown as they go, each line marked with its task.

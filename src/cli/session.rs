@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::daemon::{self, Flags};
@@ -72,6 +73,19 @@ impl Session {
         match self.running().await {
             Err(Error::Unavailable { .. }) if self.remote.is_none() => Ok(None),
             connected => connected?.info_without_gpu_use().await.map(Some),
+        }
+    }
+
+    /// One for another thread, with a connection of its own.
+    pub fn twin(&self) -> Self {
+        Self {
+            home: self.home.clone(),
+            remote: self.remote.clone(),
+            umask: self.umask,
+            client: RefCell::default(),
+            database: OnceCell::new(),
+            starting: tokio::sync::Mutex::default(),
+            program: self.program.clone(),
         }
     }
 
@@ -147,7 +161,9 @@ impl Session {
     async fn await_agent(&self) -> Result<()> {
         let lost_at = Instant::now();
         let mut pause = Duration::from_millis(5);
-        let mut has_said = false;
+        // Several calls of one command may be waiting.
+        static HAS_SAID: AtomicBool = AtomicBool::new(false);
+        HAS_SAID.store(false, Ordering::Relaxed);
         loop {
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
@@ -163,7 +179,7 @@ impl Session {
                 Err(Error::Unavailable { .. }) => {}
                 connected => return connected.map(drop),
             }
-            if lost_at.elapsed() > Duration::from_secs(1) && !std::mem::replace(&mut has_said, true) {
+            if lost_at.elapsed() > Duration::from_secs(1) && !HAS_SAID.swap(true, Ordering::Relaxed) {
                 note("the agent has gone, and running jobs go on; waiting for the next agent");
             }
         }

@@ -38,8 +38,14 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
         job.members.as_ref().map(|counts| format!("{} (`headlet queue {id}` lists them)", progress(counts))),
     );
     fields.add("command", &job.command);
+    fields.list("values", job.values.iter().map(|(name, value)| format!("{name}={value}")));
+    fields.maybe("rerun of", job.rerun_of);
     fields.add("directory", &job.cwd);
     fields.add("reserves", &job.resources);
+    fields.maybe("time limit", job.timeout.map(brief));
+    let has_terminal = matches!(job.stdin, Some(crate::Stdin::Terminal(_))) && !job.state.is_final();
+    fields.maybe("terminal", has_terminal.then(|| format!("`headlet attach {id}` opens it")));
+    fields.maybe("tied", job.tied.then_some("to the command that started it"));
     fields.maybe("nodes", Some(job.nodes).filter(|&nodes| nodes > 1));
     for rank in &job.ranks {
         let gpus = (!rank.gpus.is_empty()).then(|| format!("GPU {}", rank.gpus.join(",")));

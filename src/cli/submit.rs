@@ -1,18 +1,17 @@
-//! `headlet submit` and `headlet rerun`.
+//! `headlet submit`.
 
-use std::ffi::OsString;
 use std::pin::pin;
 use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::job_args::{JobArgs, environment};
-use super::names::JobName;
+use super::hints;
+use super::job_args::JobArgs;
 use super::output::{self, CommandResult, note};
 use super::session::Session;
 use crate::model::error::{Doing, Error, Result};
-use crate::{Client, JobId, JobSpec, LogPart, LogQuery, Request, RequestFailure, RequestId, Rerun, Submitted};
+use crate::{Client, JobId, JobSpec, LogPart, LogQuery, Request, RequestFailure, RequestId, Submitted};
 
 /// What a shell gives a program that Ctrl-C ended.
 pub const INTERRUPTED: u8 = 130;
@@ -21,6 +20,7 @@ const QUIET_COPY: Duration = Duration::from_millis(700);
 
 pub async fn run(session: &Session, args: JobArgs) -> CommandResult {
     let spec = args.into_spec(session).await?;
+    hints::note_a_missing_terminal(&spec);
     match submit(session, spec, &mut interrupts(session).await?).await? {
         SubmitResult::Queued(id) => output::line(id),
         SubmitResult::QueuedDespiteInterrupt(id) => {
@@ -75,7 +75,7 @@ pub async fn submit(session: &Session, spec: JobSpec, interrupts: &mut Signal) -
     Ok(SubmitResult::Interrupted)
 }
 
-fn announce(Submitted { id, notes }: Submitted) -> JobId {
+pub fn announce(Submitted { id, notes }: Submitted) -> JobId {
     for text in &notes {
         note(text);
     }
@@ -103,24 +103,4 @@ async fn show_copy(session: &Session, key: Option<&String>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  headlet rerun 7 --failed")]
-pub struct RerunArgs {
-    /// The job, by id or name, or one member of it, such as 7.3
-    id: JobName,
-    /// Leave out the elements or tasks that succeeded
-    #[arg(long)]
-    failed: bool,
-    /// A secret of the job's, whose value was erased when it ended
-    #[arg(long, value_name = "K=V")]
-    secret: Vec<OsString>,
-}
-
-pub async fn rerun(session: &Session, args: RerunArgs) -> CommandResult {
-    let how = Rerun { failed_only: args.failed, secrets: environment("--secret", &args.secret)? };
-    let id = args.id.resolve(session).await?;
-    // It has no key, so it is not safe to repeat.
-    output::line(announce(session.client().await?.rerun(id, how).await?))
 }

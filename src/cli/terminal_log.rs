@@ -6,6 +6,7 @@ use super::logs::copy_parts;
 use super::output::{self, Failure};
 use super::queue;
 use super::session::Session;
+use crate::model::sweep;
 use crate::model::text::printable;
 use crate::store::logs::PIECE;
 use crate::{Job, JobKind, JobRef, Listing, LogQuery};
@@ -30,6 +31,13 @@ pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Opti
         listing.after = members.last().map(Job::reference);
         for member in members {
             if member.started_at.is_some() || (query.follow && !member.state.is_final()) {
+                if job.kind == JobKind::Array {
+                    let values = sweep::described(&member.values);
+                    screen.heading(&format!(
+                        "--- {} ---",
+                        printable(format!("job {} {values}", member.reference()).trim_end())
+                    ))?;
+                }
                 show_one(session, member, query, &mut screen).await?;
             }
         }
@@ -39,6 +47,37 @@ pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Opti
             (false, false) => return Ok(None),
         }
     }
+}
+
+/// For each member that has begun: its id, its values and its last line that is not blank, with tabs between them.
+pub async fn last_lines(session: &Session, id: JobRef) -> Result<(), Failure> {
+    let job = session.call(async |client| client.job(id).await).await?;
+    let members = match job.kind {
+        JobKind::Single => vec![job],
+        _ => queue::list(session, Listing::members(id.id), usize::MAX).await?.0,
+    };
+    for member in members.iter().filter(|member| member.started_at.is_some()) {
+        let mut frames = LastFrames::default();
+        let mut line = Vec::new();
+        let query = LogQuery { tail: Some(20), ..LogQuery::default() };
+        copy_parts(session, member.reference(), query, async |_, bytes| {
+            line.extend(frames.push(bytes));
+            Ok(())
+        })
+        .await?;
+        line.extend(frames.line);
+        let values = Some(sweep::described(&member.values)).filter(|values| !values.is_empty());
+        let label = format!(
+            "{}\t{}",
+            member.reference(),
+            values.map_or(String::new(), |values| format!("{}\t", printable(&values)))
+        );
+        let mut line =
+            line.rsplit(|&byte| byte == b'\n').find(|line| !line.trim_ascii().is_empty()).unwrap_or_default().to_vec();
+        line.retain(|&byte| byte != b'\r');
+        output::write(&[label.as_bytes(), &line, b"\n"].concat())?;
+    }
+    Ok(())
 }
 
 async fn show_one(

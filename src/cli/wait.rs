@@ -13,7 +13,7 @@ use super::names::{JobName, resolve_all};
 use super::output::{CommandResult, note, note_failure, progress};
 use super::queue;
 use super::session::Session;
-use crate::model::time::brief;
+use crate::model::time::{brief, parse_duration};
 use crate::process::clock;
 use crate::{Client, Filter, Job, JobRef, JobState, Listing};
 
@@ -31,19 +31,27 @@ pub struct Args {
     /// Wait until the queue is empty; any job on record that did not succeed counts
     #[arg(long)]
     all: bool,
+    /// With --all: count only the jobs that were submitted at most this long before this command
+    #[arg(long, value_name = "D", value_parser = parse_duration, requires = "all", conflicts_with = "ids")]
+    since: Option<Duration>,
 }
 
-pub async fn run(session: &Session, Args { ids, all }: Args) -> CommandResult {
+pub async fn run(session: &Session, Args { ids, all, since }: Args) -> CommandResult {
     if all {
+        let from = since.map(|since| clock::wall().minus(since));
         session.wait(async |client| client.wait_idle().await).await?;
         let user = session.user().await?.filter(|user| user.uid != 0).map(|user| user.name);
-        let (failed, has_more) =
-            queue::list(session, Listing { user, ..Listing::of(Filter::Unsuccessful) }, FAILURES_NAMED).await?;
+        let (failed, has_more) = queue::list(
+            session,
+            Listing { user, since: from.map(|from| clock::wall().since(from)), ..Listing::of(Filter::Unsuccessful) },
+            FAILURES_NAMED,
+        )
+        .await?;
         for job in &failed {
             note_failure(job);
         }
         if has_more {
-            note("and more; `headlet queue --all` lists them, and `headlet prune` forgets them");
+            note("and more; `headlet queue --all` lists them, and --since leaves out old ones");
         }
         return Ok(u8::from(!failed.is_empty()));
     }

@@ -13,20 +13,23 @@ use tonic::{Response, Status, Streaming};
 
 use self::connection::Connection;
 pub use self::remote::Remote;
-use crate::agent::info::Info;
+use crate::agent::info::{API_LEVEL, Info};
 use crate::agent::ticket::{Ticket, encode_input};
 use crate::agent::with_callers_context;
 use crate::model::autostop::{AutostopChange, Hook};
 use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
-use crate::model::error::{Error, Result};
+use crate::model::edit::Edit;
+use crate::model::error::{Error, Result, require};
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::ProcessInfo;
+use crate::model::input::Input;
 use crate::model::job::Job;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::time::micros;
+use crate::model::usage::{DiskUse, UsageTotal};
 use crate::process::inheritance;
 use crate::store::home::{self, Home};
 use crate::store::logs::{Log, LogQuery};
@@ -97,7 +100,16 @@ impl Client {
         }
         spec.caller = Some(caller);
         spec.umask = spec.umask.or_else(inheritance::current_umask);
-        with_callers_context(spec)
+        let mut spec = with_callers_context(spec)?;
+        spec.base_env.take_if(|_| spec.has_clean_env);
+        Ok(spec)
+    }
+
+    /// An older agent would ignore what it does not know, and do something else than was asked.
+    async fn check_level(&self, asks_for_more: bool) -> Result<()> {
+        require(!asks_for_more || self.info_without_gpu_use().await?.api_level >= API_LEVEL, || {
+            "the agent is too old for that; restart it with `headlet shutdown` (jobs go on)".into()
+        })
     }
 
     /// Queues a job. It gets this process's limits, niceness and cores.
@@ -105,6 +117,11 @@ impl Client {
         let spec = self.with_callers_process(spec)?;
         // An oversized job gets its own message here, instead of gRPC's.
         crate::model::admission::validate(&spec)?;
+        let JobSpec { sweep, stdin, tied, on_end, output, preemptible, .. } = &spec;
+        self.check_level(
+            !sweep.is_empty() || stdin.is_some() || *tied || on_end.is_some() || output.is_some() || *preemptible,
+        )
+        .await?;
         decoded(self.jobs().submit(spec.encode()).await)
     }
 
@@ -125,14 +142,18 @@ impl Client {
 
     /// One page of jobs.
     pub async fn list(&self, listing: Listing) -> Result<Page> {
+        self.check_level(is_narrowed(&listing)).await?;
         decoded(self.jobs().list(listing.encode()).await)
     }
 
     /// A line for each job, in batches.
     pub fn summaries(&self, listing: Listing) -> impl Stream<Item = Result<Vec<Summary>>> + Send + use<> {
-        let mut jobs = self.jobs();
-        let request = listing.encode();
-        async move { Ok(items(jobs.summaries(request).await?)) }.try_flatten_stream()
+        let client = self.clone();
+        let batches = async move {
+            client.check_level(is_narrowed(&listing)).await?;
+            Ok(items(client.jobs().summaries(listing.encode()).await?))
+        };
+        batches.try_flatten_stream()
     }
 
     /// Waits until a job is final.
@@ -173,11 +194,11 @@ impl Client {
 
     /// Queues a finished job again.
     pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
-        let request = proto::RerunRequest {
-            job: Some(wire(job)),
-            failed_only: how.failed_only,
-            secrets: Some(how.secrets.encode()),
-        };
+        self.check_level(
+            how != Rerun { failed_only: how.failed_only, secrets: how.secrets.clone(), ..Rerun::default() },
+        )
+        .await?;
+        let request = proto::RerunRequest { job: Some(wire(job)), ..how.encode() };
         decoded(self.jobs().rerun(request).await)
     }
 
@@ -200,8 +221,50 @@ impl Client {
 
     /// Removes finished jobs and their logs.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        self.check_level(which.dry_run).await?;
         let request: proto::PruneRequest = which.encode();
         decoded(self.jobs().prune(request).await)
+    }
+
+    /// Removes these finished jobs and their logs.
+    pub async fn prune_jobs(&self, jobs: Vec<JobId>, which: Prune) -> Result<Pruned> {
+        if jobs.is_empty() {
+            return Ok(Pruned::default());
+        }
+        self.check_level(true).await?;
+        decoded(self.jobs().prune(proto::PruneRequest { jobs: jobs.encode(), ..which.encode() }).await)
+    }
+
+    /// Changes an unfinished job.
+    pub async fn edit(&self, job: JobId, edit: Edit) -> Result<()> {
+        decoded(self.jobs().edit(proto::EditRequest { id: job.0, edit: Some(edit.encode()) }).await)
+    }
+
+    /// Keeps a job from starting, or lets it go.
+    pub async fn set_held(&self, job: JobId, held: bool) -> Result<()> {
+        decoded(self.jobs().set_held(proto::SetHeldRequest { id: job.0, held }).await)
+    }
+
+    /// Returns once the job has started, and its stdin has taken all of this.
+    pub async fn send_input(&self, job: JobId, input: Input) -> Result<()> {
+        decoded(self.jobs().send_input(proto::InputRequest { id: job.0, input: Some(input.encode()) }).await)
+    }
+
+    /// Holds on to a tied job until it is final. Dropping the last such future cancels the job.
+    pub async fn tie(&self, job: JobId) -> Result<Job> {
+        decoded(self.jobs().tie(wire(job)).await)
+    }
+
+    /// The time that the jobs on record have held CPUs and GPUs, by user and name.
+    pub async fn usage(&self, since: Option<Duration>) -> Result<Vec<UsageTotal>> {
+        Wire::decode(
+            self.jobs().get_usage(proto::UsageRequest { since_us: since.map(micros) }).await?.into_inner().totals,
+        )
+    }
+
+    /// The bytes that logs and snapshots take.
+    pub async fn disk_use(&self) -> Result<DiskUse> {
+        decoded(self.node().get_disk_use(proto::DiskUseRequest {}).await)
     }
 
     /// Calls a named handler.
@@ -239,7 +302,6 @@ impl Client {
     }
 
     /// This does not wake the GPUs' driver.
-    #[cfg(feature = "cli")]
     pub(crate) async fn info_without_gpu_use(&self) -> Result<Info> {
         decoded(self.node().get_info(proto::InfoRequest { without_gpu_use: true }).await)
     }
@@ -289,4 +351,8 @@ fn decoded<T: Wire<P>, P>(answer: Result<Response<P>, Status>) -> Result<T> {
 
 fn items<T: Wire<P>, P>(stream: Response<Streaming<P>>) -> impl Stream<Item = Result<T>> {
     stream.into_inner().map(|item| T::decode(item?))
+}
+
+fn is_narrowed(Listing { user, states, name, since, last, .. }: &Listing) -> bool {
+    user.is_some() || !states.is_empty() || name.is_some() || since.is_some() || last.is_some()
 }

@@ -14,7 +14,7 @@ use super::task_spec::{Command, KillMode, TaskSpec};
 use super::text::{OsText, counted};
 use super::time::brief;
 use super::units::Amount;
-use super::{limits, shell};
+use super::{limits, shell, sweep};
 
 /// Checks what can be checked without a machine.
 pub fn validate(spec: &JobSpec) -> Result<(), Error> {
@@ -43,10 +43,41 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
     require(!spec.preemptible || stands_alone, || {
         "a job in a pool, on several nodes or with auxiliary tasks cannot give way; leave out --preemptible".into()
     })?;
+    whole_job_options(spec)?;
     let base = spec.base_env.as_ref().map_or(0, |base| base.block().len());
     spec.tasks.iter().try_for_each(|spec| task(spec, base))?;
     let inherited = spec.base_env.as_ref().map_or(0, |base| size_in_exec(base, ""));
     spec.tasks.iter().try_for_each(|task| room_to_start(task, spec, inherited))
+}
+
+fn whole_job_options(spec: &JobSpec) -> Result<(), Error> {
+    if !spec.sweep.is_empty() {
+        sweep::validate(&spec.sweep)?;
+        let beyond = sweep::count(&spec.sweep) as u32;
+        require(matches!(&spec.layout, Layout::Array(array) if array.first_from(beyond).is_none()), || {
+            format!("a sweep is an array, with indexes below its {beyond} choices")
+        })?;
+    }
+    let runs_once = |task: &TaskSpec| task.nodes == 1 && task.retry.retries == 0 && task.retry.always_on.is_empty();
+    let is_plain = spec.layout == Layout::Single && !spec.preemptible && spec.tasks.iter().all(runs_once);
+    require(spec.stdin.is_none() || is_plain, || {
+        "input can be read only once, so a job with --tty or --stdin is one task on one node, and is neither retried \
+         nor preemptible"
+            .into()
+    })?;
+    for text in spec.on_end.iter().chain(&spec.output).map(OsText::as_bytes) {
+        at_most("the length of --on-end or --output", text.len(), limits::ARGUMENT_BYTES)?;
+        require(!text.is_empty() && !text.contains(&0), || {
+            "--on-end and --output cannot be empty, or hold a NUL".into()
+        })?;
+    }
+    let Some(path) = &spec.output else { return Ok(()) };
+    at_most("the length of a path", path.as_bytes().len(), 4096)?;
+    require(!path.as_bytes().ends_with(b"/"), || format!("--output names a file, such as {path}{{id}}.log"))?;
+    let names_values = spec.sweep.iter().flat_map(|axis| &axis.names).any(|name| sweep::mentions(path, name));
+    require(!names_values || sweep::mentions(path, "id") || sweep::tells_apart(path, &spec.sweep), || {
+        format!("several elements would write to {path}; add the other names to it, or {{id}}")
+    })
 }
 
 fn size_in_exec(variables: &Environment, prefix: &str) -> usize {
@@ -230,6 +261,8 @@ pub fn notes(spec: &JobSpec, capacity: &Capacity) -> Vec<String> {
              use this job's id, or a name with a letter in it"
         ));
     }
+    let command = spec.tasks.first().and_then(|task| task.run.as_ref()).filter(|_| !spec.sweep.is_empty());
+    notes.extend(command.and_then(|command| sweep::note(command, &spec.sweep)));
     if !capacity.gpus.is_empty()
         && spec.pool.is_none()
         && spec.tasks.iter().all(|task| task.resources.gpus.is_none() && task.nodes == 1)

@@ -34,6 +34,15 @@ impl ArraySpec {
         (!spans.is_empty()).then_some(Self { spans, cap })
     }
 
+    /// The indexes below `count`, which is at least 1.
+    pub(crate) fn first(count: u32) -> Self {
+        Self { spans: vec![Span { first: 0, last: count.saturating_sub(1), step: 1 }], cap: None }
+    }
+
+    pub(crate) fn set_cap(&mut self, cap: Option<u32>) {
+        self.cap = cap;
+    }
+
     /// How many elements there are.
     pub fn count(&self) -> u64 {
         self.spans.iter().map(|span| u64::from((span.last - span.first) / span.step) + 1).sum()

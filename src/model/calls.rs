@@ -28,6 +28,14 @@ pub struct Listing {
     pub members_of: Option<JobId>,
     /// Only those of the user with this name.
     pub user: Option<String>,
+    /// Only those in one of these states, unless it is empty.
+    pub states: Vec<JobState>,
+    /// Only those with this name.
+    pub name: Option<String>,
+    /// Only those that were submitted at most this long ago.
+    pub since: Option<Duration>,
+    /// Begins so many matches before the end. It is for whole jobs, and `after` takes its place.
+    pub last: Option<usize>,
     /// Continues after this one.
     pub after: Option<JobRef>,
     /// The size of the page; 0 for the largest allowed.
@@ -40,8 +48,19 @@ impl Listing {
         Self { filter, ..Self::default() }
     }
 
-    pub(crate) fn is_of_its_user(&self, user: Option<&String>) -> bool {
-        self.user.is_none() || self.user.as_ref() == user
+    /// The narrowest filter that lets every wanted job pass.
+    pub(crate) fn narrowest_filter(&self) -> Filter {
+        let covers =
+            |filter: &Filter| !self.states.is_empty() && self.states.iter().all(|&state| filter.accepts(state));
+        let narrower = [Filter::Unfinished, Filter::Unsuccessful].into_iter().find(covers);
+        narrower.filter(|_| self.filter == Filter::All).unwrap_or(self.filter)
+    }
+
+    /// What is left to check of a job that the store has found.
+    pub(crate) fn accepts(&self, state: JobState, user: Option<&String>) -> bool {
+        self.filter.accepts(state)
+            && (self.states.is_empty() || self.states.contains(&state))
+            && (self.user.is_none() || self.user.as_ref() == user)
     }
 
     /// The first page of an array's elements or a pipeline's tasks.
@@ -92,6 +111,8 @@ pub struct Prune {
     pub older_than: Duration,
     /// Also deletes snapshots that no remaining job uses, with the outputs in them.
     pub snapshots: bool,
+    /// Removes nothing, and says what it would.
+    pub dry_run: bool,
 }
 
 /// What a prune removed.

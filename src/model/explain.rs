@@ -95,7 +95,7 @@ pub enum Wait {
 pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     let wanted = &job.resources;
     let counts = whole.job.members.unwrap_or_default();
-    if !whole.blocked_by.is_empty() {
+    if !whole.blocked_by.is_empty() && whole.hold.is_none() {
         return Wait::Dependencies(whole.blocked_by.iter().map(|dependency| dependency.on).collect());
     }
     if let Some(reason) = &whole.hold {

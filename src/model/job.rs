@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::ids::{JobId, JobRef};
 use super::info::GpuUse;
+use super::input::Stdin;
 use super::named_enum;
 use super::resources::Resources;
 use super::text::OsText;
-use super::time::{Timestamp, seconds};
+use super::time::{Timestamp, optional_seconds, seconds};
 use super::units::format_size;
 
 pub const POOL_LABEL: &str = "headlet.pool";
@@ -139,6 +140,21 @@ pub struct Job {
     pub members: Option<Counts>,
     /// The user's tags.
     pub labels: BTreeMap<String, String>,
+    /// An element's values, if it is of a sweep.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, String>,
+    /// Its time limit.
+    #[serde(with = "optional_seconds", rename = "timeout_seconds", skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+    /// The job that it repeats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rerun_of: Option<JobRef>,
+    /// What it reads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<Stdin>,
+    /// Whether it ends with its caller.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tied: bool,
     /// How its GPUs are being used. Only a call for this one job fills it in.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpu_use: Vec<GpuUse>,

@@ -15,6 +15,7 @@ use super::resources::{Gpu, GpuRequest};
 use super::shell;
 use super::site::{ClusterLaunch, ClusterScheduler};
 use super::spec::{JobSpec, Layout};
+use super::sweep::{self, Values};
 use super::task::{Phase, Programs, Step, Task, Work};
 use super::task_spec::{Command, Mount, TaskSpec, WorkerOptions};
 use super::text::OsText;
@@ -43,6 +44,8 @@ pub struct Placement<'a> {
     pub snapshot: Option<&'a OsText>,
     pub host_variables: Option<&'a Environment>,
     pub pool_variables: Option<&'a PoolVariables>,
+    /// Its record, if edits have made its resources and its time limit differ from the spec's.
+    pub edited: Option<&'a Job>,
     /// The most of its log that its user's cap lets it keep.
     pub most_log: Option<u64>,
 }
@@ -98,7 +101,8 @@ pub fn attempt(
 ) -> Result<Task> {
     let task = spec.task_of(id.job.member).ok_or(Error::UnknownJob { job: id.job })?;
     let snapshot = placement.snapshot;
-    let task = &*in_pool(task, placement);
+    let values = sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0));
+    let task = &*with_values(placed(task, placement), &values);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
     let setup_env = environment(spec, task, id, gpu_count, extensions);
     let mut visible = vec![(VISIBLE_GPUS, placement.cuda_names().join(","))];
@@ -153,14 +157,48 @@ pub fn attempt(
         options: WorkerOptions {
             log_limit: task.log_limit.into_iter().chain(placement.most_log).min(),
             gpu_claims: placement.claims(),
+            stdin: spec.stdin,
+            values_bytes: values.iter().map(|(name, value)| (name.len() + value.len()) as u64).sum(),
+            output: spec.output.as_ref().map(|path| output_path(path, id.job, values)),
             ..task.worker_options(extensions.enforces)
         },
     })
 }
 
-/// The task with what its pool and its host add, if it has them. Its own variables beat the pool's.
-fn in_pool<'a>(task: &'a TaskSpec, placement: Placement<'_>) -> Cow<'a, TaskSpec> {
+/// Values become variables and exact arguments. They are never put in a script.
+fn with_values<'a>(mut task: Cow<'a, TaskSpec>, values: &Values) -> Cow<'a, TaskSpec> {
+    if !values.is_empty() {
+        let task = task.to_mut();
+        task.env = task.env.overlaid(&values.iter().collect());
+        if let Some(Command::Argv(argv)) = &mut task.run {
+            let script = sweep::script_among(argv);
+            for (_, argument) in argv.iter_mut().enumerate().filter(|(at, _)| Some(*at) != script) {
+                *argument = sweep::filled(argument, values);
+            }
+        }
+    }
+    task
+}
+
+/// Members must not share a file, so one whose path names nothing of theirs gets their index too.
+fn output_path(path: &OsText, job: JobRef, mut values: Values) -> OsText {
+    values.entry("id".into()).or_insert_with(|| job.to_string());
+    match (sweep::filled(path, &values), job.member) {
+        (same, Some(index)) if same == *path => {
+            OsText::from_bytes([same.as_bytes(), format!(".{index}").as_bytes()].concat())
+        }
+        (filled, _) => filled,
+    }
+}
+
+/// The task with its edits, and what its pool and its host add. Its own variables beat the pool's.
+fn placed<'a>(task: &'a TaskSpec, placement: Placement<'_>) -> Cow<'a, TaskSpec> {
     let mut task = Cow::Borrowed(task);
+    if let Some(edited) = placement.edited {
+        let task = task.to_mut();
+        task.resources = edited.resources.clone();
+        task.timeout = edited.timeout;
+    }
     if let Some(pool) = placement.pool_variables {
         let task = task.to_mut();
         task.secrets = pool.secrets.without_those_of(&task.env).overlaid(&task.secrets);
@@ -184,7 +222,8 @@ pub fn callback(
     pool_variables: Option<&PoolVariables>,
     extensions: &LaunchExtensions,
 ) -> Option<Work> {
-    let task = &*in_pool(spec.task_of(id.job.member)?, Placement { pool_variables, ..Placement::default() });
+    let task = placed(spec.task_of(id.job.member)?, Placement { pool_variables, ..Placement::default() });
+    let task = &*with_values(task, &sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0)));
     let event = [
         ("JOB_ID", id.job.id.to_string()),
         ("JOB_STATUS", status.into()),
@@ -194,14 +233,27 @@ pub fn callback(
         ("EVENT_TYPE", "Spot".into()),
     ];
     let env = environment(spec, task, id, 0, extensions).overlaid(&event.into_iter().collect());
-    let step = Step { phase: Phase::Run, argv: shell::plain(task.event_callback.as_ref()?), env };
-    let programs = Programs::of_one(step, directory(spec, task));
-    Some(Work::Programs(Programs {
-        umask: spec.umask,
-        caller: spec.caller.clone(),
-        account: spec.owner.clone(),
-        ..programs
-    }))
+    Some(beside_job(spec, task, task.event_callback.as_ref()?, env))
+}
+
+/// The `on_end` of a job that is final, if it has one.
+pub fn on_end(spec: &JobSpec, job: &Job, extensions: &LaunchExtensions) -> Option<Work> {
+    let task = spec.tasks.first()?;
+    let end = [
+        ("HEADLET_STATE", job.state.to_string()),
+        ("HEADLET_EXIT_CODE", job.shell_code().to_string()),
+        ("HEADLET_JOB_NAME", job.name.clone().unwrap_or_default()),
+        ("HEADLET_REASON", job.reason.clone().unwrap_or_default()),
+    ];
+    let id = AttemptId { job: job.reference(), number: job.attempts.len() as u32 };
+    let env = environment(spec, task, id, 0, extensions).overlaid(&end.into_iter().collect());
+    Some(beside_job(spec, task, spec.on_end.as_ref()?, env))
+}
+
+/// A script that runs where and as the job does.
+fn beside_job(spec: &JobSpec, task: &TaskSpec, script: &OsText, env: Environment) -> Work {
+    let programs = Programs::of_one(Step { phase: Phase::Run, argv: shell::plain(script), env }, directory(spec, task));
+    Work::Programs(Programs { umask: spec.umask, caller: spec.caller.clone(), account: spec.owner.clone(), ..programs })
 }
 
 /// Gives a step other GPUs than the scheduler chose, unless it is one that sees none.

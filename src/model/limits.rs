@@ -14,6 +14,10 @@ pub const STEP_BYTES: usize = 16 * 1024;
 pub const MOUNTS: usize = TASK_BYTES / STEP_BYTES;
 pub const NAME_BYTES: usize = 256;
 pub const ARRAY_ELEMENTS: u64 = 1_000_000;
+/// All of a sweep's values, and one element's. Each counts two bytes more than it has.
+pub const SWEEP_BYTES: usize = 3 << 20;
+pub const ELEMENT_BYTES: usize = 16 << 10;
+pub const INPUT_BYTES: usize = 1 << 20;
 pub const PIPELINE_TASKS: usize = 1000;
 pub const DEPENDENCIES: usize = 10_000;
 pub const RETRIES: u32 = 1000;

@@ -76,6 +76,10 @@ named_enum! {
         JobsVariables = "jobs.variables",
         /// Looking at a user's files, or deleting their snapshots, as that user.
         JobsFiles = "jobs.files",
+        /// Holding a job back, or letting it go.
+        JobsHold = "jobs.hold",
+        /// Running a job's `on_end`.
+        JobsOnEnd = "jobs.on_end",
     }
 }
 
@@ -85,7 +89,7 @@ named_enum! {
 #[non_exhaustive]
 #[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub enum Operation {
-    /// A job is submitted or rerun. The values of its secrets are withheld.
+    /// A job is submitted, rerun or edited. The values of its secrets are withheld.
     #[serde(rename = "jobs.launch")]
     #[non_exhaustive]
     Launch {
@@ -154,6 +158,9 @@ pub enum Operation {
         older_than: Duration,
         /// Whether unused snapshots go too.
         snapshots: bool,
+        /// Only these, unless it is empty.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        jobs: Vec<JobId>,
     },
     /// A request is cancelled.
     #[serde(rename = "requests.cancel")]
@@ -229,6 +236,15 @@ pub enum Operation {
         /// `None` once it has gone, which cancels any job that is left in it.
         variables: Option<PoolVariables>,
     },
+    /// A user holds a job back, or lets it go.
+    #[serde(rename = "jobs.hold")]
+    #[non_exhaustive]
+    Hold {
+        /// The job.
+        job: JobId,
+        /// Whether it is to wait.
+        held: bool,
+    },
 }
 
 impl Operation {
@@ -251,6 +267,7 @@ impl Operation {
             Self::Retire { .. } => OperationName::JobsRetire,
             Self::Host { .. } => OperationName::JobsHost,
             Self::Release { .. } => OperationName::JobsRelease,
+            Self::Hold { .. } => OperationName::JobsHold,
             Self::Probe { .. } => OperationName::PolicyProbe,
             Self::Variables { .. } => OperationName::JobsVariables,
         }
@@ -289,6 +306,7 @@ impl Operation {
             Self::Host { job, pool, variables, open } => table.set_host(job, pool, variables, open, now),
             Self::Variables { pool, variables } => table.set_pool_variables(pool, variables, now),
             Self::Release { job } => table.edit(job, now, |row| row.hold = None),
+            Self::Hold { job, held } => table.set_held(job, held, now)?,
             other => return Err(other.misdirected()),
         }
         Ok(Vec::new())

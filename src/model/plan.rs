@@ -13,6 +13,7 @@ use super::resources::Resources;
 use super::shares::Counted;
 use super::site::Site;
 use super::spec::{JobSpec, Layout};
+use super::sweep::{self, Axis};
 use super::task_spec::{RetryPolicy, TaskSpec};
 use super::text::{OsText, shorten};
 use super::time::Timestamp;
@@ -25,7 +26,7 @@ const COMMAND_SHOWN: usize = 1000;
 #[serde(default)]
 pub struct Row {
     pub job: Job,
-    /// On a whole job's row, unless it is a finished plain job.
+    /// On a whole job's row, unless it is a finished plain job that was never edited.
     pub plan: Option<Arc<Plan>>,
     /// Dependencies that are not met yet.
     pub blocked_by: Vec<Dependency>,
@@ -41,6 +42,9 @@ pub enum Hold {
     /// Until the queue is resumed.
     #[serde(rename = "the database lost its last changes, so this job may have run; cancel it, or `headlet resume`")]
     MayHaveRun,
+    /// Until its user releases it.
+    #[serde(rename = "held until `headlet release`")]
+    ByUser,
     /// Until the controller that submitted it releases it.
     #[serde(untagged)]
     ByController(Box<str>),
@@ -70,6 +74,13 @@ pub struct Plan {
     /// What storing the job takes of its owner's cap, before anything has run.
     #[serde(default, skip_serializing_if = "super::job::is_zero")]
     pub stored_bytes: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sweep: Vec<Axis>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_on_end: bool,
+    /// Its layout, and its tasks' resources and time limits, then replace those of the stored spec.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_edited: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -87,6 +98,8 @@ pub struct TaskPlan {
     /// Its time limit, its grace period and its clean-up together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub longest: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +120,9 @@ pub struct InFlight {
     /// Its callback has heard that it runs. A worker says so again to each agent that adopts it.
     #[serde(default)]
     pub is_announced: bool,
+    /// A worker of the first release cannot be told a new time limit.
+    #[serde(default)]
+    pub takes_time_limit: bool,
 }
 
 /// An order to end a task.
@@ -137,6 +153,9 @@ impl Row {
             owner: spec.owners_uid(),
             is_preemptible: spec.preemptible,
             stored_bytes,
+            sweep: spec.sweep.clone(),
+            has_on_end: spec.on_end.is_some(),
+            is_edited: false,
         };
         let mut job = Job {
             id,
@@ -146,6 +165,9 @@ impl Row {
             priority: spec.priority,
             preemptible: spec.preemptible,
             labels: spec.labels.clone(),
+            rerun_of: spec.rerun_of,
+            stdin: spec.stdin,
+            tied: spec.tied,
             submitted_at: at,
             snapshot,
             ..Job::default()
@@ -156,6 +178,7 @@ impl Row {
             job.command = first.command.clone();
             job.cwd = first.cwd.clone();
             job.resources = first.resources.clone();
+            job.timeout = first.timeout;
             job.nodes = plan.tasks.iter().map(|task| task.nodes).max().unwrap_or(1);
         }
         job.kind = match plan.layout {
@@ -201,6 +224,8 @@ impl Row {
             preemptible: whole.preemptible,
             resources: task.resources.clone(),
             nodes: task.nodes,
+            timeout: task.timeout,
+            values: sweep::values_of(&plan.sweep, index),
             submitted_at: whole.submitted_at,
             ended_at: whole.ended_at,
             ..Job::default()
@@ -238,6 +263,7 @@ impl TaskPlan {
             has_setup: task.setup.is_some() || !task.mounts.is_empty(),
             has_cleanup: task.cleanup.is_some(),
             nodes: task.nodes,
+            timeout: task.timeout,
             has_callback: task.event_callback.is_some(),
             longest: task.timeout.map(|timeout| timeout.saturating_add(task.grace).saturating_add(cleanup)),
         }
@@ -252,6 +278,26 @@ impl TaskPlan {
 impl Plan {
     pub fn task(&self, index: u32) -> &TaskPlan {
         &self.tasks[self.layout.task_position(index)]
+    }
+
+    /// The plan once its job is as this spec says.
+    pub fn edited(&self, spec: &JobSpec) -> Self {
+        let tasks = spec.tasks.iter().zip(&self.tasks).map(|(task, before)| {
+            let TaskPlan { resources, timeout, longest, .. } = TaskPlan::of(task, spec);
+            TaskPlan { resources, timeout, longest, ..before.clone() }
+        });
+        Self { layout: spec.layout.clone(), tasks: tasks.collect(), is_edited: true, ..self.clone() }
+    }
+
+    /// Brings the stored spec up to date with any edits.
+    pub fn amend(&self, spec: &mut JobSpec) {
+        if self.is_edited {
+            spec.layout = self.layout.clone();
+            for (task, planned) in spec.tasks.iter_mut().zip(&self.tasks) {
+                task.resources = planned.resources.clone();
+                task.timeout = planned.timeout;
+            }
+        }
     }
 
     pub fn site(&self, index: u32) -> Site<'_> {

@@ -1,10 +1,15 @@
 //! A new job from an old one.
 
+use std::time::Duration;
+
 use super::array::ArraySpec;
+use super::edit::Edit;
 use super::environment::Environment;
 use super::error::Error;
 use super::ids::JobRef;
+use super::input::Stdin;
 use super::spec::{JobSpec, Layout};
+use super::task_spec::Workdir;
 
 /// How to run a finished job again.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -14,18 +19,30 @@ pub struct Rerun {
     pub failed_only: bool,
     /// The values of the job's secrets, which were erased when it ended.
     pub secrets: Environment,
+    /// Changes to what it reserves and waits for.
+    pub edit: Edit,
+    /// Another name.
+    pub name: Option<String>,
+    /// Another priority.
+    pub priority: Option<i32>,
+    /// Another number of retries.
+    pub retries: Option<u32>,
+    /// Another time between TERM and KILL.
+    pub grace: Option<Duration>,
+    /// Variables to add, or to replace.
+    pub env: Environment,
+    /// Copies its files as they are now, instead of running in its old snapshot or in place.
+    pub fresh_snapshot: bool,
 }
 
 /// The spec that repeats `job`: all of it, or only the members listed.
-pub fn respec(
-    mut spec: JobSpec,
-    job: JobRef,
-    members: Option<Vec<u32>>,
-    secrets: &Environment,
-) -> Result<JobSpec, Error> {
+pub fn respec(mut spec: JobSpec, job: JobRef, members: Option<Vec<u32>>, how: &Rerun) -> Result<JobSpec, Error> {
     if !spec.controller.is_unused() {
         let problem = "was submitted on behalf of something else, which alone can run it again".into();
         return Err(Error::WrongState { job, problem });
+    }
+    if spec.stdin == Some(Stdin::Pipe) {
+        return Err(Error::WrongState { job, problem: "read input that was not kept; run its command again".into() });
     }
     let nothing =
         || Error::WrongState { job, problem: "succeeded, so there is nothing to rerun; leave out --failed".into() };
@@ -38,19 +55,56 @@ pub fn respec(
         }
         (Some(members), _) => {
             // A task that serves the others is needed again, however it ended.
-            let tasks = (0..).zip(std::mem::take(&mut spec.tasks));
-            spec.tasks = tasks
-                .filter(|(index, task)| members.contains(index) || task.auxiliary.is_some())
-                .map(|(_, task)| task)
+            let needed: Vec<bool> = (0..)
+                .zip(&spec.tasks)
+                .map(|(index, task)| members.contains(&index) || task.auxiliary.is_some())
                 .collect();
+            keep(&mut spec.tasks, &needed);
+            keep(&mut spec.originals, &needed);
         }
     }
     for task in &mut spec.tasks {
         let value_of = |name| {
             let missing = || format!("needs its secret again: pass --secret {}", std::ffi::OsStr::display(name));
-            secrets.get(name).map(|value| (name, value)).ok_or_else(|| Error::WrongState { job, problem: missing() })
+            how.secrets
+                .get(name)
+                .map(|value| (name, value))
+                .ok_or_else(|| Error::WrongState { job, problem: missing() })
         };
         task.secrets = task.secrets.iter().map(|(name, _)| value_of(name)).collect::<Result<_, _>>()?;
     }
-    Ok(spec.without_one_time_parts())
+    if let Some(name) = spec.sweep.iter().flat_map(|axis| &axis.names).find(|name| how.env.get(name).is_some()) {
+        return Err(Error::WrongState {
+            job,
+            problem: format!("sweeps over {name}, so --env cannot set it; submit a new sweep"),
+        });
+    }
+    spec.name = how.name.clone().or(spec.name);
+    spec.priority = how.priority.unwrap_or(spec.priority);
+    spec = how.retries.into_iter().fold(spec, JobSpec::retries);
+    spec = how.grace.into_iter().fold(spec, JobSpec::grace);
+    spec = spec.each_task(|task| task.env = task.env.overlaid(&how.env));
+    how.edit.apply(spec.without_one_time_parts())
+}
+
+fn keep<T>(items: &mut Vec<T>, needed: &[bool]) {
+    let mut needed = needed.iter();
+    items.retain(|_| needed.next() == Some(&true));
+}
+
+/// Has the job name its files again as it first did. One that had no snapshot gets one of its directory.
+pub fn copy_afresh(spec: &mut JobSpec, job: JobRef, had_snapshot: bool) -> Result<(), Error> {
+    if had_snapshot && spec.originals.is_empty() {
+        let problem = "is from before snapshots remembered their source; submit it again instead".into();
+        return Err(Error::WrongState { job, problem });
+    }
+    for (task, original) in spec.tasks.iter_mut().zip(std::mem::take(&mut spec.originals)) {
+        task.workdir = original.workdir;
+        task.mounts = original.mounts;
+        task.cwd = original.cwd;
+    }
+    for task in spec.tasks.iter_mut().filter(|_| !had_snapshot) {
+        task.workdir = task.cwd.clone().or_else(|| spec.cwd.clone()).map(Workdir::Path);
+    }
+    Ok(())
 }

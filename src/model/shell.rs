@@ -7,6 +7,7 @@ use super::environment::Environment;
 use super::limits;
 use super::text::OsText;
 
+pub const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "busybox"];
 /// A variable's copy has this before its name. [`AFTER_BASHRC`] puts the copy back.
 pub const KEPT_PREFIX: &str = "HEADLET_KEPT_";
 

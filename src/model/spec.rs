@@ -12,8 +12,10 @@ use super::caller::ProcessSettings;
 use super::controller::ControllerOptions;
 use super::environment::Environment;
 use super::ids::JobRef;
+use super::input::Stdin;
 use super::resources::{GpuRequest, Resources};
-use super::task_spec::{Command, KillMode, TaskSpec};
+use super::sweep::{self, Axis};
+use super::task_spec::{Command, KillMode, Mount, TaskSpec, Workdir};
 use super::text::OsText;
 use super::units::Amount;
 use super::user::{Account, Owner};
@@ -31,6 +33,9 @@ pub struct JobSpec {
     pub tasks: Vec<TaskSpec>,
     /// How the tasks are arranged.
     pub layout: Layout,
+    /// The values that an array's indexes stand for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sweep: Vec<Axis>,
     /// Where to run; by default, the caller's directory.
     pub cwd: Option<OsText>,
     /// The environment to start from; by default, the caller's.
@@ -62,8 +67,35 @@ pub struct JobSpec {
     pub hooks: Vec<Hook>,
     /// The pool whose workers it runs on, with what they hold.
     pub pool: Option<String>,
+    /// What its command reads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<Stdin>,
+    /// It is cancelled unless a caller [holds on](crate::Agent::tie) to it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tied: bool,
+    /// Bash to run once the whole job is final, with `HEADLET_STATE` and `HEADLET_EXIT_CODE`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_end: Option<OsText>,
+    /// A file to append the log to as well. `{id}` and a sweep's names are filled in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    /// A client is not to fill in its own environment.
+    #[serde(skip)]
+    pub(crate) has_clean_env: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) rerun_of: Option<JobRef>,
+    /// What each task named, before that was replaced by its snapshot.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) originals: Vec<OriginalFiles>,
     #[serde(rename = "steering", skip_serializing_if = "ControllerOptions::is_unused")]
     pub(crate) controller: ControllerOptions,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OriginalFiles {
+    pub workdir: Option<Workdir>,
+    pub mounts: Vec<Mount>,
+    pub cwd: Option<OsText>,
 }
 
 /// How a job's tasks are arranged.
@@ -125,6 +157,44 @@ impl JobSpec {
     /// Makes the job an array.
     pub fn array(self, array: ArraySpec) -> Self {
         Self { layout: Layout::Array(array), ..self }
+    }
+
+    /// Makes the job an array that runs once for each choice of this axis and of any before it.
+    pub fn each(mut self, axis: Axis) -> Self {
+        self.sweep.push(axis);
+        let cap = if let Layout::Array(array) = &self.layout { array.cap() } else { None };
+        let count = sweep::count(&self.sweep).try_into().unwrap_or(u32::MAX);
+        self.array(ArraySpec::first(count)).max_running(cap.unwrap_or(0))
+    }
+
+    /// Lets only so many of an array's elements run at once. 0 is any number.
+    pub fn max_running(self, most: u32) -> Self {
+        Self { layout: self.layout.with_cap(Some(most).filter(|&most| most > 0)), ..self }
+    }
+
+    /// Gives it a pipe or a terminal to read from.
+    pub fn stdin(self, stdin: Stdin) -> Self {
+        Self { stdin: Some(stdin), ..self }
+    }
+
+    /// Has it cancelled once no caller [holds on](crate::Agent::tie) to it.
+    pub fn tied(self) -> Self {
+        Self { tied: true, ..self }
+    }
+
+    /// Runs this script once the whole job is final.
+    pub fn on_end(self, script: impl Into<OsText>) -> Self {
+        Self { on_end: Some(script.into()), ..self }
+    }
+
+    /// Keeps a copy of the log there.
+    pub fn output(self, path: impl Into<OsText>) -> Self {
+        Self { output: Some(path.into()), ..self }
+    }
+
+    /// Starts from the agent's environment, and not the caller's.
+    pub fn clean_env(self) -> Self {
+        Self { has_clean_env: true, base_env: None, ..self }
     }
 
     /// Makes it safe to submit this job again.
@@ -236,6 +306,7 @@ impl JobSpec {
             idempotency_key: None,
             autostop: None,
             hooks: Vec::new(),
+            tied: false,
             ..self
         }
     }
@@ -249,6 +320,13 @@ impl JobSpec {
 impl Layout {
     pub(crate) fn task_position(&self, index: u32) -> usize {
         if self.is_pipeline() { index as usize } else { 0 }
+    }
+
+    pub(crate) fn with_cap(mut self, cap: Option<u32>) -> Self {
+        if let Self::Array(array) = &mut self {
+            array.set_cap(cap);
+        }
+        self
     }
 
     pub(crate) fn is_pipeline(&self) -> bool {

@@ -1,6 +1,8 @@
 //! The little of a job that a table shows. Long lists are made of these, which cost a fraction of
 //! whole records to read, send and decode.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::ids::{JobId, JobRef};
@@ -44,6 +46,8 @@ pub struct Summary {
     pub uid: Option<u32>,
     /// As in its usage.
     pub disk_bytes: u64,
+    /// An element's values.
+    pub values: BTreeMap<String, String>,
 }
 
 /// The label that says what another system calls a job.
@@ -78,6 +82,7 @@ impl From<&Job> for Summary {
             user: job.user.clone(),
             uid: job.uid,
             disk_bytes: job.usage.disk_bytes,
+            values: job.values.clone(),
         }
     }
 }

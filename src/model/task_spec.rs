@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::enforcement::Reserved;
 use super::environment::Environment;
 use super::error::{Result, at_most, require};
+use super::input::Stdin;
 use super::resources::Resources;
 use super::text::{OsText, shell_word};
 use super::time::{brief, optional_seconds, seconds};
@@ -122,6 +123,14 @@ pub struct WorkerOptions {
     /// The UUIDs of the GPUs that other agents must not hand out meanwhile.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpu_claims: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<Stdin>,
+    /// What its values add to its record, for its user's cap.
+    #[serde(skip_serializing_if = "super::job::is_zero")]
+    pub values_bytes: u64,
+    /// Where a copy of the log goes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
 }
 
 impl TaskSpec {

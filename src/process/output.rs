@@ -4,11 +4,12 @@
 //! concern alone.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, PipeReader, Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use super::log_copy::LogCopy;
 use crate::model::units::{MIB, format_size};
 use crate::store::logs::trim;
 
@@ -46,12 +47,12 @@ impl Output {
         std::os::unix::fs::symlink(target, link).map(|()| Self::Direct(log))
     }
 
-    pub fn piped(path: &Path, limit: Option<u64>) -> io::Result<Self> {
-        let log = open_log(path, false)?;
-        let (reader, writer) = io::pipe()?;
+    /// `channel` is the end that the worker reads and the one that the task writes, of a pipe or of a terminal.
+    pub fn relayed(path: &Path, limit: Option<u64>, (reader, writer): (OwnedFd, OwnedFd)) -> io::Result<Self> {
+        let log = BoundedLog::new(open_log(path, false)?, limit);
         // A job can open the pipe for reading too, and take what was just counted.
         rustix::io::ioctl_fionbio(&reader, true)?;
-        Ok(Self::Piped(Relay { reader, writer, log: BoundedLog::new(log, limit) }))
+        Ok(Self::Piped(Relay { reader: reader.into(), writer, log, copy: None, is_terminal: false }))
     }
 
     pub fn for_task(&self) -> Option<BorrowedFd<'_>> {
@@ -94,18 +95,30 @@ impl Output {
 pub struct Relay {
     reader: PipeReader,
     /// Kept for later steps. An empty tree ends a task, and the pipe's closing never does.
-    writer: PipeWriter,
+    writer: OwnedFd,
     log: BoundedLog,
+    pub copy: Option<LogCopy>,
+    pub is_terminal: bool,
 }
 
 impl Relay {
     /// Moves what is in the pipe now. It never waits for more.
     pub fn pass_on(&mut self) {
-        let waiting = rustix::io::ioctl_fionread(&self.reader).unwrap_or(0);
+        // A terminal does not count what is still on its way.
+        let waiting = if self.is_terminal { LARGE_PIPE } else { rustix::io::ioctl_fionread(&self.reader).unwrap_or(0) };
         if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
             let _ = rustix::pipe::fcntl_setpipe_size(&self.reader, LARGE_PIPE as usize);
         }
-        self.log.append(&self.reader, waiting);
+        if !self.is_terminal && self.copy.is_none() {
+            return self.log.append(&self.reader, waiting);
+        }
+        let mut bytes = Vec::new();
+        let _ = (&self.reader).take(waiting).read_to_end(&mut bytes);
+        if let Some(Err(error)) = self.copy.as_mut().map(|copy| copy.write(&bytes)) {
+            bytes.extend(format!("\nheadlet: the copy of this log ends here: {error}\n").bytes());
+            self.copy = None;
+        }
+        self.log.append(&bytes[..], bytes.len() as u64);
     }
 
     /// Takes the last of the output. Returns how many bytes the disk had no room for.

@@ -22,6 +22,8 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 pub struct Start<'a> {
     pub alone: SingleThreaded,
     pub cwd: &'a Path,
+    /// In place of `/dev/null`.
+    pub input: Option<BorrowedFd<'a>>,
     /// An entry to add to the environment.
     pub marker: &'a CStr,
     pub output: Option<BorrowedFd<'a>>,
@@ -68,6 +70,10 @@ fn leave_worker(account: &Account, with: &Start<'_>, kept: BorrowedFd<'_>) -> io
         std::os::unix::fs::fchown(output, Some(account.uid), Some(account.gid))?;
         nix::unistd::dup2_stdout(output)?;
         nix::unistd::dup2_stderr(output)?;
+    }
+    if let Some(input) = with.input {
+        std::os::unix::fs::fchown(input, Some(account.uid), Some(account.gid))?;
+        sys::take_as_stdin(input);
     }
     if let Some(cgroup) = with.cgroup {
         nix::unistd::write(cgroup, b"0")?;
@@ -124,6 +130,7 @@ fn spawn(step: &Step, with: &Start<'_>, run: impl Fn(&Exec<'_>) -> io::Result<i3
         env: &env,
         cwd: &cwd,
         output: with.output,
+        input: with.input,
         cgroup: with.cgroup,
         settings: with.settings,
     };

@@ -27,6 +27,11 @@ pub enum ToWorker {
     Signal(i32),
     /// The last outcome is stored: remove your files and go.
     Exit,
+    /// Counted from when the task's old one was.
+    SetTimeLimit {
+        task: TaskId,
+        limit: Option<Duration>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

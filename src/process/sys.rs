@@ -108,13 +108,23 @@ impl Signals {
 
 /// Waits until one of these can be read or has hung up, and says which.
 pub fn readable<const N: usize>(fds: [Option<BorrowedFd<'_>>; N], timeout: Option<Duration>) -> [bool; N] {
-    let mut ready = any_readable(fds.iter().flatten().copied(), timeout).into_iter();
+    ready(fds.map(|fd| Some((fd?, PollFlags::POLLIN))), timeout)
+}
+
+/// As [`readable`], for any event.
+pub fn ready<const N: usize>(fds: [Option<(BorrowedFd<'_>, PollFlags)>; N], timeout: Option<Duration>) -> [bool; N] {
+    let mut ready = any_ready(fds.iter().flatten().copied(), timeout).into_iter();
     fds.map(|fd| fd.is_some() && ready.next() == Some(true))
 }
 
-/// As [`readable`], for a list. An interruption looks like a timeout; callers loop.
+/// As [`readable`], for a list.
 pub fn any_readable<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, timeout: Option<Duration>) -> Vec<bool> {
-    let mut polled: Vec<PollFd> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    any_ready(fds.map(|fd| (fd, PollFlags::POLLIN)), timeout)
+}
+
+/// An interruption looks like a timeout; callers loop.
+fn any_ready<'a>(fds: impl Iterator<Item = (BorrowedFd<'a>, PollFlags)>, timeout: Option<Duration>) -> Vec<bool> {
+    let mut polled: Vec<PollFd> = fds.map(|(fd, events)| PollFd::new(fd, events)).collect();
     let polled_well = ppoll(&mut polled, timeout.map(Into::into), None).is_ok();
     polled.iter().map(|fd| polled_well && fd.any().unwrap_or(true)).collect()
 }
@@ -168,10 +178,17 @@ pub struct Exec<'a> {
     pub argv: &'a [&'a CStr],
     pub env: &'a [&'a CStr],
     pub cwd: &'a CStr,
+    pub input: Option<BorrowedFd<'a>>,
     pub output: Option<BorrowedFd<'a>>,
     /// The `cgroup.procs` of a group to join.
     pub cgroup: Option<BorrowedFd<'a>>,
     pub settings: &'a ChildSettings,
+}
+
+/// For the leader of a new session. A terminal becomes the session's own, which gives it job control.
+pub fn take_as_stdin(input: BorrowedFd<'_>) {
+    let _ = nix::unistd::dup2_stdin(input);
+    let _ = rustix::process::ioctl_tiocsctty(input);
 }
 
 /// What the child of [`spawn`] needs, prepared so that it allocates nothing.
@@ -197,6 +214,9 @@ pub fn spawn(_: SingleThreaded, exec: &Exec<'_>) -> io::Result<i32> {
             let redirected = output.is_none_or(|fd| libc::dup2(fd, 1) >= 0 && libc::dup2(fd, 2) >= 0);
             let joined = child.exec.cgroup.is_none_or(|fd| libc::write(fd.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1);
             if redirected && joined && libc::setsid() >= 0 && libc::chdir(child.exec.cwd.as_ptr()) >= 0 {
+                if let Some(input) = child.exec.input {
+                    take_as_stdin(input);
+                }
                 child.exec.settings.apply();
                 libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), std::ptr::null_mut());
                 libc::execve(child.exec.program.as_ptr(), child.argv.as_ptr(), child.env.as_ptr());

@@ -7,8 +7,8 @@ use procfs::process::StatFlags;
 
 use super::identity::{self, Process};
 use super::tree::{Descendant, Tree};
+use crate::model::shell::SHELLS;
 
-const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "busybox"];
 /// Each stays as the parent of the program that it is given.
 const WRAPPERS: &[&str] = &["time", "timeout", "flock", "setsid", "xargs"];
 /// torchrun, by its names. It would pass a signal on to each rank's whole group, data loaders included.

@@ -7,6 +7,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use nix::poll::PollFlags;
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
@@ -123,6 +124,7 @@ impl<'a> WorkerProcess<'a> {
             context: WorkerContext {
                 alone,
                 marker,
+                input_socket: home.map(|home| home.input_socket(name)),
                 claimant: home.map(super::gpu_claims::claimant).unwrap_or_default(),
                 cgroup,
                 has_controllers,
@@ -149,14 +151,19 @@ impl<'a> WorkerProcess<'a> {
             let due = self.run.as_ref().and_then(RunningTask::due).into_iter().chain(self.news_due).min();
             let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
             let listener = self.files.as_ref().map(|files| files.listener.as_fd());
+            let reading = |fd| (fd, PollFlags::POLLIN);
             let sources = [
-                self.agent.as_ref().map(AsFd::as_fd),
-                self.runner.as_ref().map(Runner::fd),
-                Some(self.signals.fd()),
-                listener,
-                self.run.as_ref().and_then(RunningTask::output),
+                self.agent.as_ref().map(AsFd::as_fd).map(reading),
+                self.runner.as_ref().map(Runner::fd).map(reading),
+                Some(reading(self.signals.fd())),
+                listener.map(reading),
+                self.run.as_ref().and_then(RunningTask::output).map(reading),
+                self.run.as_ref().and_then(RunningTask::input),
             ];
-            let [ordered, answered, signalled, called, printed] = sys::readable(sources, timeout);
+            let [ordered, answered, signalled, called, printed, fed] = sys::ready(sources, timeout);
+            if fed && let Some(run) = &mut self.run {
+                run.pass_input_on();
+            }
             if printed && let Some(run) = &mut self.run {
                 run.pass_output_on();
             }
@@ -213,6 +220,7 @@ impl<'a> WorkerProcess<'a> {
         match (order, &mut self.run) {
             (ToWorker::Run(task), None) if !self.leaving => self.begin(*task),
             (ToWorker::Kill { task, grace }, Some(run)) if run.task.id == task => run.stop(Stop::Cancelled, grace),
+            (ToWorker::SetTimeLimit { task, limit }, Some(run)) if run.task.id == task => run.set_time_limit(limit),
             (ToWorker::Signal(signal), Some(run)) => {
                 if let Ok(signal) = Signal::try_from(signal) {
                     run.signal(signal);

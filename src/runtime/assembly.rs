@@ -23,7 +23,7 @@ use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
 use crate::actors::watched;
 use crate::agent::info::Info;
-use crate::agent::{Agent, Lifecycle, Parts};
+use crate::agent::{Agent, DiskCount, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
 use crate::gpus::{GpuRules, GpuWatch};
@@ -48,6 +48,7 @@ use crate::store::home::Home;
 use crate::store::logs::Changes;
 use crate::store::{Database, Recovered};
 use crate::taskfile::script_variables;
+use crate::ties::Ties;
 
 /// How far a reader of events may fall behind.
 const EVENTS_BUFFERED: usize = 4096;
@@ -109,6 +110,8 @@ pub fn assemble(
     let ticker_context = Context::<Ticker>::new();
     let gpus_context = Context::<GpuWatch>::new();
     let gpus = gpus_context.address();
+    let ties_context = Context::<Ties>::new();
+    let ties = ties_context.address();
     let autostop = autostop_context.address();
     let services = services_context.address();
 
@@ -123,7 +126,7 @@ pub fn assemble(
     let view = Arc::new(View::default());
     let events = broadcast::Sender::new(EVENTS_BUFFERED);
     let weak_events = events.downgrade();
-    let mut controllers = vec![autostop.clone().recipient(), services.clone().recipient()];
+    let mut controllers = vec![autostop.clone().recipient(), services.clone().recipient(), ties.clone().recipient()];
     controllers.extend((!identity.capacity.gpus.is_empty()).then(|| gpus.clone().recipient()));
     let peers = supervisor::Peers {
         store: store.clone(),
@@ -185,8 +188,10 @@ pub fn assemble(
         autostop_context,
         Autostop::new(peers, stored.autostop, boot.clone(), settings.stop_command, activity),
     );
+    let requester = || Requester { facade: facade.clone(), origin: Channel::Agent.into() };
+    watched::start_in(ties_context, Ties::new(requester()));
     let peers = controller::Peers {
-        facade: Requester { facade: facade.clone(), origin: Channel::Agent.into() },
+        facade: requester(),
         commits: supervisor.clone().recipient(),
         store: store.clone(),
         autostop: autostop.clone().recipient(),
@@ -206,6 +211,8 @@ pub fn assemble(
         autostop,
         services,
         gpus,
+        ties,
+        disk: DiskCount::default(),
         view,
         events: weak_events,
         home,

@@ -9,7 +9,7 @@ use super::{AgentBuilder, events, init};
 use crate::actors::facade::policy::PolicySource;
 use crate::actors::pool::{LaunchedSpawner, SpawnedWorkers, SpawnerCommand};
 use crate::actors::store::Store;
-use crate::agent::info::{Containment, Info, RayCluster};
+use crate::agent::info::{API_LEVEL, Containment, Info, RayCluster};
 use crate::agent::{Agent, Lifecycle};
 use crate::model::enforcement::Enforcement;
 use crate::model::error::{Error, Result};
@@ -71,6 +71,8 @@ impl Prepared {
         let identity = Info {
             pid: std::process::id() as i32,
             version: env!("CARGO_PKG_VERSION").into(),
+            boot_id: boot.clone(),
+            api_level: API_LEVEL,
             home: home.path().into(),
             started_at: clock::wall(),
             containment: if spawner.cgroups { Containment::Cgroup } else { Containment::Subreaper },

@@ -64,8 +64,7 @@ impl proto::jobs_server::Jobs for Api {
 
     async fn rerun(&self, request: Request<proto::RerunRequest>) -> Answer<proto::Submitted> {
         let (agent, asked) = self.open(request)?;
-        let how = Rerun { failed_only: asked.failed_only, secrets: Wire::decode(asked.secrets.unwrap_or_default())? };
-        answer(agent.rerun(JobRef::decode(asked.job.unwrap_or_default())?, how).await)
+        answer(agent.rerun(JobRef::decode(asked.job.unwrap_or_default())?, Rerun::decode(asked)?).await)
     }
 
     async fn set_priority(&self, request: Request<proto::SetPriorityRequest>) -> Answer<proto::Empty> {
@@ -86,6 +85,35 @@ impl proto::jobs_server::Jobs for Api {
 
     async fn prune(&self, request: Request<proto::PruneRequest>) -> Answer<proto::Pruned> {
         let (agent, which) = self.open(request)?;
-        answer(agent.with_home(Wire::decode(which.home.clone())?).prune(Wire::decode(which)?).await)
+        let agent = agent.with_home(Wire::decode(which.home.clone())?);
+        match Vec::decode(which.jobs.clone())? {
+            jobs if jobs.is_empty() => answer(agent.prune(Wire::decode(which)?).await),
+            jobs => answer(agent.prune_jobs(jobs, Wire::decode(which)?).await),
+        }
+    }
+
+    async fn edit(&self, request: Request<proto::EditRequest>) -> Answer<proto::Empty> {
+        let (agent, asked) = self.open(request)?;
+        answer(agent.edit(JobId(asked.id), Wire::decode(asked.edit.unwrap_or_default())?).await)
+    }
+
+    async fn set_held(&self, request: Request<proto::SetHeldRequest>) -> Answer<proto::Empty> {
+        let (agent, asked) = self.open(request)?;
+        answer(agent.set_held(JobId(asked.id), asked.held).await)
+    }
+
+    async fn send_input(&self, request: Request<proto::InputRequest>) -> Answer<proto::Empty> {
+        let (agent, asked) = self.open(request)?;
+        answer(agent.send_input(JobId(asked.id), Wire::decode(asked.input.unwrap_or_default())?).await)
+    }
+
+    async fn tie(&self, request: Request<proto::JobRef>) -> Answer<proto::Job> {
+        let (agent, job) = self.open(request)?;
+        answer(agent.tie(JobId(job.id)).await)
+    }
+
+    async fn get_usage(&self, request: Request<proto::UsageRequest>) -> Answer<proto::UsageList> {
+        let (agent, asked) = self.open(request)?;
+        Ok(proto::UsageList { totals: agent.usage(Wire::decode(asked.since_us)?).await?.encode() }.into())
     }
 }

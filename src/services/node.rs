@@ -19,6 +19,11 @@ impl proto::node_server::Node for Api {
         answer(Ok(info))
     }
 
+    async fn get_disk_use(&self, request: Request<proto::DiskUseRequest>) -> Answer<proto::DiskUse> {
+        let (agent, _) = self.open(request)?;
+        answer(agent.disk_use().await)
+    }
+
     async fn set_paused(&self, request: Request<proto::SetPausedRequest>) -> Answer<proto::Empty> {
         let (agent, asked) = self.open(request)?;
         answer(agent.set_paused(asked.paused).await)

@@ -10,16 +10,18 @@ use tokio::task::spawn_blocking;
 
 use super::layout::plan_with;
 use super::{FileWork, Snapshot, users_folder};
-use crate::actors::facade::{Admission, Core, Extension, NewJob, PruneJobs};
+use crate::actors::facade::{Admission, Core, Extension, NewJob, Pruning};
 use crate::actors::requests::{NewRequest, RequestOrder};
 use crate::actors::supervisor::Commit;
 use crate::actors::{Reply, ask};
 use crate::model::calls::{Pruned, Submitted};
 use crate::model::error::Result;
+use crate::model::ids::JobId;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::request::Request;
-use crate::model::spec::JobSpec;
+use crate::model::spec::{JobSpec, OriginalFiles};
+use crate::model::task_spec::TaskSpec;
 use crate::model::text::OsText;
 use crate::model::user::Account;
 use crate::store::Database;
@@ -45,6 +47,12 @@ impl Extension for Snapshots {
             {
                 return Ok(Submitted { id, notes });
             }
+            let original = |task: &TaskSpec| OriginalFiles {
+                workdir: task.workdir.clone(),
+                mounts: task.mounts.clone(),
+                cwd: task.cwd.clone(),
+            };
+            spec.originals = spec.tasks.iter().map(original).collect();
             copied = copy_files(&mut spec, &mut notes, rest.core).await?;
         }
         let snapshot = copied.clone().or(inherited);
@@ -54,16 +62,19 @@ impl Extension for Snapshots {
         notes.extend(directories.iter().map(|cwd| format!("it runs in a copy, and its outputs stay there: {cwd}")));
 
         let (owner, core) = (spec.owner.clone(), rest.core);
+        let origin = serde_json::json!({"name": spec.name, "directory": spec.cwd, "submitted_at": (core.clock)().wall});
         let submitted = rest.admit(NewJob { spec, snapshot, notes }).await;
-        if let (Err(_), Some(root)) = (&submitted, copied) {
-            discard(root, owner.as_ref(), core).await;
+        match (&submitted, copied) {
+            (Err(_), Some(root)) => discard(root, owner.as_ref(), core).await,
+            (Ok(Submitted { id, .. }), Some(root)) => label(root, *id, origin, owner.as_ref(), core).await,
+            (_, None) => {}
         }
         submitted
     }
 
     async fn prune(
         &self,
-        PruneJobs { which, account, .. }: &PruneJobs,
+        Pruning { which, account, only, spared }: &Pruning,
         pruned: &mut Pruned,
         core: &Core,
     ) -> Result<()> {
@@ -71,6 +82,7 @@ impl Extension for Snapshots {
         let folder = owner.map_or_else(|| core.home.snapshots(), |owner| users_folder(owner.home.as_path()));
         let mut unused: HashSet<OsText> =
             FileWork::List(folder.into()).run_as(owner, core).await?.into_iter().flatten().collect();
+        unused.retain(|snapshot| only.as_ref().is_none_or(|only| only.contains(snapshot)));
         if unused.is_empty() {
             return Ok(());
         }
@@ -84,13 +96,15 @@ impl Extension for Snapshots {
         let kept = ask(&self.keeper, ListSnapshots).await?;
         ask(&core.supervisor, Commit::all).await?;
         let used = core.store.read(Database::snapshots_in_use).await?;
+        let used: HashSet<OsText> =
+            used.into_iter().filter(|(job, _)| !spared.contains(job)).map(|(_, root)| root).collect();
         unused.retain(|snapshot| !used.contains(snapshot) && !kept.contains(snapshot));
         if !which.snapshots || is_copying {
             pruned.snapshots_kept = unused.len() as u64;
             return Ok(());
         }
         for snapshot in unused {
-            let removal = FileWork::Remove { root: snapshot, unchanged_for: which.older_than };
+            let removal = FileWork::Remove { root: snapshot, unchanged_for: which.older_than, dry_run: which.dry_run };
             match removal.run_as(owner, core).await?.is_empty() {
                 true => pruned.snapshots_kept += 1,
                 false => pruned.snapshots += 1,
@@ -150,6 +164,14 @@ async fn plan(spec: &JobSpec, root: &Path, core: &Core) -> Result<Option<(JobSpe
     .await?)
 }
 
+/// A snapshot outlives its job's record, so it says whose it is.
+async fn label(root: OsText, id: JobId, mut origin: serde_json::Value, owner: Option<&Account>, core: &Core) {
+    origin["id"] = id.0.into();
+    if let Err(error) = (FileWork::Label { root, json: format!("{origin:#}\n") }).run_as(owner, core).await {
+        tracing::warn!(job = %id, %error, "its snapshot has no label");
+    }
+}
+
 pub async fn discard(root: OsText, owner: Option<&Account>, core: &Core) {
-    let _ = FileWork::Remove { root, unchanged_for: Duration::ZERO }.run_as(owner, core).await;
+    let _ = FileWork::Remove { root, unchanged_for: Duration::ZERO, dry_run: false }.run_as(owner, core).await;
 }

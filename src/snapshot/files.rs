@@ -30,6 +30,11 @@ pub enum FileWork {
     Remove {
         root: OsText,
         unchanged_for: Duration,
+        dry_run: bool,
+    },
+    Label {
+        root: OsText,
+        json: String,
     },
 }
 
@@ -46,7 +51,11 @@ impl FileWork {
                 .flatten()
                 .map(|entry| Some(entry.path().into()))
                 .collect(),
-            Self::Remove { root, unchanged_for } if has_changed_within(root.as_path(), unchanged_for) => Vec::new(),
+            Self::Label { root, json } => {
+                fs::write(root.as_path().join("job.json"), json).map(|()| Vec::new()).doing("write job.json")?
+            }
+            Self::Remove { root, unchanged_for, .. } if has_changed_within(root.as_path(), unchanged_for) => Vec::new(),
+            Self::Remove { root, dry_run: true, .. } => vec![Some(root)],
             Self::Remove { root, .. } => {
                 super::remove(root.as_path()).doing(format_args!("delete {root}"))?;
                 vec![Some(root)]

@@ -167,8 +167,14 @@ impl Home {
         self.worker_record(name).with_extension("sock")
     }
 
+    /// Where a worker takes its task's input, while it has a task that reads any.
+    pub fn input_socket(&self, name: WorkerName) -> PathBuf {
+        self.workers().join(format!("{name}.in"))
+    }
+
     pub fn remove_worker_files(&self, name: WorkerName) {
         let _ = fs::remove_file(self.worker_socket(name));
+        let _ = fs::remove_file(self.input_socket(name));
         let _ = fs::remove_file(self.worker_record(name));
     }
 
@@ -187,8 +193,12 @@ impl Home {
         }
     }
 
+    pub fn logs(&self) -> PathBuf {
+        self.path.join("logs")
+    }
+
     pub fn member_logs(&self, id: JobId) -> PathBuf {
-        self.path.join(format!("logs/{}/{id}", id.0 / JOBS_PER_FOLDER))
+        self.logs().join(format!("{}/{id}", id.0 / JOBS_PER_FOLDER))
     }
 }
 
@@ -246,6 +256,15 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
 
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
     by_short_path(path, |path| UnixStream::connect(path))
+}
+
+/// It fails where [`connect`] would wait for a listener that is far behind, and gives a socket that never blocks.
+pub fn connect_at_once(path: &Path) -> io::Result<UnixStream> {
+    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    by_short_path(path, |path| Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?))?;
+    Ok(socket.into())
 }
 
 /// A path too long for a socket address is reached through a descriptor of its directory.

@@ -9,6 +9,7 @@ mod read;
 mod recent;
 mod reserve;
 mod schema;
+mod search;
 mod tally;
 mod write;
 
@@ -25,6 +26,7 @@ use self::home::Home;
 pub use self::open_files::OpenFiles;
 pub use self::read::Recovered;
 use self::reserve::Reserve;
+pub use self::search::Cursor;
 use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates, RecordKey};
 use crate::model::error::{Doing, Result};

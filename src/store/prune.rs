@@ -1,6 +1,5 @@
 //! Forgetting finished jobs, in small steps so that commits go on in between.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use rusqlite::params;
@@ -76,10 +75,12 @@ impl Database {
         self.transact(|connection| connection.execute(sql, []).map(drop)).doing(self.action("write"))
     }
 
-    pub fn snapshots_in_use(&self) -> Result<HashSet<OsText>> {
+    /// Each job that has a snapshot, with it.
+    pub fn snapshots_in_use(&self) -> Result<Vec<(JobId, OsText)>> {
         let read = || {
-            let mut query = self.connection.prepare("SELECT snapshot FROM specs WHERE snapshot IS NOT NULL")?;
-            query.query_map([], |row| row.get(0).map(OsText::from_bytes))?.collect::<rusqlite::Result<_>>()
+            let mut query = self.connection.prepare("SELECT id, snapshot FROM specs WHERE snapshot IS NOT NULL")?;
+            let both = |row: &rusqlite::Row<'_>| Ok((JobId(row.get(0)?), OsText::from_bytes(row.get(1)?)));
+            query.query_map([], both)?.collect::<rusqlite::Result<_>>()
         };
         read().doing(self.action("read"))
     }

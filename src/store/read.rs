@@ -25,6 +25,8 @@ pub struct Recovered {
     pub paused: bool,
     pub has_lost_commits: bool,
     pub past_use: PastUse,
+    /// Final jobs whose `on_end` has yet to run.
+    pub ends_to_tell: Vec<JobId>,
 }
 
 /// SQLite's integers are signed; no job has an id beyond them.
@@ -61,13 +63,12 @@ impl Database {
             jobs.push(job);
         }
         StoredJob::drop_met_dependencies(&mut jobs);
-        let highest: Option<u64> =
-            self.connection.query_row("SELECT max(id) FROM jobs", [], |row| row.get(0)).doing(self.action("read"))?;
-        let last_id = JobId(highest.max(self.get(Setting::HIGHEST_PRUNED_ID)?).unwrap_or(0));
+        let last_id = self.highest_id()?.max(JobId(self.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
         Ok(Recovered {
             jobs,
             last_id,
             paused: self.get(Setting::PAUSED)?.unwrap_or(false),
+            ends_to_tell: self.select("SELECT value FROM settings WHERE name GLOB 'on_end:*'", [])?,
             has_lost_commits: self.loss.is_some(),
             past_use: PastUse {
                 recent: self.get(Setting::RECENT_USE)?.unwrap_or_default(),
@@ -127,10 +128,6 @@ impl Database {
     /// Whole jobs after this id, in order.
     pub fn jobs(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Job>> {
         Ok(self.column::<Row>("row", filter, after, limit)?.into_iter().map(|row| row.job).collect())
-    }
-
-    pub fn summaries(&self, filter: Filter, after: JobId, limit: usize) -> Result<Vec<Summary>> {
-        self.column("summary", filter, after, limit)
     }
 
     pub(super) fn column<T: DeserializeOwned>(

@@ -3,7 +3,7 @@
 use rusqlite::params;
 
 use super::Database;
-use super::read::{condition, key};
+use super::read::key;
 use crate::model::calls::Filter;
 use crate::model::error::{Doing, Result};
 use crate::model::ids::JobId;
@@ -17,12 +17,6 @@ use crate::model::user::Owner;
 const NAMESAKES: usize = 10;
 
 impl Database {
-    /// The jobs before this id, the newest first.
-    pub fn latest(&self, filter: Filter, before: JobId, limit: usize) -> Result<Vec<Summary>> {
-        let sql = format!("SELECT summary FROM jobs WHERE {} id < ? ORDER BY id DESC LIMIT ?", condition(filter));
-        self.select(&sql, params![key(before), limit])
-    }
-
     /// The unfinished jobs with this name, or else the newest.
     pub fn named(&self, name: &str, owner: Owner) -> Result<Vec<Summary>> {
         let read = || {

@@ -32,6 +32,8 @@ pub enum RecordKey {
     Setting(Setting),
     /// One of any number of records, by name. It may hold secrets.
     Named(String),
+    /// That this job's `on_end` has yet to run.
+    EndToTell(JobId),
 }
 
 /// New jobs that were not stored, each with the job that already had its idempotency key.
@@ -59,7 +61,7 @@ impl Database {
             }
             for (key, value) in &batch.records {
                 save_record(connection, key, value.as_deref())?;
-                erased |= value.is_none();
+                erased |= value.is_none() && !matches!(key, RecordKey::EndToTell(_));
             }
             Ok((duplicates, erased))
         });
@@ -91,6 +93,12 @@ impl Database {
 fn save_record(connection: &Connection, key: &RecordKey, value: Option<&[u8]>) -> rusqlite::Result<()> {
     match (key, value) {
         (RecordKey::Setting(setting), value) => save_setting(connection, *setting, value.unwrap_or_default()),
+        (RecordKey::EndToTell(id), Some(value)) => {
+            connection.execute("REPLACE INTO settings VALUES ('on_end:' || ?, ?)", params![id.0, value]).map(drop)
+        }
+        (RecordKey::EndToTell(id), None) => {
+            connection.execute("DELETE FROM settings WHERE name = 'on_end:' || ?", [id.0]).map(drop)
+        }
         (RecordKey::Named(name), Some(value)) => {
             connection.execute("REPLACE INTO services VALUES (?, ?)", params![name, value]).map(drop)
         }

@@ -16,6 +16,7 @@ use crate::model::resources::Gpu;
 use crate::model::summary::Summary;
 use crate::model::text::OsText;
 use crate::model::ticks::EventStatus;
+use crate::model::usage::{DiskUse, UsageTotal};
 use crate::model::user::User;
 use crate::serve::model::{ReplicaStatus, ServiceStatus};
 use crate::store::home::env_path;
@@ -25,13 +26,14 @@ message! {
     Job as Job = Self::default();
     id, member, name, kind, state, exit_code, signal, reason, command, cwd, snapshot, priority, gpus, pid, worker_pid,
     survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks, warnings,
-    user, uid, preemptible, gpu_use, disk_bytes: usage.disk_bytes,
+    values, timeout_us: timeout, rerun_of, stdin, tied, user, uid, preemptible, gpu_use, disk_bytes: usage.disk_bytes,
     cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory;
     optional resources
 }
 message! {
     Summary as Summary = Self::default();
-    id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at, user, uid, disk_bytes
+    id, member, name, state, reason, command, gpus, started_at, ended_at, members, submitted_at, user, uid, disk_bytes,
+    values
 }
 message!(Attempt as Attempt = Self::default(); state, exit_code, reason, started_at, ended_at, log_offset, ranks, gpus);
 message!(Counts as Counts = Self::default(); pending, running, succeeded, failed, cancelled, skipped);
@@ -39,14 +41,21 @@ message!(Rank as Rank = Self::default(); rank, address, gpus, exit_code);
 message!(JobRef as JobRef = JobId(0).into(); id, member);
 message!(Submitted as Submitted = Self { id: JobId(0), notes: Vec::new() }; id, notes);
 message!(ProcessInfo as ProcessInfo = Self::default(); pid, depth, cpu_time_us: cpu_time, memory, command);
-message!(Listing as ListRequest = Self::default(); members_of, after, limit, user; optional filter);
+message! {
+    Listing as ListRequest = Self::default();
+    members_of, after, limit, user, states, name, since_us: since, last;
+    optional filter
+}
+message!(UsageTotal as UsageTotal = Self::default(); user, name, jobs, cpu_time_us: cpu_time, gpu_time_us: gpu_time);
+message!(DiskUse as DiskUse = Self::default(); logs, snapshots);
 message!(Page as Page = Self::default(); jobs, next);
 message!(LogQuery as LogQuery = Self::default(); offset, tail, attempt, follow);
-message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots; with encode_home, decode_home);
+message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots, dry_run; with encode_home, decode_home);
 message!(Pruned as Pruned = Self::default(); jobs, snapshots, snapshots_kept);
 message! {
     Info as Info = Self::default();
     pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray, gpu_use, caller,
+    boot_id, api_level,
     cpus: capacity.cpus, memory: capacity.memory, gpus: capacity.gpus,
     unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
     free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,

@@ -7,17 +7,21 @@ use super::proto;
 use super::proto::job_spec::Layout as WireLayout;
 use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
 use crate::model::caller::{Limit, ProcessSettings};
+use crate::model::edit::{Dependencies, Edit};
 use crate::model::error::{Error, Result, at_most};
+use crate::model::input::{Input, Stdin, WindowSize};
 use crate::model::limits;
+use crate::model::rerun::Rerun;
 use crate::model::resources::Resources;
 use crate::model::spec::{JobSpec, Layout};
+use crate::model::sweep::Axis;
 use crate::model::task_spec::{Command, Mount, TaskSpec, Workdir};
 use crate::serve::model::{Probe, Scaling, ServiceSpec};
 
 message! {
     JobSpec as JobSpec = Self::default();
     name, tasks, cwd, base_env, umask, priority, after, after_any, idempotency_key, labels, autostop, hooks, pool, caller,
-    preemptible;
+    preemptible, sweep, stdin, tied, on_end, output;
     with encode_layout, decode_layout
 }
 message! {
@@ -27,6 +31,16 @@ message! {
     retry_only_on_timeout: retry.only_on_timeout, start_within_us: start_within;
     optional env, secrets, nodes, leftovers, grace_us: grace, retry_delay_us: retry.delay;
     with encode_choices, decode_choices
+}
+message!(Axis as Axis = Self::default(); names, values);
+message!(Input as Input = Self::default(); data, is_last, size, number);
+message!(Edit as Edit = Self::default(); cpus, memory, gpus, timeout_us: timeout, max_running, dependencies);
+message!(Dependencies as Dependencies = Self::default(); after, after_any);
+message! {
+    Rerun as RerunRequest = Self::default();
+    failed_only, name, priority, retries, grace_us: grace, fresh_snapshot;
+    optional secrets, edit, env;
+    with without_job, ignore_job
 }
 message!(Mount as Mount = Self::new("", ""); source, destination);
 message!(Resources as Resources = Self::default(); memory, gpus; optional cpus);
@@ -51,6 +65,12 @@ message! {
     optional path, initial_delay_us: initial_delay, timeout_us: timeout, interval_us: interval
 }
 values! {
+    WindowSize as proto::WindowSize:
+        |size| proto::WindowSize { rows: size.rows.into(), columns: size.columns.into() },
+        |wire| Ok(Self { rows: wire.rows.try_into().unwrap_or(u16::MAX), columns: wire.columns.try_into().unwrap_or(u16::MAX) });
+    Stdin as proto::Stdin:
+        |stdin| proto::Stdin { terminal: if let Self::Terminal(size) = stdin { Some(size.encode()) } else { None } },
+        |wire| Ok(Option::decode(wire.terminal)?.map_or(Self::Pipe, Self::Terminal));
     AutostopChange as proto::AutostopChange:
         |change| proto::AutostopChange { rule: if let Self::Set(rule) = change { Some(rule.encode()) } else { None } },
         |wire| Ok(Option::decode(wire.rule)?.map_or(Self::Off, Self::Set));
@@ -135,5 +155,14 @@ fn encode_max(scaling: &mut Scaling) -> proto::Scaling {
 
 fn decode_max(wire: &mut proto::Scaling, scaling: &mut Scaling) -> Result<()> {
     scaling.max = wire.max.unwrap_or(wire.min);
+    Ok(())
+}
+
+/// The job is named beside how to run it again.
+fn without_job(_: &mut Rerun) -> proto::RerunRequest {
+    proto::RerunRequest::default()
+}
+
+fn ignore_job(_: &mut proto::RerunRequest, _: &mut Rerun) -> Result<()> {
     Ok(())
 }

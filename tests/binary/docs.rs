@@ -42,6 +42,8 @@ pages! {
     readme: "README.md",
     autostop: "docs/autostop.md",
     clusters: "docs/clusters.md",
+    history: "docs/history.md",
+    interactive: "docs/interactive.md",
     operations: "docs/operations.md",
     pytorch: "docs/pytorch.md",
     queue: "docs/queue.md",

@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 /// Runs a command on a terminal that is 60 columns wide.
-fn on_terminal(sandbox: &Sandbox, command: &str) -> Running {
+pub fn on_terminal(sandbox: &Sandbox, command: &str) -> Running {
     sandbox.spawn(
         sandbox
             .command("script")

@@ -13,7 +13,7 @@ from playwright.sync_api import Browser, Locator, Page, Route
 
 PATIENCE = 60
 ASSETS = Path(__file__).parents[2] / "src/services/dashboard/assets"
-SCRIPTS = ["dom.js", "terminal.js", "timeline.js", "views.js"]
+SCRIPTS = ["dom.js", "terminal.js", "log.js", "timeline.js", "views.js"]
 FOREVER = "sleep 600"
 
 

@@ -4,7 +4,7 @@ import shlex
 
 from playwright.sync_api import expect
 
-from harness import FOREVER, Agent, Tab
+from harness import FOREVER, Agent, Tab, until
 
 MARKUP = "<img/src=x/onerror=alert(1)></script><b>bold"
 
@@ -100,3 +100,26 @@ def test_controls_in_a_name_are_shown_as_text(agent: Agent, tab: Tab):
     tab.open()
     expect(tab.rows()).to_contain_text([r"a\u{202e}b\u{9b}c"])
     expect(tab.bar(job)).to_have_attribute("title", re.compile(re.escape(r"a\u{202e}b")))
+
+
+def test_one_failure_among_thousands_is_a_click_away_and_a_held_gpu_is_always_drawn(agent: Agent, tab: Tab):
+    script = f"case $HEADLET_ARRAY_INDEX in 0) {FOREVER};; 1700) exit 3;; esac"
+    job = agent.submit(script, "--array", "0-2299", "--gpus", "1")
+    until(lambda: json.loads(agent.run("status", job, "--json"))["members"]["succeeded"] == 2298)
+    page = tab.open("/")
+    expect(tab.bar(f"{job}.0").first).to_be_visible()
+    expect(tab.rows().locator("td:nth-child(5)")).to_have_text("0")
+
+    tab.open(f"/jobs/{job}")
+    page.get_by_role("link", name="Show what failed").click()
+    expect(tab.rows("Elements")).to_have_text([re.compile(f"{job}.1700.*exited with code 3")])
+
+
+def test_the_cancel_dialog_says_what_it_ends(agent: Agent, tab: Tab):
+    job = agent.submit(FOREVER, "--name", "sweep", "--each", "lr=1,2,3", "--max-running", "1")
+    page = tab.open(f"/jobs/{job}")
+    expect(tab.rows("Elements")).to_contain_text(["lr=1", "lr=2", "lr=3"])
+    page.get_by_role("button", name="Cancel", exact=True).click()
+    expect(page.get_by_role("dialog")).to_contain_text(
+        re.compile("sweep sleep 600.*1 running element, and 2 that wait")
+    )

@@ -101,8 +101,78 @@ def test_it_says_when_the_agent_is_away_and_goes_on_when_it_is_back(agent: Agent
     expect(tab.lines()).to_have_text(["before", "after"])
 
 
-def test_leaving_a_job_closes_its_log(agent: Agent, tab: Tab):
-    """A browser allows six connections to a host, so a seventh log would never load."""
+def test_any_number_of_live_logs_can_be_open(agent: Agent, tab: Tab):
+    """A browser allows six connections to a host."""
     for job in [agent.submit("echo $HEADLET_JOB_ID; sleep 600") for _ in range(8)]:
-        tab.open(f"/jobs/{job}")
-        expect(tab.lines()).to_have_text([job])
+        page = tab.context.new_page()
+        page.goto(f"{agent.url}#/jobs/{job}")
+        expect(page.get_by_role("log")).to_have_text(job)
+        assert page.evaluate("document.hidden") is False
+
+
+def test_each_attempt_opens_by_itself(agent: Agent, tab: Tab):
+    job = agent.finish(r"printf '\rerror %s' $HEADLET_ATTEMPT; false", "--retries", "2", "--retry-delay", "1ms")
+    page = tab.open(f"/jobs/{job}")
+    expect(tab.lines()).to_have_text(["error 3"])
+    page.get_by_label("Part of the log").select_option("1")
+    expect(tab.lines()).to_have_text(["error 1"])
+    tab.rows("Attempts").get_by_role("link", name="2").click()
+    expect(tab.lines()).to_have_text(["error 2"])
+
+
+def test_a_long_log_can_be_read_from_its_start_and_downloaded(agent: Agent, tab: Tab):
+    job = agent.finish("seq 50000")
+    page = tab.open(f"/jobs/{job}")
+    for first in ["48001", "42001", "18001"]:
+        expect(tab.lines().first).to_have_text(first)
+        page.get_by_role("button", name="Load earlier").click()
+    expect(tab.lines().first).to_have_text("1")
+    expect(tab.card("Log").locator(".head")).to_contain_text("Complete")
+    with page.expect_download() as download:
+        page.locator("button", has_text="Download").click()
+    assert download.value.path().read_text().split() == [str(line) for line in range(1, 50001)]
+
+
+def test_nested_bars_show_every_epoch(agent: Agent, tab: Tab):
+    bars = r"for step in {1..500}; do printf '\n\r%s%%\033[A' $step; done"
+    tab.open("/jobs/" + agent.finish(f"for epoch in {{1..10}}; do {bars}; echo; echo epoch $epoch; done"))
+    expect(tab.card("Log")).to_contain_text("Complete")
+    expect(tab.lines().filter(has_text="epoch")).to_have_count(10)
+
+
+def test_only_the_end_of_a_flood_of_frames_is_fetched(agent: Agent, tab: Tab):
+    sizes = []
+    tab.page.on("response", lambda response: "/log" in response.url and sizes.append(len(response.body())))
+    tab.open("/jobs/" + agent.finish(r"yes 'epoch 1: 50%' | head -c 20000000 | tr '\n' '\r'; echo 'epoch 1: done'"))
+    expect(tab.lines().last).to_contain_text("done")
+    expect(tab.card("Log")).to_contain_text("only the end is shown")
+    assert 0 < sum(sizes) <= 1 << 20
+
+
+def test_a_reader_keeps_their_place_through_frames_new_lines_and_a_restart(agent: Agent, tab: Tab, write: Write):
+    tab.expects_failed_requests = True
+    write(b"".join(b"line %d\n" % number for number in range(3000)))
+    expect(tab.lines().last).to_have_text("line 2999")
+    log = tab.page.get_by_role("log")
+    top = log.evaluate("log => log.scrollTop")
+    for step in range(5):
+        log.evaluate("log => log.scrollTop -= 3")
+        write(b"\r%d%%" % step)
+        expect(tab.lines().last).to_have_text(f"{step}%")
+    assert log.evaluate("log => log.scrollTop") == top - 15
+
+    line = tab.page.get_by_text("line 2990")
+    place = line.bounding_box()["y"] - log.bounding_box()["y"]
+    agent.stop()
+    write(b"\nmore" * 100)
+    agent.start()
+    expect(tab.lines().last).to_have_text("more")
+    assert line.bounding_box()["y"] - log.bounding_box()["y"] == place
+
+
+def test_a_deleted_log_is_named_as_such(agent: Agent, tab: Tab):
+    tab.expects_failed_requests = True
+    job = agent.finish("echo gone")
+    (agent.home / f"state/logs/0/{job}.log").unlink()
+    tab.open(f"/jobs/{job}")
+    expect(tab.card("Log")).to_contain_text("was deleted")

@@ -153,3 +153,31 @@ def test_the_page_stays_small_with_many_jobs(agent: Agent, tab: Tab):
     page.get_by_role("link", name="Next").click()
     expect(tab.ids("Elements").first).to_have_text(f"{array}.100")
     assert tab.elements() < 2500
+
+
+def test_an_id_is_found_first_and_back_returns_to_the_same_place(agent: Agent, tab: Tab):
+    agent.finish("exit 3", "--array", "0-3")
+    agent.run("pause")
+    for _ in range(60):
+        agent.submit("echo 26")
+    page = tab.open()
+    expect(tab.rows().last).to_contain_text("4 of 4 elements did not succeed")
+    tab.rows().get_by_role("link", name="5", exact=True).scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    tab.rows().get_by_role("link", name="5", exact=True).click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text("Job 5")
+    page.go_back()
+    until(lambda: page.evaluate("scrollY") == place > 500)
+
+    for text in ["1.3", "26"]:
+        page.get_by_label("Search").fill(text)
+        expect(tab.ids().first).to_have_text(text)
+
+
+def test_a_phone_shows_names_and_reasons_whole(agent: Agent, tab: Tab):
+    agent.finish("exit 3", "--name", "resnet-50-baseline-with-warmup")
+    tab.page.set_viewport_size({"width": 360, "height": 700})
+    tab.open()
+    for text in ["resnet-50-baseline-with-warmup", "exited with code 3"]:
+        cell = tab.rows().locator(".clip", has_text=text)
+        assert cell.evaluate("it => it.scrollWidth <= it.clientWidth && it.scrollHeight <= it.clientHeight")

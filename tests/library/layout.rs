@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may import only those before it, so there is no cycle.
-const LAYERS: [&str; 19] = [
-    "model", "store", "process", "actors", "gpus", "fit", "snapshot", "autostop", "ray", "serve", "taskfile", "agent",
-    "wire", "sharing", "services", "skypilot", "client", "runtime", "cli",
+const LAYERS: [&str; 20] = [
+    "model", "store", "process", "actors", "gpus", "ties", "fit", "snapshot", "autostop", "ray", "serve", "taskfile",
+    "agent", "wire", "sharing", "services", "skypilot", "client", "runtime", "cli",
 ];
 const CORE: usize = 4;
 const FEATURE_WORDS: [&str; 7] = ["ray", "gang", "replica", "service", "skypilot", "skylet", "autostop"];

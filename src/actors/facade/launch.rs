@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Core, Mutation, PruneJobs};
+use super::{Core, Mutation, Pruning};
 use crate::actors::ask;
 use crate::actors::supervisor::SubmitJob;
 use crate::model::calls::{Pruned, Submitted};
@@ -12,7 +12,8 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{JobKind, JobState};
 use crate::model::operation::Operation;
-use crate::model::rerun::{Rerun, respec};
+use crate::model::plan::Plan;
+use crate::model::rerun::{Rerun, copy_afresh, respec};
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
 use crate::model::user::{Account, Asker};
@@ -34,7 +35,7 @@ pub trait Extension {
     async fn admit(&self, job: NewJob, rest: Admission<'_>) -> Result<Submitted>;
 
     /// Removes what it kept for jobs that have just been pruned.
-    async fn prune(&self, _: &PruneJobs, _: &mut Pruned, _: &Core) -> Result<()> {
+    async fn prune(&self, _: &Pruning, _: &mut Pruned, _: &Core) -> Result<()> {
         Ok(())
     }
 }
@@ -86,6 +87,16 @@ impl Core {
     pub fn approved_job(approved: Operation) -> Result<JobSpec> {
         let Operation::Launch { job } = approved else { return Err(approved.misdirected()) };
         admission::validate(&job).map(|()| job)
+    }
+
+    /// The job's spec with its edits, and its plan if it still has one.
+    pub(super) async fn current_spec(&self, id: JobId) -> Result<(JobSpec, Option<Arc<Plan>>)> {
+        let (mut spec, plan) =
+            self.store.read(move |database| Ok((database.spec(id)?, database.row(id)?.plan))).await?;
+        if let Some(plan) = &plan {
+            plan.amend(&mut spec);
+        }
+        Ok((spec, plan))
     }
 
     async fn launch(&self, approved: Operation, snapshot: Option<OsText>) -> Result<Submitted> {
@@ -143,13 +154,22 @@ impl Mutation for Resubmit {
             None if self.how.failed_only && job.kind != JobKind::Single => Some(unsuccessful(target.id, core).await?),
             None => None,
         };
-        let mut spec = core.store.read(move |database| database.spec(target.id)).await?;
+        let (mut spec, _) = core.current_spec(target.id).await?;
         spec.owner = self.owner.take().or(spec.owner);
-        Ok(core.describe_launch(respec(spec, target, members, &self.how.secrets)?))
+        let mut spec = respec(spec, target, members, &self.how)?;
+        if self.how.fresh_snapshot {
+            copy_afresh(&mut spec, target, job.snapshot.is_some())?;
+        }
+        Ok(core.describe_launch(spec))
     }
 
-    async fn perform(self, approved: Operation, core: &Core) -> Result<Submitted> {
-        core.launch(approved, core.store.read(move |database| database.job(self.job)).await?.snapshot).await
+    async fn perform(self, mut approved: Operation, core: &Core) -> Result<Submitted> {
+        let Self { job: target, how, .. } = self;
+        if let Operation::Launch { job } = &mut approved {
+            job.rerun_of = Some(target);
+        }
+        let snapshot = core.store.read(move |database| database.job(target)).await?.snapshot;
+        core.launch(approved, snapshot.filter(|_| !how.fresh_snapshot)).await
     }
 }
 

@@ -3,9 +3,11 @@
 //! It owns admission: a bound on operations in flight, permissions, the admin policy, and draining at shutdown.
 //! It receives each [`Mutation`] with its origin. One goes on to its end even if its caller hangs up.
 
+mod edit;
 mod launch;
 mod mutations;
 pub mod policy;
+mod prune;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -14,9 +16,11 @@ use std::sync::Arc;
 use actix::{Actor, Addr, Context, Handler, Message, Recipient};
 use tokio::sync::Semaphore;
 
+pub use self::edit::Amend;
 pub use self::launch::{Admission, Extension, FitMachine, NewJob, Resubmit, Submit};
-pub use self::mutations::{CallHandler, CancelRequest, PruneJobs};
+pub use self::mutations::{CallHandler, CancelRequest};
 use self::policy::Reviewer;
+pub use self::prune::{PruneJobs, Pruning};
 use super::allowance::Allowance;
 use super::requests::RequestOrder;
 use super::store::Store;

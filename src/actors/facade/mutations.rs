@@ -1,15 +1,11 @@
-//! The core's mutations, other than a launch.
+//! The core's mutations, other than a launch, an edit and a prune.
 
 use std::collections::BTreeSet;
-use std::fs;
-
-use tokio::task::spawn_blocking;
 
 use super::{Core, Mutation};
 use crate::actors::ask;
 use crate::actors::requests::{EndOfRequest, NewRequest, RequestOrder};
-use crate::actors::supervisor::{Apply, FindJobs, Upkeep};
-use crate::model::calls::{Prune, Pruned};
+use crate::actors::supervisor::{Apply, FindJobs};
 use crate::model::error::{Error, Result, at_most, require};
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::limits;
@@ -17,8 +13,6 @@ use crate::model::operation::{Operation, OperationName};
 use crate::model::request::Request;
 use crate::model::task::{Call, Work};
 use crate::model::user::{Account, Asker, Owner};
-use crate::store::Database;
-use crate::store::home::Home;
 
 impl Mutation for Operation {
     /// The jobs that it cancelled.
@@ -37,7 +31,7 @@ impl Mutation for Operation {
                 }
                 Ok(())
             }
-            Self::SetPriority { job, .. } => core.check_owner(asker, *job).await.map(drop),
+            Self::SetPriority { job, .. } | Self::Hold { job, .. } => core.check_owner(asker, *job).await.map(drop),
             Self::Pause { .. } => asker.check_admin("pause or resume the queue"),
             _ => asker.check_admin(self.name()),
         }
@@ -130,65 +124,4 @@ impl Mutation for CancelRequest {
         let Operation::CancelRequest { id } = approved else { return Err(approved.misdirected()) };
         Ok(ask(&core.requests, |reply| RequestOrder::Cancel { id, reply }).await?.request)
     }
-}
-
-pub struct PruneJobs {
-    pub which: Prune,
-    /// Whose jobs, if not everyone's.
-    pub scope: Owner,
-    /// Whose files, on a shared agent.
-    pub account: Option<Account>,
-}
-
-impl Mutation for PruneJobs {
-    type Answer = Pruned;
-
-    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
-        self.scope = asker.scope();
-        self.account = Some(asker.account.clone());
-        Ok(())
-    }
-
-    async fn describe(&mut self, _: &Core) -> Result<Operation> {
-        Ok(Operation::Prune { older_than: self.which.older_than, snapshots: self.which.snapshots })
-    }
-
-    async fn perform(self, approved: Operation, core: &Core) -> Result<Pruned> {
-        let Operation::Prune { older_than, snapshots } = approved else { return Err(approved.misdirected()) };
-        let approved = Self { which: Prune { older_than, snapshots }, ..self };
-        let now = (core.clock)().wall;
-        let ended_by = now.minus(older_than);
-        let mut pruned = Pruned::default();
-        let mut after = JobId(0);
-        loop {
-            let jobs = core.store.read(move |database| database.prunable(after, ended_by, approved.scope)).await?;
-            let Some(&(last, _)) = jobs.last() else { break };
-            after = last;
-            let jobs: Vec<JobId> = jobs.into_iter().filter(|(_, is_old)| *is_old).map(|(id, _)| id).collect();
-            if jobs.is_empty() {
-                continue;
-            }
-            pruned.jobs += jobs.len() as u64;
-            // Logs go first: on a full disk, that makes the room that the commit needs.
-            let home = core.home.clone();
-            let jobs = spawn_blocking(move || remove_logs(&home, jobs)).await?;
-            let freed = core.store.write(move |database| database.forget(&jobs, now)).await?;
-            core.supervisor.do_send(Upkeep::FreeDisk(freed));
-        }
-        if pruned.jobs > 0 {
-            core.store.write(Database::forget_unused_environments).await?;
-            tracing::info!(operation = %OperationName::JobsPrune, jobs = pruned.jobs, "pruned");
-        }
-        for extension in &core.extensions {
-            extension.prune(&approved, &mut pruned, core).await?;
-        }
-        Ok(pruned)
-    }
-}
-
-fn remove_logs(home: &Home, jobs: Vec<JobId>) -> Vec<JobId> {
-    for &id in &jobs {
-        let _ = fs::remove_file(home.job_log(id.into())).or_else(|_| fs::remove_dir_all(home.member_logs(id)));
-    }
-    jobs
 }

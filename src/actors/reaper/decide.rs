@@ -55,13 +55,15 @@ pub struct ReaperState {
     /// A lease that was withdrawn may be granted all the same, and then the worker must go back.
     awaits_lease: bool,
     cancel: Option<Cancel>,
+    /// The order that gives the worker a new time limit, should it have to be sent again.
+    time_limit: Option<ToWorker>,
     is_reusable: bool,
 }
 
 impl ReaperState {
     pub fn new(task: TaskId, adopts: bool) -> Self {
         let stage = if adopts { Stage::Searching } else { Stage::Leasing };
-        Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, is_reusable: true }
+        Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, time_limit: None, is_reusable: true }
     }
 
     pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<ReaperStep> {
@@ -81,6 +83,11 @@ impl ReaperState {
                 self.cancel = Some(self.cancel.map_or(cancel, |first| first.and(cancel)));
                 self.pass_cancel_on().into_iter().chain(keep_awake).collect()
             }
+            (Running | Searching, Input::Order(Order::SetTimeLimit(limit))) => {
+                vec![ReaperStep::Send(
+                    self.time_limit.insert(ToWorker::SetTimeLimit { task: self.task, limit }).clone(),
+                )]
+            }
             (Running, Input::Order(Order::Verify)) => vec![ReaperStep::CheckWorker],
             (Running, Input::Said(FromWorker::Began(progress))) => {
                 self.session = Some(progress.pid);
@@ -96,7 +103,7 @@ impl ReaperState {
             (Running, Input::Lost) => self.enter(Searching, ReaperStep::Search),
             (Searching, Input::Adopted) => {
                 self.stage = Running;
-                self.pass_cancel_on()
+                self.time_limit.clone().map(ReaperStep::Send).into_iter().chain(self.pass_cancel_on()).collect()
             }
             (Leasing | Ready | Finished, Input::Order(Order::Release))
             | (Released, Input::Leased(_) | Input::LeaseFailed(_)) => {

@@ -33,6 +33,8 @@ pub enum Order {
     /// The intent is stored: start.
     Launch(Box<Task>),
     Terminate(Cancel),
+    /// Replaces the one that it was launched with.
+    SetTimeLimit(Option<Duration>),
     /// Checks that the worker is alive, should its socket have outlived it.
     Verify,
     /// The outcome is stored: give back the worker, and go.
@@ -144,7 +146,8 @@ impl Reaper {
         let Some(worker) = &self.worker else { return };
         match message {
             ToWorker::Run(_) => crash::point("before-launch"),
-            _ => debug!(worker = worker.id.process.pid, "Kill"),
+            ToWorker::Kill { .. } => debug!(worker = worker.id.process.pid, "Kill"),
+            _ => {}
         }
         worker.send(message);
     }

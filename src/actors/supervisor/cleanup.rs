@@ -6,12 +6,10 @@ use actix::{ActorFutureExt, AsyncContext, Context, Recipient, WrapFuture};
 use tokio::task::spawn_blocking;
 
 use super::Supervisor;
-use crate::actors::requests::{NewRequest, RequestOrder};
-use crate::model::error::Error;
+use crate::actors::requests::{NewRequest, RequestOrder, was_cut_short};
 use crate::model::ids::AttemptId;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
-use crate::model::request::RequestFailure;
 use crate::model::task::{Outcome, Programs, StepReport, Task, Work};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -42,15 +40,7 @@ async fn run_cleanups(
     let report_file = programs.report.take();
     let work = Work::Programs(Programs { steps: Vec::new(), ..programs });
     let request = NewRequest::built_in(OperationName::JobsCleanup, Lane::Long, work).about(attempt.job);
-    let was_cut_short = |error: Error| {
-        matches!(
-            error,
-            Error::PoolFull { .. }
-                | Error::Unavailable { .. }
-                | Error::Request { failure: RequestFailure::Cancelled, .. }
-        )
-    };
-    while request.clone().run(&requests).await.is_err_and(was_cut_short) {
+    while request.clone().run(&requests).await.is_err_and(|error| was_cut_short(&error)) {
         tokio::time::sleep(RETRY_AFTER).await;
     }
     let report_file = report_file?;

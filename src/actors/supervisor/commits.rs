@@ -47,6 +47,8 @@ pub struct Outbox {
     pub launches: Vec<AttemptId>,
     pub releases: Vec<Recipient<Order>>,
     pub callbacks: Vec<(AttemptId, &'static str)>,
+    /// Jobs whose `on_end` is due.
+    pub ends: Vec<JobId>,
     pub acknowledgements: Vec<Acknowledgement>,
 }
 
@@ -70,6 +72,7 @@ impl Outbox {
         let _forgotten = self.rows.extract_if(JobRef::from(id)..=id.member(u32::MAX), |_, _| true).count();
         self.launches.retain(|attempt| attempt.job.id != id);
         self.callbacks.retain(|(attempt, _)| attempt.job.id != id);
+        self.ends.retain(|&ended| ended != id);
     }
 
     /// Puts what could not be committed in front of what has gathered since.
@@ -82,6 +85,7 @@ impl Outbox {
         self.records = earlier.records;
         self.launches.splice(..0, earlier.launches);
         self.callbacks.splice(..0, earlier.callbacks);
+        self.ends.extend(earlier.ends);
         self.releases.extend(earlier.releases);
         self.acknowledgements.extend(earlier.acknowledgements);
     }
@@ -105,7 +109,8 @@ impl Supervisor {
             records: outbox.records.clone(),
         };
         let attempts = outbox.launches.iter().chain(outbox.callbacks.iter().map(|(attempt, _)| attempt));
-        let needed: HashSet<JobId> = attempts.map(|attempt| attempt.job.id).collect();
+        let needed: HashSet<JobId> =
+            attempts.map(|attempt| attempt.job.id).chain(outbox.ends.iter().copied()).collect();
         // An array's elements share one spec, which need not be read for each of them.
         self.specs.retain(|id, _| needed.contains(id));
         let specs_for: HashSet<JobId> = needed.into_iter().filter(|id| !self.specs.contains_key(id)).collect();
@@ -150,8 +155,11 @@ impl Supervisor {
             let Ok(spec) = spec_of(attempt) else { continue };
             let from_pool = spec.pool.as_deref().and_then(|pool| self.table.pool_variables(pool));
             if let Some(work) = launch::callback(&spec, attempt, status, from_pool, &self.peers.extensions) {
-                self.peers.callbacks.do_send(RunCallback { job: attempt.job, work });
+                self.peers.callbacks.do_send(RunCallback { job: attempt.job, work, done: None });
             }
+        }
+        for id in outbox.ends {
+            self.tell_end(id, known.get(&id).cloned().and_then(Result::ok), ctx);
         }
         known.retain(|id, spec| spec.is_ok() && self.table.is_unfinished((*id).into()));
         self.specs = known;
@@ -183,6 +191,7 @@ impl Supervisor {
 
     fn withdraw(&mut self, id: JobId, outbox: &mut Outbox) {
         self.table.withdraw(id, self.now());
+        self.ends_to_tell.remove(&id);
         outbox.forget(id);
         self.outbox.forget(id);
         self.watchers.job_gone(id.into());
@@ -237,7 +246,7 @@ impl Supervisor {
             }
         }
         let rows = outbox.rows.values().map(|(row, _)| Arc::clone(row)).collect();
-        let changed = TableChanged { rows, queue_state, unfinished: self.table.unfinished().len() };
+        let changed = TableChanged { rows, queue_state, unfinished: self.unfinished_work() };
         for controller in &self.peers.controllers {
             controller.do_send(changed.clone());
         }

@@ -13,6 +13,7 @@ use crate::model::job::Job;
 use crate::model::operation::Operation;
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
+use crate::model::table::PlanEdit;
 use crate::model::text::OsText;
 use crate::model::user::Owner;
 use crate::store::RecordKey;
@@ -24,6 +25,14 @@ pub struct SubmitJob {
     pub spec: JobSpec,
     pub snapshot: Option<OsText>,
     pub reply: Reply<JobId>,
+}
+
+/// Answered once the change is on disk.
+#[derive(Debug, Message)]
+#[rtype(result = "()")]
+pub struct EditJob {
+    pub edit: PlanEdit,
+    pub reply: Reply<()>,
 }
 
 /// Answered once the change is on disk, with the jobs that it cancelled.

@@ -7,9 +7,10 @@
 mod cleanup;
 mod commits;
 mod messages;
+mod on_end;
 mod watchers;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,6 +59,13 @@ pub struct Peers {
     pub events: broadcast::Sender<Arc<Row>>,
 }
 
+/// An order that may name other jobs to wait for.
+#[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
+enum Dependent {
+    Submit(SubmitJob),
+    Edit(EditJob),
+}
+
 struct ReaperHandle {
     orders: Recipient<Order>,
     has_worker: bool,
@@ -80,12 +88,17 @@ pub struct Supervisor {
     storage_problem: Option<String>,
     timer: Option<(Duration, SpawnHandle)>,
     gate_is_closed: bool,
+    /// Jobs whose `on_end` has yet to finish. They keep the machine awake.
+    ends_to_tell: BTreeSet<JobId>,
 }
 
 impl Actor for Supervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
+        for id in self.ends_to_tell.clone() {
+            self.tell_end(id, None, ctx);
+        }
         // Controllers wait for the first commit, even if there is nothing to put in it.
         self.outbox.acknowledgements.push(Acknowledgement::unwanted());
         self.step(ctx);
@@ -123,6 +136,7 @@ impl Supervisor {
             storage_problem: None,
             timer: None,
             gate_is_closed: false,
+            ends_to_tell: recovered.ends_to_tell.into_iter().collect(),
         }
     }
 
@@ -149,6 +163,16 @@ impl Supervisor {
                         reaper.span.in_scope(|| debug!("Cancel"));
                         reaper.orders.do_send(Order::Terminate(cancel));
                     }
+                }
+                Effect::SetTimeLimit(attempt, limit) => {
+                    if let Some(reaper) = self.reapers.get(&attempt) {
+                        reaper.orders.do_send(Order::SetTimeLimit(limit));
+                    }
+                }
+                Effect::TellEnd(id) => {
+                    self.outbox.records.insert(RecordKey::EndToTell(id), encode(&id).ok());
+                    self.outbox.ends.push(id);
+                    self.ends_to_tell.insert(id);
                 }
                 Effect::Callback(attempt, status) => self.outbox.callbacks.push((attempt, status)),
             }
@@ -187,6 +211,10 @@ impl Supervisor {
         self.outbox.releases.push(reaper.orders);
     }
 
+    fn unfinished_work(&self) -> usize {
+        self.table.unfinished().len() + self.ends_to_tell.len()
+    }
+
     fn is_uncommitted(&self, job: JobRef) -> bool {
         self.committing.iter().chain([&self.outbox]).any(|outbox| outbox.concerns(job))
     }
@@ -195,13 +223,18 @@ impl Supervisor {
         self.outbox.acknowledgements.push(Acknowledgement::new(reply, answer));
     }
 
-    /// Accepts a job once the state of each finished dependency is in `ended`.
-    fn admit(&mut self, submit: SubmitJob, mut ended: BTreeMap<JobRef, JobState>, ctx: &mut Context<Self>) {
-        let dependencies = Dependency::all_of(&submit.spec).map(|dependency| dependency.on);
-        let unknown: Vec<JobRef> =
-            dependencies.filter(|job| !self.table.is_unfinished(*job) && !ended.contains_key(job)).collect();
+    /// Carries out a submit or an edit once the state of each finished dependency is in `ended`.
+    fn admit(&mut self, order: Dependent, mut ended: BTreeMap<JobRef, JobState>, ctx: &mut Context<Self>) {
+        let mut unknown: Vec<JobRef> = match &order {
+            Dependent::Submit(submit) => Dependency::all_of(&submit.spec).map(|dependency| dependency.on).collect(),
+            Dependent::Edit(edit) => edit.edit.blocked_by.iter().flatten().map(|dependency| dependency.on).collect(),
+        };
+        unknown.retain(|job| !self.table.is_unfinished(*job) && !ended.contains_key(job));
         if unknown.is_empty() {
-            return self.accept(submit, &ended, ctx);
+            return match order {
+                Dependent::Submit(submit) => self.accept(submit, &ended, ctx),
+                Dependent::Edit(edit) => self.edit(edit, &ended, ctx),
+            };
         }
         // The store knows how they ended, once what has happened so far is committed.
         let (reply, stored) = tokio::sync::oneshot::channel();
@@ -216,11 +249,20 @@ impl Supervisor {
             }
             Ok(ended)
         };
-        ctx.spawn(looked_up.into_actor(self).map(|looked_up: Result<_>, supervisor, ctx| match looked_up {
-            Ok(ended) => supervisor.admit(submit, ended, ctx),
-            Err(error) => _ = submit.reply.send(Err(error)),
+        ctx.spawn(looked_up.into_actor(self).map(|looked_up: Result<_>, supervisor, ctx| match (looked_up, order) {
+            (Ok(ended), order) => supervisor.admit(order, ended, ctx),
+            (Err(error), Dependent::Submit(submit)) => _ = submit.reply.send(Err(error)),
+            (Err(error), Dependent::Edit(edit)) => _ = edit.reply.send(Err(error)),
         }));
         self.commit_soon(ctx);
+    }
+
+    fn edit(&mut self, EditJob { edit, reply }: EditJob, ended: &BTreeMap<JobRef, JobState>, ctx: &mut Context<Self>) {
+        match self.table.replan(edit, ended, self.now()) {
+            Ok(()) => self.acknowledge(reply, ()),
+            Err(refusal) => _ = reply.send(Err(refusal)),
+        }
+        self.step(ctx);
     }
 
     fn accept(
@@ -256,7 +298,15 @@ impl Handler<SubmitJob> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, submit: SubmitJob, ctx: &mut Context<Self>) {
-        self.admit(submit, BTreeMap::new(), ctx);
+        self.admit(Dependent::Submit(submit), BTreeMap::new(), ctx);
+    }
+}
+
+impl Handler<EditJob> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, edit: EditJob, ctx: &mut Context<Self>) {
+        self.admit(Dependent::Edit(edit), BTreeMap::new(), ctx);
     }
 }
 
@@ -389,7 +439,7 @@ impl Handler<Gate> for Supervisor {
     fn handle(&mut self, gate: Gate, _: &mut Context<Self>) {
         match gate {
             Gate::Close { only_if_idle, reply } => {
-                self.gate_is_closed = !only_if_idle || self.table.unfinished().len() == 0;
+                self.gate_is_closed = !only_if_idle || self.unfinished_work() == 0;
                 let _ = reply.send(Ok(self.gate_is_closed));
             }
             Gate::Open => self.gate_is_closed = false,

@@ -105,11 +105,10 @@ impl Table {
             }
             job.retry_at = None;
             job.gpus = gpus;
-            if let Some(lent) = lent {
-                job.resources = lent;
-            }
+            job.resources = lent.unwrap_or_else(|| plan.task(index).resources.clone());
             job.ranks = Vec::new();
-            member.run = Some(InFlight { grant, worker: None, cancel: None, host, is_announced: false });
+            member.run =
+                Some(InFlight { grant, worker: None, cancel: None, host, is_announced: false, takes_time_limit: true });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
             self.begin(attempt, awaited, now);
@@ -165,6 +164,9 @@ impl Table {
             self.timers.insert((now.uptime + left, Timer::Retry(id, index)));
             return self.change(id, index, false, |_| {});
         };
+        // The last agent may have died before it passed an edit on.
+        let time_limit = (live.plan.is_edited && run.takes_time_limit)
+            .then(|| Effect::SetTimeLimit(attempt, live.plan.task(index).timeout));
         self.sites.occupy(attempt.job, &live.plan, run.host, member.job.state != JobState::Pending);
         let since = member.job.attempts.last().map_or(now.wall, |last| last.started_at);
         self.reserve(attempt.job, run.grant, &Arc::clone(&live.plan), since);
@@ -173,6 +175,7 @@ impl Table {
             return self.finish(attempt, &Outcome::new(End::NeverStarted { problem: None }, now.wall), now);
         };
         self.effects.push(Effect::Adopt(attempt, worker));
+        self.effects.extend(time_limit);
         self.effects.extend(run.cancel.map(|cancel| Effect::Terminate(attempt, cancel)));
     }
 

@@ -250,7 +250,7 @@ impl LiveJob {
         let whole = &mut self.whole.job;
         whole.ended_at.get_or_insert(at);
         let Some(counts) = &mut whole.members else {
-            self.whole.plan = None;
+            self.whole.plan.take_if(|plan| !plan.is_edited);
             return true;
         };
         match (whole.state, self.first_failed.as_deref()) {

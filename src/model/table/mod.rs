@@ -6,6 +6,7 @@ mod attempts;
 mod auxiliaries;
 mod clearance;
 mod dependencies;
+mod edits;
 mod hosts;
 mod live;
 mod pace;
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use self::auxiliaries::Turns;
 use self::clearance::Clearance;
+pub use self::edits::PlanEdit;
 pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
 use self::pace::Pace;
@@ -54,6 +56,9 @@ pub enum Effect {
     /// Take over an attempt that an earlier agent started.
     Adopt(AttemptId, WorkerId),
     Terminate(AttemptId, Cancel),
+    SetTimeLimit(AttemptId, Option<Duration>),
+    /// Run the job's `on_end`.
+    TellEnd(JobId),
     /// Run the task's `event_callback` with this status.
     Callback(AttemptId, &'static str),
 }
@@ -317,6 +322,9 @@ impl Table {
         let host = member.and_then(|member| member.run.as_ref()?.host);
         let holding = self.jobs.get(&job.id).and_then(|live| self.shares.holding(live.plan.owner));
         Placement {
+            edited: member
+                .filter(|_| self.jobs.get(&job.id).is_some_and(|live| live.plan.is_edited))
+                .map(|member| &member.job),
             most_log: holding.and_then(|has| self.shares.caps.log_limit(&has)),
             gpus: member.map_or(&[], |member| &member.job.gpus),
             machines_gpus: &self.ledger.capacity().gpus,
@@ -441,6 +449,7 @@ impl Table {
             self.count_out(&live.plan);
             self.sites.hosts.forget(id);
             live.whole.blocked_by.clear();
+            self.effects.extend(live.plan.has_on_end.then_some(Effect::TellEnd(id)));
             self.ended.push((id.into(), live.whole.job.state));
             self.effects.push(Effect::Changed { row: Box::new(live.whole), store: true });
         }

@@ -1,11 +1,12 @@
 //! One task inside a worker, from its first process until its tree is empty.
 
 mod reservation;
+mod streams;
 
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::io::PipeReader;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use super::ending::{Ending, JobGroup};
 use super::guests::Guests;
 use super::identity::Group;
 use super::inheritance::ChildSettings;
+use super::input::Feed;
 use super::memory::MemoryWatch;
 use super::output::Output;
 use super::port::ReservedPort;
@@ -34,6 +36,7 @@ use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
+use crate::model::warning::Warning;
 
 /// About what the store keeps of an attempt, beside its directory.
 const ROW_BYTES: u64 = 1024;
@@ -43,6 +46,7 @@ const FORCED: &str = "HEADLET_FORCED";
 pub struct WorkerContext {
     pub alone: SingleThreaded,
     pub marker: CString,
+    pub input_socket: Option<PathBuf>,
     /// Its agent, in claims on GPUs.
     pub claimant: String,
     pub cgroup: Option<PathBuf>,
@@ -52,6 +56,12 @@ pub struct WorkerContext {
     pub umask: Mode,
     pub settings: ProcessSettings,
     pub oom: OomCounter,
+}
+
+impl WorkerContext {
+    fn umask_of(&self, programs: &Programs) -> Mode {
+        programs.umask.map_or(self.umask, Mode::from_bits_truncate)
+    }
 }
 
 /// Tells the kernel's out-of-memory killer from any other sender of KILL, by its count of kills.
@@ -80,6 +90,7 @@ pub struct RunningTask {
     /// The clean-up that is running.
     cleaning: Option<Step>,
     output: Output,
+    feed: Option<Feed>,
     /// What earlier attempts' output takes.
     disk_before: u64,
     port: Option<ReservedPort>,
@@ -99,6 +110,10 @@ pub struct RunningTask {
     /// Known once the last step is over, though its leftovers may not be.
     end: Option<End>,
     outcome: Outcome,
+    /// The warning, until it has been sent.
+    warning: Option<Warning>,
+    /// When its time limit began to count.
+    timed_from: Instant,
     deadline: Option<Instant>,
     ending: Option<Ending>,
     /// Messages for the agent that have not been sent yet.
@@ -111,11 +126,14 @@ impl RunningTask {
             deadline: task.timeout.map(|timeout| Instant::now() + timeout),
             guests: Guests::marked(task.guest_mark.clone()),
             sessions: Vec::new(),
+            warning: task.options.warn,
             task,
             steps: VecDeque::new(),
             cleanups: VecDeque::new(),
             cleaning: None,
             output: Output::Inherited,
+            feed: None,
+            timed_from: Instant::now(),
             disk_before: 0,
             port: None,
             gpu_claims: Vec::new(),
@@ -136,32 +154,13 @@ impl RunningTask {
     pub fn start_programs(&mut self, context: &WorkerContext) {
         match self
             .claim_gpus(context)
-            .and_then(|()| self.open_output())
+            .and_then(|()| self.open_streams(context))
             .and_then(|()| self.prepare_steps())
             .and_then(|()| self.set_limits(context))
         {
             Ok(()) => self.next_step(context),
             Err(end) => self.fail(end),
         }
-    }
-
-    fn open_output(&mut self) -> Result<(), End> {
-        let Some(path) = &self.task.log else { return Ok(()) };
-        let opened = match &self.task.log_target {
-            Some(target) => Output::linked(path.as_path(), target.as_path()),
-            None => Output::piped(path.as_path(), self.task.options.log_limit),
-        };
-        match opened {
-            Ok(output) => self.output = output,
-            // A hook or a stop command must still run when the disk is full.
-            Err(_) if !self.task.is_durable() => {}
-            Err(error) => return Err(program::cannot("create the job's log", &error, 1)),
-        }
-        self.outcome.log_offset = self.output.log_size();
-        if self.outcome.log_offset != Some(0) {
-            self.disk_before = self.output.disk_taken();
-        }
-        Ok(())
     }
 
     /// Takes the steps, and gives them what can be settled only now that they start.
@@ -179,17 +178,6 @@ impl RunningTask {
         self.steps = std::mem::take(&mut programs.steps).into();
         self.cleanups = std::mem::take(&mut programs.cleanups).into();
         Ok(())
-    }
-
-    /// Readable when [`pass_output_on`](Self::pass_output_on) has something to do.
-    pub fn output(&self) -> Option<BorrowedFd<'_>> {
-        self.output.waiting()
-    }
-
-    pub fn pass_output_on(&mut self) {
-        if let Some(relay) = self.output.relay() {
-            relay.pass_on();
-        }
     }
 
     /// Takes a process that is already running the task as its main one.
@@ -216,9 +204,20 @@ impl RunningTask {
         if !phase.counts_towards_time_limit() {
             self.deadline = None;
         } else if !self.outcome.phase.counts_towards_time_limit() {
-            self.deadline = self.task.timeout.map(|timeout| Instant::now() + timeout);
+            self.timed_from = Instant::now();
+            self.deadline = self.task.timeout.map(|timeout| self.timed_from + timeout);
         }
         self.outcome.phase = phase;
+    }
+
+    pub fn set_time_limit(&mut self, limit: Option<Duration>) {
+        let is_ahead =
+            |warning: &Warning| limit.is_some_and(|limit| limit > self.timed_from.elapsed() + warning.before);
+        self.warning = self.warning.or(self.task.options.warn.filter(is_ahead));
+        self.task.timeout = limit;
+        if self.cleaning.is_none() && self.outcome.phase.counts_towards_time_limit() {
+            self.deadline = limit.map(|limit| self.timed_from + limit);
+        }
     }
 
     fn report_file(&self) -> Option<&Path> {
@@ -277,11 +276,16 @@ impl RunningTask {
 
     fn spawn(&mut self, step: &Step, context: &WorkerContext) -> Result<(), End> {
         let Work::Programs(programs) = &self.task.work else { return Ok(()) };
-        let umask = programs.umask.map_or(context.umask, Mode::from_bits_truncate);
+        let umask = context.umask_of(programs);
         let with = Start {
             alone: context.alone,
             cwd: programs.cwd.as_path(),
             marker: &context.marker,
+            input: self
+                .feed
+                .as_ref()
+                .filter(|_| step.phase == Phase::Run && self.cleaning.is_none())
+                .map(|feed| feed.theirs.as_fd()),
             output: self.output.for_task(),
             cgroup: self.cgroup.as_ref().map(TaskGroup::entrance),
             settings: &ChildSettings::new(umask, programs.caller.as_ref(), &context.settings),
@@ -331,17 +335,17 @@ impl RunningTask {
     /// When `advance` must be called even if no child ends.
     pub fn due(&self) -> Option<Instant> {
         let step = self.ending.as_ref().map(Ending::due).or(self.warning_due()).or(self.deadline);
-        step.into_iter().chain(self.memory.as_ref().map(|watch| watch.due)).min()
+        step.into_iter().chain(self.memory.as_ref().map(|watch| watch.due)).chain(self.hang_up_due()).min()
     }
 
     fn warning_due(&self) -> Option<Instant> {
         let deadline = self.deadline.filter(|_| self.ending.is_none() && self.cleaning.is_none())?;
-        deadline.checked_sub(self.task.options.warn?.before)
+        deadline.checked_sub(self.warning?.before)
     }
 
     /// A setup gets no warning: it has nothing to save, and would only die of the signal.
     fn warn(&mut self) {
-        let Some(warning) = self.task.options.warn.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
+        let Some(warning) = self.warning.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
         let tree = self.tree();
         let is_main = |child: &Descendant| self.main.is_none_or(|main| main == child.pid);
         for child in tree.children(std::process::id() as i32).into_iter().filter(is_main) {
@@ -377,6 +381,7 @@ impl RunningTask {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
         }
         let tree = self.ending.is_some().then(|| self.tree())?;
+        self.hang_up_on_a_lone_shell(&tree);
         let cgroup = self.cgroup.as_ref().map(|group| group.path.as_path()).or(context.cgroup.as_deref());
         let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup.filter(|_| !self.guests.any()));
         self.news.extend(survivors.map(FromWorker::Stalled));
@@ -461,10 +466,11 @@ impl RunningTask {
         let _ = self.report_file().map(std::fs::remove_file);
         self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
         if let Work::Programs(Programs { account: Some(_), cwd, .. }) = &self.task.work {
-            let row = ROW_BYTES + cwd.as_bytes().len() as u64;
+            let row = ROW_BYTES + cwd.as_bytes().len() as u64 + self.task.options.values_bytes;
             self.outcome.usage.disk_bytes = row + self.output.disk_taken().saturating_sub(self.disk_before);
         }
         // The next job may start as soon as the agent hears of this.
+        self.feed = None;
         self.port = None;
         self.gpu_claims.clear();
         self.cgroup = None;

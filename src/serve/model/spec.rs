@@ -178,6 +178,9 @@ impl ServiceSpec {
         require(replica.pool.is_none() && replica.after.is_empty() && replica.after_any.is_empty(), || {
             format!("a {kind} cannot wait for jobs or run in a pool")
         })?;
+        require(replica.stdin.is_none() && !replica.tied, || {
+            format!("a {kind} takes no input, and is tied to no caller")
+        })?;
         match (kind, replica.tasks.iter().any(|task| task.run.is_some())) {
             (ServiceKind::Service, false) => Err(Error::invalid("the service has nothing to run; add `run`")),
             (ServiceKind::Pool, true) => {

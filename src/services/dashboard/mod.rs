@@ -28,6 +28,7 @@ const STYLE: &str = include_str!("assets/style.css");
 const SCRIPT: &str = concat!(
     include_str!("assets/dom.js"),
     include_str!("assets/terminal.js"),
+    include_str!("assets/log.js"),
     include_str!("assets/timeline.js"),
     include_str!("assets/views.js"),
 );
@@ -43,6 +44,7 @@ fn routes() -> Router {
         .route("/api/jobs", get(api::jobs))
         .route("/api/jobs/{job}", get(api::job))
         .route("/api/jobs/{job}/log", get(api::log))
+        .route("/api/jobs/{job}/log/part", get(api::log_part))
         .route("/api/jobs/{job}/cancel", post(api::cancel))
 }
 

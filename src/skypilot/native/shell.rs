@@ -175,6 +175,7 @@ impl Shells {
         let with = Start {
             alone: self.alone,
             cgroup: None,
+            input: None,
             cwd: &self.home,
             marker: &CString::new(marker).unwrap_or_default(),
             output: Some(writer.as_fd()),

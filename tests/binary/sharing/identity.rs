@@ -2,6 +2,7 @@
 
 use super::Lab;
 use crate::harness::*;
+use crate::interactive::{SHELL, Terminal};
 
 #[test]
 fn a_job_has_its_callers_user_and_groups_whatever_the_caller_says() {
@@ -105,4 +106,20 @@ fn doctor_points_to_a_personal_agent_that_commands_no_longer_reach() {
     let own = "HEADLET_HOME=~/.local/state/headlet headlet";
     let said = lab.alice.shell(&format!("{own} queue; headlet doctor; {own} shutdown")).ok();
     assert!(said.contains("an agent of your own") && !said.contains("`headlet agent"), "{said}");
+}
+
+#[test]
+fn a_terminal_a_logs_copy_and_an_on_end_are_the_users() {
+    let lab = require!(Lab::new());
+    let run = format!("headlet run --tty --output ~/logs/copy --on-end 'id -un >~/end' {SHELL}");
+    let mut terminal = Terminal::running(&lab.alice, &run);
+    terminal.expect("ready> ");
+    terminal.press("stat -c %U $(tty) ~/logs ~/logs/copy | xargs >/dev/tty; exit\r");
+    terminal.expect("alice alice alice");
+    assert_eq!(terminal.finish(), 0);
+    lab.root.await_text("../home/alice/end", "alice\n");
+
+    for path in ["../home/alice/planted", "../passwd", "/proc/self/oom_score_adj"] {
+        assert_contains(&lab.bob.headlet(&["run", "--output", path, "--", "echo"]).exits(1).stderr, "--output");
+    }
 }

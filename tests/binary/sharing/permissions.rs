@@ -51,6 +51,11 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Jobs/Logs", Owner, client.log(things.finished, LogQuery::default()).try_collect::<Vec<_>>();
     "Jobs/Rerun", Owner, client.rerun(things.finished, Rerun::default());
     "Jobs/SetPriority", Owner, client.set_priority(things.queued, 1);
+    "Jobs/Edit", Owner, client.edit(things.queued, Edit::default());
+    "Jobs/SetHeld", Owner, client.set_held(things.queued, true);
+    "Jobs/SendInput", Owner, client.send_input(things.running, Input::of("x"));
+    "Jobs/Tie", Owner, client.tie(things.finished);
+    "Jobs/GetUsage", Anyone, client.usage(None);
     "Jobs/Cancel", Owner, client.cancel_many([things.queued, things.running], None);
     "Jobs/WaitIdle", Anyone, client.wait_idle();
     "Jobs/Prune", Anyone, client.prune(Prune::default());
@@ -67,6 +72,7 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Services/EndReplica", Owner, client.end_replica(POOL, things.replica);
     "Services/Down", Owner, client.take_down(POOL, true);
     "Node/GetInfo", Anyone, client.info();
+    "Node/GetDiskUse", Anyone, client.disk_use();
     "Node/GetToken", Anyone, client.token(false);
     "Node/SetPaused", Admins, client.set_paused(false);
     "Node/SetAutostop", Admins, client.set_autostop(AutostopChange::Off, None);
@@ -82,6 +88,7 @@ const ROUTES: &[(&str, &str, Who)] = &[
     ("GET", "/api/jobs", Anyone),
     ("GET", "/api/jobs/{job}", Anyone),
     ("GET", "/api/jobs/{job}/log", Owner),
+    ("GET", "/api/jobs/{job}/log/part?most=10", Owner),
     ("POST", "/api/jobs/{job}/cancel", Owner),
 ];
 
@@ -118,8 +125,8 @@ async fn client_of(user: &Sandbox) -> Client {
 async fn things_of(alice: &Sandbox) -> Things {
     let id = |arguments: &[&str]| JobId(alice.submit(arguments).parse().unwrap());
     let client = client_of(alice).await;
-    alice.shell("mkdir ~/empty && cd ~/empty && headlet run --snapshot -- true").ok();
-    let running = id(&["--", "fixture", "linger", "job"]);
+    alice.shell("mkdir ~/empty && cd ~/empty && headlet run --tied --snapshot -- true").ok();
+    let running = id(&["--tty", "--", "fixture", "linger", "job"]);
     alice.process("job");
     client.serve("p", pool()).await.unwrap();
     Things {
@@ -206,6 +213,7 @@ async fn what_anyone_may_call_gives_away_nothing_of_anothers() {
         let answer = client.update_service(POOL, pool(), UpdateMode::default()).await;
         assert!(matches!(answer, Err(Error::Forbidden { .. })), "{answer:?}");
     }
+    lab.bob.headlet(&["prune", "1"]).refused(&["belongs to alice"]);
     lab.bob.headlet(&["cancel", &format!("{}.0", things.running)]).refused(&["belongs to alice"]);
 }
 

@@ -202,7 +202,7 @@ impl World {
         for effect in self.table.advance(self.now) {
             match effect {
                 Effect::Changed { row, store } => self.record(*row, store),
-                Effect::StorePaused(_) => {}
+                Effect::StorePaused(_) | Effect::SetTimeLimit(..) | Effect::TellEnd(_) => {}
                 Effect::StoreUse(recent) => self.stored_use = recent,
                 Effect::Start(attempt) => self.start(attempt),
                 Effect::Adopt(attempt, _) => assert_eq!(self.flights[&attempt.job].attempt, attempt),

@@ -1,5 +1,5 @@
 // What the other scripts build on: elements, formats, and requests to the agent.
-// The scripts are joined into one, in the order dom, terminal, timeline, views.
+// The scripts are joined into one, in the order dom, terminal, log, timeline, views.
 "use strict";
 
 /** @typedef {Node | string | number | null | undefined | false | Child[]} Child */

@@ -1,4 +1,4 @@
-// A job's log: enough of a terminal for colours and progress bars, and the stream that feeds it.
+// Enough of a terminal for colours and progress bars.
 
 const LOG_LINES = 2000;
 /** Longer lines are broken. */
@@ -86,11 +86,13 @@ class Terminal {
   mode = "text";
   parameters = "";
   hasDropped = false;
+  /** How many times the usual number of lines it keeps. */
+  room = 1;
 
   /** @param {Uint8Array} [bytes] None at the end of the log. */
   write(bytes) {
     for (const character of this.decoder.decode(bytes, { stream: Boolean(bytes) })) this.take(character);
-    this.drop(this.lines.length - LOG_LINES);
+    this.drop(this.lines.length - this.room * LOG_LINES);
   }
 
   /** @param {string} character */
@@ -133,7 +135,7 @@ class Terminal {
     this.edit();
     this.row += 1;
     this.column = 0;
-    if (this.lines.length > 2 * LOG_LINES) this.drop(LOG_LINES);
+    if (this.lines.length > 2 * this.room * LOG_LINES) this.drop(this.room * LOG_LINES);
   }
 
   /** @returns {Line} The cursor's line, marked to be drawn again. */
@@ -185,7 +187,7 @@ class Terminal {
   /** @param {HTMLElement} screen Gets an element for each line; only those that changed are touched. */
   draw(screen) {
     let first = this.lines.length;
-    for (let weight = 0; first > 0 && weight < LOG_WEIGHT; weight += this.lines[first].weight) {
+    for (let weight = 0; first > 0 && weight < this.room * LOG_WEIGHT; weight += this.lines[first].weight) {
       const line = this.lines[--first];
       if (!line.isStale) continue;
       const { characters, pens } = line;
@@ -199,77 +201,6 @@ class Terminal {
       Object.assign(line, { isStale: false, weight: characters.length + RUN_WEIGHT * runs.length });
     }
     this.drop(first);
-    screen.append(...this.lines.map((line) => line.element).filter((element) => !element.parentNode));
-  }
-}
-
-/** Follows one job's log, and stays at its end unless the reader has scrolled away. */
-class LogPanel {
-  screen = el("div.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Output" });
-  status = el("span.muted");
-  toEnd = el("button", { hidden: true }, "Jump to the end");
-  element = card("Log", [this.toEnd, this.status], this.screen);
-  terminal = new Terminal();
-  /** @type {"closed" | "open" | "ended"} */
-  state = "closed";
-  problem = "";
-  stream = new AbortController();
-  frame = 0;
-
-  /** @param {string} job */
-  constructor(job) {
-    this.job = job;
-    this.toEnd.addEventListener("click", () => {
-      this.screen.scrollTop = this.screen.scrollHeight;
-      this.screen.focus();
-    });
-    this.screen.addEventListener("scroll", () => (this.toEnd.hidden = this.isAtEnd()));
-  }
-
-  /** @returns {boolean} */
-  isAtEnd() {
-    return this.screen.scrollHeight - this.screen.scrollTop - this.screen.clientHeight < 24;
-  }
-
-  /** Reads the log afresh, until it ends or `close` is called. */
-  async open() {
-    const { signal } = (this.stream = new AbortController());
-    this.state = "open";
-    try {
-      const response = await request(`jobs/${this.job}/log`, { tail: LOG_LINES }, { signal });
-      const reader = response.body.getReader();
-      [this.terminal, this.problem] = [new Terminal(), ""];
-      this.screen.replaceChildren();
-      this.toEnd.hidden = true;
-      for (let isDone = false; !isDone; ) {
-        this.drawSoon();
-        const { done, value } = await reader.read();
-        this.terminal.write(value);
-        isDone = done;
-      }
-      this.state = "ended";
-    } catch (error) {
-      if (signal.aborted) return;
-      [this.state, this.problem] = ["closed", explain(error)];
-    }
-    this.drawSoon();
-  }
-
-  close() {
-    this.stream.abort();
-    if (this.state === "open") this.state = "closed";
-  }
-
-  drawSoon() {
-    this.frame ||= requestAnimationFrame(() => {
-      const { terminal, screen } = this;
-      this.frame = 0;
-      const wasAtEnd = this.toEnd.hidden;
-      terminal.draw(screen);
-      if (wasAtEnd) screen.scrollTop = screen.scrollHeight;
-      const isCut = terminal.hasDropped || terminal.lines.length >= LOG_LINES;
-      const cut = isCut && ` · only the end is shown; headlet logs ${this.job} prints it all`;
-      patch(this.status, this.problem || (this.state === "ended" ? "Complete" : "Following"), cut);
-    });
+    for (const { element } of this.lines) if (!element.parentNode) screen.append(element);
   }
 }

@@ -13,7 +13,6 @@ const FINAL = ["succeeded", "failed", "failed_setup", "timed_out", "cancelled", 
  * @property {HTMLElement} element
  * @property {(get: Get, overview: object, query: URLSearchParams) => Promise<void>} refresh
  * @property {(query: URLSearchParams) => void} [enter] Sets the controls from the address.
- * @property {() => void} [rest] Lets go of the connections that the next refresh can make again unnoticed.
  * @property {() => void} [leave]
  */
 
@@ -67,25 +66,42 @@ function progress(counts) {
   );
 }
 
+/** @type {(values?: Record<string, string>) => string} */
+const valuesText = (values) => Object.entries(values ?? {}).map(([name, value]) => `${name}=${value}`).join(" ");
+
 /**
  * @param {object[]} jobs Summaries.
  * @param {boolean} [isShared]
  * @returns {HTMLElement}
  */
 function jobTable(jobs, isShared) {
-  const what = (job) => [job.name && el("b", {}, job.name), job.name && " ", el("code.muted", {}, job.command)];
-  const why = (job) => el("div.clip.muted", { title: job.reason }, job.reason);
-  return table(jobs, reference, [
+  const command = (job) => valuesText(job.values) || job.command;
+  const what = (job) => [job.name && el("b", {}, job.name), job.name && " ", el("code.muted", {}, command(job))];
+  const why = (job) => [job.members && progress(job.members), el("div.clip.muted", { title: job.reason }, job.reason)];
+  const rows = table(jobs, reference, [
     ["Job", ".tight", (job) => jobLink(reference(job))],
     ...(isShared ? [["User", ".tight", (job) => job.user]] : []),
     ["State", ".tight", (job) => badge(job.state)],
-    ["Name and command", ".fill", (job) => el("div.clip", { title: job.command }, what(job))],
-    ["Details", ".details", (job) => (job.members ? progress(job.members) : why(job))],
+    ["Name and command", ".fill", (job) => el("div.clip", { title: command(job) }, what(job))],
+    ["Details", ".details", why],
     ["GPUs", ".tight.wide", (job) => el("div.clip.short", {}, job.gpus.join(", "))],
     ["Submitted", ".number.wide", (job) => relative(job.submitted_at)],
     ["Time", ".number.wide", elapsed],
   ]);
+  rows.className = "jobs";
+  return rows;
 }
+
+/** @returns {HTMLSelectElement} */
+function stateChoice() {
+  const states = ["unfinished", "unsuccessful", ...UNFINISHED, ...FINAL];
+  const choice = select("State", [["", "All states"], ...states.map((name) => [name, words(name)])]);
+  choice.addEventListener("change", () => location.replace(hashWith({ state: choice.value, pages: "" })));
+  return choice;
+}
+
+/** @type {(choice: HTMLSelectElement, value: ?string) => void} */
+const choose = (choice, value) => (choice.value = [...choice.options].some((it) => it.value === value) ? value : "");
 
 /** @type {(title: string, value: Child, ...rest: Child[]) => HTMLElement} */
 const tile = (title, value, ...rest) =>
@@ -184,12 +200,10 @@ function serviceCard(service) {
 function overviewView() {
   const [alerts, figures, services, jobs] = [el("div.stack"), el("div.tiles"), el("div.stack"), el("div")];
   const timeline = new Timeline();
-  const states = ["unfinished", "unsuccessful", ...UNFINISHED, ...FINAL];
-  const state = select("State", [["", "All states"], ...states.map((name) => [name, words(name)])]);
+  const state = stateChoice();
   const search = el("input", { type: "search", placeholder: "Name, command or id", "aria-label": "Search" });
   const change = (changes) => location.replace(hashWith(changes));
   let typing;
-  state.addEventListener("change", () => change({ state: state.value, pages: "" }));
   timeline.window.addEventListener("change", () => change({ window: timeline.window.value }));
   search.addEventListener("input", () => {
     clearTimeout(typing);
@@ -201,7 +215,7 @@ function overviewView() {
     element: el("div.stack", {}, alerts, figures, timeline.element, services, card("Jobs", [search, state], jobs)),
     enter(query) {
       document.title = "headlet";
-      state.value = states.includes(query.get("state")) ? query.get("state") : "";
+      choose(state, query.get("state"));
       const chosen = WINDOWS.find(({ seconds }) => seconds === Number(query.get("window")));
       timeline.window.value = chosen?.seconds ?? USUAL_WINDOW;
       if (document.activeElement !== search) search.value = query.get("text") ?? "";
@@ -235,10 +249,13 @@ function facts(job) {
   const { cpu_seconds, peak_memory } = job.usage;
   const all = [
     ["User", job.user],
+    ["Values", valuesText(job.values)],
+    ["Rerun of", job.rerun_of && jobLink(job.rerun_of)],
     ["Submitted", relative(job.submitted_at)],
     ["Started", relative(job.started_at)],
     ["Ended", relative(job.ended_at)],
     ["Time", elapsed(job)],
+    ["Time limit", job.timeout_seconds && duration(job.timeout_seconds)],
     ["Next attempt", relative(job.retry_at)],
     ["Exit code", job.exit_code != null && `${job.exit_code}${job.signal ? ` (signal ${job.signal})` : ""}`],
     ["Reserves", reserved.filter(Boolean).join(", ") + (job.nodes > 1 ? ` on each of ${job.nodes} nodes` : "")],
@@ -258,17 +275,15 @@ function facts(job) {
 }
 
 /**
- * @param {{job: object, processes: object[], members: object[], next: ?number}} answer
- * @param {string[]} pages
+ * @param {{job: object, processes: object[]}} answer
  * @returns {Child}
  */
-function jobTables({ job, processes, members, next }, pages) {
+function jobTables({ job, processes }) {
   const list = (title, all, shown, key, columns) => {
     const note = shown.length < all.length && el("span.muted", {}, `${shown.length} of ${number(all.length)}`);
     return all.length > 0 && card(title, note, table(shown, key, columns));
   };
   const attempts = job.attempts.map((attempt, index) => ({ ...attempt, ordinal: index + 1 }));
-  const membersTitle = job.kind === "array" ? "Elements" : "Tasks";
   const branch = ({ depth, command }) =>
     el("code.branch", { style: { marginLeft: `${Math.min(depth, 12) * 2}ch` } }, depth > 0 && "└ ", command);
   return [
@@ -286,7 +301,7 @@ function jobTables({ job, processes, members, next }, pages) {
       ["Exit code", ".number", (rank) => rank.exit_code],
     ]),
     list("Attempts", attempts, attempts.slice(-MOST_ROWS), (attempt) => attempt.ordinal, [
-      ["Attempt", ".tight", (attempt) => attempt.ordinal],
+      ["Attempt", ".tight", ({ ordinal }) => el("a", { href: hashWith({ log: `${ordinal}` }) }, ordinal)],
       ["State", ".tight", (attempt) => badge(attempt.state)],
       ["Details", ".fill.muted", (attempt) => attempt.reason],
       ["Exit code", ".number", (attempt) => attempt.exit_code],
@@ -294,21 +309,21 @@ function jobTables({ job, processes, members, next }, pages) {
       ["Started", ".number.wide", (attempt) => relative(attempt.started_at)],
       ["Time", ".number.wide", elapsed],
     ]),
-    job.kind !== "single" && card(membersTitle, null, jobTable(members), pager(pages, next, ["Previous", "Next"])),
   ];
 }
 
 /**
  * @param {string} job
- * @returns {{button: HTMLElement, dialog: HTMLDialogElement}}
+ * @returns {{button: HTMLElement, dialog: HTMLDialogElement, subject: HTMLElement}}
  */
 function cancelControl(job) {
   const button = el("button.danger", { hidden: true }, "Cancel");
   const [keep, confirm] = [el("button", { autofocus: true }, "Keep it"), el("button.danger", {}, "Cancel the job")];
   const [question, failure] = [`Cancel job ${job}?`, el("p.notice.bad", { role: "alert" })];
   const effect = el("p.muted", {}, "Its processes get TERM, and KILL once its grace period is over.");
+  const subject = el("div");
   const buttons = el("div.pager", {}, keep, confirm);
-  const dialog = el("dialog", { "aria-label": question }, el("h2", {}, question), effect, failure, buttons);
+  const dialog = el("dialog", { "aria-label": question }, el("h2", {}, question), subject, effect, failure, buttons);
   button.addEventListener("click", () => {
     failure.hidden = true;
     dialog.showModal();
@@ -325,7 +340,20 @@ function cancelControl(job) {
     }
     confirm.disabled = false;
   });
-  return { button, dialog };
+  return { button, dialog, subject };
+}
+
+/**
+ * @param {object} job
+ * @returns {Child} What a cancel of it would end.
+ */
+function cancelSubject(job) {
+  const noun = job.kind === "array" ? "element" : "task";
+  const scope = job.members
+    ? `This ends ${counted(job.members.running, `running ${noun}`)}, and ${number(job.members.pending)} that wait.`
+    : `It is ${words(job.state)}${job.started_at ? `, for ${elapsed(job)} so far` : ""}.`;
+  const command = el("code", {}, valuesText(job.values) || job.command);
+  return [el("p.clip", {}, job.name && el("strong", {}, job.name, " "), command), el("p", {}, scope)];
 }
 
 /**
@@ -335,28 +363,41 @@ function cancelControl(job) {
  */
 function jobView(id, back) {
   const [title, above, below] = [el("h1", {}, `Job ${id}`), el("div.stack"), el("div.stack")];
-  const [cancel, log, whole] = [cancelControl(id), new LogPanel(id), id.split(".")[0]];
+  const [cancel, whole] = [cancelControl(id), id.split(".")[0]];
+  const log = new LogPanel((key) => location.replace(hashWith({ log: key })));
+  const [state, rows, members] = [stateChoice(), el("div"), el("div.stack")];
   const parent = whole !== id && [" / ", jobLink(whole, `Job ${whole}`)];
   const trail = el("nav", {}, el("a", { href: back }, "← All jobs"), parent);
   const head = el("div.title", {}, title, cancel.button);
+  const failures = el("a.button", { href: `#/jobs/${id}?state=unsuccessful` }, "Show what failed");
   log.element.hidden = true;
   return {
-    element: el("div.stack", {}, trail, head, above, log.element, below, cancel.dialog),
-    enter: () => (document.title = `Job ${id} · headlet`),
-    rest: () => log.isAtEnd() && log.close(),
+    element: el("div.stack", {}, trail, head, above, log.element, below, members, cancel.dialog),
+    enter(query) {
+      document.title = `Job ${id} · headlet`;
+      choose(state, query.get("state"));
+    },
     leave: () => log.close(),
     async refresh(get, _overview, query) {
-      const [pages, hadEnded] = [cursors(query), log.state === "ended"];
-      const answer = await get(`jobs/${id}`, { after: pages.at(-1) });
+      const pages = cursors(query);
+      const answer = await get(`jobs/${id}`, { after: pages.at(-1), state: state.value });
       const { job } = answer;
-      const isFinal = FINAL.includes(job.state);
       patch(title, `Job ${id}`, job.name && el("span.muted", {}, job.name), badge(job.state));
-      cancel.button.hidden = isFinal;
+      cancel.button.hidden = FINAL.includes(job.state);
+      patch(cancel.subject, cancelSubject(job));
       patch(above, job.reason && el(`p.notice.reason.${tone(job.state)}`, {}, job.reason), facts(job));
-      patch(below, jobTables(answer, pages));
-      log.element.hidden = job.kind === "array";
-      // A log that ends before its job was cut off by the agent's shutdown.
-      if (!log.element.hidden && (log.state === "closed" || (hadEnded && !isFinal))) log.open();
+      patch(below, jobTables(answer));
+      if (job.members) {
+        if (!members.firstChild) members.append(card(job.kind === "array" ? "Elements" : "Tasks", [failures, state], rows));
+        failures.hidden = !job.members.failed || Boolean(state.value);
+        patch(rows, jobTable(answer.members), pager(pages, answer.next, ["Previous", "Next"]));
+      }
+      const sources = job.kind === "array" ? [] : logSources(job, answer.members);
+      // A reader who has scrolled up is not taken to the next attempt.
+      const wanted = query.get("log") ?? (!log.isFollowing && log.source.key);
+      const source = sources.find(({ key }) => key === wanted) ?? sources.at(-1);
+      log.element.hidden = !source;
+      if (source) log.show(sources, source);
     },
   };
 }
@@ -368,6 +409,9 @@ const poller = {
   path: "",
   overviewHash: "#/",
   round: new AbortController(),
+  /** How far each page was scrolled when it was left, and how far the present one is still to be. */
+  places: new Map(),
+  place: 0,
 
   navigate() {
     const { path, query } = route();
@@ -376,6 +420,8 @@ const poller = {
     if (path !== this.path) {
       const [main, isFirst] = [document.querySelector("main"), !this.view];
       this.view?.leave?.();
+      this.places.set(this.path, scrollY);
+      this.place = this.places.get(path) ?? 0;
       [this.path, this.view] = [path, job ? jobView(job, this.overviewHash) : overviewView()];
       main.replaceChildren(this.view.element);
       if (!isFirst) main.focus({ preventScroll: true });
@@ -407,6 +453,8 @@ const poller = {
       const uptime = duration((clock.now() - Date.parse(started_at)) / 1000, 1);
       patch(document.getElementById("agent"), `version ${version} · up ${uptime}`);
       await this.view.refresh(get, overview, route().query);
+      if (this.place) scrollTo(0, this.place);
+      this.place = 0;
     } catch (error) {
       if (signal.aborted) return;
       text = explain(error) + (error instanceof Refusal ? "" : " What is shown may be out of date. Trying again…");
@@ -420,8 +468,6 @@ const poller = {
       const { signal } = (this.round = new AbortController());
       const hurried = new Promise((resolve) => signal.addEventListener("abort", resolve));
       if (document.hidden) {
-        // A browser allows six connections to a host, which logs in background tabs would use up.
-        this.view.rest?.();
         await hurried;
         continue;
       }
@@ -434,6 +480,8 @@ const poller = {
   },
 };
 
+// The browser would scroll before the page has its rows again.
+history.scrollRestoration = "manual";
 addEventListener("hashchange", () => poller.navigate());
 document.addEventListener("visibilitychange", () => poller.hurry());
 poller.navigate();

@@ -1,0 +1,79 @@
+//! `headlet prune`.
+
+use std::io::{IsTerminal, stderr, stdin};
+use std::time::Duration;
+
+use super::names::JobName;
+use super::output::{CommandResult, note};
+use super::session::Session;
+use crate::model::error::Result;
+use crate::model::text::counted;
+use crate::model::time::parse_duration;
+use crate::{JobId, Prune, Pruned};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  headlet prune --older-than 7d\n  headlet prune 7 8 --snapshots --dry-run")]
+pub struct Args {
+    /// Only these jobs, by id or name
+    #[arg(value_name = "ID")]
+    ids: Vec<JobName>,
+    /// Only those that ended at least this long ago
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    older_than: Option<Duration>,
+    /// Also delete snapshots that no job uses any more, with the outputs in them
+    #[arg(long)]
+    snapshots: bool,
+    /// Remove nothing, and say what would go
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+    /// Do not ask before removing every finished job
+    #[arg(short, long)]
+    yes: bool,
+}
+
+pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, yes }: Args) -> CommandResult {
+    let mut jobs = Vec::new();
+    for name in &ids {
+        jobs.push(name.resolve_whole(session).await?);
+    }
+    let which = Prune { older_than: older_than.unwrap_or_default(), snapshots, dry_run };
+    if jobs.is_empty() && older_than.is_none() && !dry_run && !yes && stdin().is_terminal() && stderr().is_terminal() {
+        let all = prune(session, &jobs, Prune { dry_run: true, ..which }).await?;
+        if all.jobs + all.snapshots > 0 && !is_confirmed(&all) {
+            note("nothing was removed");
+            return Ok(1);
+        }
+    }
+    let pruned = prune(session, &jobs, which).await?;
+    note(format_args!("{} {}", if dry_run { "would remove" } else { "removed" }, described(&pruned)));
+    if pruned.snapshots_kept > 0 && !dry_run {
+        let kept = counted(pruned.snapshots_kept, "snapshot");
+        let folder = match session.home.is_shared() {
+            true => crate::snapshot::users_folder(&std::env::home_dir().unwrap_or_default()),
+            false => session.home.snapshots(),
+        };
+        let why = match snapshots && older_than.is_some() {
+            true => "they are newer than that",
+            false => "--snapshots deletes them, outputs and all",
+        };
+        note(format_args!("kept {kept} in {}; {why}. In each, job.json says whose it was", folder.display()));
+    }
+    Ok(0)
+}
+
+async fn prune(session: &Session, jobs: &[JobId], which: Prune) -> Result<Pruned> {
+    match jobs {
+        [] => session.call(async |client| client.prune(which).await).await,
+        jobs => session.call(async |client| client.prune_jobs(jobs.into(), which).await).await,
+    }
+}
+
+fn described(pruned: &Pruned) -> String {
+    format!("{} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot"))
+}
+
+fn is_confirmed(all: &Pruned) -> bool {
+    note(format_args!("this removes every finished job, with its log: {}. Go on? [y/N]", described(all)));
+    let mut answer = String::new();
+    stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+}
