@@ -48,9 +48,6 @@ pub enum Error {
     /// The admin policy said no, or gave no answer.
     #[error("the admin policy refused {operation}: {message}")]
     Rejected { operation: OperationName, message: String },
-    /// It is not this user's to do.
-    #[error("{problem}")]
-    Forbidden { problem: String },
     /// A remote client showed no token, or a wrong one.
     #[error("the token is missing or wrong; put the agent's in HEADLET_TOKEN, or name its file in HEADLET_TOKEN_FILE")]
     Unauthenticated,
@@ -77,6 +74,9 @@ pub enum Error {
     /// The operating system or the database refused.
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },
+    /// It is not this user's to do.
+    #[error("{problem}")]
+    Forbidden { problem: String },
 }
 
 impl Error {
