@@ -14,7 +14,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::time::parse_duration;
 use crate::model::units::parse_size;
 use crate::{
-    Amount, Environment, GpuRequest, JobSpec, KillMode, Leftovers, ParseError, ServiceKind, ServiceSpec, Stdin,
+    Amount, Axis, Environment, GpuRequest, JobSpec, KillMode, Leftovers, ParseError, ServiceKind, ServiceSpec, Stdin,
     TaskFile, TaskFileOptions, TaskSpec, Warning, Workdir,
 };
 
@@ -228,6 +228,12 @@ async fn warn_of_files_elsewhere(session: &Session, spec: &JobSpec) -> Result<()
 }
 
 impl JobArgs {
+    /// As further `--secret` and `--each` flags would.
+    pub fn add(&mut self, secrets: impl Iterator<Item = OsString>, axes: Vec<Axis>) {
+        self.variables.secret.extend(secrets);
+        self.sweep.each.extend(axes);
+    }
+
     /// The job, with flags taking precedence over a task file.
     pub async fn into_spec(mut self, session: &Session) -> Result<JobSpec> {
         let options = self.variables.task_file_options()?;

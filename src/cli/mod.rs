@@ -21,6 +21,7 @@ mod manual;
 mod names;
 mod output;
 mod prune;
+mod python;
 mod queue;
 mod reap;
 mod requests;
@@ -50,6 +51,9 @@ use crate::model::error::Doing;
 #[derive(Parser)]
 #[command(name = "headlet", version, after_help = "Example:\n  headlet run -c 'echo hello'")]
 struct Cli {
+    /// For the Python package: report a failure as a line of JSON
+    #[arg(long, hide = true)]
+    json_errors: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -108,6 +112,8 @@ enum Command {
     #[cfg(feature = "skypilot")]
     #[command(hide = true, subcommand)]
     SkypilotHook(skylet::internal::HookCommand),
+    #[command(hide = true, subcommand)]
+    Python(python::Command),
     /// Show how the agent stands
     Info(info::Args),
     /// Stop the agent; running jobs go on
@@ -130,6 +136,10 @@ pub fn main() -> ExitCode {
     match dispatch(cli.command) {
         Ok(code) => code.into(),
         Err(Failure::ReaderLeft) => ExitCode::SUCCESS,
+        Err(Failure::Error(error)) if cli.json_errors => {
+            python::note_error(&error);
+            ExitCode::FAILURE
+        }
         Err(Failure::Error(error)) => {
             note(error);
             ExitCode::FAILURE
@@ -170,6 +180,7 @@ fn dispatch(command: Command) -> CommandResult {
         Command::SkypilotJob(args) => skylet::internal::keep(args),
         #[cfg(feature = "skypilot")]
         Command::SkypilotHook(command) => skylet::internal::answer_hook(command),
+        Command::Python(command) => python::run(command),
         Command::Contain(args) => contain::run(args),
         Command::Reap(args) => reap::run(args),
     }

@@ -45,6 +45,9 @@ pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, 
         }
     }
     let pruned = prune(session, &jobs, which).await?;
+    if !dry_run {
+        super::python::calls::remove_those_of_pruned_jobs(session).await?;
+    }
     note(format_args!("{} {}", if dry_run { "would remove" } else { "removed" }, described(&pruned)));
     if pruned.snapshots_kept > 0 && !dry_run {
         let kept = counted(pruned.snapshots_kept, "snapshot");

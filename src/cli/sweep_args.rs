@@ -12,7 +12,7 @@ use crate::{ArraySpec, Axis, JobSpec, Layout, ParseError};
 pub struct SweepArgs {
     /// Run once for each value, in the variable NAME and for {NAME} in arguments; several make a grid
     #[arg(long, value_name = "NAME=A,B", value_parser = axis, help_heading = "Sweeps")]
-    each: Vec<Axis>,
+    pub each: Vec<Axis>,
     /// Run once for each line, in HEADLET_ITEM
     #[arg(long, value_name = "FILE", help_heading = "Sweeps")]
     each_line: Option<PathBuf>,
@@ -33,6 +33,9 @@ impl SweepArgs {
         axes.extend(self.each_line.as_deref().map(|file| read(file, lines)).transpose()?);
         axes.extend(self.each_row.as_deref().map(|file| read(file, rows)).transpose()?);
         sweep::validate(&axes)?;
+        require(self.array.is_none() || axes.is_empty(), || {
+            "give either an array or values to sweep, not both".into()
+        })?;
         let repeats = self.array.is_some() || !axes.is_empty();
         require(!repeats || spec.layout == Layout::Single, || {
             "--array cannot repeat a pipeline, nor can --each; submit it once for each".into()

@@ -1,0 +1,206 @@
+"""What holds for both kinds of call."""
+
+import asyncio
+import concurrent.futures
+import ctypes
+import os
+import signal
+import threading
+from pathlib import Path
+
+import headlet
+import pytest
+
+from harness import agent_pid, await_file, helpers, is_alive, make_tree, script, start_script, tree, until
+
+KINDS = {"warm": {"max_workers": 2}, "burst": {"max_workers": 0, "burst_workers": 2}, "queued": {"cpus": 2}}
+
+
+@pytest.fixture(params=KINDS)
+def options(request):
+    """Each has room for two calls at once."""
+    return {**KINDS[request.param], "grace": 0.2}
+
+
+@pytest.fixture
+def pool(options):
+    with headlet.Executor(**options) as pool:
+        yield pool
+    assert helpers() == []
+    assert headlet.jobs() == []
+
+
+def test_it_is_taken_wherever_an_executor_is(pool):
+    assert isinstance(pool, concurrent.futures.Executor)
+    assert list(pool.map(lambda a, b: a * b, range(5), range(5), chunksize=2)) == [0, 1, 4, 9, 16]
+    futures = [pool.submit(pow, 2, exp=n) for n in range(3)]
+    assert {future.result() for future in concurrent.futures.as_completed(futures)} == {1, 2, 4}
+
+    async def in_a_loop():
+        return await asyncio.get_running_loop().run_in_executor(pool, abs, -1)
+
+    assert asyncio.run(in_a_loop()) == 1
+
+
+class NeedsTwo(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+        self.second = second
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda: KeyError("1 and 2"), KeyError),
+        (lambda: NeedsTwo(1, 2), NeedsTwo),
+        (lambda: ValueError("1 and 2", threading.Lock()), headlet.RemoteError),
+    ],
+)
+def test_an_exception_arrives_with_its_traceback(pool, make, kind):
+    def deep_inside():
+        raise make()
+
+    with pytest.raises(kind, match="1 and 2") as raised:
+        pool.submit(deep_inside).result()
+    assert isinstance(raised.value.__cause__, headlet.RemoteTraceback)
+    assert "in deep_inside\n    raise make()" in str(raised.value.__cause__)
+
+
+def test_what_cannot_be_pickled_fails_one_call(pool):
+    for future in (pool.submit(id, threading.Lock()), pool.submit(threading.Lock)):
+        with pytest.raises(TypeError, match="pickle"):
+            future.result()
+    assert pool.submit(abs, -1).result() == 1
+
+
+def test_cancel_ends_a_running_calls_tree_and_no_other(pool):
+    doomed, other = pool.submit(make_tree, "pids"), pool.submit(await_file, "go")
+    waiting = pool.submit(Path("ran").touch)
+    pids = tree("pids")
+    assert doomed.running()
+    assert not waiting.running()
+    assert waiting.cancel()
+    assert doomed.cancel()
+    assert not any(map(is_alive, pids))
+    assert doomed.cancelled()
+    assert concurrent.futures.wait([doomed, waiting], timeout=0).done == {doomed, waiting}
+    Path("go").touch()
+    assert other.result()
+    assert not other.cancel()
+    assert pool.submit(abs, -1).result() == 1
+    assert not Path("ran").exists()
+
+
+def test_a_callback_can_cancel_another_call(pool):
+    slow, quick = pool.submit(make_tree, "pids"), pool.submit(await_file, "pids")
+    quick.add_done_callback(lambda _: slow.cancel())
+    until(slow.cancelled)
+
+
+def test_a_killed_worker_fails_one_call_and_leaves_nothing(pool):
+    doomed, other = pool.submit(make_tree, "pids"), pool.submit(await_file, "go")
+    pids = tree("pids")
+    os.kill(pids[0], signal.SIGKILL)
+    error = doomed.exception()
+    assert isinstance(error, headlet.WorkerDied)
+    assert error.signal == signal.SIGKILL
+    assert "KILL" in str(error)
+    assert not any(map(is_alive, pids))
+    Path("go").touch()
+    assert other.result()
+    assert pool.submit(ctypes.string_at, 0).exception().signal == signal.SIGSEGV
+    assert pool.submit(os._exit, 0).exception().exit_code == 0
+    assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_map_that_fails_lets_started_calls_finish(pool):
+    def work(n):
+        if n == 0:
+            await_file("started")
+            raise ValueError
+        Path("started").touch()
+        await_file("go")
+        Path(f"done-{n}").touch()
+
+    with pytest.raises(ValueError):  # noqa: PT011
+        list(pool.map(work, range(6)))
+    Path("go").touch()
+    pool.shutdown()
+    assert Path("done-1").exists()
+    assert not Path("done-5").exists()
+
+
+def test_calls_ride_through_a_killed_agent(pool):
+    future = pool.submit(lambda: Path("started").touch() or await_file("go"))
+    until(Path("started").exists)
+    os.kill(agent_pid(), signal.SIGKILL)
+    later = pool.submit(abs, -1)
+    Path("go").touch()
+    assert future.result()
+    assert later.result() == 1
+
+
+def test_500_megabytes_go_both_ways(pool):
+    data = os.urandom(1 << 20) * 500
+    assert pool.submit(lambda data: data, data).result() == data
+
+
+def test_a_scripts_functions_share_globals_with_its_initializer(options):
+    source = f"""
+        import headlet
+        model, cache, scale = None, {{}}, 1
+
+        class Score:
+            pass
+
+        def load(name):
+            global model
+            model = cache["name"] = name
+
+        def predict():
+            return model, cache, scale, Score()
+
+        with headlet.Executor(initializer=load, initargs=["big"], **{options}) as pool:
+            for scale in 2, 3:
+                *seen, score = pool.submit(predict).result()
+                print(*seen, isinstance(score, Score))
+    """
+    assert script(source) == "big {'name': 'big'} 2 True\nbig {'name': 'big'} 3 True\n"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_is_left_of_a_caller_that_is_killed(options, ending):
+    if "cpus" in options and ending == signal.SIGKILL:
+        options["tied"] = True
+    source = f"""
+        import signal, sys, headlet
+        sys.path.append({str(Path(__file__).parent)!r})
+        from harness import make_tree
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with headlet.Executor(**{options}) as pool:
+            for name in "abc":
+                pool.submit(make_tree, name)
+            print(flush=True)
+    """
+    with start_script(source) as caller:
+        caller.stdout.readline()
+        pids = tree("a") + tree("b")
+        caller.send_signal(ending)
+    until(lambda: not headlet.jobs())
+    assert not any(map(is_alive, pids))
+    until(lambda: not helpers())
+
+
+def test_a_remote_agent_is_refused_at_once(options, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setenv("HEADLET_URL", "http://127.0.0.1:1")
+        patched.setenv("HEADLET_TOKEN", "x")
+        with pytest.raises(headlet.InvalidInput, match="on this machine"):
+            headlet.Executor(**options)
+
+
+def test_options_of_the_two_kinds_do_not_mix():
+    with pytest.raises(headlet.InvalidInput, match="`gpus` makes each call a job"):
+        headlet.Executor(2, gpus=1)
+    with pytest.raises(TypeError, match="no option 'key'"):
+        headlet.Executor(key="same")

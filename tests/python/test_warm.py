@@ -1,0 +1,127 @@
+import concurrent.futures
+import os
+import signal
+import sys
+from pathlib import Path
+
+import headlet
+import pytest
+
+from harness import await_file, cli, helpers, is_alive, make_tree, script, tree, until
+
+
+def note_start():
+    with open("starts", "a") as starts:
+        starts.write(f"{os.getpid()}\n")
+
+
+def starts():
+    return list(map(int, Path("starts").read_text().split())) if Path("starts").exists() else []
+
+
+def test_warm_workers_come_first_then_burst_ones_then_the_queue():
+    with headlet.Executor(max_workers=2, burst_workers=3, initializer=note_start) as pool:
+        assert len({pool.submit(os.getpid).result() for _ in range(10)}) == len(starts()) == 1
+        futures = [pool.submit(await_file, "go") for _ in range(6)]
+        until(lambda: len(starts()) == 5)
+        assert [future.running() for future in futures] == [True] * 5 + [False]
+        Path("go").touch()
+        pids = [future.result() for future in futures]
+        assert [is_alive(pid) for pid in pids[:5]] == [True, True, False, False, False]
+        assert pool.submit(os.getpid).result() in pids[:2]
+    assert not any(map(is_alive, starts()))
+
+
+def test_a_worker_is_replaced_after_so_many_calls():
+    with headlet.Executor(1, max_tasks_per_child=2) as pool:
+        a, b, c, d = (pool.submit(os.getpid).result() for _ in range(4))
+    assert a == b != c == d
+
+
+def test_fresh_workers_start_with_libraries_but_not_the_users_modules(monkeypatch, tmp_path):
+    (tmp_path / "mine.py").write_text("import wave")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def look():
+        found = ["wave" in sys.modules, "mine" in sys.modules]
+        __import__("mine")
+        return found
+
+    for preload, expected in [(None, [False, True]), ([], [False, False]), (["wave"], [True, True])]:
+        with headlet.Executor(0, burst_workers=1, preload=preload) as pool:
+            assert [pool.submit(look).result() for _ in range(2)] == [[wave, False] for wave in expected]
+
+
+def test_a_global_that_a_call_assigns_stays_for_the_next():
+    source = """
+        import headlet
+        count = 0
+        def step():
+            global count
+            count += 1
+            print("at", count)
+        with headlet.Executor(1) as pool:
+            for _ in range(3):
+                pool.submit(step)
+    """
+    assert script(source) == "at 1\nat 2\nat 3\n"
+
+
+def test_a_worker_that_died_while_idle_fails_no_call():
+    with headlet.Executor(1) as pool:
+        first = pool.submit(os.getpid).result()
+        os.kill(first, signal.SIGKILL)
+        assert pool.submit(os.getpid).result() != first
+
+
+def test_the_pool_goes_on_after_its_jobs_program_is_killed():
+    with headlet.Executor(1, grace=0.1) as pool:
+        future = pool.submit(make_tree, "pids")
+        pids = tree("pids")
+        os.kill(headlet.jobs()[0].json["pid"], signal.SIGKILL)
+        assert isinstance(future.exception(), headlet.WorkerDied)
+        assert pool.submit(abs, -1).result() == 1
+        assert not any(map(is_alive, pids))
+
+
+def test_cancelling_its_job_stops_the_pool():
+    with headlet.Executor(1) as pool:
+        pool.submit(abs, -1).result()
+        cli("cancel", "--all")
+        with pytest.raises(concurrent.futures.BrokenExecutor, match="was cancelled"):
+            pool.submit(abs, -1).result()
+        with pytest.raises(concurrent.futures.BrokenExecutor):
+            pool.submit(abs, -1)
+    assert helpers() == []
+
+
+def test_calls_can_be_cancelled_while_the_queue_is_paused():
+    cli("pause")
+    with headlet.Executor(2) as pool:
+        futures = [pool.submit(abs, -1) for _ in range(2)]
+        until(headlet.jobs)
+        assert all(future.cancel() for future in reversed(futures))
+    assert headlet.jobs() == []
+
+
+def test_it_starts_on_a_full_machine_and_within_a_call():
+    def nested():
+        with headlet.Executor(2) as inner:
+            return sum(inner.map(abs, [-1, -2]))
+
+    with headlet.Executor(cpus=4) as pool:
+        assert pool.submit(nested).result() == 3
+
+
+def test_a_call_can_use_multiprocessing_and_subprocesses():
+    source = """
+        import headlet, multiprocessing, subprocess
+        def double(n):
+            return 2 * n
+        def work():
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                return pool.map(double, [1, 2]), subprocess.call("exit 3", shell=True)
+        print(headlet.Executor(1).submit(work).result())
+    """
+    assert script(source) == "([2, 4], 3)\n"
+    assert headlet.jobs() == []
