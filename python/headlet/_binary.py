@@ -8,9 +8,10 @@ import logging
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from . import _sockets
 from ._errors import HeadletError, InvalidInput, Unavailable, from_json
 
 _WRONG_USAGE = 2
@@ -33,18 +34,27 @@ def path() -> str:
 
 def start(arguments: Sequence[str], **streams: Any) -> subprocess.Popen[bytes]:
     try:
-        # In a session of its own, since Ctrl-C is for Python to act on.
-        return subprocess.Popen([path(), "--json-errors", *arguments], start_new_session=True, **streams)
+        command = [path(), "--json-errors", *arguments]
+        with _sockets.NO_FORK:
+            # In a session of its own, since Ctrl-C is for Python to act on.
+            return subprocess.Popen(command, start_new_session=True, **streams)
     except ValueError as error:
         raise InvalidInput(f"an argument cannot be given to a program: {error}") from None
     except OSError as error:
         raise HeadletError(f"cannot run {path()}: {error.strerror}") from None
 
 
-def run(*arguments: str, stdin: bytes = b"", logs_notes: bool = True) -> bytes:
+def run(
+    *arguments: str, stdin: bytes = b"", logs_notes: bool = True, undo: Callable[[bytes], object] | None = None
+) -> bytes:
+    """After Ctrl-C, a command with an `undo` runs to its end, and `undo` gets what it printed."""
     with start(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             stdout, stderr = process.communicate(stdin)
+        except KeyboardInterrupt:
+            if undo and (stdout := process.communicate()[0]):
+                undo(stdout)
+            raise
         finally:
             process.kill()
     if logs_notes or process.returncode != 0:

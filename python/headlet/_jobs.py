@@ -9,10 +9,11 @@ import socket
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from . import _binary, _options
-from ._errors import HeadletError, JobFailed
+from ._errors import HeadletError, InvalidInput, JobFailed
 from ._watcher import Watcher, hold
 
 if TYPE_CHECKING:
@@ -76,12 +77,16 @@ class Job:
         """An array's elements, or a pipeline's tasks."""
         return _list(str(self.id))
 
-    def wait(self, timeout: float | None = None, *, check: bool = False) -> Status:
+    def wait(self, timeout: float | timedelta | None = None, *, check: bool = False) -> Status:
         """Returns once the job's last process is gone, through agent restarts.
 
         After `timeout` seconds it raises `TimeoutError`, and the job goes on. With `check`, a job that did not succeed
         raises `JobFailed`.
         """
+        if isinstance(timeout, str):
+            raise InvalidInput(f"wait takes seconds or a timedelta, and not {timeout!r}")
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
         with contextlib.closing(Watcher()) as watcher:
             watcher.add(str(self))
             try:
@@ -136,7 +141,18 @@ def submit(command: _options.Command, /, **options: Unpack[_options.JobOptions])
 
 def send(command: _options.Command, options: Mapping[str, Any]) -> Job:
     arguments, extras = _options.submission(command, options)
-    return Job(int(_binary.run("python", "submit", *arguments, stdin=extras)))
+    # An interrupted caller would never learn the id. A key finds the job again, and may name an earlier one.
+    undo = None if options.get("key") else lambda printed: Job(int(printed)).cancel()
+    return Job(int(_binary.run("python", "submit", *arguments, stdin=extras, undo=undo)))
+
+
+@contextlib.contextmanager
+def cancelled_by_ctrl_c(queued: Job) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        queued.cancel()
+        raise
 
 
 def job(which: int | str) -> Job:

@@ -100,6 +100,8 @@ def _values(name: str, value: Any) -> list[str]:
         return [duration(value)]
     if name == "array" and isinstance(value, range):
         return [_indexes(value)]
+    if name == "array" and isinstance(value, int):
+        raise InvalidInput(f"array={value} could be an index or a count; write array=range({value})")
     if isinstance(value, Mapping):
         return [f"{key}={_text(item)}" for key, item in value.items()]
     return [_text(item) for item in value] if _is_several(value) else [_text(value)]
@@ -117,6 +119,8 @@ def _is_several(value: object) -> bool:
 
 
 def _text(value: object) -> str:
+    if value is None:
+        raise InvalidInput("None is among a job's arguments or values, which are text; leave it out, or write ''")
     return os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
 
 
@@ -130,14 +134,14 @@ def submission(command: Command, options: Mapping[str, Any]) -> tuple[list[str],
         sweep.append(_column("HEADLET_ITEM", rest.pop("each_line")))
     if _is_several(rest.get("each_row")):
         sweep.append(_table(list(rest.pop("each_row"))))
-    if options.get("each") == {}:
-        raise InvalidInput("`each` has no names; write each={'lr': [0.1, 0.01]}")
+    if options.get("each") == {} or not all(axis["values"] for axis in sweep):
+        raise InvalidInput("the sweep has no values, so nothing would run; write each={'lr': [0.1, 0.01]}")
     extras = {
         "secrets": {name: _text(value) for name, value in secrets.items()},
         "sweep": sweep,
         "tied": bool(rest.pop("tied", False)),
     }
-    return flags(rest) + _work(command), json.dumps(extras).encode()
+    return flags(rest) + _work(command), f"{json.dumps(extras)}\n".encode()
 
 
 def _column(name: str, values: Any) -> dict[str, list[str]]:
@@ -160,6 +164,8 @@ def _work(command: Command) -> list[str]:
     if isinstance(command, str):
         is_task_file = command.endswith((".yaml", ".yml")) and (" " not in command or os.path.isfile(command))
         return [os.path.abspath(command)] if is_task_file else ["-c", command]
+    if callable(command):
+        raise InvalidInput("headlet.submit runs a program; for a function, use headlet.Executor(cpus=1).submit")
     if not command:
         raise InvalidInput("the command is empty; give a program, as in ['python', 'train.py']")
     return ["--", *map(_text, command)]

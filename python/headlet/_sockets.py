@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
 import weakref
 
 _OPEN: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+NO_FORK = threading.RLock()
+"""Held while a descriptor is open that a fork in another thread would keep for good."""
 
 
 def own(end: socket.socket) -> socket.socket:
@@ -17,15 +20,17 @@ def own(end: socket.socket) -> socket.socket:
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair()
-    return own(ours), own(theirs)
+    with NO_FORK:
+        ours, theirs = socket.socketpair()
+        return own(ours), own(theirs)
 
 
 def _close_all() -> None:
+    NO_FORK.release()
     for end in list(_OPEN):
         # `close` would leave it open while a file object uses it.
         if (descriptor := end.detach()) >= 0:
             os.close(descriptor)
 
 
-os.register_at_fork(after_in_child=_close_all)
+os.register_at_fork(before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=_close_all)

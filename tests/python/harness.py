@@ -45,7 +45,7 @@ def helpers():
             command, environment = (process / "cmdline").read_bytes(), (process / "environ").read_bytes()
         except OSError:
             continue
-        if ours in environment and any(mark in command for mark in (b"\0python\0", b"headlet._functions", b"sleep")):
+        if ours in environment and any(mark in command for mark in (b"\0python\0", b"_functions/run_", b"sleep")):
             found.append(command)
     return found
 
@@ -65,7 +65,7 @@ def script(source, *arguments):
 
 def make_tree(name):
     """Starts processes that try to stay, writes their pids and its own to a file, and waits."""
-    escape = "setsid sleep 600 >/dev/null & echo $!; (trap '' TERM; exec setsid sleep 600 >/dev/null) & echo $!"
+    escape = "setsid sleep 600 >/dev/null & echo $!; trap '' TERM; setsid sleep 600 >/dev/null & echo $!"
     pids = subprocess.run(escape, shell=True, stdout=subprocess.PIPE, text=True, check=True).stdout
     Path(f"{name}.new").write_text(f"{os.getpid()}\n{pids}")
     Path(f"{name}.new").rename(name)

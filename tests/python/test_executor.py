@@ -5,6 +5,7 @@ import concurrent.futures
 import ctypes
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -204,3 +205,91 @@ def test_options_of_the_two_kinds_do_not_mix():
         headlet.Executor(2, gpus=1)
     with pytest.raises(TypeError, match="no option 'key'"):
         headlet.Executor(key="same")
+
+
+def test_a_scripts_class_comes_back_as_itself_and_unchanged(options):
+    source = f"""
+        import enum, threading, headlet
+        scale, lock = 1, None
+
+        class Unit(enum.Enum):
+            METRE = 1
+
+        class Length(Exception):
+            def scaled(self):
+                return scale, lock is None
+
+        def prepare():
+            global lock
+            lock = threading.Lock()
+
+        def fail():
+            raise Length
+
+        with headlet.Executor(initializer=prepare, **{options}) as pool:
+            length, unit = pool.submit(lambda: (Length(), Unit.METRE)).result()
+            error = pool.submit(fail).exception()
+        scale = 2
+        print(length.scaled(), error.scaled(), unit is Unit.METRE)
+    """
+    assert script(source) == "(2, True) (2, True) True\n"
+
+
+def test_a_callback_can_cancel_the_next_call_and_can_exit(pool):
+    first, _, third = (pool.submit(await_file, name) for name in ("go", "end", "end"))
+    first.add_done_callback(lambda _: third.cancel())
+    first.add_done_callback(lambda _: sys.exit())
+    Path("go").touch()
+    until(third.cancelled)
+    assert pool.submit(abs, -1).result() == 1
+    Path("end").touch()
+
+
+def test_a_cancel_from_asyncio_leaves_its_loop_running(options):
+    async def give_up(pool):
+        call = asyncio.get_running_loop().run_in_executor(pool, make_tree, "pids")
+        pids = await asyncio.to_thread(tree, "pids")
+        call.cancel()
+        await asyncio.to_thread(until, lambda: not is_alive(pids[0]))
+        assert is_alive(pids[-1])
+        os.kill(pids[-1], signal.SIGKILL)
+
+    with headlet.Executor(**{**options, "grace": "10m"}) as pool:
+        asyncio.run(give_up(pool))
+
+
+def test_forks_of_the_caller_hold_up_no_call(options):
+    source = f"""
+        import headlet, multiprocessing
+        for _ in range(5):
+            with headlet.Executor(**{options}) as pool:
+                future = pool.submit(abs, -1)
+                with multiprocessing.get_context("fork").Pool(3):
+                    print(future.result())
+    """
+    assert script(source) == "1\n" * 5
+
+
+def test_nothing_is_imported_from_the_current_folder_unasked(options):
+    Path("queue.py").write_text("raise SystemExit('the wrong queue')")
+    with headlet.Executor(**options) as pool:
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_second_shutdown_waits_as_the_interrupted_one_did(options):
+    source = f"""
+        import os, signal, sys, headlet
+        sys.path.append({str(Path(__file__).parent)!r})
+        from harness import await_file
+        pool = headlet.Executor(**{options})
+        future = pool.submit(await_file, "go")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            pool.shutdown()
+        except KeyboardInterrupt:
+            open("go", "w").close()
+            pool.shutdown()
+        print(future.result(0) > 0)
+    """
+    assert script(source) == "True\n"

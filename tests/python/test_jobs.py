@@ -103,7 +103,10 @@ def test_a_task_file(path):
         (lambda: headlet.submit("true", memory="lots"), headlet.InvalidInput, "lots"),
         (lambda: headlet.submit("true", gpu=1), TypeError, "did you mean 'gpus'"),
         (lambda: headlet.submit("true", each={"lr": "0.1"}), headlet.InvalidInput, "must be a list"),
-        (lambda: headlet.submit("true", each={"lr": []}), headlet.InvalidInput, "a value"),
+        (lambda: headlet.submit("true", each={"lr": []}), headlet.InvalidInput, "no values"),
+        (lambda: headlet.submit("true", env={"A": None}), headlet.InvalidInput, "None"),
+        (lambda: headlet.submit("true", array=2), headlet.InvalidInput, "range"),
+        (lambda: headlet.submit(print), headlet.InvalidInput, "Executor"),
         (lambda: headlet.submit("true", each={"a": [1]}, array="0-3"), headlet.InvalidInput, "not both"),
         (lambda: headlet.submit([]), headlet.InvalidInput, "empty"),
         (lambda: headlet.submit(["echo", "a\0"]), headlet.InvalidInput, "null"),
@@ -159,3 +162,28 @@ def test_importing_loads_nothing_heavy():
 
 def test_the_example():
     assert script((EXAMPLES / "jobs.py").read_text()) == "hello from job 1\njob 2 gave 5050\n[0, 1, 4, 9, 16]\n"
+
+
+def test_ctrl_c_in_a_submit_leaves_no_job():
+    headlet.jobs()
+    agent = agent_pid()
+
+    def connections():
+        return Path("/proc/net/unix").read_text().count(os.environ["HEADLET_HOME"] + "/agent.sock") - 1
+
+    until(lambda: not connections())
+    os.kill(agent, signal.SIGSTOP)
+    source = """
+        import signal, headlet
+        def interrupt(*_):
+            print(flush=True)
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, interrupt)
+        headlet.submit(["sleep", 600])
+    """
+    with start_script(source) as caller:
+        until(connections)
+        caller.send_signal(signal.SIGINT)
+        caller.stdout.readline()
+        os.kill(agent, signal.SIGCONT)
+    assert [each.state for each in headlet.jobs(all=True)] == ["cancelled"]

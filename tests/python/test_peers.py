@@ -32,7 +32,7 @@ def test_dask(options):
 
 def test_forked_workers_draw_different_numbers_from_numpy():
     with headlet.Executor(0, burst_workers=1, preload=["numpy.random"]) as pool:
-        assert len({pool.submit(lambda: numpy.random.rand()).result() for _ in range(3)}) == 3
+        assert len({pool.submit(numpy.random.rand).result() for _ in range(3)}) == 3
 
 
 def test_a_function_from_a_notebook():

@@ -113,3 +113,16 @@ def test_with_a_snapshot_a_call_imports_the_code_as_it_was(monkeypatch, tmp_path
         (project / "model.py").write_text("VERSION = 'newer'")
         cli("resume")
     assert future.result() == "old"
+
+
+def test_another_process_gets_an_instance_of_a_scripts_class():
+    source = """
+        import dataclasses, headlet
+        @dataclasses.dataclass
+        class Score:
+            loss: float
+            def doubled(self):
+                return 2 * self.loss
+        print(headlet.Executor(cpus=1).submit(Score, 0.25).id)
+    """
+    assert headlet.result(script(source).strip()).doubled() == 0.5

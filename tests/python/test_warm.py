@@ -85,11 +85,13 @@ def test_the_pool_goes_on_after_its_jobs_program_is_killed():
 
 
 def test_cancelling_its_job_stops_the_pool():
-    with headlet.Executor(1) as pool:
-        pool.submit(abs, -1).result()
+    with headlet.Executor(3) as pool:
+        futures = [pool.submit(make_tree, f"pids-{n}") for n in range(6)]
+        for n in range(3):
+            os.kill(tree(f"pids-{n}")[-1], signal.SIGKILL)
         cli("cancel", "--all")
-        with pytest.raises(concurrent.futures.BrokenExecutor, match="was cancelled"):
-            pool.submit(abs, -1).result()
+        assert [future.exception().signal for future in futures[:3]] == [signal.SIGTERM] * 3
+        assert all("was cancelled" in str(future.exception()) for future in futures[3:])
         with pytest.raises(concurrent.futures.BrokenExecutor):
             pool.submit(abs, -1)
     assert helpers() == []
@@ -125,3 +127,56 @@ def test_a_call_can_use_multiprocessing_and_subprocesses():
     """
     assert script(source) == "([2, 4], 3)\n"
     assert headlet.jobs() == []
+
+
+def test_a_child_of_multiprocessing_waits_for_its_calls():
+    source = """
+        import headlet, multiprocessing
+        make = headlet.Executor
+        child = multiprocessing.get_context("fork").Process(target=lambda: make(1).submit(print, "ran"))
+        child.start()
+        child.join()
+    """
+    assert script(source) == "ran\n"
+
+
+def test_a_worker_keeps_its_globals_until_the_callers_change():
+    source = """
+        import functools, headlet, random
+        from random import getrandbits
+        seen, own, rate, loads = [], random.Random(0), 1, []
+
+        @functools.lru_cache
+        def model(depth=1):
+            loads.append(depth)
+            return depth and model(depth - 1)
+
+        class Data:
+            @functools.cached_property
+            def size(self):
+                return 7
+
+        def step():
+            seen.append(rate)
+            return seen, model(), len(loads), Data().size
+
+        with headlet.Executor(1, initializer=lambda: rate) as pool:
+            print(*pool.submit(step).result())
+            rate = 2
+            print(*pool.submit(step).result())
+            seen.append(0)
+            print(*pool.submit(step).result())
+            print(len({pool.submit(lambda: own.random()).result() for _ in range(3)}))
+        with headlet.Executor(0, burst_workers=1) as pool:
+            print(len({pool.submit(lambda: getrandbits(64)).result() for _ in range(3)}))
+    """
+    assert script(source) == "[1] 0 2 7\n[1, 2] 0 2 7\n[0, 2] 0 2 7\n3\n3\n"
+
+
+def test_a_global_that_cannot_be_sent_is_named():
+    source = """
+        import headlet, threading
+        guard = threading.Lock()
+        print(headlet.Executor(1).submit(lambda: guard.locked()).exception())
+    """
+    assert "in the global 'guard'" in script(source)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import concurrent.futures
 import functools
 import itertools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
@@ -178,7 +178,6 @@ def _close_if_ours(calls: QueuedCalls | WarmPool, pid: int) -> None:
         calls.close()
 
 
-@atexit.register
 def _finish_warm_calls() -> None:
     """As with the standard pool, a program that ends waits for its calls, unless Ctrl-C ended it."""
     global _is_exiting
@@ -190,4 +189,6 @@ def _finish_warm_calls() -> None:
         pool.join()
 
 
+# As the standard pool does: a child of `multiprocessing` skips `atexit`.
+threading._register_atexit(_finish_warm_calls)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_warm_pools.clear)

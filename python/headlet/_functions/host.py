@@ -22,6 +22,7 @@ from . import channel
 from .errors import WorkerDied
 from .pickling import Bytes
 
+_HOST = os.path.join(os.path.dirname(__file__), "run_host.py")
 _LOOK_EVERY = 0.25
 _TIME_TO_EXIT = 5.0
 
@@ -92,6 +93,7 @@ class Host:
         self._has_initializer = has_initializer
         self._lock = threading.Lock()
         self._job: Job | None = None
+        self._cancelled: Job | None = None
         self._socket: socket.socket | None = None
         self._to_import: list[str] = []
 
@@ -109,7 +111,13 @@ class Host:
             if self._socket:
                 with contextlib.suppress(ConnectionError):
                     return self._order(self._socket)
-                self._replace_dead_job()
+                ended = self._end_job()
+                if ended and ended.state == "cancelled":
+                    self._cancelled = ended.job
+            if self._cancelled:
+                raise BrokenExecutor(
+                    f"job {self._cancelled}, which held the workers, was cancelled; make a new Executor"
+                )
             self._socket = self._start(is_wanted)
             self._to_import = list(self._preload)
             return self._order(self._socket)
@@ -134,11 +142,6 @@ class Host:
         self._to_import = []
         return Worker(calls, control)
 
-    def _replace_dead_job(self) -> None:
-        ended = self._end_job()
-        if ended and ended.state == "cancelled":
-            raise BrokenExecutor(f"job {ended.job}, which held the workers, was cancelled; make a new Executor")
-
     def _start(self, is_wanted: Callable[[], bool]) -> socket.socket:
         # An abstract address leaves no file behind, however this process ends.
         address = "headlet-" + os.urandom(16).hex()
@@ -148,7 +151,7 @@ class Host:
             listener.settimeout(_LOOK_EVERY)
             # It reserves nothing, so it starts at once as the standard pool does, also from within a job.
             options = {"name": "python-workers", "cpus": 0, "gpus": 0, "grace": self._grace, "kill_mode": "tree"}
-            job = _jobs.send([sys.executable, "-m", "headlet._functions.run_host", address], options)
+            job = _jobs.send([sys.executable, _HOST, address], options)
             while is_wanted():
                 try:
                     host = _sockets.own(listener.accept()[0])

@@ -1,15 +1,16 @@
-"""Calls and their outcomes as bytes."""
+"""Calls and their outcomes as bytes: cloudpickle, with what a script needs to behave as in the standard pool."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import marshal
 import pickle
 import sys
-import traceback
 import types
-from collections import ChainMap
+import weakref
+from collections.abc import Callable
 from typing import IO, Any, Union
 
 import cloudpickle
@@ -19,30 +20,86 @@ from .future import Work
 
 Bytes = Union[bytes, bytearray, memoryview]
 
+_CACHED_FUNCTION: type = type(functools.cache(abs))
+# `from random import random` is a method of this object, and a copy of it would repeat its numbers in every call.
+_GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 
-def _main_globals() -> dict[str, Any]:
+# cloudpickle sends a script's class as an empty class with an id, and then fills it in. Sent back like that, it would
+# replace the methods of the caller's own class with copies that see the worker's globals. So each side notes them.
+_classes_sent: weakref.WeakSet[type] = weakref.WeakSet()
+_classes_received: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.CodeType:
+            # cloudpickle drops the name of its file, and a traceback would then show none of its lines.
+            return marshal.loads, (marshal.dumps(obj),)
+        if kind is functools.cached_property:
+            return kind, (obj.func,), {"attrname": obj.attrname}
+        if kind is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind.__name__ in ("Random", "RandomState"):
+            for module, name in _GLOBAL_GENERATORS:
+                if obj is getattr(sys.modules.get(module), name, None):
+                    return getattr, (sys.modules[module], name)
+        return super().reducer_override(obj)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def main_globals() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
 class _MainGlobals:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _main_globals, ()
+        return main_globals, ()
 
 
-def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
-    return marshal.loads, (marshal.dumps(code),)
+class _CallPickler(_Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        # Left alone, cloudpickle gives a script's function new globals for each call, without what an initializer set.
+        self.globals_ref[id(main_globals())] = _MainGlobals()
+
+    def reducer_override(self, obj: Any) -> Any:
+        parts = super().reducer_override(obj)
+        if not isinstance(obj, type) or parts is NotImplemented or len(parts) < 6:
+            return parts
+        _classes_sent.add(obj)
+        return *parts[:5], functools.partial(_fill_received, parts[5])
 
 
-class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
-    # cloudpickle drops the name of a function's file, and a traceback would then show none of its lines.
-    dispatch_table = ChainMap({types.CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)  # noqa: RUF012
+def _fill_received(fill: Callable[[type, Any], None], kind: type, state: Any) -> None:
+    _classes_received.add(kind)
+    fill(kind, state)
 
 
 def dump_call(work: Work, file: IO[bytes]) -> None:
-    pickler = _CallPickler(file, pickle.HIGHEST_PROTOCOL)
-    # Left alone, cloudpickle gives a script's function new globals for each call, without what an initializer set.
-    pickler.globals_ref[id(_main_globals())] = _MainGlobals()
-    pickler.dump(work)
+    try:
+        _CallPickler(file).dump(work)
+    except (TypeError, pickle.PicklingError) as error:
+        if name := _global_at_fault(work[0]):
+            error.args = (f"{error}, in the global {name!r}; move that to a module, or make it in an initializer",)
+        raise
+
+
+def _global_at_fault(function: Any) -> str | None:
+    if not isinstance(function, types.FunctionType) or function.__globals__ is not main_globals():
+        return None
+    for name in function.__code__.co_names:
+        try:
+            _CallPickler(io.BytesIO()).dump(function.__globals__.get(name))
+        except Exception:
+            return name
+    return None
 
 
 def call_as_bytes(work: Work) -> memoryview:
@@ -51,53 +108,43 @@ def call_as_bytes(work: Work) -> memoryview:
     return buffer.getbuffer()
 
 
-class Runner:
-    """Runs calls in this process, whose `__main__` becomes a copy of as much of the caller's as they use.
+class _ValuePickler(_Pickler):
+    is_for_any_process = False
 
-    A call brings the caller's values of the globals that it names. Those that the initializer named, or that a call has
-    assigned, keep this process's values instead, as they would in the standard pool.
-    """
-
-    def __init__(self) -> None:
-        self._own_main = sys.modules["__main__"]
-        sys.modules["__main__"] = types.ModuleType("__main__")
-        self._globals = _main_globals()
-        self._as_loaded = dict(self._globals)
-        self._kept: set[str] = set()
-
-    def run(self, call: Bytes, *, is_initializer: bool = False) -> tuple[BaseException | None, bytes]:
-        """What it raised, if anything, and the outcome for `load_outcome`."""
-        try:
-            function, args, kwargs = self._load(call)
-            del call
-            value = function(*args, **kwargs)
-            del function, args, kwargs
-            if is_initializer:
-                self._kept.update(self._globals)
-                value = None
-            return None, cloudpickle.dumps((None, value), pickle.HIGHEST_PROTOCOL)
-        except BaseException as error:
-            # The first frame is this one.
-            frames = error.__traceback__.tb_next if error.__traceback__ else None
-            text = "".join(traceback.format_exception(type(error), error.with_traceback(frames), frames))
-            return error, pickle.dumps((text, _dump_error(error)))
-
-    def _load(self, call: Bytes) -> Any:
-        now = self._globals
-        self._kept.update(name for name in now if self._as_loaded.get(name, self) is not now[name])
-        kept = {name: now[name] for name in self._kept if name in now}
-        try:
-            return pickle.loads(call)
-        finally:
-            now.update(kept)
-            self._as_loaded = dict(now)
+    def reducer_override(self, obj: Any) -> Any:
+        parts = super().reducer_override(obj)
+        if not isinstance(obj, type) or obj not in _classes_received:
+            return parts
+        whole = io.BytesIO()
+        if self.is_for_any_process:
+            try:
+                _Pickler(whole).dump(obj)
+            except Exception:
+                # The caller has the class, and can still load the value.
+                whole = io.BytesIO()
+        return *parts[:2], whole.getvalue(), None, None, _fill_unless_known
 
 
-def _dump_error(error: BaseException) -> bytes:
+def _fill_unless_known(kind: type, whole: bytes) -> None:
+    if whole and kind not in _classes_sent and kind not in _classes_received:
+        # It has the same id, so this fills in `kind`.
+        pickle.loads(whole)
+
+
+def dump_value(value: object, *, for_any_process: bool = False) -> bytes:
+    """In a worker. Without `for_any_process`, only the caller can load it."""
+    buffer = io.BytesIO()
+    pickler = _ValuePickler(buffer)
+    pickler.is_for_any_process = for_any_process
+    pickler.dump(value)
+    return buffer.getvalue()
+
+
+def dump_error(error: BaseException, *, for_any_process: bool) -> bytes:
     # An exception whose `__init__` takes other arguments than its `args` is pickled, but cannot be loaded.
     for form in (error, _WithoutInit(error)):
         with contextlib.suppress(Exception):
-            data: bytes = cloudpickle.dumps(form)
+            data = dump_value(form, for_any_process=for_any_process)
             if pickle.loads(data).args == error.args or form is not error:
                 return data
     return b""

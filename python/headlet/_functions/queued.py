@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import pickle
 import re
@@ -21,9 +22,11 @@ from .._jobs import Job, Status
 from .._watcher import MOST_WATCHED, Watcher
 from . import pickling
 from .errors import CallFailed, CallTimedOut, WorkerDied
-from .future import Future, T, Work
+from .future import Future, T, Work, surviving_callbacks
+from .threads import Threads
 
-_RUNNER = "headlet._functions.run_call"
+# By its path, since `python -m` would import from the current folder, which may be another user's.
+_RUNNER = Path(__file__).with_name("run_call.py")
 RAISED = 1
 """The job's exit code if the call raised."""
 
@@ -80,7 +83,7 @@ def write_call(root: Path, work: Work, initializer: bytes | None, options: Mappi
 
 def submit_call(folder: Path, options: Mapping[str, Any]) -> Job:
     try:
-        job = _jobs.send([sys.executable, "-m", _RUNNER, folder], options)
+        job = _jobs.send([sys.executable, _RUNNER, folder], options)
     except (HeadletError, TypeError):
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -98,6 +101,10 @@ def collect(folder: Path, status: Status) -> Any:
         outcome = b""
         with contextlib.suppress(FileNotFoundError):
             outcome = outcome_file(folder, status.job).read_bytes()
+        # Arguments can be large, and only a call that failed is worth a `rerun`. An array's elements share theirs.
+        if status.succeeded and status.member is None:
+            with contextlib.suppress(OSError):
+                (folder / "call").unlink()
         if outcome:
             return pickling.load_outcome(outcome)
     kinds = {"timed_out": CallTimedOut, "failed": WorkerDied, "succeeded": WorkerDied}
@@ -108,7 +115,7 @@ def collect(folder: Path, status: Status) -> Any:
 def result(job: Job | int | str, timeout: float | None = None) -> Any:
     """Waits for a queued call that any process of this user made, and returns its value or raises its exception."""
     status = _jobs.job(str(job)).status()
-    found = re.search(rf" -m {re.escape(_RUNNER)} .*/(call-\w+)'?$", status.json["command"])
+    found = re.search(rf"/{re.escape(_RUNNER.name)}'? .*/(call-\w+)'?$", status.json["command"])
     if not found:
         raise InvalidInput(f"job {status.job} is not a call of an Executor, so it has no result; see its `logs()`")
     if status.json["kind"] == "array" and status.member is None:
@@ -133,7 +140,7 @@ class QueuedFuture(Future[T]):
     def _cancel(self, *, spares_running: bool) -> bool:
         if self.done() or not self.job:
             return self.cancelled()
-        if spares_running and self.job.status().state != "pending":
+        if spares_running and self.job.status().json["started_at"]:
             return False
         # This may be a callback, in the thread that would otherwise hear of the end.
         self._calls.finish(str(self.job), self.job.cancel())
@@ -148,7 +155,7 @@ class QueuedCalls:
         self._lock = threading.Lock()
         self._unfinished: dict[str, tuple[QueuedFuture[Any], Path]] = {}
         self._watcher: Watcher | None = None
-        self._threads: list[threading.Thread] = []
+        self._threads = Threads("headlet-calls")
 
     def submit(self, work: Work) -> Future[Any]:
         if self._options.get("tied") and len(self._unfinished) >= MOST_WATCHED:
@@ -161,16 +168,18 @@ class QueuedCalls:
             return future
         name = getattr(work[0], "__name__", type(work[0]).__name__).strip("<>")[:60]
         future.job = submit_call(folder, {"name": name, **self._options})
+        with _jobs.cancelled_by_ctrl_c(future.job):
+            self._watch(future, folder)
+        return future
+
+    def _watch(self, future: QueuedFuture[Any], folder: Path) -> None:
         with self._lock:
             if not self._watcher:
-                self._watcher = Watcher(ties=bool(self._options.get("tied")))
-                thread = threading.Thread(target=self._listen, args=(self._watcher,), name="headlet-calls", daemon=True)
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                thread.start()
-            watcher = self._watcher
+                watcher = Watcher(ties=bool(self._options.get("tied")))
+                self._threads.start(functools.partial(self._listen, watcher))
+                self._watcher = watcher
+            self._watcher.add(str(future.job))
             self._unfinished[str(future.job)] = (future, folder)
-        watcher.add(str(future.job))
-        return future
 
     def _listen(self, watcher: Watcher) -> None:
         """Lasts while any call is unfinished."""
@@ -178,13 +187,15 @@ class QueuedCalls:
             try:
                 while self._is_needed():
                     job, ended = watcher.next_end()
-                    self.finish(job, ended if isinstance(ended, HeadletError) else Status.from_json(ended))
+                    with surviving_callbacks():
+                        self.finish(job, ended if isinstance(ended, HeadletError) else Status.from_json(ended))
             except HeadletError as error:
                 with self._lock:
                     self._watcher = None
                     unheard = list(self._unfinished)
                 for job in unheard:
-                    self.finish(job, error)
+                    with surviving_callbacks():
+                        self.finish(job, error)
 
     def _is_needed(self) -> bool:
         with self._lock:
@@ -208,9 +219,6 @@ class QueuedCalls:
         except BaseException as error:
             future.set_exception(error)
         else:
-            # Arguments can be large, and only a call that failed is worth a `rerun`.
-            with contextlib.suppress(OSError):
-                (folder / "call").unlink()
             future.set_result(value)
 
     def unfinished(self) -> list[Future[Any]]:
@@ -221,5 +229,4 @@ class QueuedCalls:
         """Nothing is kept warm, so there is nothing to let go."""
 
     def join(self) -> None:
-        for thread in self._threads:
-            thread.join()
+        self._threads.join()

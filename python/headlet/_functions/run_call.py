@@ -8,8 +8,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from .._jobs import Job
-from . import pickling, queued
+from headlet._functions import queued
+from headlet._functions.runner import Runner
+from headlet._jobs import Job
 
 
 def _in_snapshot(entry: str, copied: str | None) -> str:
@@ -31,7 +32,7 @@ def main(folder: Path) -> int:
     with (folder / "call").open("rb") as file:
         path, sys.argv, copied, initializer = pickle.load(file)
         sys.path = [_in_snapshot(entry, copied) for entry in path]
-        runner = pickling.Runner()
+        runner = Runner(keeps_outcomes=True)
         error, outcome = runner.run(initializer, is_initializer=True) if initializer else (None, b"")
         if error is None:
             error, outcome = runner.run(file.read())

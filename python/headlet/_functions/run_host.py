@@ -14,9 +14,9 @@ import sys
 import traceback
 from typing import NoReturn
 
-from .. import _sockets
-from . import channel, run_worker
-from .host import WorkerOrder
+from headlet import _sockets
+from headlet._functions import channel, run_worker
+from headlet._functions.host import WorkerOrder
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -11,7 +11,8 @@ import sys
 import sysconfig
 from typing import TYPE_CHECKING
 
-from . import channel, pickling
+from . import channel
+from .runner import Runner
 
 if TYPE_CHECKING:
     from .host import WorkerOrder
@@ -26,7 +27,7 @@ def serve(caller: socket.socket, order: WorkerOrder) -> None:
     # The proxies of a `multiprocessing.Manager` need it.
     multiprocessing.current_process().authkey = order.authkey
     _reseed()
-    runner = pickling.Runner()
+    runner = Runner(keeps_outcomes=False)
     me = os.getpid()
     is_initializer = order.has_initializer
     with contextlib.suppress(EOFError, ConnectionError):

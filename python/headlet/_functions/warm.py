@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import pickling, run_worker
-from .future import Future, T, Work
+from .future import Future, T, Work, surviving_callbacks
 from .host import Host, Worker
+from .threads import Threads
 
 # A worker may have died while it was idle, and then its host may turn out to have died too.
 _DELIVERIES = 3
@@ -33,6 +34,8 @@ class PoolSettings:
 
 class _Stage(enum.Enum):
     WAITING = enum.auto()
+    GIVEN = enum.auto()
+    """To a slot, whose thread may still be in the last call's callbacks."""
     RUNNING = enum.auto()
     CANCELLING = enum.auto()
     OVER = enum.auto()
@@ -55,10 +58,11 @@ class WarmFuture(Future[T]):
             stage = self._stage
             if stage is _Stage.OVER or (spares_running and stage is not _Stage.WAITING):
                 return self.cancelled()
-            self._stage = _Stage.OVER if stage is _Stage.WAITING else _Stage.CANCELLING
+            has_begun = stage in (_Stage.RUNNING, _Stage.CANCELLING)
+            self._stage = _Stage.CANCELLING if has_begun else _Stage.OVER
             if self._worker:
                 self._worker.kill()
-        if stage is not _Stage.WAITING:
+        if has_begun:
             return self._await_cancelled()
         self._work = None
         self._set_cancelled()
@@ -77,7 +81,7 @@ class WarmPool:
         self._warm = 0
         # Slots whose threads may still use the host. One that is ending has left `_slots`, so that its room is free.
         self._serving = 0
-        self._threads: list[threading.Thread] = []
+        self._threads = Threads("headlet-worker")
         self._is_closed = False
         self._broken: str | None = None
 
@@ -98,9 +102,7 @@ class WarmPool:
 
     def _add_slot(self) -> _Slot:
         slot = _Slot(self, is_warm=self._warm < self.settings.warm)
-        thread = threading.Thread(target=slot.serve, name="headlet-worker", daemon=True)
-        thread.start()
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._threads.start(slot.serve)
         self._slots.add(slot)
         self._serving += 1
         self._warm += slot.is_warm
@@ -156,9 +158,7 @@ class WarmPool:
                 self.host.let_go()
 
     def join(self) -> None:
-        while threads := [thread for thread in self._threads if thread.is_alive()]:
-            for thread in threads:
-                thread.join()
+        self._threads.join()
         self.host.close()
 
 
@@ -176,7 +176,7 @@ class _Slot:
         """Under the pool's lock. `None` ends the slot."""
         self.call = call
         if call:
-            call._stage = _Stage.RUNNING
+            call._stage = _Stage.GIVEN
         self._inbox.put(call)
 
     def serve(self) -> None:
@@ -189,11 +189,18 @@ class _Slot:
             self._pool.note_ended()
 
     def _see_through(self, call: WarmFuture[Any]) -> None:
+        with self._pool.lock:
+            if call._stage is not _Stage.GIVEN:
+                self._pool.refill(self)
+                return
+            call._stage = _Stage.RUNNING
         settle: Callable[[], None]
         try:
             settle = functools.partial(call.set_result, pickling.load_outcome(self._run(call)))
         except BaseException as error:
             settle = functools.partial(call.set_exception, error)
+        # Not sooner, since the outcome may name a class that only the call keeps alive.
+        call._work = None
         with self._pool.lock:
             is_cancelled = call._stage is _Stage.CANCELLING
             call._stage = _Stage.OVER
@@ -205,12 +212,12 @@ class _Slot:
             self._retire_if_due()
         # First, so that a caller who submits again on hearing the result finds this worker free.
         self._pool.refill(self)
-        settle()
+        with surviving_callbacks():
+            settle()
 
     def _run(self, call: WarmFuture[Any]) -> bytearray:
-        work, call._work = call._work, None
-        assert work
-        message = pickling.call_as_bytes(work)
+        assert call._work
+        message = pickling.call_as_bytes(call._work)
         for deliveries_left in reversed(range(_DELIVERIES)):
             try:
                 worker = self._prepare_worker(call)

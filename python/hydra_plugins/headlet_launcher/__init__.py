@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Optional
 
 from headlet import Job
+from headlet._jobs import cancelled_by_ctrl_c
 from headlet._watcher import hold
 from hydra.core.config_store import ConfigStore
 from hydra.core.singleton import Singleton
@@ -64,7 +65,7 @@ class HeadletLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         work = functools.partial(_run_element, self._context, self._task, Singleton.get_state(), configs)
         folder = queued.write_call(queued.calls_folder(), (work, (), {}), None, options)
         job = queued.submit_call(folder, options)
-        try:
+        with cancelled_by_ctrl_c(job):
             if options.get("tied"):
                 hold(str(job))
             log.info(f"Launched {len(runs)} runs as headlet job {job}; `headlet queue {job}` lists them")
@@ -72,9 +73,6 @@ class HeadletLauncher(Launcher):  # type: ignore[misc, unused-ignore]
                 sys.stdout.write(line)
                 sys.stdout.flush()
             job.wait()
-        except KeyboardInterrupt:
-            job.cancel()
-            raise
         return [
             _returned(functools.partial(queued.collect, folder, each), run) for each, run in zip(job.members(), runs)
         ]
@@ -103,6 +101,8 @@ def _returned(collect: Callable[[], JobReturn], overrides: list[str]) -> JobRetu
     try:
         returned = collect()
     except (Exception, SystemExit) as error:
+        # Hydra reports only the first.
+        log.error(f"The run with {' '.join(filter_overrides(overrides))} failed: {error!r}")
         returned = JobReturn(overrides=filter_overrides(overrides), status=JobStatus.FAILED)
         returned.return_value = error
     return returned

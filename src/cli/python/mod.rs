@@ -26,7 +26,7 @@ use crate::process::sys::Status;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// As `submit`, with more of the job as JSON on stdin
+    /// As `submit`, with more of the job as a line of JSON on stdin
     Submit(Box<JobArgs>),
     /// Read ids from stdin, and print each job as a line of JSON once it is final
     Watch {
@@ -70,7 +70,10 @@ pub fn run(command: Command) -> CommandResult {
 }
 
 async fn submit_with_extras(session: &Session, mut args: JobArgs) -> CommandResult {
-    let Extras { secrets, sweep, tied } = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::invalid)?;
+    // One line, since a fork of the caller may keep the pipe open.
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line).doing("read stdin")?;
+    let Extras { secrets, sweep, tied } = serde_json::from_str(&line).map_err(Error::invalid)?;
     args.add(secrets.iter().map(|(name, value)| format!("{name}={value}").into()), sweep);
     let mut spec = args.into_spec(session).await?;
     spec.tied = tied;
