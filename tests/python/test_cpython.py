@@ -54,7 +54,8 @@ def expecting_failure(test):
 
 def adopt(tests):
     listed = {name: expecting_failure(getattr(tests, name)) for name in CANNOT_APPLY.intersection(dir(tests))}
-    return type(f"Test{tests.__name__}", (tests, Warm, cpython.BaseTestCase), {"__module__": __name__, **listed})
+    # Not CPython's BaseTestCase, which asserts nothing and waits a minute for threads that pytest refers to.
+    return type(f"Test{tests.__name__}", (tests, Warm, unittest.TestCase), {"__module__": __name__, **listed})
 
 
 TestInitializer = adopt(cpython.InitializerMixin)
