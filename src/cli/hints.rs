@@ -77,11 +77,8 @@ fn is_on_path(name: &Path) -> bool {
 /// A shell or an interpreter that reads `/dev/null` exits with 0 at once, and in silence.
 pub fn note_a_missing_terminal(spec: &JobSpec) {
     const PROMPTS: [&str; 10] = ["bash", "sh", "zsh", "fish", "dash", "python", "python3", "ipython", "julia", "R"];
-    let words = match spec.tasks.first().and_then(|task| task.run.as_ref()) {
-        Some(Command::Argv(argv)) => &argv[..],
-        Some(Command::Shell(script)) => std::slice::from_ref(script),
-        None => &[],
-    };
+    // Not for a script, as in a task file: its author is not asking for a prompt.
+    let Some(Command::Argv(words)) = spec.tasks.first().and_then(|task| task.run.as_ref()) else { return };
     let Some((program, flags)) = words.split_first().filter(|_| spec.stdin.is_none()) else { return };
     let is_prompt = program.as_path().file_name().is_some_and(|name| PROMPTS.iter().any(|prompt| name == *prompt));
     if is_prompt && flags.iter().all(|flag| matches!(flag.as_bytes(), b"-i" | b"-l" | b"--login")) {

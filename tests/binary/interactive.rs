@@ -156,6 +156,12 @@ fn what_cannot_work_says_so() {
 }
 
 #[test]
+fn a_script_gets_no_hint_about_a_terminal() {
+    let run = Sandbox::new().shell("echo 'run: sh' > task.yaml && headlet run task.yaml && headlet run -c sh").exits(0);
+    assert_eq!(run.stderr, "");
+}
+
+#[test]
 fn a_tied_job_outlives_the_agent_and_not_its_caller() {
     let sandbox = Sandbox::new();
     let start = |name| (sandbox.start(&["run", "--tied", "--", "fixture", "linger", name]), sandbox.process(name));
