@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import os
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,7 +72,7 @@ class Job:
         return str(self.id) if self.member is None else f"{self.id}.{self.member}"
 
     def status(self) -> Status:
-        return _status(str(self))
+        return status_of(str(self))
 
     def members(self) -> list[Status]:
         """An array's elements, or a pipeline's tasks."""
@@ -157,7 +158,13 @@ def cancelled_by_ctrl_c(queued: Job) -> Iterator[None]:
 
 def job(which: int | str) -> Job:
     """The job with this id or name, or a member such as `"7.3"`."""
-    return _status(str(which)).job
+    return status_of(str(which)).job
+
+
+def this_job() -> Job:
+    """In a job's process: that job, or its element of an array."""
+    index = os.environ.get("HEADLET_ARRAY_INDEX")
+    return Job(int(os.environ["HEADLET_JOB_ID"]), int(index) if index else None)
 
 
 def jobs(
@@ -174,7 +181,7 @@ def jobs(
     return _list(*_options.flags(options))
 
 
-def _status(which: str) -> Status:
+def status_of(which: str) -> Status:
     return Status.from_json(json.loads(_binary.run("status", "--json", "--", which)))
 
 

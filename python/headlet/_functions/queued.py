@@ -114,7 +114,7 @@ def collect(folder: Path, status: Status) -> Any:
 
 def result(job: Job | int | str, timeout: float | None = None) -> Any:
     """Waits for a queued call that any process of this user made, and returns its value or raises its exception."""
-    status = _jobs.job(str(job)).status()
+    status = _jobs.status_of(str(job))
     found = re.search(rf"/{re.escape(_RUNNER.name)}'? .*/(call-\w+)'?$", status.json["command"])
     if not found:
         raise InvalidInput(f"job {status.job} is not a call of an Executor, so it has no result; see its `logs()`")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import sys
 import traceback
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from headlet._functions import queued
 from headlet._functions.runner import Runner
-from headlet._jobs import Job
+from headlet._jobs import this_job
 
 
 def _in_snapshot(entry: str, copied: str | None) -> str:
@@ -22,8 +21,7 @@ def _in_snapshot(entry: str, copied: str | None) -> str:
 
 
 def main(folder: Path) -> int:
-    index = os.environ.get("HEADLET_ARRAY_INDEX")
-    job = Job(int(os.environ["HEADLET_JOB_ID"]), int(index) if index else None)
+    job = this_job()
     if not (folder / "call").exists():
         sys.exit("headlet: this call has succeeded or been pruned, so its arguments are gone; submit it again")
     queued.mark_in_use(folder, job)

@@ -3,15 +3,13 @@
 # Annotations are not postponed here: Hydra runs this file before it is in `sys.modules`, where `dataclass` would look.
 import functools
 import logging
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Optional
 
-from headlet import Job
-from headlet._jobs import cancelled_by_ctrl_c
+from headlet._jobs import cancelled_by_ctrl_c, this_job
 from headlet._watcher import hold
 from hydra.core.config_store import ConfigStore
 from hydra.core.singleton import Singleton
@@ -87,7 +85,7 @@ class HeadletLauncher(Launcher):  # type: ignore[misc, unused-ignore]
 def _run_element(context: HydraContext, task: TaskFunction, state: Any, configs: list[DictConfig]) -> JobReturn:
     Singleton.set_state(state)
     setup_globals()
-    me = Job(int(os.environ["HEADLET_JOB_ID"]), int(os.environ["HEADLET_ARRAY_INDEX"]))
+    me = this_job()
     config = configs[me.member or 0]
     with open_dict(config):
         config.hydra.job.id = str(me)
