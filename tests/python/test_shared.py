@@ -24,7 +24,9 @@ def homes(state):
             for user in (ALICE, BOB):
                 Path(homes, str(user)).mkdir()
                 os.chown(Path(homes, str(user)), user, user)
-            until(Path("/run/headlet/agent.sock").exists)
+            # Its socket file is there before it answers. `info` starts no agent, and here finds only the shared one.
+            info = {"env": {"HOME": homes}, "capture_output": True}
+            until(lambda: subprocess.run([BINARY, "info"], check=False, **info).returncode == 0)
             yield Path(homes)
         finally:
             agent.terminate()
