@@ -12,6 +12,8 @@ use crate::table::Table;
 use crate::{Result, SLOTS, ensure_count};
 
 const CANCELLED_AT_ONCE: usize = 20_000;
+const SEARCHES: [&str; 5] =
+    ["queue --state failed", "queue --name train", "queue --last 20", "queue --user nobody --all", "usage"];
 
 pub fn measure(options: &Options) -> Result {
     let mut histories = Vec::new();
@@ -23,6 +25,7 @@ pub fn measure(options: &Options) -> Result {
     }
     let [mut start_up, mut memory, mut queue, mut status, mut submit] =
         ["Start-up, ms", "Memory, KiB of PSS", "`queue`, ms", "`status`, ms", "`submit`, ms"].map(Table::new);
+    let mut searches = Table::new("Searches, ms");
     for _ in 0..options.runs {
         for (row, sandbox, queued, finished_job) in &histories {
             let start = std::time::Instant::now();
@@ -38,10 +41,14 @@ pub fn measure(options: &Options) -> Result {
                 headlet.cancel(&id).succeed()?;
             }
             memory.record(row, sandbox.overhead_kib()?);
+            for search in SEARCHES {
+                let words: Vec<_> = search.split(' ').collect();
+                searches.time(&format!("`{search}`, {row}"), || headlet.command(&words).succeed())?;
+            }
             headlet.stop()?;
         }
     }
-    [submit, status, queue, start_up, memory].iter().for_each(Table::print);
+    [submit, status, queue, start_up, memory, searches].iter().for_each(Table::print);
     Ok(())
 }
 
