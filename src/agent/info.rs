@@ -24,7 +24,7 @@ named_enum! {
     }
 }
 
-pub const API_LEVEL: u32 = 1;
+pub const API_LEVEL: u32 = 2;
 
 /// How the agent stands.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +42,9 @@ pub struct Info {
     pub api_level: u32,
     /// Its state directory.
     pub home: OsText,
+    /// Where the caller's lasting folders are.
+    #[serde(default)]
+    pub storage: Option<OsText>,
     /// When it started.
     pub started_at: Timestamp,
     /// How the processes of a killed worker are found.

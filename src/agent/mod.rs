@@ -40,6 +40,7 @@ use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
 use crate::model::error::{Error, Result};
 use crate::model::operation::{Operation, Origin};
 use crate::model::plan::Row;
+use crate::mounts::folders::Folders;
 use crate::serve::controller::ServiceController;
 use crate::store::home::Home;
 use crate::store::logs::Changes;
@@ -73,6 +74,7 @@ pub(crate) struct Parts {
     /// The parts of `info` that never change.
     pub identity: Info,
     pub ties: Addr<Ties>,
+    pub folders: Folders,
     pub disk: DiskCount,
     pub changes: Changes,
     pub followers: Arc<Semaphore>,
@@ -102,6 +104,7 @@ impl Agent {
     /// This does not wake the GPUs' driver.
     pub(crate) async fn info_without_gpu_use(&self) -> Result<Info> {
         let mut info = self.unredacted_info().await?;
+        info.storage = Some(self.parts.folders.of(self.asker().map(|asker| &asker.account)).into());
         if let Some(asker) = self.asker() {
             info.caller = Some(asker.user());
             // It has root's token in it.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::job_args::Variables;
 use super::output::{self, CommandResult, Fields, note};
 use crate::model::admission;
+use crate::model::storage::{Storage, is_url};
 use crate::model::text::counted;
 use crate::model::time::brief;
 use crate::{
@@ -121,6 +122,15 @@ fn describe(task: &TaskSpec, fields: &mut Fields) {
     for mount in &task.mounts {
         fields.add("mount", format_args!("{} at {}", mount.source, mount.destination));
     }
+    for Storage { source, destination, mode, read_only, .. } in &task.storage {
+        let source = match source.as_str() {
+            "" => "a new folder".into(),
+            url if is_url(url) => url.into(),
+            name => format!("the folder {name}"),
+        };
+        fields.add("storage", format_args!("{source} at {destination} ({mode}{})", if *read_only { ", read-only" } else { "" }));
+    }
+    fields.maybe("image", task.image.as_ref());
     fields.list("envs", task.env.iter().map(|(name, _)| name.display()));
     fields.list("secrets", task.secrets.iter().map(|(name, _)| name.display()));
     fields.maybe("retries", Some(task.retry.retries).filter(|&retries| retries > 0));

@@ -4,9 +4,12 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use super::output::{CommandResult, note};
-use crate::model::error::Doing;
+use crate::model::environment::Environment;
+use crate::model::error::{Doing, Result};
+use crate::model::launch::VISIBLE_GPUS;
+use crate::model::rewriting::{ASSIGNED_GPUS, PROGRAM};
 use crate::model::ids::{RequestId, TaskId};
-use crate::model::task::{End, Phase, Programs, Step, Survivor, Task, Work};
+use crate::model::task::{End, LastSteps, Phase, Programs, Step, Survivor, Task, Work};
 use crate::model::text::some_of;
 use crate::model::time::parse_duration;
 use crate::model::verdict::{describe, judge};
@@ -24,12 +27,13 @@ pub struct Args {
 }
 
 pub fn run(Args { grace, argv }: Args) -> CommandResult {
-    let step = Step {
-        phase: Phase::Run,
-        argv: argv.into_iter().map(Into::into).collect(),
-        env: std::env::vars_os().collect(),
-    };
-    let work = Work::Programs(Programs::of_one(step, ".".into()));
+    let mut env: Environment = std::env::vars_os().collect();
+    let LastSteps { mut cleanups, mut closing } = take_last_steps(&mut env)?;
+    for step in cleanups.iter_mut().chain(closing.iter_mut().map(|closing| &mut closing.step)) {
+        step.env = env.clone();
+    }
+    let step = Step { phase: Phase::Run, argv: argv.into_iter().map(Into::into).collect(), env };
+    let work = Work::Programs(Programs { cleanups, closing, ..Programs::of_one(step, ".".into()) });
     let task = Task::new(TaskId::Request(RequestId::from_random(fastrand::u64(..))), work, grace);
     let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
     let outcome = contain::run(task, name_them).doing("contain the program")?;
@@ -37,4 +41,14 @@ pub fn run(Args { grace, argv }: Args) -> CommandResult {
         note(describe(&outcome.end));
     }
     Ok(judge(&outcome).exit_code.map_or(1, |code| code as u8))
+}
+
+/// A gang's rank has them if it has mounts or a container, and its steps then need to know this node.
+fn take_last_steps(env: &mut Environment) -> Result<LastSteps> {
+    let Some(json) = env.get(LastSteps::VARIABLE) else { return Ok(LastSteps::default()) };
+    let steps = serde_json::from_slice(json.as_encoded_bytes()).doing("read the job's last steps")?;
+    *env = env.without(|name| name == LastSteps::VARIABLE);
+    env.set(PROGRAM, std::env::current_exe().doing("find this program")?);
+    env.set(ASSIGNED_GPUS, std::env::var_os(VISIBLE_GPUS).unwrap_or_default());
+    Ok(steps)
 }

@@ -184,6 +184,9 @@ pub struct Variables {
     /// As --env, but the value is erased once the job is over
     #[arg(long, value_name = "K=V")]
     secret: Vec<OsString>,
+    /// Run in a container of this image; `none` runs on this machine itself, whatever the task file says
+    #[arg(long, value_name = "IMAGE", alias = "image-id")]
+    image: Option<String>,
 }
 
 impl Variables {
@@ -193,6 +196,7 @@ impl Variables {
             secrets: environment("--secret", &self.secret)?,
             base_dir: std::env::current_dir().doing("find the current directory")?,
             home_dir: std::env::home_dir(),
+            image: self.image.clone(),
             check_only: false,
         })
     }
@@ -296,6 +300,7 @@ impl JobArgs {
             return Ok(spec.each_task(|task| {
                 task.env = options.env.clone();
                 task.secrets = options.secrets.clone();
+                task.image = options.image_instead_of(None);
             }));
         };
         let meant = |otherwise: Error| hints::meant_a_program().map_or(otherwise, Error::invalid);

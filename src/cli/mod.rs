@@ -31,6 +31,7 @@ mod session;
 #[cfg(feature = "skypilot")]
 mod skylet;
 mod status;
+mod storage;
 mod submit;
 mod sweep_args;
 mod systemd;
@@ -85,6 +86,8 @@ enum Command {
     Control(control::Control),
     /// Remove finished jobs and their logs
     Prune(prune::Args),
+    /// List and delete the folders that task files keep from job to job
+    Storage(storage::Args),
     /// Show CPU and GPU hours by user and name
     Usage(usage::Args),
     /// Show how a task file is understood, without running it
@@ -160,6 +163,7 @@ fn dispatch(command: Command) -> CommandResult {
         Command::Edit(args) => as_client(async |session| edit::run(session, args).await),
         Command::Attach(args) => as_client(async |session| attach::run(session, args).await),
         Command::Prune(args) => as_client(async |session| prune::run(session, args).await),
+        Command::Storage(args) => as_client(async |session| storage::run(session, args).await),
         Command::Usage(args) => as_client(async |session| usage::run(session, args).await),
         Command::Control(command) => as_client(async |session| control::run(session, command).await),
         Command::Fit(args) => as_client(async |session| fit::run(session, args).await),

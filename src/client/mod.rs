@@ -27,6 +27,7 @@ use crate::model::job::Job;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
+use crate::model::task_spec::TaskSpec;
 use crate::model::summary::Summary;
 use crate::model::time::micros;
 use crate::model::usage::{DiskUse, UsageTotal};
@@ -118,10 +119,8 @@ impl Client {
         // An oversized job gets its own message here, instead of gRPC's.
         crate::model::admission::validate(&spec)?;
         let JobSpec { sweep, stdin, tied, on_end, output, preemptible, .. } = &spec;
-        self.check_level(
-            !sweep.is_empty() || stdin.is_some() || *tied || on_end.is_some() || output.is_some() || *preemptible,
-        )
-        .await?;
+        let is_unusual = !sweep.is_empty() || stdin.is_some() || *tied || on_end.is_some() || output.is_some();
+        self.check_level(is_unusual || *preemptible || spec.tasks.iter().any(TaskSpec::has_own_files)).await?;
         decoded(self.jobs().submit(spec.encode()).await)
     }
 

@@ -112,7 +112,7 @@ fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
     let env_bytes = base_env_bytes + 2 * (task.env.block().len() + task.secrets.block().len()) + limits::STEP_BYTES;
     at_most(
         "the environment's size times the number of steps",
-        (task.mounts.len() + 3) * env_bytes,
+        (task.mounts.len() + if task.has_own_files() { 7 } else { 3 }) * env_bytes,
         limits::TASK_BYTES,
     )?;
     let (argv, script) = match &task.run {

@@ -53,6 +53,12 @@ impl ArraySpec {
         self.cap
     }
 
+    /// How many elements come before this index.
+    pub(crate) fn position_of(&self, index: u32) -> u64 {
+        let begun = self.spans.iter().filter(|span| span.first < index);
+        begun.map(|span| u64::from((span.last.min(index - 1) - span.first) / span.step) + 1).sum()
+    }
+
     /// The smallest index that is `from` or above.
     pub(crate) fn first_from(&self, from: u32) -> Option<u32> {
         let span = self.spans.get(self.spans.partition_point(|span| span.last < from))?;

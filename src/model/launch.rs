@@ -12,6 +12,7 @@ use super::error::{Error, Result};
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
 use super::resources::{Gpu, GpuRequest};
+use super::rewriting::{ASSIGNED_GPUS, Launching, StepRewriter};
 use super::shell;
 use super::site::{ClusterLaunch, ClusterScheduler};
 use super::spec::{JobSpec, Layout};
@@ -20,13 +21,15 @@ use super::task::{Phase, Programs, Step, Task, Work};
 use super::task_spec::{Command, Mount, TaskSpec, WorkerOptions};
 use super::text::OsText;
 
-const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+pub const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const GPU_ORDER: &str = "CUDA_DEVICE_ORDER";
 
 const THREADS: &str = "OMP_NUM_THREADS";
 const PORT: &str = "HEADLET_PORT";
 /// torchrun takes its `--master-port` from here.
 const TORCHRUN_PORT: &str = "PET_MASTER_PORT";
+/// What headlet may set in a step, beside the variables of [`Launching::own_env`].
+pub const RUNTIME_VARIABLES: [&str; 5] = [GPU_ORDER, THREADS, PORT, TORCHRUN_PORT, "PYTHONUNBUFFERED"];
 /// Each names a folder that often ends with the caller's shell or login.
 const TEMPORARY_FOLDERS: [&str; 5] = ["TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR"];
 
@@ -87,6 +90,8 @@ pub type ExtraVariables = fn(&JobSpec, &TaskSpec, JobRef, usize) -> Vec<(&'stati
 pub struct LaunchExtensions {
     pub cluster: Arc<dyn ClusterScheduler>,
     pub variables: ExtraVariables,
+    /// In order, for a task that [has files of its own](TaskSpec::has_own_files).
+    pub rewriters: Vec<Arc<dyn StepRewriter>>,
     /// Whether reservations are limits.
     pub enforces: bool,
 }
@@ -114,10 +119,8 @@ pub fn attempt(
 
     let setting_up = |argv| Step { phase: Phase::Setup, argv, env: kept_from_bashrc(task, &setup_env) };
     let running = |argv| Step { phase: Phase::Run, argv, env: kept_from_bashrc(task, &run_env) };
-    let place = |Mount { source, destination }: &Mount| {
-        vec!["sh".into(), "-c".into(), PLACE_MOUNT.into(), "file_mounts".into(), source.clone(), destination.clone()]
-    };
-    let mut steps: Vec<Step> = task.mounts.iter().map(place).map(setting_up).collect();
+    let mounts = task.mounts.iter().filter(|_| !task.has_own_files());
+    let mut steps: Vec<Step> = mounts.map(placing).map(setting_up).collect();
     steps.extend(task.setup.as_ref().map(|script| setting_up(bash(task, script))));
     steps.extend(task.run.as_ref().map(|command| match command {
         Command::Argv(argv) => running(argv.clone()),
@@ -131,15 +134,29 @@ pub fn attempt(
         umask: spec.umask,
         steps,
         cleanups,
+        closing: None,
         report: None,
         account: spec.owner.clone(),
         caller: spec.caller.clone(),
         port_variables: [PORT, TORCHRUN_PORT].into_iter().filter(needs_port).map(Into::into).collect(),
         folder_variables: TEMPORARY_FOLDERS.into_iter().filter(is_callers).map(Into::into).collect(),
     };
+    let mut added_env = Environment::default();
+    if task.has_own_files() {
+        let own_env = own_environment(spec, task, id, gpu_count, extensions);
+        let (env, programs) = (&setup_env, &mut programs);
+        let mut launching = Launching { spec, task, id, snapshot, own_env, env, programs, added_env };
+        if gpu_count > 0 {
+            launching.added_env.set(ASSIGNED_GPUS, placement.cuda_names().join(","));
+        }
+        for rewriter in &extensions.rewriters {
+            rewriter.rewrite(&mut launching);
+        }
+        added_env = launching.finish();
+    }
     let launch = ClusterLaunch { task, programs: &mut programs, log: &log };
     if task.nodes > 1 {
-        extensions.cluster.spread(launch, kept_from_bashrc(task, &run_env), snapshot)?;
+        extensions.cluster.spread(launch, kept_from_bashrc(task, &run_env).overlaid(&added_env), snapshot)?;
     } else if gpu_count > 0 && spec.pool.is_none() {
         extensions.cluster.claim(launch);
     }
@@ -163,6 +180,11 @@ pub fn attempt(
             ..task.worker_options(extensions.enforces)
         },
     })
+}
+
+/// The command that copies a mount's source to its destination.
+pub fn placing(Mount { source, destination }: &Mount) -> Vec<OsText> {
+    vec!["sh".into(), "-c".into(), PLACE_MOUNT.into(), "file_mounts".into(), source.clone(), destination.clone()]
 }
 
 /// Values become variables and exact arguments. They are never put in a script.
@@ -263,6 +285,9 @@ pub fn reassign_gpus(step: &mut Step, gpus: &[String]) {
             step.env.set(name, gpus.join(","));
         }
     }
+    if step.env.get(ASSIGNED_GPUS).is_some() {
+        step.env.set(ASSIGNED_GPUS, gpus.join(","));
+    }
 }
 
 /// One bash script, as work for a request.
@@ -294,7 +319,8 @@ fn bash(task: &TaskSpec, script: &OsText) -> Vec<OsText> {
     if task.reads_bashrc() { shell::after_bashrc(&script) } else { shell::plain(&script) }
 }
 
-fn environment(
+/// What the task and headlet set, as opposed to what comes from the caller.
+fn own_environment(
     spec: &JobSpec,
     task: &TaskSpec,
     id: AttemptId,
@@ -309,7 +335,17 @@ fn environment(
     }
     ours.extend((extensions.variables)(spec, task, id.job, gpu_count));
     let directory = Environment::from_iter([("PWD", directory(spec, task).as_os_str())]);
-    let top = directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect());
+    directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect())
+}
+
+fn environment(
+    spec: &JobSpec,
+    task: &TaskSpec,
+    id: AttemptId,
+    gpu_count: usize,
+    extensions: &LaunchExtensions,
+) -> Environment {
+    let top = own_environment(spec, task, id, gpu_count, extensions);
     let caller = spec.base_env.clone().unwrap_or_default();
     let mut base = inherited(&caller);
     // Otherwise numerical libraries start a thread for each core of the machine. Inside a job, the caller's is that job's.

@@ -44,3 +44,5 @@ pub const CLEANUP_LIMIT: Duration = Duration::from_secs(60);
 pub const LEAST_LOG_LIMIT: u64 = 1024;
 /// Over all of a job's tasks.
 pub const FALLBACKS: usize = 10_000;
+/// Of one task. Each bucket takes a process.
+pub const STORAGE_MOUNTS: usize = 64;

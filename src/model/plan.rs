@@ -252,7 +252,8 @@ impl TaskPlan {
             (None, Some(setup)) => setup.to_string().trim().into(),
             (None, None) => String::new(),
         };
-        let cleanup = if task.cleanup.is_some() { super::limits::CLEANUP_LIMIT } else { Duration::ZERO };
+        let has_cleanup = task.cleanup.is_some() || task.has_own_files();
+        let cleanup = if has_cleanup { super::limits::CLEANUP_LIMIT } else { Duration::ZERO };
         Self {
             name: task.name.clone(),
             command: shorten(spec.controller.shown_command.as_ref().unwrap_or(&command), COMMAND_SHOWN).into(),
@@ -260,8 +261,8 @@ impl TaskPlan {
             resources: task.resources.clone(),
             retry: task.retry.clone(),
             auxiliary: task.auxiliary,
-            has_setup: task.setup.is_some() || !task.mounts.is_empty(),
-            has_cleanup: task.cleanup.is_some(),
+            has_setup: task.setup.is_some() || !task.mounts.is_empty() || task.has_own_files(),
+            has_cleanup,
             nodes: task.nodes,
             timeout: task.timeout,
             has_callback: task.event_callback.is_some(),

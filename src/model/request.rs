@@ -119,6 +119,9 @@ pub enum RequestFailure {
 
 /// The JSON value that an outcome carries, or why there is none.
 pub fn result_of(outcome: Outcome) -> Result<String, RequestFailure> {
+    if let Some(failure) = outcome.unclosed {
+        return Err(RequestFailure::Failed(failure));
+    }
     match (outcome.stop, outcome.end) {
         (_, End::Replied(HandlerReply::Value(json))) => Ok(json),
         (Some(Stop::Cancelled | Stop::WorkerStopped), _) => Err(RequestFailure::Cancelled),

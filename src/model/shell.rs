@@ -63,6 +63,17 @@ pub fn after_bashrc(script: &OsText) -> Vec<OsText> {
     shells.into_iter().chain(pieces(script)).collect()
 }
 
+/// The script in what [`plain`] or [`after_bashrc`] made.
+pub fn script_in(argv: &[OsText]) -> Option<Vec<u8>> {
+    let words: Vec<&[u8]> = argv.iter().map(OsText::as_bytes).collect();
+    match words[..] {
+        [b"bash", b"-c", script] => Some(script.into()),
+        [b"bash", b"-c", first, _, ref pieces @ ..] if first == JOIN_AND_RUN.as_bytes() => Some(pieces.concat()),
+        [b"bash", b"-c", first, _, _, _, ref pieces @ ..] if first == AROUND_BASHRC.as_bytes() => Some(pieces.concat()),
+        _ => None,
+    }
+}
+
 /// Cuts a script into arguments of a size that Linux takes, and between characters where it is UTF-8.
 fn pieces(script: &OsText) -> Vec<OsText> {
     let mut pieces = Vec::new();

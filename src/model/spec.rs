@@ -14,6 +14,7 @@ use super::environment::Environment;
 use super::ids::JobRef;
 use super::input::Stdin;
 use super::resources::{GpuRequest, Resources};
+use super::storage::Storage;
 use super::sweep::{self, Axis};
 use super::task_spec::{Command, KillMode, Mount, TaskSpec, Workdir};
 use super::text::OsText;
@@ -84,11 +85,23 @@ pub struct JobSpec {
     pub(crate) has_clean_env: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) rerun_of: Option<JobRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) provenance: Option<Box<Provenance>>,
     /// What each task named, before that was replaced by its snapshot.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) originals: Vec<OriginalFiles>,
     #[serde(rename = "steering", skip_serializing_if = "ControllerOptions::is_unused")]
     pub(crate) controller: ControllerOptions,
+}
+
+/// What is noted as a job is accepted, if its tasks have a use for it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    /// No other job has it, on any machine. It sorts by time.
+    pub unique: String,
+    pub user: String,
+    /// The whole array, of which a rerun may have only some elements.
+    pub array: Option<ArraySpec>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -283,6 +296,29 @@ impl JobSpec {
     /// Allows this many more attempts.
     pub fn retries(self, retries: u32) -> Self {
         self.each_task(|task| task.retry.retries = retries)
+    }
+
+    /// Runs in a container of this image.
+    pub fn image(self, image: impl Into<String>) -> Self {
+        let image = image.into();
+        self.each_task(|task| task.image = Some(image.clone()))
+    }
+
+    /// Gives it a bucket, or a folder that lasts.
+    pub fn storage(self, storage: Storage) -> Self {
+        self.each_task(|task| task.storage.push(storage.clone()))
+    }
+
+    pub(crate) fn note_provenance(&mut self, agents_user: &str, unique: impl FnOnce() -> uuid::Uuid) {
+        let earlier = self.provenance.take();
+        if self.tasks.iter().any(|task| task.skypilot || task.nodes > 1 || task.has_own_files()) {
+            let own_array = if let Layout::Array(array) = &self.layout { Some(array.clone()) } else { None };
+            self.provenance = Some(Box::new(Provenance {
+                unique: unique().simple().to_string(),
+                user: self.owner.as_ref().map_or(agents_user, |owner| &owner.name).into(),
+                array: earlier.and_then(|earlier| earlier.array).or(own_array),
+            }));
+        }
     }
 
     /// Whether it asks for a change to the whole machine, beside itself.

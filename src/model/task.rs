@@ -86,6 +86,8 @@ pub struct Programs {
     pub steps: Vec<Step>,
     /// Each runs once the tree is empty, whatever happened before.
     pub cleanups: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub closing: Option<Box<Closing>>,
     /// Where a step may leave a [`StepReport`]. It is read when a step ends, or sends the worker USR1.
     pub report: Option<OsText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -107,6 +109,7 @@ impl Programs {
             umask: None,
             steps: vec![step],
             cleanups: Vec::new(),
+            closing: None,
             report: None,
             caller: None,
             port_variables: Vec::new(),
@@ -114,6 +117,27 @@ impl Programs {
             account: None,
         }
     }
+}
+
+/// The very last step, which takes as long as it needs. The task's attendants are spared until it is over.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Closing {
+    pub step: Step,
+    /// What the job's status says meanwhile.
+    pub activity: Option<String>,
+    /// Why the job has failed, should this step not succeed.
+    pub failure: Option<String>,
+}
+
+/// The steps that end a task on another machine, as JSON in [`Self::VARIABLE`] for the worker there.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct LastSteps {
+    pub cleanups: Vec<Step>,
+    pub closing: Option<Box<Closing>>,
+}
+
+impl LastSteps {
+    pub const VARIABLE: &str = "HEADLET_LAST_STEPS";
 }
 
 /// What a step that works through others knows better than its exit code can say. It is JSON.
@@ -128,6 +152,9 @@ pub struct StepReport {
     pub failure: Option<String>,
     /// Is added to any reason.
     pub warning: Option<String>,
+    /// What is going on, if not the work itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activity: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -224,6 +251,9 @@ pub struct Outcome {
     pub was_warned: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overrun: Option<Overrun>,
+    /// See [`Closing::failure`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unclosed: Option<String>,
 }
 
 impl Outcome {
@@ -242,6 +272,7 @@ impl Outcome {
             dropped_output: 0,
             was_warned: false,
             overrun: None,
+            unclosed: None,
         }
     }
 }

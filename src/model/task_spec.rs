@@ -10,7 +10,8 @@ use super::environment::Environment;
 use super::error::{Result, at_most, require};
 use super::input::Stdin;
 use super::resources::Resources;
-use super::text::{OsText, shell_word};
+use super::storage::Storage;
+use super::text::{OsText, shell_word, shorten};
 use super::time::{brief, optional_seconds, seconds};
 use super::units::format_size;
 use super::warning::Warning;
@@ -46,6 +47,15 @@ pub struct TaskSpec {
     pub workdir: Option<Workdir>,
     /// Files to copy at submit, and put in place before the task starts.
     pub mounts: Vec<Mount>,
+    /// Buckets and lasting folders to put in place before the task starts. A mount within one goes into it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub storage: Vec<Storage>,
+    /// The image of a container to run `setup` and `run` in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// It expects something at a path that only it can see, though it has no storage and no image.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) needs_own_view: bool,
     /// Where this task runs, if not in the job's directory.
     pub cwd: Option<OsText>,
     /// What to reserve.
@@ -94,6 +104,9 @@ impl Default for TaskSpec {
             secrets: Environment::default(),
             workdir: None,
             mounts: Vec::new(),
+            storage: Vec::new(),
+            image: None,
+            needs_own_view: false,
             cwd: None,
             resources: Resources::default(),
             fallbacks: Vec::new(),
@@ -144,10 +157,29 @@ impl TaskSpec {
         self.skypilot
     }
 
+    /// Whether it sees other files than the machine's, which must be set up before it and taken down after it.
+    pub(crate) fn has_own_files(&self) -> bool {
+        !self.storage.is_empty() || self.image.is_some() || self.needs_own_view
+    }
+
     /// Checks the options that have a range, or that depend on each other.
     pub(crate) fn check_options(&self) -> Result<()> {
         at_most("the number of nodes", self.nodes as usize, limits::NODES)?;
         require(self.nodes > 0, || "a job needs at least one node".into())?;
+        at_most("the number of a task's storage mounts", self.storage.len(), limits::STORAGE_MOUNTS)?;
+        for (position, storage) in self.storage.iter().enumerate() {
+            storage.check()?;
+            let is_same = |other: &Storage| other.destination.as_path() == storage.destination.as_path();
+            require(!self.storage[..position].iter().any(is_same), || {
+                format!("two mounts are at {}; give each a path of its own", storage.destination)
+            })?;
+        }
+        if let Some(image) = &self.image {
+            let is_name = image.starts_with(|c: char| c.is_ascii_alphanumeric()) && image.len() <= 1024;
+            require(is_name && image.bytes().all(|byte| byte.is_ascii_graphic()), || {
+                format!("{:?} cannot name an image; write one such as ubuntu:24.04", shorten(image, 100))
+            })?;
+        }
         let is_usual = (self.kill_mode, self.warn, self.leftovers, self.auxiliary) == Default::default();
         require(self.nodes == 1 || is_usual, || {
             "a gang's whole tree ends with it, so it takes no kill mode, warning or leftovers, and cannot be auxiliary"

@@ -18,6 +18,14 @@ pub struct Verdict {
 }
 
 pub fn judge(outcome: &Outcome) -> Verdict {
+    let verdict = judge_work(outcome);
+    let Some(failure) = outcome.unclosed.clone() else { return verdict };
+    let exit_code = verdict.exit_code.map(|code| code.max(1));
+    let reason = Vec::from_iter(verdict.reason.into_iter().chain([failure])).join("; ");
+    Verdict { state: JobState::Failed, exit_code, reason: Some(reason), ..verdict }
+}
+
+fn judge_work(outcome: &Outcome) -> Verdict {
     let (exit_code, signal) = match outcome.end {
         End::Exited(code) | End::CannotStart { code, .. } => (Some(code), None),
         End::Signaled { signal, .. } => (Some(128 + signal), Some(signal)),

@@ -8,6 +8,7 @@
 //! The dotted line is a socket, not parenthood: the spawner is outside the agent's tree.
 
 pub mod adopted;
+pub mod attendant;
 pub mod cgroup;
 pub mod clock;
 pub mod contain;

@@ -16,7 +16,7 @@ use crate::model::task::{End, Step};
 use crate::model::text::shorten;
 use crate::model::user::Account;
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What every step of one task is started with.
 pub struct Start<'a> {
@@ -141,6 +141,10 @@ fn spawn(step: &Step, with: &Start<'_>, run: impl Fn(&Exec<'_>) -> io::Result<i3
         }
         started => started,
     }
+}
+
+pub fn is_on_path(name: &OsStr, search_path: Option<&OsStr>) -> bool {
+    find(name, search_path.unwrap_or(DEFAULT_PATH.as_ref()), Path::new("/")).is_ok()
 }
 
 fn find(name: &OsStr, search_path: &OsStr, cwd: &Path) -> io::Result<PathBuf> {

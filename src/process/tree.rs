@@ -63,8 +63,9 @@ impl Tree {
     }
 
     /// Hides the members of these sessions, and all that is below them.
-    pub fn without_sessions(self, hidden_sessions: HashSet<i32>) -> Self {
-        Self { hidden_sessions, ..self }
+    pub fn without_sessions(mut self, sessions: HashSet<i32>) -> Self {
+        self.hidden_sessions.extend(sessions);
+        self
     }
 
     pub fn children(&self, parent: i32) -> Vec<Descendant> {

@@ -26,6 +26,7 @@ use crate::agent::info::Info;
 use crate::agent::{Agent, DiskCount, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
+use crate::containers::{CheckImage, Containers};
 use crate::gpus::{GpuRules, GpuWatch};
 use crate::model::caller::Ceiling;
 use crate::model::enforcement::Enforcement;
@@ -35,6 +36,8 @@ use crate::model::launch::LaunchExtensions;
 use crate::model::limits;
 use crate::model::operation::Channel;
 use crate::model::shares::Caps;
+use crate::mounts::folders::Folders;
+use crate::mounts::{CheckMounts, Mounts};
 use crate::process::clock::Clock;
 use crate::process::gpu_claims;
 use crate::ray::Ray;
@@ -123,6 +126,11 @@ pub fn assemble(
     let live_services = stored.services.iter().filter(|service| service.is_live()).count();
     let activity = Activity { jobs: stored.jobs.jobs.len(), services: live_services, ..Activity::default() };
     let ray = Arc::new(Ray::new(configuration.ray));
+    let enforces = identity.enforcement != Enforcement::Off;
+    let folders = Folders::new(settings.storage, &home);
+    let mounts = Mounts { folders: folders.clone(), mapped: settings.buckets.unwrap_or_default() };
+    let options = settings.container_options.unwrap_or_default();
+    let containers = Containers { engine: settings.container_engine, options, enforces };
     let view = Arc::new(View::default());
     let events = broadcast::Sender::new(EVENTS_BUFFERED);
     let weak_events = events.downgrade();
@@ -139,7 +147,8 @@ pub fn assemble(
         extensions: LaunchExtensions {
             cluster: ray.clone(),
             variables: script_variables,
-            enforces: identity.enforcement != Enforcement::Off,
+            rewriters: vec![Arc::new(mounts.clone()), Arc::new(containers.clone())],
+            enforces,
         },
         clock,
         view: Arc::clone(&view),
@@ -170,6 +179,8 @@ pub fn assemble(
             Arc::new(SetByJobs(autostop.clone().recipient())),
             Arc::new(JoinPool(services.clone().recipient())),
             Arc::new(FitMachine),
+            Arc::new(CheckMounts(mounts)),
+            Arc::new(CheckImage(containers)),
             ray,
             Arc::new(Snapshots { keeper: services.clone().recipient() }),
         ],
@@ -212,6 +223,7 @@ pub fn assemble(
         services,
         gpus,
         ties,
+        folders,
         disk: DiskCount::default(),
         view,
         events: weak_events,

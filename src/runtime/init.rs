@@ -1,13 +1,16 @@
 //! Letting the host program serve as its own workers.
 
+use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::actors::facade::policy;
+use crate::model::error::Error;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
+use crate::model::rewriting;
 use crate::process::handlers::Handlers;
 use crate::process::spawner;
-use crate::{ray, snapshot};
+use crate::{containers, mounts, ray, snapshot};
 
 static WAS_CALLED: AtomicBool = AtomicBool::new(false);
 
@@ -22,7 +25,11 @@ pub fn init() {
 /// As [`init`], with handlers for named requests.
 pub fn init_with(handlers: Handlers) {
     let mut arguments = std::env::args_os().skip(1);
-    if arguments.next().is_some_and(|flag| flag == spawner::FLAG) {
+    let flag = arguments.next().unwrap_or_default();
+    if flag == rewriting::FLAG {
+        run_step(&arguments.next().unwrap_or_default().to_string_lossy(), arguments.collect());
+    }
+    if flag == spawner::FLAG {
         let handlers = handlers
             .handler(OperationName::RaySurvey.as_str(), Lane::Long, ray::survey)
             .handler(OperationName::JobsSnapshot.as_str(), Lane::Long, snapshot::take)
@@ -31,6 +38,23 @@ pub fn init_with(handlers: Handlers) {
         spawner::main(&arguments.next().unwrap_or_default(), &handlers);
     }
     WAS_CALLED.store(true, Ordering::Relaxed);
+}
+
+/// One of the steps that a feature adds to a task.
+fn run_step(name: &str, argv: Vec<OsString>) -> ! {
+    let code = match name {
+        mounts::PREPARE => mounts::prepare::run(),
+        mounts::ENTER => mounts::view::run(argv),
+        mounts::CLOSE => mounts::close::run(),
+        containers::START => containers::steps::start(),
+        containers::RUN | containers::RUN_LAST => containers::steps::run(argv, name == containers::RUN_LAST),
+        containers::REMOVE => containers::steps::remove(),
+        _ => Err(Error::invalid(format_args!("this headlet has no step {name:?}; install one version on every node"))),
+    };
+    std::process::exit(code.unwrap_or_else(|error| {
+        eprintln!("headlet: {error}");
+        1
+    }))
 }
 
 pub(super) fn was_called() -> bool {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use toml::Value;
 
+use crate::containers::ContainerEngine;
 use crate::model::ParseError;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::lanes::Profile;
@@ -99,6 +100,14 @@ settings! {
     ray: String = ray_address,
     /// The Python that has Ray. `python3` by default.
     ray_python: PathBuf = path,
+    /// Where lasting folders and buckets' caches are. By default `storage` in the state directory.
+    storage: PathBuf = full_path,
+    /// Buckets, or names of storage, that stand for a folder of this machine.
+    buckets: Vec<(String, PathBuf)> = mapped_folders,
+    /// What runs containers. By default podman, or else docker.
+    container_engine: ContainerEngine = str::parse::<ContainerEngine>,
+    /// Further options for each container, as the engine's `create` takes them.
+    container_options: Vec<String> = words,
     /// Bash that stops the machine, for autostop.
     stop_command: String = verbatim,
     /// A program that is the admin policy.
@@ -244,8 +253,40 @@ fn as_text(key: &str, value: &Value) -> Result<String> {
             r#"a bare number could be a count or an id; write "0-3" for four GPUs, [4] for the one of that id, "all" or "none""#,
         ),
         Value::Array(items) if key == "gpus" => Ok(items.iter().map(plain_text).collect::<Result<Vec<_>>>()?.join(",")),
+        Value::Array(items) if key == "container_options" => lines(items.iter().map(plain_text)),
+        Value::Table(table) if key == "buckets" => {
+            lines(table.iter().map(|(source, folder)| Ok(format!("{source}={}", plain_text(folder)?))))
+        }
         other => plain_text(other),
     }
+}
+
+fn lines(items: impl Iterator<Item = Result<String>>) -> Result<String> {
+    items.map(|item| item.map(|item| item + "\n")).collect()
+}
+
+/// One to a line, or else between these marks.
+fn items(text: &str, separator: char) -> impl Iterator<Item = &str> {
+    text.split(if text.contains('\n') { '\n' } else { separator }).map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn words(text: &str) -> Result<Vec<String>, ParseError> {
+    Ok(items(text, ' ').map(Into::into).collect())
+}
+
+fn mapped_folders(text: &str) -> Result<Vec<(String, PathBuf)>, ParseError> {
+    let pair = |item: &str| {
+        let pair = item.split_once('=').filter(|(source, _)| !source.trim().is_empty());
+        let (source, folder) = pair.ok_or_else(|| ParseError::new(item, "a bucket and its folder, such as s3://data=/mnt/data"))?;
+        Ok((source.trim().into(), full_path(folder.trim())?))
+    };
+    items(text, ',').map(pair).collect()
+}
+
+/// Jobs use it from directories of their own.
+fn full_path(text: &str) -> Result<PathBuf, ParseError> {
+    let path = Some(path(text)?).filter(|path| path.is_absolute());
+    path.ok_or_else(|| ParseError::new(text, "a full path, or one that begins with ~/"))
 }
 
 fn plain_text(value: &Value) -> Result<String> {

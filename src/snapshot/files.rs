@@ -12,8 +12,10 @@ use crate::actors::requests::NewRequest;
 use crate::model::error::{Doing, Result};
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
+use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
 use crate::model::user::Account;
+use crate::process::program::is_on_path;
 
 /// Where a shared agent's snapshots are: with their user, whose space the outputs then take. Machines may share a home.
 pub fn users_folder(home: &Path) -> PathBuf {
@@ -36,6 +38,10 @@ pub enum FileWork {
         root: OsText,
         json: String,
     },
+    /// Gives those that are on this `PATH`.
+    FindPrograms(Vec<OsText>, Option<OsText>),
+    /// Gives those that do not exist, and that the user may not create.
+    CannotCreate(Vec<OsText>),
 }
 
 impl FileWork {
@@ -44,6 +50,13 @@ impl FileWork {
         Ok(match self {
             Self::Resolve(paths) => {
                 paths.iter().map(|path| path.as_path().canonicalize().ok().map(Into::into)).collect()
+            }
+            Self::FindPrograms(names, path) => {
+                let is_there = |name: &OsText| is_on_path(name.as_os_str(), path.as_ref().map(OsText::as_os_str));
+                names.into_iter().filter(is_there).map(Some).collect()
+            }
+            Self::CannotCreate(paths) => {
+                paths.into_iter().filter(|path| cannot_create(path.as_path())).map(Some).collect()
             }
             Self::List(folder) => fs::read_dir(folder.as_path())
                 .into_iter()
@@ -63,6 +76,14 @@ impl FileWork {
         })
     }
 
+    /// Those of these programs that the job's caller has.
+    pub async fn find_programs<'a>(names: &[&'a str], spec: &JobSpec, core: &Core) -> Result<Vec<&'a str>> {
+        let path = spec.base_env.as_ref().and_then(|env| env.get("PATH")).map(Into::into);
+        let search = Self::FindPrograms(names.iter().copied().map(Into::into).collect(), path);
+        let found = search.run_as(spec.owner.as_ref(), core).await?;
+        Ok(names.iter().copied().filter(|&name| found.contains(&Some(name.into()))).collect())
+    }
+
     pub async fn run_as(self, owner: Option<&Account>, core: &Core) -> Result<Vec<Option<OsText>>> {
         if owner.is_none() {
             return spawn_blocking(|| self.run()).await?;
@@ -70,6 +91,16 @@ impl FileWork {
         let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?.on_behalf_of(owner);
         serde_json::from_str(&request.run(&core.requests).await?).doing("read a worker's answer")
     }
+}
+
+/// Whether this process may not write the path, or else the nearest folder above it that exists.
+pub fn cannot_write(path: &Path) -> bool {
+    let nearest = path.ancestors().find(|above| above.exists());
+    nearest.is_none_or(|nearest| nix::unistd::access(nearest, nix::unistd::AccessFlags::W_OK).is_err())
+}
+
+pub fn cannot_create(path: &Path) -> bool {
+    !path.exists() && cannot_write(path)
 }
 
 fn has_changed_within(root: &Path, time: Duration) -> bool {

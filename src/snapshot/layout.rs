@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::Snapshot;
 use crate::model::spec::JobSpec;
+use crate::model::storage::Storage;
 use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 
 /// The job as it runs from copies under `root`, and those copies. `None` if it needs none.
@@ -38,7 +39,7 @@ pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(Job
     let mut claims: HashMap<PathBuf, HashSet<_>> = HashMap::new();
     for task in &spec.tasks {
         for mount in &task.mounts {
-            if let Some(target) = within(copy_of(task).as_deref(), mount) {
+            if let Some(target) = within(copy_of(task).as_deref(), mount, &task.storage) {
                 claims.entry(target).or_default().insert(mount.source.clone());
             }
         }
@@ -49,7 +50,7 @@ pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(Job
     for task in &mut spec.tasks {
         let copy = copy_of(task);
         task.mounts.retain_mut(|mount| {
-            let direct = within(copy.as_deref(), mount).filter(|target| claims[target].len() == 1);
+            let direct = within(copy.as_deref(), mount, &task.storage).filter(|target| claims[target].len() == 1);
             let stays = direct.is_none();
             let next = root.join("mounts").join(staged.len().to_string());
             let target = direct.unwrap_or_else(|| staged.entry(mount.source.clone()).or_insert(next).clone());
@@ -77,7 +78,9 @@ fn resolve(task: &mut TaskSpec, job_directory: &Path, real: RealPath<'_>) {
     task.mounts.retain_mut(|Mount { source, destination }| {
         *source = full(source.as_path()).into();
         let lands_in_copy = task.workdir.is_some() && destination.as_path().is_relative();
-        lands_in_copy || !is_same_place(&full(destination.as_path()), source.as_path(), real)
+        // In a container or in storage, the same path is another place.
+        let lands_elsewhere = task.image.is_some() || is_covered(destination.as_path(), &task.storage);
+        lands_in_copy || lands_elsewhere || !is_same_place(&full(destination.as_path()), source.as_path(), real)
     });
 }
 
@@ -87,8 +90,12 @@ fn is_same_place(one: &Path, other: &Path, real: RealPath<'_>) -> bool {
 }
 
 /// The mount's place, if that is inside the copy of a workdir.
-fn within(copy: Option<&Path>, mount: &Mount) -> Option<PathBuf> {
+fn within(copy: Option<&Path>, mount: &Mount, storage: &[Storage]) -> Option<PathBuf> {
     let destination = mount.destination.as_path();
     let inside = destination.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    copy.filter(|_| inside).map(|copy| copy.join(destination).components().collect())
+    copy.filter(|_| inside && !is_covered(destination, storage)).map(|copy| copy.join(destination).components().collect())
+}
+
+fn is_covered(destination: &Path, storage: &[Storage]) -> bool {
+    storage.iter().any(|storage| storage.covers(destination))
 }

@@ -6,33 +6,34 @@ use std::path::{Path, PathBuf};
 use super::node::{Parsed, YamlNode};
 use super::reader::TaskReader;
 use super::variables::{Values, substitute, values};
+use crate::model::storage::is_url;
 use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 use crate::model::text::OsText;
 
 impl TaskReader<'_> {
     pub fn files(&mut self, document: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
-        let values = &values(&task.env, &task.secrets);
+        let (env, secrets) = (task.env.clone(), task.secrets.clone());
+        let values = &values(&env, &secrets);
         task.workdir = document.get("workdir").map(|node| self.workdir(node, values)).transpose()?;
         for entry in document.get("file_mounts").map_or(Ok(&[][..]), YamlNode::entries)? {
-            let source = (!entry.is_map()).then(|| substitute(entry, entry.text()?, values)).transpose()?;
-            let Some(source) = source.filter(|source| !is_url(source)) else {
-                self.refuse(entry, format!("a bucket or URL in `file_mounts` at {}", entry.name()));
-                continue;
-            };
             let destination = substitute(entry, &entry.key, values)?;
-            if destination.as_encoded_bytes().ends_with(b"/") {
+            if destination.as_encoded_bytes().ends_with(b"/") && !entry.is_map() {
                 return Err(entry.problem(format_args!("{} ends in a slash; name the copy itself", entry.name())));
             }
             let destination = self.expand_home(entry, &destination)?.into();
-            task.mounts.push(Mount { source: self.local(entry, &source)?, destination });
+            match (!entry.is_map()).then(|| substitute(entry, entry.text()?, values)).transpose()? {
+                None => self.storage(entry, destination, values, task)?,
+                Some(url) if is_url(&url.to_string_lossy()) => self.download(entry, &url, destination, task)?,
+                Some(source) => task.mounts.push(Mount { source: self.local(entry, &source)?, destination }),
+            }
         }
-        Ok(())
+        self.volumes(document, values, task)
     }
 
     fn workdir(&self, node: &YamlNode, values: &Values) -> Parsed<Workdir> {
         if !node.is_map() {
             let path = substitute(node, node.text()?, values)?;
-            if is_url(&path) {
+            if is_url(&path.to_string_lossy()) {
                 return Err(node.expected("a local directory, or `url:` on the next line for a git repository"));
             }
             return self.local(node, &path).map(Workdir::Path);
@@ -44,14 +45,14 @@ impl TaskReader<'_> {
         Ok(Workdir::Git { url: filled(url)?, reference: node.get("ref").map(filled).transpose()? })
     }
 
-    fn local(&self, at: &YamlNode, path: &OsStr) -> Parsed<OsText> {
+    pub fn local(&self, at: &YamlNode, path: &OsStr) -> Parsed<OsText> {
         let path = std::path::absolute(self.options.base_dir.join(self.expand_home(at, path)?)).map_err(|cause| {
             at.problem(format_args!("cannot tell where {} is ({cause}); write it in full", at.name()))
         })?;
         Ok(path.components().collect::<PathBuf>().into())
     }
 
-    fn expand_home(&self, at: &YamlNode, path: &OsStr) -> Parsed<PathBuf> {
+    pub fn expand_home(&self, at: &YamlNode, path: &OsStr) -> Parsed<PathBuf> {
         if path.is_empty() {
             return Err(at.expected("a path"));
         }
@@ -63,8 +64,4 @@ impl TaskReader<'_> {
             _ => Ok(path.into()),
         }
     }
-}
-
-fn is_url(path: &OsStr) -> bool {
-    path.to_string_lossy().split_once("://").is_some_and(|(scheme, _)| !scheme.contains('/'))
 }

@@ -9,6 +9,7 @@ mod resources;
 mod script_variables;
 mod service;
 mod sky_workdir;
+mod storage;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -57,8 +58,17 @@ pub struct TaskFileOptions {
     pub base_dir: PathBuf,
     /// What `~` stands for.
     pub home_dir: Option<PathBuf>,
+    /// The image for every task, which overrides the file's. `none` is no container.
+    pub image: Option<String>,
     /// The job will not be run, so a variable without a value is only noted.
     pub check_only: bool,
+}
+
+impl TaskFileOptions {
+    pub(crate) fn image_instead_of(&self, files: Option<&str>) -> Option<String> {
+        let image = self.image.as_deref().or(files).filter(|image| !image.eq_ignore_ascii_case("none"))?;
+        Some(image.strip_prefix("docker://").or(image.strip_prefix("docker:")).unwrap_or(image).into())
+    }
 }
 
 impl TaskFile {

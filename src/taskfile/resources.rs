@@ -89,13 +89,10 @@ impl TaskReader<'_> {
             return Err(alias.problem("`gpus` is another name for `accelerators`; keep one"));
         }
         self.ignore(map, CLOUD_ONLY);
-        self.refuse_any(map, &["volumes"]);
-        if let Some(image) = map.get("image_id") {
-            let by_region = image.entries().unwrap_or(image.items());
-            let is_docker = |id: &YamlNode| id.key == "docker" || id.text().is_ok_and(|id| id.starts_with("docker:"));
-            if by_region.iter().any(is_docker) {
-                self.refuse(image, "a docker `image_id`");
-            }
+        if let Some(volumes) = map.get("volumes").filter(|volumes| also.is_empty() && !volumes.is_empty()) {
+            self.refuse(volumes, "`volumes` within a choice of resources");
+        }
+        if container_image(map).is_none() {
             self.ignore(map, &["image_id"]);
         }
         Ok(())
@@ -103,6 +100,8 @@ impl TaskReader<'_> {
 
     /// These hold wherever the task is placed, so the first choice speaks for all.
     fn settings(&mut self, choice: Choice<'_>, task: &mut TaskSpec) -> Parsed<()> {
+        let names_image = |map: &&YamlNode| map.entries().is_ok_and(|all| all.iter().any(|entry| entry.key == "image_id"));
+        task.image = [choice.own, choice.outer].into_iter().find(names_image).and_then(container_image).map(Into::into);
         if let Some(priority) = choice.get(&["priority"]) {
             // A pipeline has one place in the queue: that of its most urgent task.
             let priority = priority.number(-1000, 1000)?;
@@ -119,6 +118,18 @@ impl TaskReader<'_> {
         }
         choice.get(&["autostop"]).map_or(Ok(()), |autostop| self.autostop(autostop))
     }
+}
+
+/// `image_id` may be a map by region, and may name a machine's image instead. On Kubernetes it is always a container's.
+fn container_image(resources: &YamlNode) -> Option<&str> {
+    let mut places = ["infra", "cloud"].into_iter().filter_map(|key| resources.get(key)?.text().ok());
+    let is_kubernetes = places.any(|place| ["kubernetes", "k8s"].contains(&&*place.split('/').next().unwrap_or(place).to_lowercase()));
+    let image = resources.get("image_id")?;
+    image.entries().unwrap_or(image.items()).iter().find_map(|id| {
+        let text = id.text().ok()?;
+        let is_container = id.key == "docker" || text.starts_with("docker:") || (is_kubernetes && !text.starts_with("skypilot:"));
+        is_container.then_some(text)
+    })
 }
 
 fn reservations(choice: Choice<'_>) -> Parsed<Vec<Resources>> {

@@ -1,16 +1,23 @@
 //! The variables that scripts written for SkyPilot expect.
 
+use crate::model::array::ArraySpec;
 use crate::model::ids::JobRef;
 use crate::model::spec::JobSpec;
 use crate::model::task_spec::TaskSpec;
+use crate::mounts::hosts;
 
 /// For a task from a task file, and for any gang.
 pub fn script_variables(spec: &JobSpec, task: &TaskSpec, job: JobRef, gpu_count: usize) -> Vec<(&'static str, String)> {
     if !task.skypilot && task.nodes == 1 {
         return Vec::new();
     }
-    let task_id = |index: usize| format!("headlet_{}-{index}", job.id);
-    vec![
+    let provenance = spec.provenance.as_deref();
+    // A job that an earlier version accepted keeps its id, which its checkpoints' paths may hold.
+    let unique = provenance.map(|provenance| format!("-{}", provenance.unique)).unwrap_or_default();
+    let task_id = |index: usize| format!("headlet{unique}_{}-{index}", job.id);
+    let array = provenance.and_then(|provenance| provenance.array.as_ref());
+    let cluster = serde_json::json!({"cluster_name": "headlet", "cloud": "headlet", "region": null, "zone": null});
+    let mut variables = vec![
         ("SKYPILOT_NODE_RANK", "0".into()),
         ("SKYPILOT_NODE_IPS", "127.0.0.1".into()),
         ("SKYPILOT_NUM_NODES", task.nodes.to_string()),
@@ -22,5 +29,11 @@ pub fn script_variables(spec: &JobSpec, task: &TaskSpec, job: JobRef, gpu_count:
         ("SKYPILOT_TASK_IDS", (0..spec.tasks.len()).map(task_id).collect::<Vec<_>>().join("\n")),
         ("SKYPILOT_INTERNAL_JOB_ID", job.id.to_string()),
         ("SKYPILOT_MANAGED_JOB_ID", job.id.to_string()),
-    ]
+        ("SKYPILOT_CLUSTER_INFO", cluster.to_string()),
+        ("SKYPILOT_JOB_RANK", array.map_or(0, |array| array.position_of(job.member.unwrap_or(0))).to_string()),
+        ("SKYPILOT_NUM_JOBS", array.map_or(1, ArraySpec::count).to_string()),
+    ];
+    variables.extend(provenance.map(|provenance| ("SKYPILOT_USER", provenance.user.clone())));
+    variables.extend(hosts::group(spec).map(|group| (hosts::GROUP_VARIABLE, group)));
+    variables
 }

@@ -11,7 +11,9 @@ impl TaskReader<'_> {
     pub fn sky_workdir(&mut self, document: &YamlNode, task: &mut TaskSpec) {
         let scripts = ["setup", "run", "event_callback"].into_iter().filter_map(|key| document.get(key));
         let variables = document.get("envs").and_then(|envs| envs.entries().ok()).unwrap_or_default();
-        let naming: Vec<_> = scripts.chain(variables).filter(|node| node.text().is_ok_and(names_it)).collect();
+        // In a container, the task's directory is at that path too.
+        let is_misled = |node: &&YamlNode| task.image.is_none() && node.text().is_ok_and(names_it);
+        let naming: Vec<_> = scripts.chain(variables).filter(is_misled).collect();
         for node in &naming {
             self.notes.push(format!(
                 "{} (line {}) names ~/sky_workdir, but the job runs elsewhere; it starts in its own directory, so \
@@ -31,8 +33,9 @@ impl TaskReader<'_> {
         {
             task.workdir = Some(Workdir::Path(task.mounts.remove(at).source));
         }
-        for mount in &mut task.mounts {
-            let Some(rest) = within(mount.destination.as_path(), home) else { continue };
+        let storage = task.storage.iter_mut().map(|storage| &mut storage.destination);
+        for destination in task.mounts.iter_mut().map(|mount| &mut mount.destination).chain(storage) {
+            let Some(rest) = within(destination.as_path(), home) else { continue };
             if task.workdir.is_none() {
                 self.notes.push(format!(
                     "the mount at ~/sky_workdir/{} goes into the directory that the job runs in; add a `workdir` to \
@@ -40,7 +43,7 @@ impl TaskReader<'_> {
                     rest.display()
                 ));
             }
-            mount.destination = rest.into();
+            *destination = rest.into();
         }
     }
 }

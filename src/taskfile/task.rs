@@ -15,6 +15,8 @@ const HONOURED: &[&str] = &[
     "secrets",
     "workdir",
     "file_mounts",
+    "volumes",
+    "volume_mounts",
     "resources",
     "num_nodes",
     "event_callback",
@@ -25,7 +27,7 @@ const HONOURED: &[&str] = &[
 ];
 const START_LIMIT: &str = "wait_for_scheduling_timeout";
 const CLOUD_ONLY: &[&str] = &["inputs", "outputs", "api_server_access", "file_mounts_mapping"];
-const REFUSED: &[&str] = &["volumes", "volume_mounts", "managed_secrets"];
+const REFUSED: &[&str] = &["managed_secrets"];
 
 impl TaskReader<'_> {
     pub fn task(&mut self, document: &YamlNode) -> Parsed<()> {
@@ -43,10 +45,11 @@ impl TaskReader<'_> {
         };
         self.variables(document, &mut task)?;
         self.files(document, &mut task)?;
-        self.sky_workdir(document, &mut task);
         if let Some(resources) = document.get("resources") {
             self.resources(resources, &mut task)?;
         }
+        task.image = self.options.image_instead_of(task.image.as_deref());
+        self.sky_workdir(document, &mut task);
         if let Some(config) = document.get("config") {
             self.config(config)?;
         }

@@ -64,7 +64,10 @@ fn count_parts(kind: TypeId, message: &Bytes) -> Result<()> {
     let tasks = outline::<TaskOutline>(kind, message)?.map(|job| job.tasks).unwrap_or_default();
     let fallbacks = tasks.iter().map(|task| task.resources.len().saturating_sub(1)).sum();
     at_most("the number of fallback resources", fallbacks, limits::FALLBACKS)?;
-    tasks.iter().try_for_each(|task| at_most("the number of mounts", task.mounts.len(), limits::MOUNTS))
+    tasks.iter().try_for_each(|task| {
+        at_most("the number of mounts", task.mounts.len(), limits::MOUNTS)?;
+        at_most("the number of a task's storage mounts", task.storage.len(), limits::STORAGE_MOUNTS)
+    })
 }
 
 /// The job in a message, if it is of a kind that has one.
@@ -93,6 +96,8 @@ struct TaskOutline {
     mounts: Vec<()>,
     #[prost(message, repeated, tag = "16")]
     resources: Vec<()>,
+    #[prost(message, repeated, tag = "31")]
+    storage: Vec<()>,
 }
 
 #[derive(Message)]

@@ -18,6 +18,7 @@ use crate::model::job::{JobKind, JobState};
 use crate::model::lanes::Lane;
 use crate::model::request::RequestState;
 use crate::model::resources::GpuRequest;
+use crate::model::storage::StorageMode;
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 use crate::model::time::{Timestamp, micros};
@@ -84,7 +85,7 @@ pub(super) use values;
 values!(unchanged: bool, i32, u32, u64, f64, String);
 values!(text: ArraySpec, Balancing, Containment, Enforcement, Filter, GpuRequest, HookEvent, JobKind, JobState, KillMode, Lane);
 values!(text: Leftovers, LimitName, ReplicaState, RequestId, RequestState, ServiceKind, ServiceState, UpdateMode);
-values!(text: WaitFor, Warning);
+values!(text: StorageMode, WaitFor, Warning);
 values! {
     () as proto::Empty: |()| proto::Empty {}, |_| Ok(());
     usize as u64: |count| count as u64, |count| Ok(count as usize);

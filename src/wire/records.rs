@@ -55,7 +55,7 @@ message!(Pruned as Pruned = Self::default(); jobs, snapshots, snapshots_kept);
 message! {
     Info as Info = Self::default();
     pid, version, home, started_at, containment, events, dashboard_url, api_url, notices, ray, gpu_use, caller,
-    boot_id, api_level,
+    boot_id, api_level, storage,
     cpus: capacity.cpus, memory: capacity.memory, gpus: capacity.gpus,
     unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
     free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,

@@ -14,6 +14,7 @@ use crate::model::limits;
 use crate::model::rerun::Rerun;
 use crate::model::resources::Resources;
 use crate::model::spec::{JobSpec, Layout};
+use crate::model::storage::Storage;
 use crate::model::sweep::Axis;
 use crate::model::task_spec::{Command, Mount, TaskSpec, Workdir};
 use crate::serve::model::{Probe, Scaling, ServiceSpec};
@@ -28,7 +29,7 @@ message! {
     TaskSpec as TaskSpec = Self::default();
     name, setup, cleanup, event_callback, skypilot, strict, mounts, cwd, warn, log_limit, timeout_us: timeout,
     auxiliary_us: auxiliary, retries: retry.retries, retry_only_on: retry.only_on, retry_always_on: retry.always_on,
-    retry_only_on_timeout: retry.only_on_timeout, start_within_us: start_within;
+    retry_only_on_timeout: retry.only_on_timeout, start_within_us: start_within, storage, image;
     optional env, secrets, nodes, leftovers, grace_us: grace, retry_delay_us: retry.delay;
     with encode_choices, decode_choices
 }
@@ -43,6 +44,7 @@ message! {
     with without_job, ignore_job
 }
 message!(Mount as Mount = Self::new("", ""); source, destination);
+message!(Storage as Storage = Self::default(); source, destination, read_only, tuning; optional mode);
 message!(Resources as Resources = Self::default(); memory, gpus; optional cpus);
 message!(ProcessSettings as ProcessSettings = Self::default(); niceness, limits, cores);
 message!(Limit as Limit = Self { soft: 0, hard: 0 }; soft, hard);

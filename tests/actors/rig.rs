@@ -103,6 +103,7 @@ impl Rig {
             extensions: LaunchExtensions {
                 cluster: Arc::new(Ray::new(None)),
                 variables: |_, _, _, _| Vec::new(),
+                rewriters: Vec::new(),
                 enforces: false,
             },
             clock: clock::now,

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may import only those before it, so there is no cycle.
-const LAYERS: [&str; 20] = [
-    "model", "store", "process", "actors", "gpus", "ties", "fit", "snapshot", "autostop", "ray", "serve", "taskfile",
+const LAYERS: [&str; 22] = [
+    "model", "store", "process", "actors", "gpus", "ties", "fit", "snapshot", "mounts", "containers", "autostop", "ray", "serve", "taskfile",
     "agent", "wire", "sharing", "services", "skypilot", "client", "runtime", "cli",
 ];
 const CORE: usize = 4;

@@ -18,36 +18,47 @@ impl Supervisor {
     /// If the agent stops first, the next one finds the same dead worker, and starts over.
     pub(super) fn clean_up_after(&mut self, attempt: AttemptId, mut outcome: Outcome, ctx: &mut Context<Self>) {
         let spec = self.peers.store.read(move |database| database.spec(attempt.job.id));
-        let cleaning = spec.into_actor(self).then(move |spec, supervisor, _| {
+        let cleaning = spec.into_actor(self).then(move |spec, supervisor, ctx| {
             let task = spec.and_then(|spec| supervisor.task(attempt, &spec));
+            if let Ok(Task { work: Work::Programs(Programs { closing: Some(closing), .. }), .. }) = &task {
+                supervisor.table.report(attempt, &StepReport { activity: closing.activity.clone(), ..Default::default() });
+                supervisor.step(ctx);
+            }
             actix::fut::wrap_future::<_, Self>(run_cleanups(attempt, task.ok(), supervisor.peers.requests.clone()))
         });
-        ctx.spawn(cleaning.map(move |report, supervisor, ctx| {
-            outcome.report = report;
+        ctx.spawn(cleaning.map(move |cleaned, supervisor, ctx| {
+            outcome.report = cleaned.report;
+            outcome.unclosed = cleaned.unclosed;
             supervisor.finish(attempt, &outcome);
             supervisor.step(ctx);
         }));
     }
 }
 
-/// Returns what they reported, if anything.
-async fn run_cleanups(
-    attempt: AttemptId,
-    task: Option<Task>,
-    requests: Recipient<RequestOrder>,
-) -> Option<Box<StepReport>> {
-    let Work::Programs(mut programs) = task?.work else { return None };
+/// What the clean-ups add to an [`Outcome`].
+#[derive(Default)]
+struct Cleaned {
+    report: Option<Box<StepReport>>,
+    unclosed: Option<String>,
+}
+
+async fn run_cleanups(attempt: AttemptId, task: Option<Task>, requests: Recipient<RequestOrder>) -> Cleaned {
+    let Some(Task { work: Work::Programs(mut programs), .. }) = task else { return Cleaned::default() };
     let report_file = programs.report.take();
+    let failure = programs.closing.as_ref().and_then(|closing| closing.failure.clone());
     let work = Work::Programs(Programs { steps: Vec::new(), ..programs });
     let request = NewRequest::built_in(OperationName::JobsCleanup, Lane::Long, work).about(attempt.job);
-    while request.clone().run(&requests).await.is_err_and(|error| was_cut_short(&error)) {
-        tokio::time::sleep(RETRY_AFTER).await;
-    }
-    let report_file = report_file?;
+    let has_failed = loop {
+        match request.clone().run(&requests).await {
+            Err(error) if was_cut_short(&error) => tokio::time::sleep(RETRY_AFTER).await,
+            result => break result.is_err(),
+        }
+    };
     let take_report = move || {
+        let report_file = report_file?;
         let json = std::fs::read(report_file.as_path()).ok()?;
         let _ = std::fs::remove_file(report_file.as_path());
         serde_json::from_slice(&json).ok()
     };
-    spawn_blocking(take_report).await.ok()?
+    Cleaned { report: spawn_blocking(take_report).await.ok().flatten(), unclosed: failure.filter(|_| has_failed) }
 }

@@ -267,7 +267,7 @@ impl Supervisor {
 
     fn accept(
         &mut self,
-        SubmitJob { spec, snapshot, reply }: SubmitJob,
+        SubmitJob { mut spec, snapshot, reply }: SubmitJob,
         ended: &BTreeMap<JobRef, JobState>,
         ctx: &mut Context<Self>,
     ) {
@@ -285,6 +285,7 @@ impl Supervisor {
         let id = self.last_id;
         let now = self.now();
         job_span(id.into()).in_scope(|| debug!("SubmitJob"));
+        spec.note_provenance(&self.peers.own_user.1, uuid::Uuid::now_v7);
         let mut row = Row::accepted(id, &spec, snapshot.clone(), now.wall);
         row.job.uid.get_or_insert(self.peers.own_user.0);
         row.job.user.get_or_insert_with(|| self.peers.own_user.1.clone());

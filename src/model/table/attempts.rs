@@ -30,6 +30,7 @@ impl Member {
     pub(super) fn take_in(&mut self, report: &StepReport) {
         self.job.gpus = report.gpus.clone().unwrap_or_else(|| self.job.gpus.clone());
         self.job.ranks.clone_from(&report.ranks);
+        self.job.reason = report.activity.clone().or(self.job.reason.take());
         if let Some(attempt) = self.job.attempts.last_mut() {
             attempt.ranks = report.ranks.clone();
             attempt.gpus = self.job.gpus.clone();
@@ -264,7 +265,7 @@ impl Table {
                     Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(shortage_left), now),
                     None => retry_in = Some(Duration::ZERO),
                 }
-            } else if plan.is_preemptible && outcome.stop == Some(Stop::Cancelled) && !cancelled {
+            } else if plan.is_preemptible && outcome.stop == Some(Stop::Cancelled) && !cancelled && outcome.unclosed.is_none() {
                 // Nothing else ends it without an order in its row, so this holds whichever agent preempted it.
                 member.record(outcome);
                 if let Some(current) = member.job.attempts.last_mut() {

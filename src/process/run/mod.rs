@@ -1,9 +1,10 @@
 //! One task inside a worker, from its first process until its tree is empty.
 
+mod cleanups;
 mod reservation;
 mod streams;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::ffi::CString;
 use std::io::PipeReader;
 use std::os::fd::AsFd;
@@ -27,20 +28,19 @@ use super::program::{self, Start};
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
 use super::tree::{Descendant, Tree};
-use super::{clock, protocol, user_program};
+use super::{attendant, clock, protocol, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::job::Usage;
 use crate::model::launch;
 use crate::model::limits::CLEANUP_LIMIT;
-use crate::model::task::{End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work};
+use crate::model::task::{Closing, End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 use crate::model::warning::Warning;
 
 /// About what the store keeps of an attempt, beside its directory.
 const ROW_BYTES: u64 = 1024;
-const FORCED: &str = "HEADLET_FORCED";
 
 /// What every task of one worker shares.
 pub struct WorkerContext {
@@ -89,6 +89,11 @@ pub struct RunningTask {
     cleanups: VecDeque<Step>,
     /// The clean-up that is running.
     cleaning: Option<Step>,
+    /// Until it starts.
+    closing: Option<Closing>,
+    is_closing: bool,
+    spares_attendants: bool,
+    has_attendants: bool,
     output: Output,
     feed: Option<Feed>,
     /// What earlier attempts' output takes.
@@ -131,6 +136,10 @@ impl RunningTask {
             steps: VecDeque::new(),
             cleanups: VecDeque::new(),
             cleaning: None,
+            closing: None,
+            is_closing: false,
+            spares_attendants: false,
+            has_attendants: false,
             output: Output::Inherited,
             feed: None,
             timed_from: Instant::now(),
@@ -177,6 +186,8 @@ impl RunningTask {
         }
         self.steps = std::mem::take(&mut programs.steps).into();
         self.cleanups = std::mem::take(&mut programs.cleanups).into();
+        self.closing = programs.closing.take().map(|closing| *closing);
+        self.spares_attendants = self.closing.is_some();
         Ok(())
     }
 
@@ -258,6 +269,7 @@ impl RunningTask {
             end => end,
         });
         self.cleanups.retain(|_| ran_something);
+        self.closing.take_if(|_| !ran_something);
     }
 
     /// The handler has answered. Says whether the task is over, though its runner lives on.
@@ -277,9 +289,11 @@ impl RunningTask {
     fn spawn(&mut self, step: &Step, context: &WorkerContext) -> Result<(), End> {
         let Work::Programs(programs) = &self.task.work else { return Ok(()) };
         let umask = context.umask_of(programs);
+        // The task may have deleted its directory.
+        let must_start = self.is_closing || step.phase.must_complete();
         let with = Start {
             alone: context.alone,
-            cwd: programs.cwd.as_path(),
+            cwd: if must_start { Path::new("/") } else { programs.cwd.as_path() },
             marker: &context.marker,
             input: self
                 .feed
@@ -313,12 +327,12 @@ impl RunningTask {
 
     /// Cuts the task short. `grace` replaces its own.
     pub fn stop(&mut self, why: Stop, grace: Option<Duration>) {
+        let goes_on = self.outlasts(why, grace);
         let grace = grace.unwrap_or(self.task.grace);
         match &mut self.ending {
             // Either it is being stopped already, or it is over and only leftovers remain.
             Some(ending) => ending.shorten_grace(grace),
-            // The clean-up is what a cancel is for; only a forced one cuts it short.
-            None if self.cleaning.is_some() && why == Stop::Cancelled && !grace.is_zero() => {}
+            None if goes_on => {}
             None => {
                 self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| self.cleaning.is_none()));
                 self.ending = Some(Ending::begin(&self.tree(), self.job, self.task.kill_mode, grace));
@@ -361,12 +375,9 @@ impl RunningTask {
         while self.reap(context) {
             let needed_kill = self.ending.take().is_some_and(|ending| ending.needed_kill());
             self.outcome.needed_kill |= needed_kill;
-            let Some(cleanup) = self.next_cleanup(needed_kill) else { return Some(self.conclude()) };
-            let limit = if cleanup.phase.must_complete() { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
-            self.cleaning = Some(cleanup.clone());
-            self.deadline = Some(Instant::now() + limit);
-            self.pass_output_on();
-            let _ = self.spawn(&cleanup, context);
+            if !self.start_next_cleanup(needed_kill, context) {
+                return Some(self.conclude());
+            }
         }
         self.watch_memory();
         let waits =
@@ -383,42 +394,44 @@ impl RunningTask {
         let tree = self.ending.is_some().then(|| self.tree())?;
         self.hang_up_on_a_lone_shell(&tree);
         let cgroup = self.cgroup.as_ref().map(|group| group.path.as_path()).or(context.cgroup.as_deref());
-        let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup.filter(|_| !self.guests.any()));
+        let cgroup = cgroup.filter(|_| !self.overlooks_any());
+        let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup);
         self.news.extend(survivors.map(FromWorker::Stalled));
         None
     }
 
-    fn next_cleanup(&mut self, last_was_killed: bool) -> Option<Step> {
-        let must_repeat =
-            |last: &mut Step| last_was_killed && last.phase.must_complete() && last.env.get(FORCED).is_none();
-        let mut next = self.cleaning.take_if(must_repeat).or_else(|| self.cleanups.pop_front())?;
-        if next.phase.must_complete() && self.outcome.needed_kill {
-            next.env.set(FORCED, "1");
-        }
-        Some(next)
-    }
-
     fn tree(&mut self) -> Tree {
         // On a shared machine, no job's word lets a process outlive it.
-        if self.task.work.account().is_some() { Tree::now() } else { self.guests.tree_without_them(&self.sessions) }
+        let is_shared = self.task.work.account().is_some();
+        let tree = if is_shared { Tree::now() } else { self.guests.tree_without_them(&self.sessions) };
+        let attendants = if self.spares_attendants { attendant::sessions(&tree) } else { HashSet::new() };
+        self.has_attendants = !attendants.is_empty();
+        tree.without_sessions(attendants)
     }
 
-    fn has_only_guests(&mut self) -> bool {
+    /// Whether the last look at the tree left anything out.
+    fn overlooks_any(&self) -> bool {
+        self.guests.any() || self.has_attendants
+    }
+
+    fn has_only_overlooked(&mut self) -> bool {
         let tree = self.tree();
-        self.guests.any() && tree.children(std::process::id() as i32).is_empty()
+        self.overlooks_any() && tree.children(std::process::id() as i32).is_empty()
     }
 
-    /// Says whether the tree is empty, guests aside.
+    /// Says whether the tree is empty, guests and attendants aside.
     fn reap(&mut self, context: &mut WorkerContext) -> bool {
         loop {
             let (pid, status, usage) = match sys::reap() {
                 Reaped::Child { pid, status, usage } => (pid, status, usage),
                 Reaped::Running => {
-                    self.outcome.has_guests = self.main.is_none() && self.has_only_guests();
-                    return self.outcome.has_guests;
+                    let is_empty = self.main.is_none() && self.has_only_overlooked();
+                    self.outcome.has_guests = is_empty && self.guests.any();
+                    return is_empty;
                 }
                 Reaped::Empty => {
                     self.outcome.has_guests = false;
+                    self.has_attendants = false;
                     return true;
                 }
             };
@@ -440,6 +453,9 @@ impl RunningTask {
         let unprovoked = self.ending.is_none();
         if self.end.is_none() {
             self.note_overrun();
+        }
+        if self.is_closing && status == Status::Exited(0) {
+            self.outcome.unclosed = None;
         }
         if self.task.spares_leftovers && unprovoked && matches!(status, Status::Exited(_)) {
             self.guests.admit_all();

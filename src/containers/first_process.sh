@@ -1,0 +1,16 @@
+# The container's first process. TERM is passed to all the others; after that, or after HUP, it ends once they have.
+wait_for_the_rest() {
+    kill "$sleeper" 2>/dev/null
+    while kill -0 -1 2>/dev/null; do sleep 0.05 2>/dev/null || sleep 1; done
+    exit 0
+}
+trap 'trap "" TERM; kill -TERM -1 2>/dev/null; kill -CONT -1 2>/dev/null; wait_for_the_rest' TERM
+trap 'is_over=1' HUP
+command -v sleep >/dev/null || { echo "headlet: the image has no sleep command" >&2; exit 127; }
+: > /.headlet/started
+until [ "$is_over" ]; do
+    sleep 86400 &
+    sleeper=$!
+    wait "$sleeper" 2>/dev/null
+done
+wait_for_the_rest

@@ -1,0 +1,195 @@
+//! The steps that start a container, run one of the task's own steps in it, and remove it.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::signal::Signal;
+
+use super::ContainerEngine;
+use super::arguments::{self, CONTROL, Setting};
+use super::engine::Engine;
+use crate::model::environment::Environment;
+use crate::model::error::{Doing, Result, require};
+use crate::model::shell;
+use crate::model::task_spec::{KillMode, Leftovers};
+use crate::model::text::OsText;
+use crate::mounts::plan::MountPlan;
+use crate::process::attendant::{self, Attendant};
+use crate::process::identity::POLL_WITHOUT_PIDFD;
+use crate::process::machine;
+use crate::process::sys::{self, Signals};
+
+const SCRIPTS: [(&str, &str); 4] = [
+    ("first_process.sh", include_str!("first_process.sh")),
+    ("step.sh", include_str!("step.sh")),
+    ("signal.sh", include_str!("signal.sh")),
+    ("bin/sudo", include_str!("sudo.sh")),
+];
+/// Names the attendant that lasts as long as the container, and passes its output on.
+const ATTACHED: &str = "attached";
+/// Those that a cancel, a terminal or `--warn` may send.
+const PASSED_ON: [Signal; 10] = {
+    use Signal::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGWINCH, SIGXCPU};
+    [SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGURG, SIGXCPU, SIGWINCH]
+};
+
+pub fn start() -> Result<i32> {
+    let engine = Engine::of_this_attempt()?;
+    let Engine { plan, mounts, kind, name } = &engine;
+    let image = engine.fetch_image()?;
+    let control = engine.control();
+    write_scripts(&control).doing(format_args!("write {}", control.display()))?;
+    let env: Environment = std::env::vars_os().collect();
+    let gpus = arguments::gpus(&env);
+    let setting = Setting {
+        engine: *kind,
+        name,
+        directory: &std::env::current_dir().doing("find the job's directory")?,
+        control: &control,
+        binds: &mounts.prepared()?.binds,
+        gpus: &gpus,
+        keeps_cgroup: engine.keeps_cgroup(),
+        memory: machine::memory().0,
+        limits: limits(),
+    };
+    let failed = || {
+        let advice = match (gpus.is_empty(), kind) {
+            (true, _) => "",
+            (false, ContainerEngine::Podman) => ". For GPUs it needs `nvidia-ctk cdi generate` to have been run",
+            (false, ContainerEngine::Docker) => ". For GPUs it needs the NVIDIA Container Toolkit",
+        };
+        format!("cannot start a container of {image}, which must have `sh`; {kind} says why above{advice}")
+    };
+    engine.note_use()?;
+    let mut create = engine.command(["create"]);
+    create.args(arguments::creation(plan, &setting)).args([&image, &format!("{CONTROL}/first_process.sh")]);
+    require(create.stdout(Stdio::null()).status().doing(format_args!("run {kind}"))?.success(), failed)?;
+    let attached = Attendant::start(Some(&mut engine.command(["start", "--attach", name])));
+    let attached = attached.doing(format_args!("run {kind}"))?;
+    attached.note_in(&mounts.in_work(ATTACHED)).doing("note the job's container")?;
+    require(attached.wait_until(|| control.join("started").exists()), failed).map(|()| 0)
+}
+
+fn write_scripts(control: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(control.join("bin"))?;
+    for (name, script) in SCRIPTS {
+        fs::write(control.join(name), script)?;
+        fs::set_permissions(control.join(name), Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+/// The job's own, which an engine would replace with its defaults.
+fn limits() -> Vec<String> {
+    let number = |limit| if limit == RLIM_INFINITY { "-1".into() } else { format!("{limit}") };
+    let names = [("nofile", Resource::RLIMIT_NOFILE), ("nproc", Resource::RLIMIT_NPROC), ("memlock", Resource::RLIMIT_MEMLOCK)];
+    let known = names.into_iter().filter_map(|(name, resource)| Some((name, getrlimit(resource).ok()?)));
+    known.map(|(name, (soft, hard))| format!("{name}={}:{}", number(soft), number(hard))).collect()
+}
+
+/// Stands in for the step on this machine: it takes the step's signals, and ends with its code.
+pub fn run(argv: Vec<OsString>, is_last: bool) -> Result<i32> {
+    let signals = Signals::take(&PASSED_ON).doing("take signals")?;
+    let engine = Engine::of_this_attempt()?;
+    let argv: Vec<OsText> = argv.into_iter().map(Into::into).collect();
+    let mut step = begin_step(&engine, &argv)?;
+    let is_lone_shell = matches!(&argv[..], [only] if only.as_path().file_name().is_some_and(|name| shell::SHELLS.iter().any(|shell| name == *shell)));
+    let mut was_told = false;
+    while sys::readable([Some(step.ended()), Some(signals.fd())], None) != [true, false] {
+        match signals.next() {
+            Some(Signal::SIGWINCH) => step.process.signal(Signal::SIGWINCH),
+            Some(Signal::SIGTERM) if !std::mem::replace(&mut was_told, true) => {
+                match engine.plan.kill_mode {
+                    KillMode::Tree => tell_first_process(&engine, "TERM"),
+                    mode => signal_step(&engine, Signal::SIGTERM, mode),
+                }
+                // An interactive shell ignores TERM.
+                if is_lone_shell && engine.plan.has_terminal {
+                    signal_step(&engine, Signal::SIGHUP, KillMode::Main);
+                }
+            }
+            Some(Signal::SIGTERM) | None => {}
+            Some(signal) => signal_step(&engine, signal, KillMode::Main),
+        }
+    }
+    let code = step.code();
+    if is_last || was_told || code != 0 {
+        end_leftovers(&engine, &signals, was_told, is_last);
+    }
+    Ok(code.into())
+}
+
+fn begin_step(engine: &Engine, argv: &[OsText]) -> Result<Attendant> {
+    let directory = std::env::current_dir().doing("find the job's directory")?;
+    let exports = arguments::exports(&engine.plan, &std::env::vars_os().collect(), &directory);
+    for (name, bytes) in [("variables", exports), ("script", shell::script_in(argv).unwrap_or_default())] {
+        fs::write(engine.control().join(name), bytes).doing(format_args!("write the step's {name}"))?;
+    }
+    let mut exec = engine.command(["exec", "--interactive"]);
+    let is_terminal = engine.plan.has_terminal && std::io::IsTerminal::is_terminal(&std::io::stdin());
+    exec.args(is_terminal.then_some("--tty")).arg("--workdir").arg(arguments::directory_inside(&directory));
+    exec.args([&engine.name, "sh", &format!("{CONTROL}/step.sh")]).args(argv.iter().map(OsText::as_os_str));
+    Attendant::start(Some(exec.stdin(Stdio::inherit()))).doing(format_args!("run {}", engine.kind))
+}
+
+/// Returns once the container is empty, or its leftovers have had their grace period.
+fn end_leftovers(engine: &Engine, signals: &Signals, was_told: bool, is_last: bool) {
+    let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) else { return };
+    let mode = engine.plan.kill_mode;
+    let waits = (was_told && mode != KillMode::Main) || (!was_told && is_last && engine.plan.leftovers == Leftovers::Wait);
+    tell_first_process(engine, if waits { "HUP" } else { "TERM" });
+    // Otherwise the worker keeps the time.
+    let deadline = (!was_told && !waits).then(|| Instant::now() + engine.plan.grace);
+    while attached.is_alive() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        sys::readable([attached.pidfd(), Some(signals.fd())], if attached.pidfd().is_some() { left } else { Some(POLL_WITHOUT_PIDFD) });
+        if signals.next() == Some(Signal::SIGTERM) {
+            tell_first_process(engine, "TERM");
+        }
+    }
+}
+
+/// It fails only if the container has ended.
+fn tell_first_process(engine: &Engine, signal: &str) {
+    let _ = engine.quietly(["kill", "--signal", signal, &engine.name]);
+}
+
+fn signal_step(engine: &Engine, signal: Signal, whom: KillMode) {
+    let (script, number) = (format!("{CONTROL}/signal.sh"), (signal as i32).to_string());
+    let _ = engine.quietly(["exec", &engine.name, "sh", &script, &number, whom.as_str()]);
+}
+
+/// It may run after a killed worker, or twice. It returns only once the engine says that there is no such container.
+pub fn remove() -> Result<i32> {
+    if !MountPlan::read()?.in_work("engine").exists() {
+        return Ok(0);
+    }
+    let engine = Engine::of_this_attempt()?;
+    let mut pause = Duration::from_millis(100);
+    loop {
+        let removed = match engine.kind {
+            ContainerEngine::Podman => engine.quietly(["rm", "--force", "--volumes", "--time=0", &engine.name]),
+            ContainerEngine::Docker => engine.quietly(["rm", "--force", "--volumes", &engine.name]),
+        };
+        match removed {
+            Err(problem) if !problem.to_lowercase().contains("no such container") => {
+                if pause > Duration::from_secs(1) {
+                    eprintln!("headlet: cannot remove the container {} yet: {problem}", engine.name);
+                }
+                std::thread::sleep(pause);
+                pause = (pause * 2).min(Duration::from_secs(30));
+            }
+            _ => break,
+        }
+    }
+    // Its last output may still be on the way.
+    if let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) {
+        attached.wait(Some(Instant::now() + Duration::from_secs(5)));
+    }
+    Ok(0)
+}

@@ -1,0 +1,127 @@
+//! The last step: delivers cached writes, unmounts, and removes the work folder unless it holds what was not delivered.
+//!
+//! It may run after a killed worker, after a reboot, or twice, so it goes by what it finds on the disk.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::bucket::{ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, REMOTE};
+use super::cache::{self, Unsent};
+use super::claims;
+use super::plan::{MountPlan, Place, read_json};
+use super::prepare::{HOLDER, folder_of};
+use super::remote::shown;
+use crate::model::error::{Doing, Error, Result};
+use crate::model::text::counted;
+use crate::process::attendant;
+
+/// Says how to send what is kept.
+pub const INSTRUCTIONS: &str = "UNSENT.txt";
+/// A file that something still holds open would never go.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub fn run() -> Result<i32> {
+    let plan = MountPlan::read()?;
+    let work = plan.work.as_path();
+    // A new agent may start this step while the last one's is still at it.
+    let _turn = File::open(work).inspect(|folder| _ = folder.lock());
+    // If it could not be made, nothing was mounted.
+    let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied);
+    if fs::metadata(work).is_err_and(|error| is_absent(error.kind())) {
+        return Ok(0);
+    }
+    let mut problems = String::new();
+    for (number, place) in plan.places.iter().enumerate() {
+        let folder = folder_of(number, &plan);
+        if folder.join(REMOTE).exists()
+            && let Err(problem) = close_bucket(&plan, place, &folder)
+        {
+            problems += &format!("headlet: {problem}\n");
+        }
+    }
+    attendant::stop(&plan.in_work(HOLDER), PATIENCE);
+    claims::give_up_all(&plan);
+    if !problems.is_empty() {
+        eprint!("{problems}");
+        let _ = fs::write(plan.in_work(INSTRUCTIONS), problems);
+        return Ok(1);
+    }
+    if let Err(error) = crate::snapshot::remove(work) {
+        eprintln!("headlet: cannot remove {}: {error}", work.display());
+    }
+    Ok(0)
+}
+
+fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {
+    let bucket = read_json(&folder.join(REMOTE)).map(|remote| Bucket { plan, remote });
+    let unsent = |bucket: &Bucket<'_>| cache::unsent(&folder.join(CACHE), &bucket.remote.path);
+    if let Ok(bucket) = &bucket {
+        wait_for_rclone(folder, place, || unsent(bucket).unwrap_or_default());
+    }
+    attendant::stop(&folder.join(ATTENDANT), PATIENCE);
+    unmount(plan, &folder.join(MOUNT_POINT))?;
+    // rclone starts only once that file is whole.
+    let bucket = match bucket {
+        Err(_) if !folder.join(CACHE).exists() => return Ok(()),
+        bucket => bucket?,
+    };
+    let url = shown(&bucket.remote.url);
+    let (whole, partial) = (folder.join("unsent"), folder.join("partial"));
+    let action = format!("collect the writes to {url} in {}", folder.display());
+    for Unsent { file, name, is_whole } in unsent(&bucket).doing(&action)? {
+        let to = if is_whole { whole.join(name) } else { partial.join(name) };
+        to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(file, &to)).doing(&action)?;
+    }
+    let _ = fs::remove_dir_all(folder.join(CACHE));
+    let mut problems = Vec::new();
+    if whole.exists() {
+        eprintln!("headlet: uploading {} to {url}", counted(files_in(&whole), "file"));
+        // A forced cancel may end this step at any moment from here on.
+        let advice = format!("to send what has not reached {url}, run: {}", bucket.upload_command(&whole));
+        let _ = fs::write(plan.in_work(INSTRUCTIONS), format!("headlet: {advice}\n"));
+        if !bucket.upload(&whole).unwrap_or(false) || files_in(&whole) > 0 {
+            problems.push(advice);
+        }
+    }
+    if partial.exists() {
+        problems.push(format!(
+            "the files in {} hold changes to files in {url}, with gaps where the rest was never fetched; merge them by hand",
+            partial.display()
+        ));
+    }
+    if problems.is_empty() { Ok(()) } else { Err(Error::invalid(problems.join("; "))) }
+}
+
+/// The mount is left to finish for as long as it does well. After a failure it would try again for ever.
+fn wait_for_rclone(folder: &Path, place: &Place, unsent: impl Fn() -> Vec<Unsent>) {
+    let Some(rclone) = attendant::find(&folder.join(ATTENDANT)) else { return };
+    let logged = |words: &str| memchr::memmem::find_iter(&fs::read(folder.join(LOG)).unwrap_or_default(), words).count();
+    let (errors, began) = (logged(" ERROR "), Instant::now());
+    // Otherwise its next try may be minutes away, and only what it alone can complete is worth a wait.
+    let is_prompt = logged("failed to upload") == 0 && !place.tuning.contains_key("vfs_write_back");
+    let is_awaited = |file: &Unsent| !file.is_whole || (is_prompt && began.elapsed() < LONGEST_WAIT);
+    let mut pause = Duration::from_millis(20);
+    while rclone.is_alive() && unsent().iter().any(is_awaited) && logged(" ERROR ") == errors {
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(500));
+    }
+}
+
+/// Returns only once the mount point is gone, so that nothing later can delete through it.
+fn unmount(plan: &MountPlan, point: &Path) -> Result<()> {
+    let remove = || fs::remove_dir(point).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) });
+    for program in ["fusermount3", "fusermount"] {
+        if remove().is_err() {
+            let _ = plan.tool(program).arg("-uzq").arg(point).status();
+        }
+    }
+    remove().doing(format_args!("unmount {}", point.display()))
+}
+
+fn files_in(folder: &Path) -> usize {
+    let entries = ignore::WalkBuilder::new(folder).standard_filters(false).build().flatten();
+    entries.filter(|entry| entry.file_type().is_some_and(|kind| !kind.is_dir())).count()
+}
