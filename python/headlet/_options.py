@@ -58,6 +58,7 @@ class JobOptions(CallOptions, total=False):
 
     key: str | None
     tty: bool
+    image: str | None
     nodes: int | None
     each: Mapping[str, Iterable[object]] | None
     each_line: Path | Iterable[object] | None

@@ -128,7 +128,10 @@ fn describe(task: &TaskSpec, fields: &mut Fields) {
             url if is_url(url) => url.into(),
             name => format!("the folder {name}"),
         };
-        fields.add("storage", format_args!("{source} at {destination} ({mode}{})", if *read_only { ", read-only" } else { "" }));
+        fields.add(
+            "storage",
+            format_args!("{source} at {destination} ({mode}{})", if *read_only { ", read-only" } else { "" }),
+        );
     }
     fields.maybe("image", task.image.as_ref());
     fields.list("envs", task.env.iter().map(|(name, _)| name.display()));

@@ -63,12 +63,21 @@ pub async fn run(session: &Session, Args { action, listing }: Args) -> CommandRe
         return output::json(&folders);
     }
     if folders.is_empty() {
-        note(format_args!("there is no storage in {} yet; a task file's `volumes` or `file_mounts` makes some", root.display()));
+        note(format_args!(
+            "there is no storage in {} yet; a task file's `volumes` or `file_mounts` makes some",
+            root.display()
+        ));
         return Ok(0);
     }
     let mut table = TextTable::new(["NAME", "SIZE", "CHANGED", "STATE", "PATH"]);
     for folder in &folders {
-        let state = if folder.in_use { "in use" } else if folder.unsent { "not uploaded" } else { "-" };
+        let state = if folder.in_use {
+            "in use"
+        } else if folder.unsent {
+            "not uploaded"
+        } else {
+            "-"
+        };
         table.row([&folder.name, &format_size(folder.bytes), &when(folder.changed_at), &state, &folder.path]);
     }
     table.print()

@@ -138,7 +138,11 @@ fn is_shell_name(name: &[u8]) -> bool {
 /// podman would ask which registry is meant, where docker, and so SkyPilot, means Docker Hub.
 pub fn with_registry(image: &str) -> String {
     let is_host = |first: &str| first.contains(['.', ':']) || first == "localhost";
-    if image.split_once('/').is_some_and(|(first, _)| is_host(first)) { image.into() } else { format!("docker.io/{image}") }
+    if image.split_once('/').is_some_and(|(first, _)| is_host(first)) {
+        image.into()
+    } else {
+        format!("docker.io/{image}")
+    }
 }
 
 #[cfg(test)]
@@ -163,7 +167,8 @@ mod tests {
     fn line(engine: ContainerEngine, gpus: &[&str], binds: &[Bind]) -> String {
         let (directory, control) = (Path::new("/tmp"), Path::new("/w"));
         let limits = Vec::new();
-        let setting = Setting { engine, name: "n", directory, control, binds, gpus, keeps_cgroup: false, memory: 1, limits };
+        let setting =
+            Setting { engine, name: "n", directory, control, binds, gpus, keeps_cgroup: false, memory: 1, limits };
         creation(&plan(), &setting).join(" ".as_ref()).into_string().unwrap()
     }
 
@@ -186,7 +191,9 @@ mod tests {
 
     #[test]
     fn a_short_name_is_docker_hubs() {
-        for (image, full) in [("ubuntu:22.04", "docker.io/ubuntu:22.04"), ("a/b", "docker.io/a/b"), ("h:5000/b", "h:5000/b")] {
+        for (image, full) in
+            [("ubuntu:22.04", "docker.io/ubuntu:22.04"), ("a/b", "docker.io/a/b"), ("h:5000/b", "h:5000/b")]
+        {
             assert_eq!(with_registry(image), full);
         }
     }

@@ -65,7 +65,10 @@ impl Engine {
         let login = self.log_in(&image)?;
         let pulled = self.command(["pull", &image]).envs(login).status().doing(format_args!("run {}", self.kind))?;
         require(pulled.success(), || {
-            format!("cannot pull {image}; {} says why above. --image none runs the job on this machine itself", self.kind)
+            format!(
+                "cannot pull {image}; {} says why above. --image none runs the job on this machine itself",
+                self.kind
+            )
         })?;
         Ok(image)
     }

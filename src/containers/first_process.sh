@@ -7,6 +7,8 @@ wait_for_the_rest() {
 trap 'trap "" TERM; kill -TERM -1 2>/dev/null; kill -CONT -1 2>/dev/null; wait_for_the_rest' TERM
 trap 'is_over=1' HUP
 command -v sleep >/dev/null || { echo "headlet: the image has no sleep command" >&2; exit 127; }
+# Scripts that were written for SkyPilot expect a sudo, and this user is root.
+for folder in /usr/local/bin /bin; do command -v sudo || ln -s /.headlet/sudo "$folder"; done >/dev/null 2>&1
 : > /.headlet/started
 until [ "$is_over" ]; do
     sleep 86400 &

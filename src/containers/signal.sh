@@ -1,29 +1,35 @@
-# Sends the signal $1 to the step's group, or to its program: what the shells around it run in the foreground.
+# Sends the signal $1 to the step's group, or to its program: what the shells around it run.
 read -r step < /.headlet/step
-if [ "$2" = group ]; then kill "-$1" "-$step"; exit; fi
 
-below() {
-    for status in /proc/[0-9]*/status; do
-        while read -r key value; do
-            case $key in Pid:) pid=$value ;; PPid:) [ "$value" != "$1" ] || echo "$pid"; break ;; esac
-        done < "$status"
-    done 2>/dev/null
+field() {
+    while read -r key value; do
+        if [ "$key" = "$2:" ]; then echo "$value"; return; fi
+    done < "/proc/$1/status"
+} 2>/dev/null
+
+# Each process as PID:PARENT.
+for folder in /proc/[0-9]*; do all="$all ${folder#/proc/}:$(field "${folder#/proc/}" PPid)"; done
+
+children() {
+    for pair in $all; do [ "${pair#*:}" != "$1" ] || echo "${pair%:*}"; done
 }
-programs() {
-    read -r name < "/proc/$1/comm" || return
-    case $name in
-    tee | cat | grep | sed | awk | sleep) ;;
-    *)
-        for shell in /bin/sh /bin/bash /usr/bin/bash; do
-            if [ "/proc/$1/exe" -ef "$shell" ]; then
-                found=$(for child in $(below "$1"); do programs "$child"; done)
-                echo "${found:-$1}"
-                return
-            fi
-        done
-        echo "$1"
-        ;;
-    esac
+
+# Not every runtime makes the step its group's leader, so the group may have no id in here.
+group() {
+    [ "$(field "$1" NSpgid)" = "$(field "$step" NSpgid)" ] || return
+    echo "$1"
+    for child in $(children "$1"); do group "$child"; done
 }
-found=$(programs "$step")
-kill "-$1" ${found:-$step}
+
+program() {
+    found=
+    case $(field "$1" Name) in tee | cat | grep | sed | awk | sleep) return ;; esac
+    for shell in /bin/sh /bin/bash /usr/bin/bash; do
+        if [ "/proc/$1/exe" -ef "$shell" ]; then found=$(for child in $(children "$1"); do program "$child"; done); fi
+        [ -z "$found" ] || break
+    done
+    echo "${found:-$1}"
+}
+
+if [ "$2" = group ]; then pids=$(group "$step"); else pids=$(program "$step"); fi
+kill "-$1" ${pids:-$step}

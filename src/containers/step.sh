@@ -4,7 +4,5 @@
 echo $$ > /.headlet/step
 # The engine closes a step's own output when its first process ends, and others may have more to say.
 [ -t 1 ] || exec >/proc/1/fd/1 2>&1
-# Scripts that were written for SkyPilot expect a sudo, and this user is root.
-command -v sudo >/dev/null || PATH=$PATH:/.headlet/bin
 if [ -s /.headlet/script ] && ! command -v bash >/dev/null; then exec sh /.headlet/script; fi
 exec "$@"

@@ -28,10 +28,12 @@ const SCRIPTS: [(&str, &str); 4] = [
     ("first_process.sh", include_str!("first_process.sh")),
     ("step.sh", include_str!("step.sh")),
     ("signal.sh", include_str!("signal.sh")),
-    ("bin/sudo", include_str!("sudo.sh")),
+    ("sudo", include_str!("sudo.sh")),
 ];
 /// Names the attendant that lasts as long as the container, and passes its output on.
 const ATTACHED: &str = "attached";
+/// Names the attendant of the step that is running.
+const STEP: &str = "step";
 /// Those that a cancel, a terminal or `--warn` may send.
 const PASSED_ON: [Signal; 10] = {
     use Signal::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGWINCH, SIGXCPU};
@@ -76,7 +78,7 @@ pub fn start() -> Result<i32> {
 }
 
 fn write_scripts(control: &Path) -> std::io::Result<()> {
-    fs::create_dir_all(control.join("bin"))?;
+    fs::create_dir_all(control)?;
     for (name, script) in SCRIPTS {
         fs::write(control.join(name), script)?;
         fs::set_permissions(control.join(name), Permissions::from_mode(0o755))?;
@@ -87,7 +89,8 @@ fn write_scripts(control: &Path) -> std::io::Result<()> {
 /// The job's own, which an engine would replace with its defaults.
 fn limits() -> Vec<String> {
     let number = |limit| if limit == RLIM_INFINITY { "-1".into() } else { format!("{limit}") };
-    let names = [("nofile", Resource::RLIMIT_NOFILE), ("nproc", Resource::RLIMIT_NPROC), ("memlock", Resource::RLIMIT_MEMLOCK)];
+    let names =
+        [("nofile", Resource::RLIMIT_NOFILE), ("nproc", Resource::RLIMIT_NPROC), ("memlock", Resource::RLIMIT_MEMLOCK)];
     let known = names.into_iter().filter_map(|(name, resource)| Some((name, getrlimit(resource).ok()?)));
     known.map(|(name, (soft, hard))| format!("{name}={}:{}", number(soft), number(hard))).collect()
 }
@@ -134,20 +137,25 @@ fn begin_step(engine: &Engine, argv: &[OsText]) -> Result<Attendant> {
     let is_terminal = engine.plan.has_terminal && std::io::IsTerminal::is_terminal(&std::io::stdin());
     exec.args(is_terminal.then_some("--tty")).arg("--workdir").arg(arguments::directory_inside(&directory));
     exec.args([&engine.name, "sh", &format!("{CONTROL}/step.sh")]).args(argv.iter().map(OsText::as_os_str));
-    Attendant::start(Some(exec.stdin(Stdio::inherit()))).doing(format_args!("run {}", engine.kind))
+    let step = Attendant::start(Some(exec.stdin(Stdio::inherit()))).doing(format_args!("run {}", engine.kind))?;
+    step.note_in(&engine.mounts.in_work(STEP)).doing("note the job's step").map(|()| step)
 }
 
 /// Returns once the container is empty, or its leftovers have had their grace period.
 fn end_leftovers(engine: &Engine, signals: &Signals, was_told: bool, is_last: bool) {
     let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) else { return };
     let mode = engine.plan.kill_mode;
-    let waits = (was_told && mode != KillMode::Main) || (!was_told && is_last && engine.plan.leftovers == Leftovers::Wait);
+    let waits =
+        (was_told && mode != KillMode::Main) || (!was_told && is_last && engine.plan.leftovers == Leftovers::Wait);
     tell_first_process(engine, if waits { "HUP" } else { "TERM" });
     // Otherwise the worker keeps the time.
     let deadline = (!was_told && !waits).then(|| Instant::now() + engine.plan.grace);
     while attached.is_alive() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        sys::readable([attached.pidfd(), Some(signals.fd())], if attached.pidfd().is_some() { left } else { Some(POLL_WITHOUT_PIDFD) });
+        sys::readable(
+            [attached.pidfd(), Some(signals.fd())],
+            if attached.pidfd().is_some() { left } else { Some(POLL_WITHOUT_PIDFD) },
+        );
         if signals.next() == Some(Signal::SIGTERM) {
             tell_first_process(engine, "TERM");
         }
@@ -170,6 +178,8 @@ pub fn remove() -> Result<i32> {
         return Ok(0);
     }
     let engine = Engine::of_this_attempt()?;
+    // The engine's client would complain in the log that its container has gone.
+    attendant::stop(&engine.mounts.in_work(STEP), Duration::from_millis(200));
     let mut pause = Duration::from_millis(100);
     loop {
         let removed = match engine.kind {

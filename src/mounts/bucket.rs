@@ -22,7 +22,7 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(40);
 const OPTIONS: [(&str, &str); 6] = [
     ("RCLONE_ASK_PASSWORD", "false"),
     ("RCLONE_CONTIMEOUT", "15s"),
-    ("RCLONE_LOW_LEVEL_RETRIES", "4"),
+    ("RCLONE_LOW_LEVEL_RETRIES", "3"),
     ("RCLONE_RETRIES_SLEEP", "2s"),
     ("RCLONE_STATS", "30s"),
     ("RCLONE_STATS_ONE_LINE", "true"),
@@ -87,7 +87,11 @@ impl<'a> Bucket<'a> {
         let defaults = self.remote.defaults.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         command.envs(defaults.chain(OPTIONS).filter(|(name, _)| self.plan.tool_variable(name).is_none()));
         for (name, value) in &self.remote.overrides {
-            if value.is_empty() { command.env_remove(name) } else { command.env(name, value) };
+            if value.is_empty() {
+                command.env_remove(name)
+            } else {
+                command.env(name, value)
+            };
         }
         command
     }
@@ -120,7 +124,9 @@ impl<'a> Bucket<'a> {
         let status = with_progress(copy.arg(to))?;
         require(status, || format!("cannot copy {url}; rclone says why above"))?;
         // A bucket has no folders, so a wrong path in it looks like an empty one.
-        require(to.exists() || !self.remote.path.contains('/'), || format!("there is nothing at {url}; check its path"))?;
+        require(to.exists() || !self.remote.path.contains('/'), || {
+            format!("there is nothing at {url}; check its path")
+        })?;
         if to.exists() { Ok(()) } else { fs::create_dir_all(to).doing(format_args!("create {}", to.display())) }
     }
 
@@ -138,7 +144,9 @@ impl<'a> Bucket<'a> {
         // As variables, since an older rclone would refuse a flag that it does not know.
         mount.envs(place.tuning.iter().map(|(name, value)| (format!("RCLONE_{}", name.to_uppercase()), value)));
         mount.args(["mount", "--vfs-cache-mode", cached, "--vfs-cache-poll-interval=10s", "--cache-dir"]);
-        mount.arg(folder.join(CACHE)).args((place.read_only || self.remote.backend == ":http:").then_some("--read-only"));
+        mount
+            .arg(folder.join(CACHE))
+            .args((place.read_only || self.remote.backend == ":http:").then_some("--read-only"));
         // Docker's daemon is another user. The folder keeps everyone else out.
         mount.args((self.plan.is_for_container && may_allow_others()).then_some("--allow-other"));
         mount.args(["--", &self.remote.target()]).arg(&point).stdout(Stdio::null()).stderr(log);

@@ -98,7 +98,8 @@ fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {
 /// The mount is left to finish for as long as it does well. After a failure it would try again for ever.
 fn wait_for_rclone(folder: &Path, place: &Place, unsent: impl Fn() -> Vec<Unsent>) {
     let Some(rclone) = attendant::find(&folder.join(ATTENDANT)) else { return };
-    let logged = |words: &str| memchr::memmem::find_iter(&fs::read(folder.join(LOG)).unwrap_or_default(), words).count();
+    let logged =
+        |words: &str| memchr::memmem::find_iter(&fs::read(folder.join(LOG)).unwrap_or_default(), words).count();
     let (errors, began) = (logged(" ERROR "), Instant::now());
     // Otherwise its next try may be minutes away, and only what it alone can complete is worth a wait.
     let is_prompt = logged("failed to upload") == 0 && !place.tuning.contains_key("vfs_write_back");
@@ -112,7 +113,8 @@ fn wait_for_rclone(folder: &Path, place: &Place, unsent: impl Fn() -> Vec<Unsent
 
 /// Returns only once the mount point is gone, so that nothing later can delete through it.
 fn unmount(plan: &MountPlan, point: &Path) -> Result<()> {
-    let remove = || fs::remove_dir(point).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) });
+    let remove =
+        || fs::remove_dir(point).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) });
     for program in ["fusermount3", "fusermount"] {
         if remove().is_err() {
             let _ = plan.tool(program).arg("-uzq").arg(point).status();

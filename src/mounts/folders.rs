@@ -84,7 +84,8 @@ pub fn take(root: &Path, name: &str) -> Result<(PathBuf, File)> {
     check_folder_name(name)?;
     let kept = Some(work_folders(root).join(name)).filter(|work| is_kept(work));
     let path = kept.or_else(|| Some(root.join(name)).filter(|path| path.is_dir()));
-    let path = path.ok_or_else(|| Error::invalid(format_args!("there is no storage {name:?}; `headlet storage` lists it all")))?;
+    let path = path
+        .ok_or_else(|| Error::invalid(format_args!("there is no storage {name:?}; `headlet storage` lists it all")))?;
     let in_use = || Error::invalid(format_args!("a running job uses {name}; wait for that job, or cancel it"));
     let lock = lock(&path).doing(format_args!("open {}", path.display()))?.ok_or_else(in_use)?;
     Ok((path, lock))

@@ -54,7 +54,10 @@ impl StepRewriter for Mounts {
             step: launching.own_step(Phase::Run, CLOSE),
             activity: buckets.as_ref().map(|buckets| format!("uploading its writes to {buckets}")),
             failure: buckets.map(|buckets| {
-                format!("its upload to {buckets} failed; the data is kept in {}, and its log says how to send it", plan.work)
+                format!(
+                    "its upload to {buckets} failed; the data is kept in {}, and its log says how to send it",
+                    plan.work
+                )
             }),
         }));
         launching.added_env.set(plan::VARIABLE, serde_json::to_string(&plan).unwrap_or_default());

@@ -57,7 +57,11 @@ pub struct Place {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     /// `within` is made if need be, and so is `top` if it is a lasting folder.
-    Folder { top: OsText, within: String, is_lasting: bool },
+    Folder {
+        top: OsText,
+        within: String,
+        is_lasting: bool,
+    },
     Remote(String),
 }
 
@@ -124,7 +128,9 @@ impl MountPlan {
         }
         paths.extend(plan.copies.iter_mut().flat_map(|copy| [&mut copy.source, &mut copy.destination]));
         for path in paths {
-            let moved = |(head, own): &(OsText, _)| Some(Path::new(own).join(path.as_path().strip_prefix(head.as_path()).ok()?));
+            let moved = |(head, own): &(OsText, _)| {
+                Some(Path::new(own).join(path.as_path().strip_prefix(head.as_path()).ok()?))
+            };
             if let Some(moved) = here.iter().flatten().find_map(moved) {
                 *path = moved.components().collect::<PathBuf>().into();
             }

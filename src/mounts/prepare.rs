@@ -57,7 +57,9 @@ pub fn run() -> Result<i32> {
         binds.push(Bind { source: file.into(), destination: HOSTS.into(), read_only: false });
     }
     if !locks.is_empty() {
-        Attendant::start(None).and_then(|holder| holder.note_in(&plan.in_work(HOLDER))).doing("hold the job's storage")?;
+        Attendant::start(None)
+            .and_then(|holder| holder.note_in(&plan.in_work(HOLDER)))
+            .doing("hold the job's storage")?;
     }
     write_json(&plan.in_work("prepared.json"), &Prepared { binds, uses_links }).map(|()| 0)
 }
@@ -65,10 +67,16 @@ pub fn run() -> Result<i32> {
 fn create_work_folder(plan: &MountPlan) -> Result<()> {
     let root = plan.root.as_path();
     create_private(root).map_err(|error| {
-        Error::invalid(format_args!("cannot create {}: {error}; choose another folder with the setting `storage`", plan.root))
+        Error::invalid(format_args!(
+            "cannot create {}: {error}; choose another folder with the setting `storage`",
+            plan.root
+        ))
     })?;
-    let is_own = fs::symlink_metadata(root).is_ok_and(|about| [nix::unistd::geteuid().as_raw(), 0].contains(&about.uid()));
-    require(is_own || !plan.is_root_public, || format!("{} is another user's; ask an admin to give it to you", plan.root))?;
+    let is_own =
+        fs::symlink_metadata(root).is_ok_and(|about| [nix::unistd::geteuid().as_raw(), 0].contains(&about.uid()));
+    require(is_own || !plan.is_root_public, || {
+        format!("{} is another user's; ask an admin to give it to you", plan.root)
+    })?;
     create_private(plan.work.as_path()).doing(format_args!("create {}", plan.work))
 }
 
@@ -86,7 +94,8 @@ impl Preparation<'_> {
                 folder.join(MOUNT_POINT)
             }
         };
-        let inside = |copy: &Mount| Some(copy.destination.as_path().strip_prefix(place.destination.as_path()).ok()?.to_owned());
+        let inside =
+            |copy: &Mount| Some(copy.destination.as_path().strip_prefix(place.destination.as_path()).ok()?.to_owned());
         for copy in copies.extract_if(.., |copy| inside(copy).is_some()) {
             self.seed(&copy.source, &source, &inside(copy).unwrap_or_default(), &place.source)?;
         }
@@ -101,7 +110,10 @@ impl Preparation<'_> {
         let path: PathBuf = top.join(within).components().collect();
         let action = format!("open {}", path.display());
         require(is_lasting || top.exists(), || {
-            format!("{}, which the setting `buckets` names, is not there; create it, or correct the setting", top.display())
+            format!(
+                "{}, which the setting `buckets` names, is not there; create it, or correct the setting",
+                top.display()
+            )
         })?;
         if !path.exists() {
             fs::create_dir_all(&path).doing(&action)?;
@@ -136,7 +148,11 @@ impl Preparation<'_> {
 
     /// Whether the task would not see what is written at this path of the machine.
     fn is_hidden(&self, destination: &Path) -> bool {
-        let is_over_it = |place: &Place| place.mode != StorageMode::Copy && place.destination.as_path() != destination && destination.starts_with(place.destination.as_path());
+        let is_over_it = |place: &Place| {
+            place.mode != StorageMode::Copy
+                && place.destination.as_path() != destination
+                && destination.starts_with(place.destination.as_path())
+        };
         (self.plan.is_for_container && destination.is_absolute()) || self.plan.places.iter().any(is_over_it)
     }
 

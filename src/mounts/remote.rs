@@ -92,9 +92,13 @@ impl Remote {
     }
 
     fn on_s3(self, endpoint: Option<String>) -> Self {
-        let provider = if endpoint.as_ref().is_some_and(|url| !url.contains("amazonaws.com")) { "Other" } else { "AWS" };
-        let mut defaults =
-            pairs([("RCLONE_S3_ENV_AUTH", "true"), ("RCLONE_S3_PROVIDER", provider), ("RCLONE_S3_NO_CHECK_BUCKET", "true")]);
+        let provider =
+            if endpoint.as_ref().is_some_and(|url| !url.contains("amazonaws.com")) { "Other" } else { "AWS" };
+        let mut defaults = pairs([
+            ("RCLONE_S3_ENV_AUTH", "true"),
+            ("RCLONE_S3_PROVIDER", provider),
+            ("RCLONE_S3_NO_CHECK_BUCKET", "true"),
+        ]);
         defaults.extend(endpoint.map(|endpoint| ("RCLONE_S3_ENDPOINT".into(), endpoint)));
         Self { backend: ":s3:".into(), defaults, anonymous: pairs([("RCLONE_S3_ENV_AUTH", "false")]), ..self }
     }

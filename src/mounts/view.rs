@@ -87,7 +87,8 @@ fn mount_all(binds: &[Bind], spare: &Path) -> Result<()> {
     // They are opened first, since a mount may hide the source of another.
     let sources = binds.iter().map(|bind| open_path(bind.source.as_path()).doing(format_args!("open {}", bind.source)));
     for (bind, source) in binds.iter().zip(sources.collect::<Result<Vec<_>>>()?) {
-        let (source, destination) = (PathBuf::from(format!("/proc/self/fd/{}", source.as_raw_fd())), bind.destination.as_path());
+        let (source, destination) =
+            (PathBuf::from(format!("/proc/self/fd/{}", source.as_raw_fd())), bind.destination.as_path());
         make_mount_point(destination, source.is_dir())
             .and_then(|()| bind_mount(&source, destination))
             .and_then(|()| if bind.read_only { make_read_only(destination) } else { Ok(()) })

@@ -277,7 +277,8 @@ fn words(text: &str) -> Result<Vec<String>, ParseError> {
 fn mapped_folders(text: &str) -> Result<Vec<(String, PathBuf)>, ParseError> {
     let pair = |item: &str| {
         let pair = item.split_once('=').filter(|(source, _)| !source.trim().is_empty());
-        let (source, folder) = pair.ok_or_else(|| ParseError::new(item, "a bucket and its folder, such as s3://data=/mnt/data"))?;
+        let (source, folder) =
+            pair.ok_or_else(|| ParseError::new(item, "a bucket and its folder, such as s3://data=/mnt/data"))?;
         Ok((source.trim().into(), full_path(folder.trim())?))
     };
     items(text, ',').map(pair).collect()

@@ -93,7 +93,8 @@ fn is_same_place(one: &Path, other: &Path, real: RealPath<'_>) -> bool {
 fn within(copy: Option<&Path>, mount: &Mount, storage: &[Storage]) -> Option<PathBuf> {
     let destination = mount.destination.as_path();
     let inside = destination.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    copy.filter(|_| inside && !is_covered(destination, storage)).map(|copy| copy.join(destination).components().collect())
+    copy.filter(|_| inside && !is_covered(destination, storage))
+        .map(|copy| copy.join(destination).components().collect())
 }
 
 fn is_covered(destination: &Path, storage: &[Storage]) -> bool {

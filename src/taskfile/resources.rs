@@ -100,7 +100,8 @@ impl TaskReader<'_> {
 
     /// These hold wherever the task is placed, so the first choice speaks for all.
     fn settings(&mut self, choice: Choice<'_>, task: &mut TaskSpec) -> Parsed<()> {
-        let names_image = |map: &&YamlNode| map.entries().is_ok_and(|all| all.iter().any(|entry| entry.key == "image_id"));
+        let names_image =
+            |map: &&YamlNode| map.entries().is_ok_and(|all| all.iter().any(|entry| entry.key == "image_id"));
         task.image = [choice.own, choice.outer].into_iter().find(names_image).and_then(container_image).map(Into::into);
         if let Some(priority) = choice.get(&["priority"]) {
             // A pipeline has one place in the queue: that of its most urgent task.
@@ -123,11 +124,13 @@ impl TaskReader<'_> {
 /// `image_id` may be a map by region, and may name a machine's image instead. On Kubernetes it is always a container's.
 fn container_image(resources: &YamlNode) -> Option<&str> {
     let mut places = ["infra", "cloud"].into_iter().filter_map(|key| resources.get(key)?.text().ok());
-    let is_kubernetes = places.any(|place| ["kubernetes", "k8s"].contains(&&*place.split('/').next().unwrap_or(place).to_lowercase()));
+    let is_kubernetes =
+        places.any(|place| ["kubernetes", "k8s"].contains(&&*place.split('/').next().unwrap_or(place).to_lowercase()));
     let image = resources.get("image_id")?;
     image.entries().unwrap_or(image.items()).iter().find_map(|id| {
         let text = id.text().ok()?;
-        let is_container = id.key == "docker" || text.starts_with("docker:") || (is_kubernetes && !text.starts_with("skypilot:"));
+        let is_container =
+            id.key == "docker" || text.starts_with("docker:") || (is_kubernetes && !text.starts_with("skypilot:"));
         is_container.then_some(text)
     })
 }

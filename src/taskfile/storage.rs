@@ -92,7 +92,11 @@ impl TaskReader<'_> {
             let known = TYPES.iter().find(|(name, ..)| node.text().is_ok_and(|text| text.eq_ignore_ascii_case(name)));
             let expected = || node.expected(&TYPES.map(|(name, ..)| name).join(" or "));
             let &(_, size, streams, uploads) = known.ok_or_else(expected)?;
-            let options = [("vfs_read_chunk_size", Some(size)), ("vfs_read_chunk_streams", Some(streams)), ("transfers", uploads)];
+            let options = [
+                ("vfs_read_chunk_size", Some(size)),
+                ("vfs_read_chunk_streams", Some(streams)),
+                ("transfers", uploads),
+            ];
             storage.tuning.extend(options.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))));
             storage.read_only = uploads.is_none();
         }
@@ -113,7 +117,8 @@ impl TaskReader<'_> {
     pub fn volumes(&mut self, document: &YamlNode, values: &Values, task: &mut TaskSpec) -> Parsed<()> {
         for entry in document.get("volumes").map_or(Ok(&[][..]), YamlNode::entries)? {
             // One with a size is made for the job.
-            let name = if entry.is_map() { entry.get("name").filter(|_| entry.get("size").is_none()) } else { Some(entry) };
+            let name =
+                if entry.is_map() { entry.get("name").filter(|_| entry.get("size").is_none()) } else { Some(entry) };
             if name.is_none_or(YamlNode::is_null) && entry.get("size").is_none() {
                 return Err(entry.expected("a volume's name, or a `size` for one of the job's own"));
             }
@@ -129,7 +134,14 @@ impl TaskReader<'_> {
         Ok(())
     }
 
-    fn volume(&self, at: &YamlNode, path: &str, name: Option<&YamlNode>, values: &Values, task: &mut TaskSpec) -> Parsed<()> {
+    fn volume(
+        &self,
+        at: &YamlNode,
+        path: &str,
+        name: Option<&YamlNode>,
+        values: &Values,
+        task: &mut TaskSpec,
+    ) -> Parsed<()> {
         let parts = name.into_iter().chain(at.get("sub_path").filter(|_| name.is_some()));
         let source = parts.map(|part| filled(part, values)).collect::<Parsed<Vec<_>>>()?.join("/");
         let destination = self.expand_home(at, &substitute(at, path, values)?)?;

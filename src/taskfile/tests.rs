@@ -228,12 +228,40 @@ fn cloud_fields_give_one_note() {
 }
 
 #[test]
+fn an_image_is_found_however_it_is_spelled() {
+    for (resources, image) in [
+        ("{image_id: 'docker:a/b:1'}", Some("a/b:1")),
+        ("{image_id: {us-west-2: ami-1, docker: 'a:1'}}", Some("a:1")),
+        ("{image_id: {us-west-2: 'docker:a'}}", Some("a")),
+        ("{infra: k8s/lab, image_id: 'r.example/a'}", Some("r.example/a")),
+        ("{image_id: 'docker:a', any_of: [{cpus: 1}]}", Some("a")),
+        ("{image_id: 'docker:a', any_of: [{image_id: null}]}", None),
+        ("{infra: aws, image_id: ami-1}", None),
+    ] {
+        assert_eq!(file(&format!("resources: {resources}")).spec.tasks[0].image.as_deref(), image, "{resources}");
+    }
+}
+
+#[test]
+fn storage_and_volumes_come_to_one_list() {
+    let yaml = "envs: {B: b}\nfile_mounts:\n  /a: s3://$B/x\n  /b: {source: 'gs://${B}', mode: mount_cached}\n  \
+                /c: {name: c, source: [/in/one, /in/two/]}\nvolumes: {/d: d, /e: {size: 1Gi}}\n\
+                volume_mounts: [{path: /f, volume_name: f, sub_path: p}]\nresources: {volumes: [{path: /g, name: g}]}";
+    let task = file(yaml).spec.tasks.remove(0);
+    let storage = task.storage.iter().map(|one| format!("{}={} {}", one.destination, one.source, one.mode));
+    let expected =
+        "/a=s3://b/x copy, /b=gs://b mount_cached, /c=c mount, /d=d mount, /e= mount, /f=f/p mount, /g=g mount";
+    assert_eq!(Vec::from_iter(storage).join(", "), expected);
+    assert_eq!(Vec::from_iter(task.mounts.iter().map(|mount| mount.destination.to_string())), ["/c/one", "/c/two"]);
+}
+
+#[test]
 fn refusals_come_together() {
     let message = error(
-        "num_nodes: 2\nresources: {any_of: [{image_id: 'docker:x'}]}\nfile_mounts: {/a: 's3://b', /c: {name: d}}\n\
-         volumes: {/v: v}\nservice: {tls: {keyfile: k}}\nsecrets: ['secrets:X']\nenvs: {T: }",
+        "num_nodes: 2\nresources: {any_of: [{volumes: [{path: /v}]}]}\n\
+         service: {tls: {keyfile: k}}\nsecrets: ['secrets:X']\nenvs: {T: }",
     );
-    for name in ["image_id", "/a", "/c", "volumes", "tls", "secrets"] {
+    for name in ["volumes", "tls", "secrets"] {
         assert!(message.contains(&format!("`{name}`")), "{name}: {message}");
     }
 }

@@ -42,6 +42,7 @@ pages! {
     readme: "README.md",
     autostop: "docs/autostop.md",
     clusters: "docs/clusters.md",
+    containers: "docs/containers.md",
     history: "docs/history.md",
     interactive: "docs/interactive.md",
     operations: "docs/operations.md",
@@ -52,5 +53,6 @@ pages! {
     settings: "docs/settings.md",
     sharing: "docs/sharing.md",
     skypilot: "docs/skypilot.md",
+    storage: "docs/storage.md",
     task_files: "docs/task-files.md",
 }

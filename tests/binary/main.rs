@@ -25,6 +25,7 @@ mod edits;
 mod enforcement;
 mod faults;
 mod fit;
+mod folders;
 mod gangs;
 mod gpus;
 mod hints;

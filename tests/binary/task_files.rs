@@ -28,6 +28,28 @@ run: |
 }
 
 #[test]
+fn a_tasks_id_is_unique_across_machines_and_ranks_count_an_arrays_elements_even_in_a_rerun() {
+    let ids = [(); 2].map(|()| {
+        let sandbox = with_task("run: echo $SKYPILOT_TASK_ID; [ $HEADLET_ATTEMPT = 2 ]\n");
+        let log = sandbox.headlet(&["run", "--retries", "1", "--retry-delay", "0s", "task.yaml"]).ok();
+        let ids: Vec<String> = log.lines().filter(|line| line.ends_with("_1-0")).map(Into::into).collect();
+        assert!(ids.len() == 2 && ids[0] == ids[1], "{log}");
+        ids
+    });
+    assert_ne!(ids[0], ids[1]);
+
+    let script = "echo $SKYPILOT_JOB_RANK/$SKYPILOT_NUM_JOBS $SKYPILOT_USER $SKYPILOT_CLUSTER_INFO";
+    let sandbox = with_task(&format!("run: {script}; [ $HEADLET_ARRAY_INDEX != 7 ]\n"));
+    let (alone, user) = (sandbox.headlet(&["run", "task.yaml"]).text(), sandbox.status("1")["user"].clone());
+    assert_contains(&alone, &format!("0/1 {} {{", user.as_str().unwrap()));
+    assert_contains(&alone, r#""cluster_name":"headlet""#);
+    sandbox.wait(&sandbox.submit(&["--array", "1,5-9:2", "task.yaml"]));
+    sandbox.headlet(&["rerun", "2", "--failed"]).ok();
+    sandbox.wait("3");
+    assert!(["2.7", "3.7"].iter().all(|element| sandbox.log(element).starts_with("2/4 ")), "{}", sandbox.log("3.7"));
+}
+
+#[test]
 fn bashrc_changes_neither_the_gpus_nor_the_directory_nor_the_envs() {
     let sandbox = with_task(
         "resources: {accelerators: 'T4:1'}\nenvs: {A: \"it's\"}\nrun: echo $CUDA_VISIBLE_DEVICES $A $B *.yaml\n",
@@ -110,9 +132,9 @@ fn what_cannot_be_honoured_or_understood_is_refused_by_name() {
     let cases: [(&str, &[&str]); 7] = [
         ("job: {wait_for_scheduling: 1m}\nrun: x\n", &["wait_for_scheduling_timeout"]),
         ("run: x\n---\njob: {wait_for_scheduling_timeout: 1m}\nrun: y\n", &["but the first"]),
-        ("resources: {image_id: 'docker:ubuntu'}\nrun: x\n", &["image_id"]),
-        ("file_mounts: {/data: 's3://bucket'}\nrun: x\n", &["file_mounts"]),
-        ("volumes: {/data: shared}\nrun: x\n", &["volumes"]),
+        ("resources: {image_id: 'docker:--privileged'}\nrun: x\n", &["cannot name an image"]),
+        ("file_mounts: {/data: {name: a, mode: RCLONE}}\nrun: x\n", &["MOUNT_CACHED"]),
+        ("volumes: {/data: {name: a, sub_path: ../b}}\nrun: x\n", &["leads out"]),
         ("name: a\nrun: x\nresorces: {cpus: 1}\n", &["resorces", "resources", "3"]),
         ("run: [unclosed\n", &["task.yaml"]),
     ];

@@ -64,7 +64,7 @@ where
 
 #[test]
 fn what_is_submitted_survives() {
-    let task = json!({"mounts": [{"source": "a", "destination": "b"}], "fallbacks": [{}], "retry": {"only_on": [1], "always_on": [2]}});
+    let task = json!({"storage": [{"tuning": {"a": "b"}}], "image": "i", "mounts": [{"source": "a", "destination": "b"}], "fallbacks": [{}], "retry": {"only_on": [1], "always_on": [2]}});
     let hook = json!({"run": "x", "events": ["stop"], "timeout_seconds": 1});
     survives::<JobSpec, proto::JobSpec>(json!({"tasks": [task], "hooks": [hook]}));
     survives::<ServiceSpec, proto::ServiceSpec>(serde_json::to_value(ServiceSpec::default()).unwrap());

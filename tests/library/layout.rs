@@ -5,8 +5,28 @@ use std::path::{Path, PathBuf};
 
 /// Each may import only those before it, so there is no cycle.
 const LAYERS: [&str; 22] = [
-    "model", "store", "process", "actors", "gpus", "ties", "fit", "snapshot", "mounts", "containers", "autostop", "ray", "serve", "taskfile",
-    "agent", "wire", "sharing", "services", "skypilot", "client", "runtime", "cli",
+    "model",
+    "store",
+    "process",
+    "actors",
+    "gpus",
+    "ties",
+    "fit",
+    "snapshot",
+    "mounts",
+    "containers",
+    "autostop",
+    "ray",
+    "serve",
+    "taskfile",
+    "agent",
+    "wire",
+    "sharing",
+    "services",
+    "skypilot",
+    "client",
+    "runtime",
+    "cli",
 ];
 const CORE: usize = 4;
 const FEATURE_WORDS: [&str; 7] = ["ray", "gang", "replica", "service", "skypilot", "skylet", "autostop"];

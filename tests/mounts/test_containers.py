@@ -122,8 +122,9 @@ def test_one_jobs_end_does_not_disturb_anothers_container(alice):
 
 
 def test_it_has_only_its_own_gpus(alice):
+    device = {"hostPath": "/dev/null", "options": ["bind"]}
     cards = [
-        {"name": str(index), "containerEdits": {"deviceNodes": [{"path": f"/dev/gpu{index}", "hostPath": "/dev/null"}]}}
+        {"name": str(index), "containerEdits": {"mounts": [{**device, "containerPath": f"/dev/gpu{index}"}]}}
         for index in range(3)
     ]
     Path("/etc/cdi").mkdir(exist_ok=True)

@@ -21,7 +21,9 @@ impl Supervisor {
         let cleaning = spec.into_actor(self).then(move |spec, supervisor, ctx| {
             let task = spec.and_then(|spec| supervisor.task(attempt, &spec));
             if let Ok(Task { work: Work::Programs(Programs { closing: Some(closing), .. }), .. }) = &task {
-                supervisor.table.report(attempt, &StepReport { activity: closing.activity.clone(), ..Default::default() });
+                supervisor
+                    .table
+                    .report(attempt, &StepReport { activity: closing.activity.clone(), ..Default::default() });
                 supervisor.step(ctx);
             }
             actix::fut::wrap_future::<_, Self>(run_cleanups(attempt, task.ok(), supervisor.peers.requests.clone()))

@@ -265,7 +265,11 @@ impl Table {
                     Some(problem) => member.wait_for_retry(problem.clone(), *retry_in.insert(shortage_left), now),
                     None => retry_in = Some(Duration::ZERO),
                 }
-            } else if plan.is_preemptible && outcome.stop == Some(Stop::Cancelled) && !cancelled && outcome.unclosed.is_none() {
+            } else if plan.is_preemptible
+                && outcome.stop == Some(Stop::Cancelled)
+                && !cancelled
+                && outcome.unclosed.is_none()
+            {
                 // Nothing else ends it without an order in its row, so this holds whichever agent preempted it.
                 member.record(outcome);
                 if let Some(current) = member.job.attempts.last_mut() {

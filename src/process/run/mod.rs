@@ -34,7 +34,9 @@ use crate::model::environment::Environment;
 use crate::model::job::Usage;
 use crate::model::launch;
 use crate::model::limits::CLEANUP_LIMIT;
-use crate::model::task::{Closing, End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work};
+use crate::model::task::{
+    Closing, End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work,
+};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 use crate::model::warning::Warning;

@@ -1,0 +1,137 @@
+//! Lasting folders, and the paths at which a task sees them. Buckets and containers are in `tests/mounts/`.
+
+use crate::harness::*;
+
+/// As a user who is not root, on a machine that allows user namespaces.
+fn with_views() -> Result<Sandbox, String> {
+    let sandbox = Sandbox::new().unprivileged();
+    sandbox
+        .shell("unshare --map-root-user --mount true")
+        .status
+        .success()
+        .then_some(sandbox)
+        .ok_or("user namespaces".into())
+}
+
+/// The same on a machine that does not: a namespace's own limit on further ones is 0.
+fn without_views() -> Result<Sandbox, String> {
+    let mut sandbox = with_views()?;
+    let forbid = "echo 0 > /proc/sys/user/max_mnt_namespaces && exec fixture linger limited";
+    let holder = sandbox.keep(sandbox.spawn(sandbox.command("unshare").args(["--map-root-user", "sh", "-c", forbid])));
+    sandbox.process("limited");
+    sandbox.wrap(["nsenter", "--target", &holder.pid.to_string(), "--user", "--preserve-credentials"]);
+    Ok(sandbox)
+}
+
+fn run(sandbox: &Sandbox, flags: &[&str], yaml: &str) -> String {
+    sandbox.write("task.yaml", yaml);
+    sandbox.headlet(&[&["run"], flags, &["task.yaml"]].concat()).ok()
+}
+
+#[test]
+fn a_checkpoint_survives_a_retry_the_next_job_and_a_prune_until_it_is_deleted() {
+    let sandbox = require!(with_views());
+    sandbox.shell("mkdir seed && echo seeded > seed/log").ok();
+    let first = "file_mounts: {/headlet-test/ckpt: {name: runs, source: seed}}\n\
+                 run: echo $HEADLET_ATTEMPT >> /headlet-test/ckpt/log; [ $HEADLET_ATTEMPT = 2 ]";
+    run(&sandbox, &["--retries", "1", "--retry-delay", "0s"], first);
+    sandbox.headlet(&["prune", "--snapshots"]).ok();
+    assert_eq!(
+        run(&sandbox, &[], "volumes: {/v: runs}\nrun: cat /v/log; ! mkdir /beside 2>/dev/null"),
+        "seeded\n1\n2\n"
+    );
+    assert!(!std::path::Path::new("/headlet-test").exists());
+    assert_eq!(sandbox.read("seed/log"), "seeded\n");
+
+    let listed = sandbox.headlet(&["storage", "--json"]).json();
+    assert_eq!((column(&listed, "name"), column(&listed, "bytes")), (vec!["runs".into()], vec!["11".into()]));
+    sandbox.headlet(&["storage", "delete", "runs", "other"]).refused(&["other", "headlet storage"]);
+    sandbox.headlet(&["storage", "delete", ".."]).refused(&["cannot name storage"]);
+    sandbox.write("task.yaml", "volumes: {/v: runs}\nrun: echo up; fixture await go");
+    let job = sandbox.submit(&["task.yaml"]);
+    sandbox.await_log(&job, "up");
+    sandbox.headlet(&["storage", "delete", "runs"]).refused(&["a running job uses runs"]);
+    sandbox.release("go");
+    sandbox.wait(&job);
+    sandbox.headlet(&["storage", "delete", "runs"]).ok();
+    assert_eq!(sandbox.headlet(&["storage", "list", "--json"]).ok().trim(), "[]");
+}
+
+#[test]
+fn settings_say_where_folders_are_and_which_stand_for_buckets() {
+    let mut sandbox = require!(with_views());
+    sandbox.shell("mkdir -p mirror/set && echo local > mirror/set/file").ok();
+    sandbox.set("HEADLET_STORAGE", sandbox.path("elsewhere"));
+    sandbox.set("HEADLET_BUCKETS", format!("gs://data={}", sandbox.path("mirror").display()));
+    let yaml = "file_mounts:\n  ~/in: {source: 'gs://data/set', config: {mount: {read_only: true}}}\n  copy: gs://data/set/file\n\
+                volumes: {/v: {name: kept, sub_path: a/b}, /own: {size: 1Gi}}\n\
+                run: cat ~/in/file copy > /v/out; touch /own/x; ! touch ~/in/new 2>/dev/null";
+    run(&sandbox, &[], yaml);
+    assert_eq!(sandbox.read("elsewhere/kept/a/b/out"), "local\nlocal\n");
+    assert_eq!(list(&sandbox.headlet(&["storage", "--json"]).json()).len(), 2);
+}
+
+#[test]
+fn a_file_is_mounted_where_its_user_may_not_write() {
+    let sandbox = require!(with_views());
+    sandbox.write("settings", "mine\n");
+    assert_eq!(
+        run(&sandbox, &[], "file_mounts: {/etc/headlet-test/a: settings}\nrun: cat /etc/headlet-test/a"),
+        "mine\n"
+    );
+}
+
+#[test]
+fn two_jobs_use_one_mount_point_side_by_side_or_else_in_turn() {
+    for (sandbox, has_views) in [(require!(with_views()), true), (require!(without_views()), false)] {
+        let start = |name: &str| {
+            let script = format!("echo up; fixture await {name}; touch ~/point/{name}");
+            sandbox
+                .write("task.yaml", format!("volumes: {{~/point: {name}}}\nresources: {{cpus: 0.1}}\nrun: {script}"));
+            sandbox.submit(&["task.yaml"])
+        };
+        let first = start("one");
+        sandbox.await_log(&first, "up");
+        let second = start("two");
+        sandbox.await_log(&second, if has_views { "up" } else { "waiting for another job" });
+        for (job, name) in [(first, "one"), (second, "two")] {
+            sandbox.release(name);
+            assert_ended(&sandbox.wait(&job), "succeeded", 0);
+            assert_eq!(sandbox.shell(&format!("ls $HEADLET_HOME/storage/{name}")).ok(), format!("{name}\n"));
+        }
+        assert!(!sandbox.home().join("point").is_symlink());
+    }
+}
+
+#[test]
+fn a_task_that_uses_sudo_stays_out_of_a_user_namespace_if_it_can() {
+    let sandbox = require!(with_views());
+    let own = sandbox.shell("readlink /proc/self/ns/user").ok();
+    let yaml = "volumes: {~/point: kept}\nrun: echo sudo > ~/point/x; readlink /proc/self/ns/user";
+    assert_eq!(run(&sandbox, &[], yaml), own);
+    assert_contains(&run(&sandbox, &[], &yaml.replace("~/point", "/point")), "sudo will not work");
+}
+
+#[test]
+fn parallel_tasks_reach_each_other_by_name() {
+    let sandbox = require!(with_views());
+    let yaml = "name: pair\nexecution: parallel\n---\nname: server\nrun: 'true'\n---\nname: client\n\
+                run: getent ahostsv4 server-0.${SKYPILOT_JOBGROUP_NAME} | head -1";
+    let found = run(&sandbox, &[], yaml);
+    assert!(found.contains("127.0.0.1") && found.contains("server-0.pair"), "{found}");
+}
+
+#[test]
+fn a_task_is_refused_at_submit_if_its_program_is_missing() {
+    let sandbox = Sandbox::new();
+    sandbox.ensure_agent();
+    let submit = |yaml: &str| {
+        sandbox.write("task.yaml", yaml);
+        sandbox.shell("PATH=$(dirname $(command -v headlet)) headlet submit task.yaml")
+    };
+    submit("file_mounts: {/data: 's3://bucket'}\nrun: x").refused(&["s3://bucket needs rclone", "install"]);
+    submit("resources: {image_id: 'docker:ubuntu'}\nrun: x").refused(&["podman or docker", "install", "--image none"]);
+    sandbox.write_program("../bin/rclone", "");
+    submit("file_mounts: {/data: {source: 's3://bucket'}}\nrun: x").refused(&["fusermount3", "mode: COPY"]);
+    assert!(list(&sandbox.jobs()).is_empty());
+}
