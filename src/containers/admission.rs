@@ -3,23 +3,19 @@
 use async_trait::async_trait;
 
 use super::Containers;
-use crate::actors::facade::{Admission, Core, Extension, NewJob};
-use crate::model::calls::Submitted;
+use crate::actors::facade::{Core, Extension};
 use crate::model::error::{Result, require};
 use crate::model::spec::JobSpec;
 use crate::snapshot::FileWork;
 
-pub struct CheckImage(pub Containers);
-
 #[async_trait(?Send)]
-impl Extension for CheckImage {
-    async fn admit(&self, job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
-        check(&job.spec, &self.0, rest.core).await?;
-        rest.admit(job).await
+impl Extension for Containers {
+    async fn check(&self, spec: &mut JobSpec, core: &Core) -> Result<Option<String>> {
+        require_engine(spec, self, core).await.map(|()| None)
     }
 }
 
-pub async fn check(spec: &JobSpec, settings: &Containers, core: &Core) -> Result<()> {
+async fn require_engine(spec: &JobSpec, settings: &Containers, core: &Core) -> Result<()> {
     let Some(image) = spec.tasks.iter().find_map(|task| task.image.as_ref()) else { return Ok(()) };
     let engines: Vec<&str> = settings.engines().iter().map(|engine| engine.as_str()).collect();
     let found = FileWork::find_programs(&engines, spec, core).await?;

@@ -10,7 +10,6 @@ pub mod steps;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::admission::{CheckImage, check};
 use crate::model::enforcement::Reserved;
 use crate::model::input::Stdin;
 use crate::model::launch::RUNTIME_VARIABLES;

@@ -14,16 +14,16 @@ children() {
     for pair in $all; do [ "${pair#*:}" != "$1" ] || echo "${pair%:*}"; done
 }
 
-# Not every runtime makes the step its group's leader, so the group may have no id in here.
+# The step's group may have no id in here, and then bash leaves it. So this goes by the session.
 group() {
-    [ "$(field "$1" NSpgid)" = "$(field "$step" NSpgid)" ] || return
+    [ "$(field "$1" NSsid)" = "$(field "$step" NSsid)" ] || return
     echo "$1"
     for child in $(children "$1"); do group "$child"; done
 }
 
 program() {
     found=
-    case $(field "$1" Name) in tee | cat | grep | sed | awk | sleep) return ;; esac
+    case $(field "$1" Name) in "" | tee | cat | grep | sed | awk | sleep) return ;; esac
     for shell in /bin/sh /bin/bash /usr/bin/bash; do
         if [ "/proc/$1/exe" -ef "$shell" ]; then found=$(for child in $(children "$1"); do program "$child"; done); fi
         [ -z "$found" ] || break

@@ -169,7 +169,9 @@ fn tell_first_process(engine: &Engine, signal: &str) {
 
 fn signal_step(engine: &Engine, signal: Signal, whom: KillMode) {
     let (script, number) = (format!("{CONTROL}/signal.sh"), (signal as i32).to_string());
-    let _ = engine.quietly(["exec", &engine.name, "sh", &script, &number, whom.as_str()]);
+    let mut exec = engine.command(["exec", &engine.name, "sh", &script, &number, whom.as_str()]);
+    // A worker that is ending the task would otherwise send TERM to the script too.
+    let _ = Attendant::start(Some(exec.stdout(Stdio::null()).stderr(Stdio::null()))).map(|mut script| script.code());
 }
 
 /// It may run after a killed worker, or twice. It returns only once the engine says that there is no such container.

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use super::plan::{MountPlan, Place, write_json};
-use super::remote::{Credentials, Remote, shown};
+use super::remote::{Credentials, Remote, is_web_file, shown};
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::storage::StorageMode;
 use crate::model::text::{OsText, shell_word, shorten};
@@ -61,7 +61,7 @@ impl<'a> Bucket<'a> {
     /// Checks that it answers: to the user's credentials, or else to none.
     pub fn reach(url: &str, plan: &'a MountPlan) -> Result<Self> {
         let mut bucket = Self { plan, remote: Remote::of(url, plan)? };
-        if bucket.remote.is_web_file() {
+        if is_web_file(url) {
             return Ok(bucket);
         }
         let Some(problem) = bucket.probe()? else { return Ok(bucket) };
@@ -117,7 +117,7 @@ impl<'a> Bucket<'a> {
         let url = shown(&self.remote.url);
         eprintln!("headlet: copying {url}");
         let mut copy = self.rclone();
-        match self.remote.is_web_file() {
+        match is_web_file(&self.remote.url) {
             true => copy.args(["copyurl", "--quiet", "--", &self.remote.url]),
             false => copy.args(["copyto", "--", &self.remote.target()]),
         };

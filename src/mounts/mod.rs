@@ -17,7 +17,6 @@ pub mod view;
 
 use std::path::PathBuf;
 
-pub use self::admission::{CheckMounts, check};
 use self::folders::Folders;
 use self::plan::MountPlan;
 use crate::model::rewriting::{Launching, StepRewriter};

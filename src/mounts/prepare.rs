@@ -8,6 +8,7 @@ use super::bucket::{Bucket, MOUNT_POINT};
 use super::claims::{self, Wanted};
 use super::folders::name_after;
 use super::plan::{Bind, MountPlan, Place, Prepared, Source, write_json};
+use super::remote::is_web_file;
 use super::{hosts, view};
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::launch::placing;
@@ -87,7 +88,7 @@ impl Preparation<'_> {
             Source::Folder { top, within, is_lasting } => self.open_folder(top.as_path(), within, *is_lasting)?,
             Source::Remote(url) => {
                 let bucket = Bucket::reach(url, self.plan)?;
-                if place.mode == StorageMode::Copy || bucket.remote.is_web_file() {
+                if place.mode == StorageMode::Copy || is_web_file(url) {
                     return self.fetch(place, folder, |to| bucket.copy_to(to));
                 }
                 bucket.mount(place, folder)?;

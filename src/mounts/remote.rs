@@ -34,6 +34,7 @@ const S3_STORES: [(&str, &str, &str, &str); 5] = [
     ("vastdata", "vastdata", ".vastdata/vastdata.credentials", ".vastdata/vastdata.config"),
     ("oci", "oci", ".oci/s3.credentials", ".oci/s3.config"),
 ];
+const AZURE: &str = ".blob.core.windows.net/";
 const AWS_KEYS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
 
 /// Without its query and its user, which may be credentials.
@@ -58,7 +59,7 @@ impl Remote {
             Self { backend: ":azureblob:".into(), path: path.into(), defaults, anonymous, ..plain.clone() }
         };
         Ok(match scheme {
-            "http" | "https" => match path.split_once(".blob.core.windows.net/").filter(|_| !path.contains('?')) {
+            "http" | "https" => match path.split_once(AZURE).filter(|_| !path.contains('?')) {
                 Some((account, path)) => azure(Some(account), path),
                 None => {
                     let overrides = pairs([("RCLONE_HTTP_URL", url)]);
@@ -137,11 +138,12 @@ impl Remote {
     pub fn target(&self) -> String {
         format!("{}{}", self.backend, self.path)
     }
+}
 
-    /// A web server's file is fetched by its URL, and only a URL that ends in a slash lists others.
-    pub fn is_web_file(&self) -> bool {
-        self.backend == ":http:" && !self.url.ends_with('/')
-    }
+/// It is fetched by its URL, in every mode. Only a URL that ends in a slash lists others.
+pub fn is_web_file(url: &str) -> bool {
+    let is_azure = url.contains(AZURE) && !url.contains('?');
+    (url.starts_with("http://") || url.starts_with("https://")) && !is_azure && !url.ends_with('/')
 }
 
 fn in_home(path: &str, user: &impl Credentials) -> Option<String> {

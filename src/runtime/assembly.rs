@@ -26,7 +26,7 @@ use crate::agent::info::Info;
 use crate::agent::{Agent, DiskCount, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
-use crate::containers::{CheckImage, Containers};
+use crate::containers::Containers;
 use crate::gpus::{GpuRules, GpuWatch};
 use crate::model::caller::Ceiling;
 use crate::model::enforcement::Enforcement;
@@ -36,8 +36,8 @@ use crate::model::launch::LaunchExtensions;
 use crate::model::limits;
 use crate::model::operation::Channel;
 use crate::model::shares::Caps;
+use crate::mounts::Mounts;
 use crate::mounts::folders::Folders;
-use crate::mounts::{CheckMounts, Mounts};
 use crate::process::clock::Clock;
 use crate::process::gpu_claims;
 use crate::ray::Ray;
@@ -179,8 +179,8 @@ pub fn assemble(
             Arc::new(SetByJobs(autostop.clone().recipient())),
             Arc::new(JoinPool(services.clone().recipient())),
             Arc::new(FitMachine),
-            Arc::new(CheckMounts(mounts)),
-            Arc::new(CheckImage(containers)),
+            Arc::new(mounts),
+            Arc::new(containers),
             ray,
             Arc::new(Snapshots { keeper: services.clone().recipient() }),
         ],

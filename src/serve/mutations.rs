@@ -5,7 +5,7 @@ use async_trait::async_trait;
 
 use super::controller::{Intent, ServiceOrder};
 use super::model::admission::{join_pool, room_for_replicas};
-use super::model::{ServiceSpec, ServiceStatus, Version, check_name, names};
+use super::model::{ServiceKind, ServiceSpec, ServiceStatus, Version, check_name, names};
 use crate::actors::ask;
 use crate::actors::facade::{Admission, Core, Extension, Mutation, NewJob};
 use crate::actors::supervisor::{FindJobs, SubmitJob};
@@ -55,7 +55,13 @@ impl Mutation for Deploy {
         require(!spec.replica.preemptible, || {
             "a replica is meant to keep running, so it cannot be preemptible".into()
         })?;
+        require(spec.kind != ServiceKind::Pool || spec.replica.tasks.iter().all(|task| task.image.is_none()), || {
+            "a pool's jobs would not see what its setup installs in a container; start the pool with --image none, \
+             and give each job its image"
+                .into()
+        })?;
         room_for_replicas(&spec, &core.capacity)?;
+        core.check_ahead(&mut spec.replica).await?;
         apply_caps(&mut spec.replica, &core.caps, Some((spec.scaling.min + spec.scaling.spare).max(1)))?;
         // A service keeps the machine awake, so it has no say in how the machine stops.
         spec.replica.autostop = None;

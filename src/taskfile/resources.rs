@@ -17,6 +17,7 @@ const HONOURED: &[&str] = &[
     "priority",
     "labels",
     "job_recovery",
+    "spot_recovery",
     "autostop",
     "image_id",
     "volumes",
@@ -114,7 +115,7 @@ impl TaskReader<'_> {
                 self.spec.labels.insert(label.key.clone(), label.text()?.into());
             }
         }
-        if let Some(recovery) = choice.get(&["job_recovery"]) {
+        if let Some(recovery) = choice.get(&["job_recovery", "spot_recovery"]) {
             task.retry = retry_policy(recovery)?;
         }
         choice.get(&["autostop"]).map_or(Ok(()), |autostop| self.autostop(autostop))

@@ -44,12 +44,12 @@ fn a_checkpoint_survives_a_retry_the_next_job_and_a_prune_until_it_is_deleted() 
     assert_eq!(sandbox.read("seed/log"), "seeded\n");
 
     let listed = sandbox.headlet(&["storage", "--json"]).json();
-    assert_eq!((column(&listed, "name"), column(&listed, "bytes")), (vec!["runs".into()], vec!["11".into()]));
+    assert!(column(&listed, "name") == ["runs"] && listed[0]["bytes"] == 11, "{listed}");
     sandbox.headlet(&["storage", "delete", "runs", "other"]).refused(&["other", "headlet storage"]);
     sandbox.headlet(&["storage", "delete", ".."]).refused(&["cannot name storage"]);
     sandbox.write("task.yaml", "volumes: {/v: runs}\nrun: echo up; fixture await go");
     let job = sandbox.submit(&["task.yaml"]);
-    sandbox.await_log(&job, "up");
+    sandbox.await_log(&job, "up\n");
     sandbox.headlet(&["storage", "delete", "runs"]).refused(&["a running job uses runs"]);
     sandbox.release("go");
     sandbox.wait(&job);
@@ -91,9 +91,10 @@ fn two_jobs_use_one_mount_point_side_by_side_or_else_in_turn() {
             sandbox.submit(&["task.yaml"])
         };
         let first = start("one");
-        sandbox.await_log(&first, "up");
+        sandbox.await_log(&first, "up\n");
         let second = start("two");
-        sandbox.await_log(&second, if has_views { "up" } else { "waiting for another job" });
+        let expected = if has_views { "up" } else { "waiting for another job" };
+        eventually(expected, || sandbox.log(&second).contains(expected));
         for (job, name) in [(first, "one"), (second, "two")] {
             sandbox.release(name);
             assert_ended(&sandbox.wait(&job), "succeeded", 0);
@@ -119,6 +120,21 @@ fn parallel_tasks_reach_each_other_by_name() {
                 run: getent ahostsv4 server-0.${SKYPILOT_JOBGROUP_NAME} | head -1";
     let found = run(&sandbox, &[], yaml);
     assert!(found.contains("127.0.0.1") && found.contains("server-0.pair"), "{found}");
+}
+
+#[test]
+fn a_pools_jobs_see_what_its_setup_put_in_storage() {
+    let sandbox = require!(with_views());
+    sandbox.write("settings", "mounted\n");
+    let files = "volumes: {/models: models}\nfile_mounts: {/settings: settings}\n";
+    sandbox.write("pool.yaml", format!("pool: {{workers: 1}}\n{files}setup: echo fetched > /models/m"));
+    sandbox.headlet(&["pool", "apply", "--name", "p", "--image", "x", "pool.yaml"]).refused(&["--image none"]);
+    sandbox.headlet(&["pool", "apply", "--name", "p", "pool.yaml"]).ok();
+    assert_eq!(
+        sandbox.headlet(&["run", "--pool", "p", "--", "cat", "/models/m", "/settings"]).ok(),
+        "fetched\nmounted\n"
+    );
+    sandbox.headlet(&["pool", "down", "p"]).ok();
 }
 
 #[test]

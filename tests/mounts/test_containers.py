@@ -76,7 +76,7 @@ def test_term_reaches_the_program_once_and_no_secret_is_in_any_arguments(alice, 
 
 def test_a_warning_and_then_kill_reach_a_program_that_ignores_term(alice):
     script = "trap '' TERM; trap 'echo warned' USR1; while :; do sleep 0.1; done"
-    assert "warned" in alice(f'run --image tiny --timeout 8s --warn USR1@2s --grace 1s -c "{script}"', code=124)
+    assert "warned" in alice(f'run --image tiny --timeout 8s --warn USR1@2s --grace 1s -c "{script}"', code=137)
     assert_gone(alice)
 
 

@@ -32,7 +32,15 @@ pub struct NewJob {
 #[async_trait(?Send)]
 pub trait Extension {
     /// May change or refuse the job before it hands it to `rest`, and act on what comes of that.
-    async fn admit(&self, job: NewJob, rest: Admission<'_>) -> Result<Submitted>;
+    async fn admit(&self, mut job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
+        job.notes.extend(self.check(&mut job.spec, rest.core).await?);
+        rest.admit(job).await
+    }
+
+    /// The part of that which also holds for a job that a controller will submit. It may return a note.
+    async fn check(&self, _: &mut JobSpec, _: &Core) -> Result<Option<String>> {
+        Ok(None)
+    }
 
     /// Removes what it kept for jobs that have just been pruned.
     async fn prune(&self, _: &Pruning, _: &mut Pruned, _: &Core) -> Result<()> {
@@ -87,6 +95,14 @@ impl Core {
     pub fn approved_job(approved: Operation) -> Result<JobSpec> {
         let Operation::Launch { job } = approved else { return Err(approved.misdirected()) };
         admission::validate(&job).map(|()| job)
+    }
+
+    /// For a job that a controller will submit, and that no extension will see then.
+    pub async fn check_ahead(&self, job: &mut JobSpec) -> Result<()> {
+        for extension in &self.extensions {
+            extension.check(job, self).await?;
+        }
+        Ok(())
     }
 
     /// The job's spec with its edits, and its plan if it still has one.

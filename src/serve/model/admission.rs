@@ -5,7 +5,7 @@ use crate::model::error::{Error, require};
 use crate::model::ledger::Ledger;
 use crate::model::resources::{Capacity, Resources};
 use crate::model::spec::JobSpec;
-use crate::model::task_spec::TaskSpec;
+use crate::model::task_spec::{Mount, TaskSpec};
 
 /// A service whose fewest replicas never fit together would never be ready.
 pub fn room_for_replicas(spec: &ServiceSpec, capacity: &Capacity) -> Result<(), Error> {
@@ -36,6 +36,7 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec, capacity: &Capacity) -> 
             ))
         })?;
         task.fallbacks = Vec::new();
+        inherit_files(task, worker);
         require(task.auxiliary.is_none() && task.nodes == 1, || {
             "neither gangs nor auxiliary tasks can run in a pool; leave out --pool".into()
         })?;
@@ -43,4 +44,17 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec, capacity: &Capacity) -> 
     // The caller's environment is stored for good, and may be where the pool's secrets came from.
     spec.base_env = spec.base_env.take().map(|base| base.without_those_of(&worker.secrets));
     Ok(())
+}
+
+/// What only the worker sees, each of its jobs must mount again.
+fn inherit_files(task: &mut TaskSpec, worker: &TaskSpec) {
+    let own = task.storage.iter().map(|storage| &storage.destination);
+    let own: Vec<_> = own.chain(task.mounts.iter().map(|mount| &mount.destination)).cloned().collect();
+    task.storage.extend(worker.storage.iter().filter(|storage| !own.contains(&storage.destination)).cloned());
+    let is_unseen = |mount: &&Mount| {
+        let path = mount.destination.as_path();
+        worker.needs_own_view && path.is_absolute() && !worker.storage.iter().any(|storage| storage.covers(path))
+    };
+    task.mounts
+        .extend(worker.mounts.iter().filter(is_unseen).filter(|mount| !own.contains(&mount.destination)).cloned());
 }
