@@ -38,8 +38,8 @@ pub struct Args {
     /// What `kubectl get nodes -o json` printed, instead of running it
     #[arg(long, value_name = "FILE", help_heading = "Where")]
     nodes_file: Option<PathBuf>,
-    /// What adds nodes to that cluster
-    #[arg(long, value_name = "gke|karpenter|generic", help_heading = "Where")]
+    /// What adds nodes to that cluster: gke, karpenter, coreweave, nebius or generic
+    #[arg(long, value_name = "NAME", help_heading = "Where")]
     autoscaler: Option<Autoscaler>,
     /// What `gcloud container node-pools list --format json` printed, instead of running it
     #[arg(long, value_name = "FILE", help_heading = "Where")]

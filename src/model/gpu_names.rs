@@ -2,25 +2,27 @@
 
 use super::units::GIB;
 
-/// GiB, for the models whose names do not always say. Where there are two sizes, the smaller.
-const MEMORY: [(&str, u64); 15] = [
-    ("k80", 12),
-    ("p4", 8),
-    ("p100", 16),
-    ("t4", 16),
-    ("v100", 16),
-    ("a10", 24),
-    ("a10g", 24),
-    ("a40", 48),
-    ("a100", 40),
-    ("l4", 24),
-    ("l40", 48),
-    ("l40s", 48),
-    ("h100", 80),
-    ("h200", 141),
-    ("b200", 180),
+/// GiB, for the models whose names do not always say. The usual size is first.
+const MEMORY: [(&str, &[u64]); 15] = [
+    ("k80", &[12]),
+    ("p4", &[8]),
+    ("p100", &[16, 12]),
+    ("t4", &[16]),
+    ("v100", &[16, 32]),
+    ("a10", &[24]),
+    ("a10g", &[24]),
+    ("a40", &[48]),
+    ("a100", &[40, 80]),
+    ("l4", &[24]),
+    ("l40", &[48]),
+    ("l40s", &[48]),
+    ("h100", &[80, 94]),
+    ("h200", &[141]),
+    ("b200", &[180]),
 ];
-const H100_NVL_MEMORY: u64 = 94;
+/// How the words begin that tell one form of a model from another.
+const FORMS: [&str; 13] =
+    ["sxm", "pcie", "nvl", "hbm", "mega", "ada", "sff", "blackwell", "server", "workstation", "wk", "ws", "maxq"];
 /// GiB, as cards are sold. Smaller ones come in every whole size.
 const SIZES_SOLD: [u64; 16] = [8, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 192];
 
@@ -64,14 +66,50 @@ impl Card {
     }
 
     /// The memory that its name gives, or else what is usual for the model.
-    pub fn gibibytes(&self) -> Option<u64> {
+    fn gibibytes(&self) -> Option<u64> {
+        self.sizes().first().copied()
+    }
+
+    /// Each size, in GiB, that a card of this name may have. There are none for a model that is not known here.
+    pub fn sizes(&self) -> Vec<u64> {
         if let Some(named) = self.0.iter().rev().find_map(|word| size_in(word)) {
-            return Some(named);
+            return vec![named];
         }
-        if self.has("h100") && self.has("nvl") {
-            return Some(H100_NVL_MEMORY);
+        match MEMORY.iter().find(|(model, _)| self.has(model)) {
+            Some(("h100", _)) if self.has("nvl") => vec![94],
+            Some(("h100", _)) if self.has_form() => vec![80],
+            Some((_, sizes)) => sizes.to_vec(),
+            None => Vec::new(),
         }
-        MEMORY.iter().find(|(model, _)| self.has(model)).map(|(_, size)| *size)
+    }
+
+    /// The well-known model that it is of, such as `a100`.
+    pub fn model(&self) -> Option<&'static str> {
+        MEMORY.iter().map(|(model, _)| *model).find(|model| self.has(model))
+    }
+
+    /// The words of `wanted` that a label such as `H100` leaves open: the card's driver may have them or not.
+    pub fn leaves_open(&self, wanted: &str, knows_size: bool) -> Vec<String> {
+        // Ray 2.9 cuts `GeForce RTX 3090` down to `G`, and `RTX A6000` to `RTX`.
+        let is_cut = self.0 == ["g"] || self.0 == ["rtx"];
+        let is_rtx = |word: String| {
+            let is_a_series = word.len() == 5 && word.strip_prefix('a').is_some_and(|rest| rest.parse::<u32>().is_ok());
+            is_a_series || word.starts_with("rtx") || word.starts_with("gtx")
+        };
+        if is_cut && words(wanted).any(is_rtx) {
+            return words(wanted).collect();
+        }
+        // A MIG profile, such as `1g.5gb`, reads as two sizes, and a label would have named it.
+        let is_profile = words(wanted).filter_map(|word| size_in(&word)).count() > 1;
+        let is_open = |word: &String| match size_in(word) {
+            Some(_) => !knows_size && !is_profile,
+            None => ["nvidia", "tesla"].contains(&word.as_str()) || (is_form(word) && !self.has_form()),
+        };
+        words(wanted).filter(is_open).collect()
+    }
+
+    fn has_form(&self) -> bool {
+        self.0.iter().any(|word| is_form(word)) || self.unsaid_words().contains(&"sxm")
     }
 
     /// Whether the name is a well-known model's and no more, such as `T4` or `A100-80GB`.
@@ -139,6 +177,11 @@ pub fn is_sold_as(has: u64, size: u64, or_more: bool) -> bool {
 
 fn words(name: &str) -> impl Iterator<Item = String> {
     name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_ascii_lowercase)
+}
+
+/// Cards of several forms have NVLink.
+fn is_form(word: &str) -> bool {
+    word != "nvlink" && FORMS.iter().any(|form| word.starts_with(form))
 }
 
 /// The GiB in `80gb` or `80g`.

@@ -23,7 +23,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ PIECE = 1 << 20
 LONGEST_LINE = 1 << 16
 CONNECT_PATIENCE = 30.0
 NODE_PATIENCE = 30.0
+SURVEY_INTERVAL = 3.0
+HEAD_RESOURCE = "node:__internal_head__"
 NODES_OWN = re.compile("HOME|HOSTNAME|TMPDIR|RAY_.*")
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HEADLET_KEPT_CUDA_VISIBLE_DEVICES")
 
@@ -227,10 +229,10 @@ class Driver:
         if problem:
             raise ConnectionError(f"cannot reach the Ray cluster at {address}: {problem[0]}")
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "was_told", True))
-        self.nodes = [node for node in ray.nodes() if node["Alive"]]
-        own = next(node for node in self.nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
-        here = [node for node in self.nodes if node["NodeManagerAddress"] == own["NodeManagerAddress"]]
-        self.head = next((node for node in here if "node:__internal_head__" in node["Resources"]), own)
+        nodes = live_nodes()
+        own = next(node for node in nodes if node["NodeID"] == ray.get_runtime_context().get_node_id())
+        here = [node for node in nodes if node["NodeManagerAddress"] == own["NodeManagerAddress"]]
+        self.head = next((node for node in here if HEAD_RESOURCE in node["Resources"]), own)
 
     def write(self, kind: str, value: Json) -> None:
         fresh = Path(text(self.plan[kind]) + ".new")
@@ -259,10 +261,11 @@ class Driver:
             self.write("report", self.report)
         os._exit(failure.code if failure else 0)
 
-    def get(self, *refs: Any) -> list[Any]:
+    def get(self, *refs: Any, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
         while len(self.ray.wait(list(refs), num_returns=len(refs), timeout=0.2)[0]) < len(refs):
             if self.was_told:
                 raise Failure("cancelled", 143)
+            meanwhile()
         return list(self.ray.get(list(refs)))
 
     def on(self, node: str) -> Any:
@@ -272,9 +275,7 @@ class Driver:
 
     def survey(self) -> None:
         self.connect()
-        nodes = [{"name": node["NodeManagerAddress"], "resources": node["Resources"]} for node in self.nodes]
-        has_operator = "RAY_CLUSTER_NAME" in os.environ
-        self.say(json.dumps({"nodes": nodes, "pools": list(node_types()), "has_operator": has_operator}).encode())
+        self.say(json.dumps(survey(live_nodes())).encode())
 
     def claim(self) -> None:
         """Takes a local job's GPUs from Ray, if Ray counts any here."""
@@ -297,34 +298,39 @@ class Driver:
         self.connect()
         self.state = {"group": f"headlet-{uuid.uuid4().hex}", "ranks": []}
         self.write("state", self.state)
+        lookout = Lookout(self.bundle(), self.plan["nodes"])
         try:
-            actors = self.place()
+            actors = self.place(lookout)
             self.announce(phase="Setup" if self.plan["setup"] else "Place")
             work = [self.work_for(rank, actor) for rank, actor in zip(self.state["ranks"], actors)]
             self.get(*(a.start.remote(rank["name"], w) for rank, a, w in zip(self.state["ranks"], actors, work)))
             self.follow(actors)
+        except self.ray.exceptions.RayActorError:
+            raise Failure(f"Ray has lost {lookout.lost() or 'a worker'} before the gang began") from None
         finally:
             # If this fails, `settle` tries again.
             with contextlib.suppress(Exception):
                 self.release(self.plan["grace_ms"] / 1000)
 
-    def place(self) -> list[Any]:
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
+    def bundle(self) -> Json:
         plan = self.plan
         # Ray takes fractions only below one, and no bundle that is empty.
         cpus = max(plan["cpus"], 0.001) if plan["cpus"] < 1 else math.ceil(plan["cpus"])
         model = {f"accelerator_type:{plan['model']}": 0.001} if plan["model"] else {}
-        bundle = {"CPU": cpus, "GPU": plan["gpus"], "memory": plan["memory"], **model}
-        bundles = [{name: amount for name, amount in bundle.items() if amount}] * plan["nodes"]
+        wanted = {"CPU": cpus, "GPU": plan["gpus"], "memory": plan["memory"], **model}
+        return {name: amount for name, amount in wanted.items() if amount}
+
+    def place(self, lookout: Lookout) -> list[Any]:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        plan, bundle = self.plan, self.bundle()
+        bundles = [bundle] * plan["nodes"]
         group = self.ray.util.placement_group(bundles, "STRICT_SPREAD", name=self.state["group"], lifetime="detached")
-        while not group.wait(0.2):
-            if self.was_told:
-                raise Failure("cancelled", 143)
-        share = self.ray.remote(num_cpus=cpus, num_gpus=plan["gpus"], max_concurrency=2)(Rank)
+        share = self.ray.remote(num_cpus=bundle["CPU"], num_gpus=plan["gpus"], max_concurrency=2)(Rank)
         places = [PlacementGroupSchedulingStrategy(group, index) for index in range(plan["nodes"])]
         actors = [share.options(scheduling_strategy=place).remote() for place in places]
-        found = list(zip(self.get(*(actor.describe.remote() for actor in actors)), actors))
+        # The actors wait for the group. Its own `wait` takes whole seconds, and each call leaves a request with Ray.
+        found = list(zip(self.get(*(actor.describe.remote() for actor in actors), meanwhile=lookout.check), actors))
         found.sort(key=lambda pair: (pair[0]["node"] != self.head["NodeID"], padded(pair[0]["address"])))
         for number, (rank, actor) in enumerate(found):
             self.actors[number] = actor
@@ -471,18 +477,120 @@ class Driver:
             time.sleep(max(0, kill_at - time.monotonic()))
 
 
-def node_types() -> Iterator[Json]:
-    """The kinds of node that Ray's own autoscaler may add, if it runs here."""
+class Lookout:
+    """Ray lets a group wait for ever for nodes that are gone, and every later gang would wait behind it."""
+
+    def __init__(self, bundle: Json, needed: int) -> None:
+        self.bundle, self.needed = bundle, needed
+        self.looked_at = self.possible_at = time.monotonic()
+        self.seen = self.able(live_nodes())
+
+    def holds(self, resources: Json) -> bool:
+        return all(resources.get(name, 0) >= amount for name, amount in self.bundle.items())
+
+    def able(self, nodes: list[Json]) -> dict[str, str]:
+        return {node["NodeID"]: node["NodeManagerAddress"] for node in nodes if self.holds(node["Resources"])}
+
+    def lost(self) -> str:
+        able = self.able(live_nodes())
+        return ", ".join(sorted({address for node, address in self.seen.items() if node not in able}, key=padded))
+
+    def may_grow_enough(self, cluster: Json) -> bool:
+        """Ray's autoscaler adds a node only for resources that its type declares."""
+        pools = {pool["name"]: pool["most"] for pool in cluster["pools"] if self.holds(pool["resources"])}
+        others = sum(self.holds(node["resources"]) and node["pool"] not in pools for node in cluster["nodes"])
+        most = others + min(sum(pools.values()), math.inf if cluster["cap"] is None else cluster["cap"])
+        return bool(most >= self.needed or cluster["has_operator"] or cluster["is_growing"] or cluster["problem"])
+
+    def check(self) -> None:
+        now = time.monotonic()
+        if now < self.looked_at + SURVEY_INTERVAL:
+            return
+        self.looked_at, nodes = now, live_nodes()
+        able = self.able(nodes)
+        self.seen.update(able)
+        if len(able) >= self.needed or self.may_grow_enough(survey(nodes)):
+            self.possible_at = now
+        elif now > self.possible_at + NODE_PATIENCE:
+            lost = self.lost()
+            short = f"has only {len(able)} of the {self.needed} nodes that the gang needs, and cannot add the rest"
+            raise Failure(f"Ray has lost {lost}, so it {short}" if lost else f"Ray {short}")
+
+
+def live_nodes() -> list[Json]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def autoscaler_config() -> Json:
+    """That of Ray's own autoscaler, if it runs on this machine. Another cluster's may run here too."""
+    import ray
     import yaml
 
-    for arguments in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            found = re.search(rb"monitor\.py\0.*--autoscaling-config=([^\0]+)", arguments.read_bytes())
-            config = yaml.safe_load(Path(os.fsdecode(found[1])).read_text()) if found else {}
-            for name, kind in config.get("available_node_types", {}).items():
-                most = kind.get("max_workers", config.get("max_workers", 0))
-                if name != config.get("head_node_type"):
-                    yield {"name": name, "resources": kind.get("resources", {}), "most": most}
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            command = os.fsdecode((process / "cmdline").read_bytes())
+        except OSError:
+            continue
+        found = re.search(r"monitor\.py\0.*--autoscaling-config=([^\0]+)", command)
+        served = re.search(r"--gcs-address=[^\0]*:([0-9]+)", command)
+        if found and (not served or served[1] == port):
+            # `ray up` passes a path that begins with `~`.
+            return dict(yaml.safe_load((process / "cwd" / os.path.expanduser(found[1])).read_text()))
+    return {}
+
+
+def reported_types() -> dict[str, str]:
+    """The type of each machine that the first version of the autoscaler has started, by its address or id."""
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    status = json.loads(_internal_kv_get(b"__autoscaling_status") or "{}")
+    return dict(status.get("autoscaler_report", {}).get("node_type_mapping") or {})
+
+
+def likely_pool(resources: Json, pools: list[Json], taken: list[str | None]) -> str | None:
+    """A node has what its type declares. Only its memory may come out otherwise."""
+    for pool in pools:
+        declared = {name: amount for name, amount in pool["resources"].items() if not name.endswith("memory")}
+        is_alike = all(resources.get(name, 0) == amount for name, amount in {"GPU": 0, **declared}.items())
+        if is_alike and taken.count(pool["name"]) < pool["most"]:
+            return str(pool["name"])
+    return None
+
+
+def survey(nodes: list[Json]) -> Json:
+    """The nodes, and the types of node that the autoscaler may add, with their limits."""
+    try:
+        config, problem = autoscaler_config(), None
+    except OSError as error:
+        config, problem = {}, f"the autoscaler's configuration cannot be read ({error})"
+    cap, kinds, pools = config.get("max_workers"), config.get("available_node_types", {}), []
+    for name, kind in kinds.items():
+        most = kind.get("max_workers", 0 if name == config.get("head_node_type") else cap)
+        if most:
+            limits = {"least": kind.get("min_workers", 0), "most": most}
+            pools.append({"name": name, "resources": kind.get("resources") or {}, **limits})
+    # A monitor without a configuration makes up types of its own.
+    reported = {machine: name for machine, name in reported_types().items() if name in kinds} if pools else {}
+    # The second version labels its nodes instead. What is left in `reported` has yet to join.
+    told = [
+        reported.pop(node["NodeID"], None)
+        or reported.pop(node["NodeManagerAddress"], None)
+        or node.get("Labels", {}).get("ray.io/node-group")
+        for node in nodes
+    ]
+    listed: list[Json] = []
+    for node, pool in zip(nodes, told):
+        resources = node["Resources"]
+        if HEAD_RESOURCE in resources:
+            pool = None
+        elif not any(told):
+            pool = likely_pool(resources, pools, [other["pool"] for other in listed])
+        listed.append({"name": node["NodeManagerAddress"], "resources": resources, "pool": pool})
+    growth = {"has_operator": "RAY_CLUSTER_NAME" in os.environ, "is_growing": bool(reported), "problem": problem}
+    return {"nodes": listed, "pools": pools, "cap": cap, **growth}
 
 
 def main() -> None:

@@ -8,10 +8,11 @@ use async_trait::async_trait;
 use super::gang::{RayLink, WITHOUT_RAY};
 use crate::actors::facade::{Admission, Core, Extension, NewJob};
 use crate::actors::requests::NewRequest;
-use crate::fit::model::{Cluster, Verdict};
+use crate::fit::model::{Cluster, Fit, Verdict};
 use crate::model::calls::Submitted;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
+use crate::model::gpu_names::Card;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::plan::TaskPlan;
@@ -113,10 +114,31 @@ fn choose_resources(task: &mut TaskSpec, cluster: &Cluster) -> Result<Option<Str
         );
         return Err(Error::invalid(problem));
     }
-    // Ray knows a model only by its own spelling.
-    let model = cluster.name_for_model(&fit.wanted);
+    let model = type_to_ask_for(&fit);
     task.resources = fit.wanted.clone();
     task.fallbacks = Vec::new();
-    task.resources.gpus = task.resources.gpus.take().map(|gpus| gpus.narrowed_to(model));
-    Ok((fit.verdict != Verdict::FitsNow).then_some(fit.reason))
+    task.resources.gpus = task.resources.gpus.take().map(|gpus| gpus.narrowed_to(model.as_deref()));
+    Ok(match model.filter(|_| fit.verdict == Verdict::Unknown) {
+        Some(model) => Some(format!("{}; the gang takes any GPUs that Ray calls {model}", fit.reason)),
+        None => (fit.verdict != Verdict::FitsNow).then_some(fit.reason),
+    })
+}
+
+/// Ray knows a model only by its own spelling. If no node shows that yet, it will be the bare model, as in `A100`.
+fn type_to_ask_for(fit: &Fit) -> Option<String> {
+    let bare = || Card::named(fit.wanted.wanted_gpus()?.model()?).model().map(str::to_ascii_uppercase);
+    fit.gpu_type.clone().or_else(bare)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fit::model::{Growth, parse_shape};
+
+    #[test]
+    fn a_model_that_no_node_has_yet_is_asked_for_as_ray_will_name_it() {
+        let mut task = TaskSpec { resources: parse_shape("1CPU--1GB--a100-80gb:8").unwrap(), ..TaskSpec::default() };
+        choose_resources(&mut task, &Cluster { nodes: Vec::new(), growth: Growth::Opaque("it".into()) }).unwrap();
+        assert_eq!(task.resources.gpus.unwrap().to_string(), "A100:8");
+    }
 }

@@ -60,6 +60,8 @@ def test_each_family_of_labels_names_its_gpu(server):
         gpu_node("discovery-l40s", "nvidia.com/gpu.product", "NVIDIA-L40S"),
         gpu_node("coreweave", "gpu.nvidia.com/class", "H100_NVLINK_80GB"),
         gpu_node("skypilot", "skypilot.co/accelerator", "t4", count="4"),
+        gpu_node("nebius", "nebius.com/gpu-name", "H200"),
+        gpu_node("sliced", "nvidia.com/gpu.product", "NVIDIA-H200-MIG-1g.18gb", count="7"),
         gpu_node("amd", "skypilot.co/accelerator", "mi300", resource="amd.com/gpu"),
         gpu_node("no-driver", GKE_LABEL, "nvidia-tesla-v100", count="0"),
         node("plain"),
@@ -73,11 +75,23 @@ def test_each_family_of_labels_names_its_gpu(server):
         "A10:1": set(),
         "A100-80GB:1": {"discovery"},
         "H100:1": {"coreweave"},
+        "H200:1": {"nebius"},
+        "1g.18gb:1": {"sliced"},
         "T4:1": {"skypilot"},
         "MI300:1": {"amd"},
         "3": {"skypilot"},
     }
     assert {gpus: fitting(server, "--gpus", gpus) for gpus in expected} == expected
+
+
+def test_a_size_is_certain_only_if_a_label_gives_it(server):
+    def a100(name, **labels):
+        labels = {f"karpenter.k8s.aws/instance-gpu-{key}": value for key, value in {"name": "a100", **labels}.items()}
+        return node(name, has={"nvidia.com/gpu": "8"}, labels=labels)
+
+    server.hold(a100("large", memory="81920"), a100("small", memory="40960"), a100("untold"))
+    verdicts = {place["name"]: place["verdict"] for place in fit(server, "--gpus", "A100-80GB:8")["places"]}
+    assert verdicts == {"large": "fits_now", "small": "cannot_fit", "untold": "unknown"}
 
 
 def test_cpus_are_read_in_each_spelling(server):
@@ -182,7 +196,7 @@ def test_a_file_of_something_else_is_an_error(server, tmp_path, command):
     assert str(saved) in said.stderr
 
 
-@pytest.mark.parametrize("autoscaler", ["karpenter", "generic"])
+@pytest.mark.parametrize("autoscaler", ["karpenter", "coreweave", "nebius", "generic"])
 def test_an_autoscaler_that_cannot_be_asked_is_trusted(server, autoscaler):
     server.hold(node("plain"))
     assert fit(server, "--autoscaler", autoscaler)["verdict"] == "fits_now"

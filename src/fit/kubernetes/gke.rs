@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::number;
-use crate::fit::model::{Growth, Machine, Tpu, gpus_of, machine_type};
+use super::{gpus, number};
+use crate::fit::model::{Growth, Machine, Tpu, machine_type};
 
 /// The project, location and cluster. None of them can hold an underscore.
 pub fn parts_of(context: &str) -> Option<[&str; 3]> {
@@ -29,7 +29,7 @@ pub fn growth(document: &Value, nodes: &[Value]) -> Growth {
         Some(pools) if pools.iter().any(|pool| pool["autoscaling"]["autoprovisioned"] == true) => {
             Growth::Opaque("GKE's provisioning of new pools".into())
         }
-        Some(pools) => Growth::Pools(pools.iter().map(|pool| machine(pool, nodes)).collect()),
+        Some(pools) => Growth::Pools { pools: pools.iter().map(|pool| machine(pool, nodes)).collect(), cap: None },
         None => Growth::Unknown("gcloud printed no list of node pools".into()),
     }
 }
@@ -39,10 +39,8 @@ fn machine(pool: &Value, nodes: &[Value]) -> Machine {
     let scaling = &pool["autoscaling"];
     let kind = config["machineType"].as_str().unwrap_or("e2-medium");
     let mut machine = Machine { name: pool["name"].as_str().unwrap_or("unnamed").into(), ..machine_type(kind) };
-    let attached =
-        |one: &Value| gpus_of(one["acceleratorType"].as_str(), number(&one["acceleratorCount"]).unwrap_or(0.0) as u64);
     if let Some(listed) = config["accelerators"].as_array().filter(|listed| !listed.is_empty()) {
-        machine.gpus = listed.iter().flat_map(attached).collect();
+        machine.gpus = listed.iter().flat_map(gpus::of_gke_pool).collect();
     }
     if let Some(tpu) = &mut machine.tpu {
         *tpu = Tpu::named(kind, tpu.chips, pool["placementPolicy"]["tpuTopology"].as_str());

@@ -2,6 +2,7 @@
 //! do the asking, since they hold the credentials.
 
 mod gke;
+mod gpus;
 mod nodes;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,8 @@ named_enum! {
         Gke = "gke",
         Karpenter = "karpenter",
         Generic = "generic",
+        CoreWeave = "coreweave",
+        Nebius = "nebius",
     }
 }
 
@@ -63,6 +66,8 @@ impl Kubernetes {
                 self.ask_gke().map_or_else(Growth::Unknown, |pools| gke::growth(&pools, nodes))
             }
             (Some(Autoscaler::Karpenter), None) => Growth::Opaque("Karpenter".into()),
+            (Some(Autoscaler::CoreWeave), None) => Growth::Opaque("CoreWeave's autoscaler".into()),
+            (Some(Autoscaler::Nebius), None) => Growth::Opaque("Nebius's autoscaler".into()),
             (Some(Autoscaler::Generic), None) => Growth::Opaque("the autoscaler".into()),
             (None, None) => Growth::Fixed,
         };

@@ -2,19 +2,9 @@
 
 use serde_json::Value;
 
-use super::number;
-use crate::fit::model::{Machine, Tpu, gpus_of};
+use super::{gpus, number};
+use crate::fit::model::{Machine, Tpu};
 use crate::model::units::Amount;
-
-/// SkyPilot's, GKE's, Karpenter's, GPU Feature Discovery's and CoreWeave's.
-const GPU_LABELS: [&str; 5] = [
-    "skypilot.co/accelerator",
-    "cloud.google.com/gke-accelerator",
-    "karpenter.k8s.aws/instance-gpu-name",
-    "nvidia.com/gpu.product",
-    "gpu.nvidia.com/class",
-];
-const GPU_RESOURCES: [&str; 2] = ["nvidia.com/gpu", "amd.com/gpu"];
 
 /// Those of a list, or a single one.
 pub fn nodes(document: &Value) -> Option<&[Value]> {
@@ -31,9 +21,6 @@ pub fn nodes(document: &Value) -> Option<&[Value]> {
 pub fn machine(node: &Value) -> Machine {
     let label = |name: &str| node["metadata"]["labels"][name].as_str().filter(|value| !value.is_empty());
     let has = |resource: &str| number(&node["status"]["allocatable"][resource]).unwrap_or(0.0);
-    // A node may carry several, and a request may name its GPU as any of them does.
-    let models: Vec<_> = GPU_LABELS.into_iter().filter_map(label).collect();
-    let model = (!models.is_empty()).then(|| models.join(", "));
     let tpu = |name| Tpu::named(name, has("google.com/tpu") as u64, label("cloud.google.com/gke-tpu-topology"));
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
     let excluded = match () {
@@ -47,9 +34,9 @@ pub fn machine(node: &Value) -> Machine {
         name: node["metadata"]["name"].as_str().unwrap_or("unnamed").into(),
         cpus: Some(Amount::from_millis((has("cpu") * 1000.0).round() as u64)),
         memory: Some(has("memory") as u64),
-        gpus: gpus_of(model.as_deref(), GPU_RESOURCES.map(has).iter().sum::<f64>() as u64),
+        gpus: gpus::of_node(node),
         tpu: label("cloud.google.com/gke-tpu-accelerator").map(tpu),
-        count: 1,
         excluded: excluded.map(Into::into),
+        ..Machine::default()
     }
 }

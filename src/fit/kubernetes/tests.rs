@@ -34,7 +34,8 @@ fn each_family_of_labels_names_a_gpu() {
         ("karpenter.k8s.aws/instance-gpu-name", "a10g", "A10G", "A10"),
         ("nvidia.com/gpu.product", "NVIDIA-A100-SXM4-80GB", "A100-80GB", "A10"),
         ("gpu.nvidia.com/class", "H100_NVLINK_80GB", "H100", "H200"),
-        ("skypilot.co/accelerator", "h100", "H100-80GB", "L4"),
+        ("skypilot.co/accelerator", "h100", "H100", "H100-80GB"),
+        ("nebius.com/gpu-name", "H200", "H200-141GB", "H100"),
     ] {
         let allocatable = json!({"cpu": "7910m", "memory": "29079216Ki", "nvidia.com/gpu": "2"});
         let node = [json!({"metadata": {"labels": {label: value}}, "status": {"allocatable": allocatable}})];
@@ -48,6 +49,58 @@ fn each_family_of_labels_names_a_gpu() {
             shapes.map(|shape| fit(&shape, &node, None).verdict == Verdict::FitsNow),
             [true, false, false, false],
             "{value}"
+        );
+    }
+}
+
+/// Each list holds GPU requests, with spaces between them.
+#[track_caller]
+fn assert_gpus(labels: Value, mut allocatable: Value, fitting: &str, others: &str) {
+    allocatable["cpu"] = "1".into();
+    let node = [json!({"metadata": {"labels": labels}, "status": {"allocatable": allocatable}})];
+    for (requests, verdict) in [(fitting, Verdict::FitsNow), (others, Verdict::CannotFit)] {
+        for gpus in requests.split_whitespace() {
+            let fit = fit(&format!("1CPU--0GB--{gpus}"), &node, None);
+            assert_eq!(fit.verdict, verdict, "{gpus}: {fit:?}");
+        }
+    }
+}
+
+#[test]
+fn a_memory_label_gives_the_size() {
+    let karpenter = |name, memory| json!({"karpenter.k8s.aws/instance-gpu-name": name, "karpenter.k8s.aws/instance-gpu-memory": memory});
+    let eight = || json!({"nvidia.com/gpu": "8"});
+    assert_gpus(karpenter("a100", "81920"), eight(), "A100-80GB:8 80GB A100", "A100-40GB 81GB+");
+    assert_gpus(karpenter("a100", "40960"), eight(), "A100-40GB:8", "A100-80GB");
+    assert_gpus(karpenter("l4", "22888"), eight(), "24GB", "25GB+");
+    let discovered = json!({"nvidia.com/gpu.product": "NVIDIA-RTX-A6000", "nvidia.com/gpu.memory": "49140"});
+    assert_gpus(discovered, eight(), "48GB A6000-48GB", "80GB+");
+}
+
+#[test]
+fn slices_and_shares_are_not_whole_cards() {
+    for labels in [
+        json!({"nvidia.com/gpu.product": "A100-SXM4-40GB-MIG-1g.5gb", "gpu.nvidia.com/class": "A100_NVLINK_40GB"}),
+        json!({"cloud.google.com/gke-accelerator": "nvidia-tesla-a100", "cloud.google.com/gke-gpu-partition-size": "1g.5gb"}),
+        json!({"nebius.com/gpu-name": "A100", "nvidia.com/mig.config": "all-1g.5gb", "karpenter.k8s.aws/instance-gpu-memory": "40960"}),
+    ] {
+        assert_gpus(labels, json!({"nvidia.com/gpu": "7"}), "1 1g.5gb:7 5GB", "A100 A100-40GB A100-SXM 6GB+ 2");
+    }
+    let product = |name| json!({"nvidia.com/gpu.product": name, "nvidia.com/mig.config": "all-disabled"});
+    let mixed = json!({"nvidia.com/gpu": "1", "nvidia.com/mig-3g.20gb": "2"});
+    assert_gpus(product("A100-SXM4-40GB"), mixed, "A100 3g.20gb:2", "A100:2 2 1g.5gb");
+    assert_gpus(product("A100-SXM4-40GB-MIG-INVALID"), json!({"nvidia.com/gpu": "1"}), "", "1 40GB");
+    let shared = json!({"nvidia.com/gpu.product": "Tesla-T4-SHARED", "nvidia.com/gpu.replicas": "4"});
+    assert_gpus(shared, json!({"nvidia.com/gpu": "8"}), "T4:2", "T4:3");
+    for (card, profile, slices) in
+        [("nvidia-tesla-a100", "1g.5gb", 7), ("nvidia-h100-80gb", "1g.20gb", 4), ("nvidia-h200-141gb", "3g.71gb", 2)]
+    {
+        let attached = json!({"acceleratorCount": "1", "acceleratorType": card, "gpuPartitionSize": profile});
+        let shape = |gpus: String| format!("1CPU--1GB--{gpus}");
+        assert_scales(
+            &pool(json!({"machineType": "a2-highgpu-1g", "accelerators": [attached]})),
+            &[&shape(format!("{profile}:{slices}"))],
+            &[&shape(format!("{profile}:{}", slices + 1)), &shape(card.into())],
         );
     }
 }

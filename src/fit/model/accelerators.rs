@@ -11,16 +11,33 @@ use crate::model::units::GIB;
 /// No node has more, and a count comes from outside.
 const MOST_GPUS: u64 = 1024;
 
-/// Each one's `id` is the model as it was given, for those who must ask for it by that name.
-pub fn gpus_of(model: Option<&str>, count: u64) -> Vec<Gpu> {
-    let lower = model.unwrap_or_default().to_ascii_lowercase();
-    let gibibytes = Card::named(&lower).gibibytes();
-    let size = gibibytes
-        .filter(|size| !lower.contains(&format!("{size}gb")))
-        .map_or(String::new(), |size| format!(" {size}GB"));
-    let named = Gpu::new(model.unwrap_or_default());
-    let memory = gibibytes.map(|size| size.saturating_mul(GIB));
-    vec![Gpu { model: model.map(|model| format!("{model}{size}")), memory, ..named }; count.min(MOST_GPUS) as usize]
+/// Their memory is known only if it is `stated`, or the name leaves no doubt.
+pub fn gpus_of(model: Option<&str>, stated: Option<u64>, count: u64) -> Vec<Gpu> {
+    let named = match Card::named(model.unwrap_or_default()).sizes()[..] {
+        [only] => Some(only.saturating_mul(GIB)),
+        _ => None,
+    };
+    let gpu = Gpu { model: model.map(Into::into), memory: stated.or(named), ..Gpu::new("") };
+    vec![gpu; count.min(MOST_GPUS) as usize]
+}
+
+/// Whether a GPU that is known only by a label will do. `None` if that depends on what the label leaves out.
+pub(super) fn will_do(request: &GpuRequest, gpu: &Gpu) -> Option<bool> {
+    let card = Card::named(gpu.model.as_deref().unwrap_or_default());
+    let sizes = match (gpu.memory, card.sizes()) {
+        (None, sizes) if !sizes.is_empty() => sizes.into_iter().map(|size| Some(size.saturating_mul(GIB))).collect(),
+        (memory, _) => vec![memory],
+    };
+    if sizes.iter().all(|&memory| request.accepts(&Gpu { memory, ..gpu.clone() })) {
+        return Some(true);
+    }
+    let could_be = |memory: Option<u64>| {
+        let open = card.leaves_open(request.model().unwrap_or_default(), memory.is_some()).join(" ");
+        let model = gpu.model.as_ref().map(|model| format!("{open} {model}"));
+        let at_best = Gpu { model, memory, ..gpu.clone() };
+        request.accepts(&at_best) || request.cannot_judge(&at_best)
+    };
+    (!sizes.into_iter().any(could_be)).then_some(false)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -18,11 +18,11 @@ fn memory_ratios(family: &str) -> Option<[f64; 3]> {
 /// The model, and the vCPUs and GiB that come with each GPU.
 fn per_gpu(family: &str, class: &str) -> Option<(&'static str, u64, u64)> {
     Some(match (family, class) {
-        ("a2", "highgpu") => ("A100", 12, 85),
-        ("a2", "megagpu") => ("A100", 6, 85),
+        ("a2", "highgpu") => ("A100-40GB", 12, 85),
+        ("a2", "megagpu") => ("A100-40GB", 6, 85),
         ("a2", "ultragpu") => ("A100-80GB", 12, 170),
-        ("a3", "highgpu" | "edgegpu") => ("H100-80GB", 26, 234),
-        ("a3", "megagpu") => ("H100-MEGA-80GB", 26, 234),
+        ("a3", "highgpu" | "edgegpu") => ("H100-80GB-SXM", 26, 234),
+        ("a3", "megagpu") => ("H100-MEGA-80GB-SXM", 26, 234),
         ("a3", "ultragpu") => ("H200-141GB", 28, 369),
         ("a4", "highgpu") => ("B200", 28, 496),
         _ => return None,
@@ -51,14 +51,14 @@ fn size_and_accelerators(name: &str, machine: &mut Machine) -> Option<(u64, u64)
         [family, class, gpus, ..] if gpus.ends_with('g') => {
             let (model, cpus, gib) = per_gpu(family, class)?;
             let gpus = number(gpus.trim_end_matches('g')).filter(|&gpus| gpus <= 16)?;
-            machine.gpus = gpus_of(Some(model), gpus);
+            machine.gpus = gpus_of(Some(model), None, gpus);
             Some((cpus * gpus, gib * gpus * GIB))
         }
         [family, class, cpus, ..] => {
             let class = ["standard", "highmem", "highcpu"].iter().position(|known| *known == class)?;
             let cpus = number(cpus)?;
             if family == "g2" {
-                machine.gpus = gpus_of(Some("L4"), if cpus % 24 == 0 { cpus / 12 } else { 1 });
+                machine.gpus = gpus_of(Some("L4"), None, if cpus % 24 == 0 { cpus / 12 } else { 1 });
             }
             Some((cpus, (memory_ratios(family)?[class] * cpus as f64 * GIB as f64) as u64))
         }

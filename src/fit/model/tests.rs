@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::units::GIB;
+use crate::model::units::{Amount, GIB};
 
 #[test]
 fn quantities_are_read_as_kubernetes_spells_them() {
@@ -30,7 +30,7 @@ fn a_gang_needs_as_many_nodes_as_it_has_ranks() {
         let task = TaskSpec { resources: parse_shape(shape).unwrap(), nodes, ..TaskSpec::default() };
         Cluster { nodes: vec![machine("a", 1), machine("b", 1)], growth }.fit(&task).verdict
     };
-    let pool = || Growth::Pools(vec![machine("more", 2)]);
+    let pool = || Growth::Pools { pools: vec![machine("more", 2)], cap: None };
     assert_eq!(
         [2, 4, 5].map(|nodes| verdict("8CPU--32GB--L4:1", nodes, pool())),
         [Verdict::FitsNow, Verdict::FitsAfterScaling, Verdict::CannotFit]
@@ -39,4 +39,26 @@ fn a_gang_needs_as_many_nodes_as_it_has_ranks() {
     assert_eq!(verdict("1CPU--1GB--L40S:1", 1, Growth::Fixed), Verdict::CannotFit);
     assert_eq!(verdict("9CPU--1GB", 1, Growth::Opaque("it".into())), Verdict::FitsAfterScaling);
     assert_eq!(verdict("9CPU--1GB", 1, Growth::Unknown("why".into())), Verdict::Unknown);
+}
+
+#[test]
+fn what_a_label_leaves_out_is_not_guessed() {
+    for (label, sure, open, ruled_out) in [
+        ("A100", "A100 40GB+ 2", "A100-80GB A100-40GB 80GB 41GB+ A100-SXM", "A100-32GB 81GB+ H100 A10"),
+        ("A100-80G", "A100-80GB 80GB", "A100-80GB-SXM", "A100-40GB"),
+        ("V100", "V100 16GB+", "V100-32GB V100-16GB-PCIe", "40GB+"),
+        ("H100", "H100 80GB+", "H100-80GB H100-NVL H100-SXM H100-MEGA", "H200 141GB"),
+        ("NVIDIA-H100-PCIe", "H100-80GB", "", "H100-SXM H100-NVL"),
+        ("T4", "T4-16GB 16GB", "NVIDIA-T4", "T4-32GB L4"),
+        ("MI300X", "MI300X", "MI300X-192GB 100GB+", "H100 1g.18gb"),
+        ("RTX-6000", "RTX6000", "RTX6000-Ada", "A6000"),
+        ("RTX", "", "A6000 RTX6000-Ada", "A100"),
+    ] {
+        for (requests, answer) in [(sure, Some(true)), (open, None), (ruled_out, Some(false))] {
+            for request in requests.split_whitespace() {
+                let gpus = gpus_of(Some(label), None, 1);
+                assert_eq!(will_do(&request.parse().unwrap(), &gpus[0]), answer, "{request} on {label}");
+            }
+        }
+    }
 }

@@ -1,12 +1,15 @@
 """Whether Ray could ever place a gang, and what is said when Ray is missing."""
 
 import json
+import os
+import sys
 import venv
 
 import pytest
 
 from harness.agent import Agent
 from harness.nodes import ADDRESS, HEAD
+from harness.processes import Daemon
 
 
 def fit(agent, *arguments):
@@ -16,7 +19,7 @@ def fit(agent, *arguments):
 
 @pytest.mark.core
 def test_fit_gives_the_reason_for_each_node(agent, cluster):
-    code, answer = fit(agent, "2CPU--1GB--T4:2", "--nodes", 2)
+    code, answer = fit(agent, "2CPU--1GB--V100:2", "--nodes", 2)
     assert (code, answer["verdict"], answer["nodes"]) == (0, "fits_now", 2)
     places = {place["name"]: place for place in answer["places"]}
     assert [places[node.address]["verdict"] for node in cluster.nodes] == ["fits_now", "fits_now", "cannot_fit"]
@@ -32,6 +35,35 @@ def test_submit_refuses_what_cannot_fit_with_the_same_reason(agent, wanted):
     said = agent.call("submit", *wanted, "-c", "true")
     assert (said.returncode != 0, said.stdout) == (True, "")
     assert answer["reason"] in said.stderr
+
+
+def test_a_size_that_ray_does_not_tell_is_unknown_and_the_gang_is_placed(agent, cluster):
+    wanted = ("--nodes", 2, "--gpus", "V100-32GB:2")
+    code, answer = fit(agent, *wanted)
+    places = {place["name"]: place["verdict"] for place in answer["places"]}
+    assert (code, [places[node.address] for node in cluster.nodes]) == (3, ["fits_now", "unknown", "cannot_fit"])
+    said = agent.call("run", *wanted, "-c", "true")
+    assert said.returncode == 0
+    assert "any GPUs that Ray calls V100" in said.stderr
+
+
+def test_nodes_count_against_the_type_that_they_resemble_until_the_autoscaler_reports(agent, tmp_path):
+    def monitor(port, **most):
+        kinds = {name: {"resources": {"CPU": 1}, "max_workers": count} for name, count in most.items()}
+        (config := tmp_path / f"{port}.yaml").write_text(json.dumps({"max_workers": 9, "available_node_types": kinds}))
+        arguments = ["monitor.py", f"--gcs-address={HEAD}:{port}", f"--autoscaling-config={config}"]
+        return Daemon(
+            [sys.executable, "-c", "import signal; signal.pause()", *arguments], dict(os.environ), tmp_path / "log"
+        )
+
+    monitors = [monitor(6380, of_another_cluster=9), monitor(6379, full=1, empty=1)]
+    try:
+        code, answer = fit(agent, "--nodes", 5)
+    finally:
+        for one in monitors:
+            one.kill()
+    pools = {place["name"]: place["verdict"] for place in answer["places"] if place["kind"] == "pool"}
+    assert (code, pools) == (1, {"full": "cannot_fit", "empty": "fits_after_scaling"})
 
 
 def test_what_just_fits_is_placed(agent):

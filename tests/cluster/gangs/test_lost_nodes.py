@@ -1,10 +1,11 @@
-"""A node that is lost in the middle of a gang."""
+"""A node that is lost in the middle of a gang, or before it begins."""
 
 import itertools
 
 import pytest
 
-from harness.nodes import Node
+from harness.agent import Agent
+from harness.nodes import ADDRESS, Node
 from harness.scripts import UNRULY
 from harness.waiting import until
 
@@ -44,3 +45,19 @@ def test_a_cancel_names_the_node_that_it_cannot_reach(agent, job, spare):
     assert f"cannot reach {spare.address}" in status["reason"]
     assert set(left) <= {process.pid for process in spare.daemon.descendants()}
     assert "saved-0" in job.noted()
+
+
+def test_gangs_that_lose_a_node_before_they_begin_fail_and_let_others_pass(agent, cluster, spare):
+    wanted = ("--nodes", 2, "--cpus", 3, "-c", "true")
+    spare.stall_workers()
+    placed = agent.submit(*wanted)
+    placed.until("Ray had placed it", lambda: cluster.groups() == ["CREATED"])
+    later = agent.submit("--nodes", 2, "-c", "true")
+    # An agent has only one gang before Ray at a time.
+    with Agent("--ray", ADDRESS) as other:
+        waiting = other.submit(*wanted)
+        waiting.until("it had asked Ray", lambda: cluster.groups() == ["CREATED", "PENDING"])
+        spare.kill_raylet()
+        for job in (placed, waiting):
+            assert f"Ray has lost {spare.address}" in job.finish("failed")["reason"]
+    later.finish()

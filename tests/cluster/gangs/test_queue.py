@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 import ray
 
@@ -37,8 +38,12 @@ def test_gangs_wait_in_order_and_their_time_limit_begins_when_they_are_placed(ag
         first.until("it had asked Ray", lambda: cluster.groups() == ["PENDING"])
         # It would fit on the other two nodes.
         second = agent.submit("--nodes", 2, "-c", "true")
+        driver = psutil.Process(first.status()["pid"])
+        wakes = driver.num_ctx_switches().voluntary
         # A local job is not held up, and this one outlasts the first gang's time limit.
         agent.submit("--timeout", "7s", "-c", "sleep 600").finish("timed_out")
+        # A driver that asked Ray without a pause would wake thousands of times each second.
+        assert driver.num_ctx_switches().voluntary - wakes < 2000
         first.until_waiting("waiting for Ray")
         assert (second.status()["state"], cluster.groups()) == ("pending", ["PENDING"])
         assert second.status()["reason"]
@@ -62,7 +67,7 @@ def test_a_waiting_gang_gives_up_its_place_when_cancelled_or_when_its_driver_die
 
 @pytest.mark.core
 def test_a_gang_and_a_local_job_get_different_gpus(agent):
-    gang = agent.submit("--nodes", 2, "--gpus", "t4:1", "-c", f"echo $SKYPILOT_NUM_GPUS_PER_NODE; {SHOW_GPUS}")
+    gang = agent.submit("--nodes", 2, "--gpus", "v100:1", "-c", f"echo $SKYPILOT_NUM_GPUS_PER_NODE; {SHOW_GPUS}")
     gang.until_noted("up-0", "up-1")
     local = agent.submit("--gpus", 1, "-c", SHOW_GPUS)
     local.until_noted("up-")

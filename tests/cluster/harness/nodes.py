@@ -52,24 +52,31 @@ def ip(arguments: str) -> None:
     subprocess.run(["ip", *arguments.split()], check=True)
 
 
+def give_token(home: Path) -> None:
+    (home / ".ray").mkdir(exist_ok=True)
+    (home / ".ray" / "auth_token").write_text(TOKEN)
+
+
 class Node:
-    def __init__(self, name: str, address: str, cpus: int, gpus: int = 0, has_headlet: bool = True) -> None:
+    def __init__(
+        self, name: str, address: str, cpus: int, gpus: int = 0, has_headlet: bool = True, gpu_types: str = ""
+    ) -> None:
         self.name, self.address, self.folder = name, address, SCRATCH / name
         self.home, self.tmp, self.bin = (self.folder / part for part in ("home", "tmp", "bin"))
         for folder in (self.home, self.tmp, self.bin):
             folder.mkdir(parents=True, exist_ok=True)
-        (self.home / ".ray").mkdir()
-        (self.home / ".ray" / "auth_token").write_text(TOKEN)
+        give_token(self.home)
         if has_headlet:
             (self.bin / "headlet").symlink_to(HEADLET)
         own = {"HOME": str(self.home), "TMPDIR": str(self.tmp), "PATH": f"{self.bin}:{os.environ['PATH']}"}
         env = {**os.environ, **RAY_SETTINGS, **own, "NODE_NAME": name, "PYTHONUNBUFFERED": "1"}
+        env["PYTHONPATH"] = str(self.bin)
         start = [sys.executable, Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
         start += [f"--node-ip-address={address}", f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--memory={4 << 30}"]
         start += [
             "--object-store-memory=100000000",
             "--resources",
-            json.dumps({"accelerator_type:T4": 1} if gpus else {}),
+            json.dumps({f"accelerator_type:{one}": 1 for one in gpu_types.split()}),
         ]
         if address == HEAD:
             self.daemon = Daemon([*start, "--head", "--include-dashboard=false"], env, self.folder / "ray.log")
@@ -93,6 +100,10 @@ class Node:
 
     def unplug(self) -> None:
         ip(f"link set dev {self.name} nomaster")
+
+    def stall_workers(self) -> None:
+        """Ray's workers hang as they start, so the node can be given a gang but cannot begin it."""
+        (self.bin / "sitecustomize.py").write_text("import signal; signal.pause()")
 
     def kill_raylet(self) -> None:
         self._only(lambda command: command[0].endswith("/raylet")).kill()
@@ -126,9 +137,9 @@ class Cluster:
         ip(f"link add name {BRIDGE} address 02:00:00:00:00:01 type bridge")
         ip(f"address add {HEAD}/24 dev {BRIDGE}")
         ip(f"link set dev {BRIDGE} up")
-        self.head = Node("head", HEAD, cpus=3, gpus=2)
+        self.head = Node("head", HEAD, cpus=3, gpus=2, gpu_types="V100 V100-32G")
         self.head.until_started()
-        self.big = Node("big", "192.0.2.9", cpus=2, gpus=2)
+        self.big = Node("big", "192.0.2.9", cpus=2, gpus=2, gpu_types="V100")
         self.small = Node("small", "192.0.2.10", cpus=1, has_headlet=False)
         self.nodes = [self.head, self.big, self.small]
         for node in self.nodes:
