@@ -37,6 +37,9 @@ pub fn run(Args { grace, argv }: Args) -> CommandResult {
     let task = Task::new(TaskId::Request(RequestId::from_random(fastrand::u64(..))), work, grace);
     let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
     let outcome = contain::run(task, name_them).doing("contain the program")?;
+    if let Some((file, failure)) = std::env::var_os(LastSteps::FAILURE_FILE).zip(outcome.unclosed.as_ref()) {
+        std::fs::write(file, failure).doing("report the job's failure")?;
+    }
     if !matches!(outcome.end, End::Exited(_) | End::Signaled { .. }) {
         note(describe(&outcome.end));
     }

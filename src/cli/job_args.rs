@@ -197,7 +197,7 @@ impl Variables {
             base_dir: std::env::current_dir().doing("find the current directory")?,
             home_dir: std::env::home_dir(),
             image: self.image.clone(),
-            check_only: false,
+            ..TaskFileOptions::default()
         })
     }
 }
@@ -240,7 +240,7 @@ impl JobArgs {
 
     /// The job, with flags taking precedence over a task file.
     pub async fn into_spec(mut self, session: &Session) -> Result<JobSpec> {
-        let options = self.variables.task_file_options()?;
+        let options = TaskFileOptions { swept: self.sweep.load()?, ..self.variables.task_file_options()? };
         let mut spec = self.work(&options)?;
         let cwd = options.base_dir.join(self.cwd.clone().unwrap_or_default()).components().collect::<PathBuf>();
         spec = self.sweep.apply(spec)?;

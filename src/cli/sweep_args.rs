@@ -28,10 +28,16 @@ pub struct SweepArgs {
 }
 
 impl SweepArgs {
+    /// Reads the files that hold values, and returns the names of all.
+    pub fn load(&mut self) -> Result<Vec<String>> {
+        self.each.extend(self.each_line.take().as_deref().map(|file| read(file, lines)).transpose()?);
+        self.each.extend(self.each_row.take().as_deref().map(|file| read(file, rows)).transpose()?);
+        Ok(self.each.iter().flat_map(|axis| axis.names.clone()).collect())
+    }
+
+    /// After [`load`](Self::load).
     pub fn apply(&mut self, mut spec: JobSpec) -> Result<JobSpec> {
-        let mut axes = std::mem::take(&mut self.each);
-        axes.extend(self.each_line.as_deref().map(|file| read(file, lines)).transpose()?);
-        axes.extend(self.each_row.as_deref().map(|file| read(file, rows)).transpose()?);
+        let axes = std::mem::take(&mut self.each);
         sweep::validate(&axes)?;
         require(self.array.is_none() || axes.is_empty(), || {
             "give either an array or values to sweep, not both".into()

@@ -23,6 +23,7 @@ pub const START: &str = "container-start";
 pub const RUN: &str = "container-run";
 pub const RUN_LAST: &str = "container-run-last";
 pub const REMOVE: &str = "container-remove";
+pub const CLOSE: &str = "container-close";
 const PLAN: &str = "HEADLET_CONTAINER_PLAN";
 
 named_enum! {
@@ -80,6 +81,12 @@ impl StepRewriter for Containers {
         }
         steps.insert(steps.len().min(1), start);
         launching.programs.cleanups.insert(0, remove);
+        let close = launching.own_command(CLOSE);
+        if let Some(closing) = &mut launching.programs.closing {
+            closing.step.argv = close;
+            let upload = closing.failure.take().map(|failure| format!("{failure}; or else ")).unwrap_or_default();
+            closing.failure = Some(format!("{upload}its container could not be removed"));
+        }
 
         let has_terminal = matches!(spec.stdin, Some(Stdin::Terminal(_)));
         let others = RUNTIME_VARIABLES.into_iter().chain(has_terminal.then_some("TERM")).map(OsText::from);

@@ -12,13 +12,14 @@ use nix::sys::signal::Signal;
 
 use super::ContainerEngine;
 use super::arguments::{self, CONTROL, Setting};
-use super::engine::Engine;
+use super::engine::{self, Engine};
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Result, require};
 use crate::model::shell;
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 use crate::mounts::plan::MountPlan;
+use crate::mounts::{close, may_allow_others};
 use crate::process::attendant::{self, Attendant};
 use crate::process::identity::POLL_WITHOUT_PIDFD;
 use crate::process::machine;
@@ -43,6 +44,11 @@ const PASSED_ON: [Signal; 10] = {
 pub fn start() -> Result<i32> {
     let engine = Engine::of_this_attempt()?;
     let Engine { plan, mounts, kind, name } = &engine;
+    require(*kind != ContainerEngine::Docker || !mounts.mounts_buckets() || may_allow_others(), || {
+        "docker's daemon may not look into a bucket that you mount; add the line user_allow_other to /etc/fuse.conf, \
+         or use `mode: COPY`"
+            .into()
+    })?;
     let image = engine.fetch_image()?;
     let control = engine.control();
     write_scripts(&control).doing(format_args!("write {}", control.display()))?;
@@ -174,34 +180,45 @@ fn signal_step(engine: &Engine, signal: Signal, whom: KillMode) {
     let _ = Attendant::start(Some(exec.stdout(Stdio::null()).stderr(Stdio::null()))).map(|mut script| script.code());
 }
 
-/// It may run after a killed worker, or twice. It returns only once the engine says that there is no such container.
+/// Comes before the user's clean-up. If the engine is in trouble, [`close`] goes on trying.
 pub fn remove() -> Result<i32> {
-    if !MountPlan::read()?.in_work("engine").exists() {
-        return Ok(0);
+    Ok(i32::from(!try_to_remove(4)?))
+}
+
+/// The closing step. It returns only once there is no such container, unless it has been cut short.
+pub fn close() -> Result<i32> {
+    let is_gone = try_to_remove(if close::is_cut_short() { 1 } else { usize::MAX });
+    let code = close::run()?;
+    Ok(if is_gone? { code } else { 1 })
+}
+
+/// It may run after a killed worker, or twice.
+fn try_to_remove(tries: usize) -> Result<bool> {
+    let note = MountPlan::read()?.in_work(engine::IN_USE);
+    if !note.exists() {
+        return Ok(true);
     }
     let engine = Engine::of_this_attempt()?;
     // The engine's client would complain in the log that its container has gone.
     attendant::stop(&engine.mounts.in_work(STEP), Duration::from_millis(200));
-    let mut pause = Duration::from_millis(100);
-    loop {
+    for failures in 0..tries {
         let removed = match engine.kind {
             ContainerEngine::Podman => engine.quietly(["rm", "--force", "--volumes", "--time=0", &engine.name]),
             ContainerEngine::Docker => engine.quietly(["rm", "--force", "--volumes", &engine.name]),
         };
-        match removed {
-            Err(problem) if !problem.to_lowercase().contains("no such container") => {
-                if pause > Duration::from_secs(1) {
-                    eprintln!("headlet: cannot remove the container {} yet: {problem}", engine.name);
-                }
-                std::thread::sleep(pause);
-                pause = (pause * 2).min(Duration::from_secs(30));
+        let Some(problem) = removed.err().filter(|problem| !problem.to_lowercase().contains("no such container"))
+        else {
+            // Its last output may still be on the way.
+            if let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) {
+                attached.wait(Some(Instant::now() + Duration::from_secs(5)));
             }
-            _ => break,
+            let _ = fs::remove_file(note);
+            return Ok(true);
+        };
+        if failures + 1 == tries.min(5) {
+            eprintln!("headlet: cannot remove the container {} yet: {problem}", engine.name);
         }
+        std::thread::sleep(Duration::from_millis(100 << failures.min(7)));
     }
-    // Its last output may still be on the way.
-    if let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) {
-        attached.wait(Some(Instant::now() + Duration::from_secs(5)));
-    }
-    Ok(0)
+    Ok(false)
 }

@@ -192,6 +192,9 @@ fn with_values<'a>(mut task: Cow<'a, TaskSpec>, values: &Values) -> Cow<'a, Task
     if !values.is_empty() {
         let task = task.to_mut();
         task.env = task.env.overlaid(&values.iter().collect());
+        for storage in &mut task.storage {
+            storage.source = sweep::filled(&storage.source.as_str().into(), values).to_string();
+        }
         if let Some(Command::Argv(argv)) = &mut task.run {
             let script = sweep::script_among(argv);
             for (_, argument) in argv.iter_mut().enumerate().filter(|(at, _)| Some(*at) != script) {

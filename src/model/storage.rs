@@ -72,6 +72,9 @@ impl Storage {
             return require(!path.trim_matches('/').is_empty(), || format!("{source} names no bucket; add its name"));
         }
         let Some(name) = source.split('/').next().filter(|_| !source.is_empty()) else { return Ok(()) };
+        require(!name.is_empty(), || {
+            format!("{source:?} is a path, and storage has a name; the setting `buckets` can map a name to that folder")
+        })?;
         check_folder_name(name)?;
         require(source.split('/').all(|part| part != ".."), || {
             format!("{source:?} leads out of its folder; leave out the ..")

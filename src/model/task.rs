@@ -129,6 +129,11 @@ pub struct Closing {
     pub failure: Option<String>,
 }
 
+impl Closing {
+    /// If the step is killed, it runs once more with this set, and must then wait for nothing.
+    pub const CUT_SHORT: &str = "HEADLET_CUT_SHORT";
+}
+
 /// The steps that end a task on another machine, as JSON in [`Self::VARIABLE`] for the worker there.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct LastSteps {
@@ -138,6 +143,8 @@ pub struct LastSteps {
 
 impl LastSteps {
     pub const VARIABLE: &str = "HEADLET_LAST_STEPS";
+    /// Names a file for the [`Closing::failure`], should it come to that.
+    pub const FAILURE_FILE: &str = "HEADLET_UNCLOSED";
 }
 
 /// What a step that works through others knows better than its exit code can say. It is JSON.
@@ -155,6 +162,9 @@ pub struct StepReport {
     /// What is going on, if not the work itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activity: Option<String>,
+    /// The failure of a closing step elsewhere.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unclosed: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

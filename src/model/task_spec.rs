@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::enforcement::Reserved;
 use super::environment::Environment;
-use super::error::{Result, at_most, require};
+use super::error::{Error, Result, at_most, require};
 use super::input::Stdin;
 use super::resources::Resources;
 use super::storage::Storage;
@@ -169,6 +169,13 @@ impl TaskSpec {
         at_most("the number of a task's storage mounts", self.storage.len(), limits::STORAGE_MOUNTS)?;
         for (position, storage) in self.storage.iter().enumerate() {
             storage.check()?;
+            let within =
+                self.mounts.iter().find(|mount| storage.is_remote() && storage.covers(mount.destination.as_path()));
+            if let Some(Mount { destination, .. }) = within {
+                return Err(Error::invalid(format_args!(
+                    "the file at {destination} would be uploaded to the bucket around it; mount it elsewhere"
+                )));
+            }
             let is_same = |other: &Storage| other.destination.as_path() == storage.destination.as_path();
             require(!self.storage[..position].iter().any(is_same), || {
                 format!("two mounts are at {}; give each a path of its own", storage.destination)

@@ -8,36 +8,50 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use super::cache;
 use super::plan::{MountPlan, Place, write_json};
 use super::remote::{Credentials, Remote, is_web_file, shown};
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::storage::StorageMode;
 use crate::model::text::{OsText, shell_word, shorten};
 use crate::process::attendant::Attendant;
-use crate::process::sys;
+use crate::process::{machine, sys};
 
 /// Listing a large bucket takes long, and being refused does not.
 const PROBE_PATIENCE: Duration = Duration::from_secs(40);
 /// The user's own variables beat these.
-const OPTIONS: [(&str, &str); 6] = [
+const OPTIONS: [(&str, &str); 9] = [
     ("RCLONE_ASK_PASSWORD", "false"),
     ("RCLONE_CONTIMEOUT", "15s"),
     ("RCLONE_LOW_LEVEL_RETRIES", "3"),
     ("RCLONE_RETRIES_SLEEP", "2s"),
     ("RCLONE_STATS", "30s"),
     ("RCLONE_STATS_ONE_LINE", "true"),
+    ("RCLONE_TIMEOUT", "2m"),
+    ("RCLONE_VFS_CACHE_MIN_FREE_SPACE", "1G"),
+    ("RCLONE_VFS_LINKS", "true"),
 ];
 
 /// The files of one mounted bucket, within its folder.
 pub const MOUNT_POINT: &str = "mount";
 pub const CACHE: &str = "cache";
 pub const LOG: &str = "rclone.log";
-pub const REMOTE: &str = "remote.json";
+pub const MOUNTED: &str = "mounted.json";
 pub const ATTENDANT: &str = "attendant";
 
 pub struct Bucket<'a> {
     pub plan: &'a MountPlan,
     pub remote: Remote,
+}
+
+/// What the closing step needs of a mount that the task may have written to.
+#[derive(Serialize, Deserialize)]
+pub struct Mounted {
+    pub remote: Remote,
+    pub cache_root: OsText,
+    pub boot: String,
 }
 
 impl Credentials for MountPlan {
@@ -86,6 +100,10 @@ impl<'a> Bucket<'a> {
         let mut command = self.plan.tool("rclone");
         let defaults = self.remote.defaults.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         command.envs(defaults.chain(OPTIONS).filter(|(name, _)| self.plan.tool_variable(name).is_none()));
+        if self.remote.backend.starts_with(':') {
+            // It would otherwise say each time that there is none.
+            command.env("RCLONE_CONFIG", "/dev/null");
+        }
         for (name, value) in &self.remote.overrides {
             if value.is_empty() {
                 command.env_remove(name)
@@ -133,20 +151,28 @@ impl<'a> Bucket<'a> {
     /// Mounts it within `folder`, until [`close`](super::close).
     pub fn mount(&self, place: &Place, folder: &Path) -> Result<()> {
         let action = format!("mount {}", shown(&self.remote.url));
+        eprintln!("headlet: mounting {}", shown(&self.remote.url));
+        let is_read_only = place.read_only || self.remote.backend == ":http:";
         let point = folder.join(MOUNT_POINT);
         fs::create_dir_all(&point).doing(&action)?;
-        write_json(&folder.join(REMOTE), &self.remote)?;
         let log = File::create(folder.join(LOG)).doing(&action)?;
         // Every write goes through the disk, where it survives a failed upload.
-        let (cached, write_back) = if place.mode == StorageMode::Mount { ("writes", "100ms") } else { ("full", "1s") };
+        let (cached, kept) = if place.mode == StorageMode::Mount { ("writes", "1s") } else { ("full", "24h") };
         let mut mount = self.rclone();
-        mount.env("RCLONE_VFS_WRITE_BACK", write_back).env("RCLONE_DIR_CACHE_TIME", "10s");
+        mount.env("RCLONE_VFS_CACHE_MAX_AGE", kept).env("RCLONE_DIR_CACHE_TIME", "10s");
+        // A file that is deleted during its upload stays in the bucket, so lock files must be gone by then.
+        mount.env("RCLONE_VFS_WRITE_BACK", "1s");
         // As variables, since an older rclone would refuse a flag that it does not know.
         mount.envs(place.tuning.iter().map(|(name, value)| (format!("RCLONE_{}", name.to_uppercase()), value)));
-        mount.args(["mount", "--vfs-cache-mode", cached, "--vfs-cache-poll-interval=10s", "--cache-dir"]);
-        mount
-            .arg(folder.join(CACHE))
-            .args((place.read_only || self.remote.backend == ":http:").then_some("--read-only"));
+        mount.args([
+            "mount",
+            "--vfs-cache-mode",
+            cached,
+            "--vfs-cache-poll-interval=2s",
+            "--file-perms=0777",
+            "--cache-dir",
+        ]);
+        mount.arg(folder.join(CACHE)).args(is_read_only.then_some("--read-only"));
         // Docker's daemon is another user. The folder keeps everyone else out.
         mount.args((self.plan.is_for_container && may_allow_others()).then_some("--allow-other"));
         mount.args(["--", &self.remote.target()]).arg(&point).stdout(Stdio::null()).stderr(log);
@@ -156,7 +182,16 @@ impl<'a> Bucket<'a> {
         require(attendant.wait_until(|| device(&point).is_some_and(|point| Some(point) != device(folder))), || {
             let problem = last_line(&fs::read(folder.join(LOG)).unwrap_or_default());
             format!("cannot {action}: {problem}; a mount needs a folder and /dev/fuse, and `mode: COPY` needs neither")
-        })
+        })?;
+        // A mount that takes no writes may have no cache.
+        let cache_root = match cache::root(&folder.join(CACHE)) {
+            Err(_) if is_read_only => return Ok(()),
+            root => root.doing(&action)?.into(),
+        };
+        write_json(
+            &folder.join(MOUNTED),
+            &Mounted { remote: self.remote.clone(), cache_root, boot: machine::boot_id()? },
+        )
     }
 
     /// Moves the files in `folder` to the bucket, and says whether all arrived.
@@ -178,7 +213,7 @@ fn with_progress(rclone: &mut Command) -> Result<bool> {
     Ok(rclone.env("RCLONE_STATS_LOG_LEVEL", "NOTICE").status().doing("run rclone")?.success())
 }
 
-fn may_allow_others() -> bool {
+pub fn may_allow_others() -> bool {
     let config = fs::read_to_string("/etc/fuse.conf").unwrap_or_default();
     nix::unistd::geteuid().is_root() || config.lines().any(|line| line.trim() == "user_allow_other")
 }

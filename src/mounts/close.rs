@@ -7,15 +7,16 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::bucket::{ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, REMOTE};
+use super::bucket::{ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, MOUNTED, Mounted};
 use super::cache::{self, Unsent};
 use super::claims;
-use super::plan::{MountPlan, Place, read_json};
+use super::plan::{MountPlan, PREPARED, Place, Source, read_json};
 use super::prepare::{HOLDER, folder_of};
 use super::remote::shown;
 use crate::model::error::{Doing, Error, Result};
+use crate::model::task::Closing;
 use crate::model::text::counted;
-use crate::process::attendant;
+use crate::process::{attendant, clock, machine};
 
 /// Says how to send what is kept.
 pub const INSTRUCTIONS: &str = "UNSENT.txt";
@@ -23,11 +24,16 @@ pub const INSTRUCTIONS: &str = "UNSENT.txt";
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const PATIENCE: Duration = Duration::from_secs(10);
 
+pub fn is_cut_short() -> bool {
+    std::env::var_os(Closing::CUT_SHORT).is_some()
+}
+
 pub fn run() -> Result<i32> {
     let plan = MountPlan::read()?;
     let work = plan.work.as_path();
     // A new agent may start this step while the last one's is still at it.
-    let _turn = File::open(work).inspect(|folder| _ = folder.lock());
+    let _turn = File::open(work)
+        .inspect(|folder| _ = if is_cut_short() { folder.try_lock().is_ok() } else { folder.lock().is_ok() });
     // If it could not be made, nothing was mounted.
     let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied);
     if fs::metadata(work).is_err_and(|error| is_absent(error.kind())) {
@@ -36,7 +42,8 @@ pub fn run() -> Result<i32> {
     let mut problems = String::new();
     for (number, place) in plan.places.iter().enumerate() {
         let folder = folder_of(number, &plan);
-        if folder.join(REMOTE).exists()
+        if matches!(place.source, Source::Remote(_))
+            && folder.exists()
             && let Err(problem) = close_bucket(&plan, place, &folder)
         {
             problems += &format!("headlet: {problem}\n");
@@ -56,39 +63,48 @@ pub fn run() -> Result<i32> {
 }
 
 fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {
-    let bucket = read_json(&folder.join(REMOTE)).map(|remote| Bucket { plan, remote });
-    let unsent = |bucket: &Bucket<'_>| cache::unsent(&folder.join(CACHE), &bucket.remote.path);
-    if let Ok(bucket) = &bucket {
-        wait_for_rclone(folder, place, || unsent(bucket).unwrap_or_default());
+    let mounted: Option<Result<Mounted>> =
+        Some(folder.join(MOUNTED)).filter(|file| file.exists()).map(|file| read_json(&file));
+    let unsent = |mounted: &Mounted| cache::unsent(&folder.join(CACHE), mounted.cache_root.as_path());
+    if let Some(Ok(mounted)) = mounted.as_ref().filter(|_| !is_cut_short()) {
+        wait_for_rclone(folder, place, || unsent(mounted).unwrap_or_default());
     }
     attendant::stop(&folder.join(ATTENDANT), PATIENCE);
     unmount(plan, &folder.join(MOUNT_POINT))?;
-    // rclone starts only once that file is whole.
-    let bucket = match bucket {
-        Err(_) if !folder.join(CACHE).exists() => return Ok(()),
-        bucket => bucket?,
+    if times_logged(folder, "no space left on device") > 0 {
+        eprintln!("headlet: the disk of {} was full; the setting `storage` puts the cache on another", plan.root);
+    }
+    let mounted = match mounted {
+        // The task starts only once that file is whole.
+        None => return Ok(()),
+        Some(Err(_)) if !plan.in_work(PREPARED).exists() => return Ok(()),
+        Some(mounted) => mounted?,
     };
+    let bucket = Bucket { plan, remote: mounted.remote.clone() };
+    // The cache is not synced.
+    let is_sound = machine::boot_id().is_ok_and(|boot| boot == mounted.boot);
     let url = shown(&bucket.remote.url);
     let (whole, partial) = (folder.join("unsent"), folder.join("partial"));
     let action = format!("collect the writes to {url} in {}", folder.display());
-    for Unsent { file, name, is_whole } in unsent(&bucket).doing(&action)? {
-        let to = if is_whole { whole.join(name) } else { partial.join(name) };
+    for Unsent { file, name, is_whole, .. } in unsent(&mounted).doing(&action)? {
+        let to = if is_whole && is_sound { whole.join(name) } else { partial.join(name) };
         to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(file, &to)).doing(&action)?;
     }
     let _ = fs::remove_dir_all(folder.join(CACHE));
     let mut problems = Vec::new();
     if whole.exists() {
-        eprintln!("headlet: uploading {} to {url}", counted(files_in(&whole), "file"));
-        // A forced cancel may end this step at any moment from here on.
         let advice = format!("to send what has not reached {url}, run: {}", bucket.upload_command(&whole));
-        let _ = fs::write(plan.in_work(INSTRUCTIONS), format!("headlet: {advice}\n"));
-        if !bucket.upload(&whole).unwrap_or(false) || files_in(&whole) > 0 {
+        let upload = || {
+            eprintln!("headlet: uploading {} to {url}", counted(files_in(&whole), "file"));
+            bucket.upload(&whole).unwrap_or(false)
+        };
+        if (!is_cut_short() && !upload()) || files_in(&whole) > 0 {
             problems.push(advice);
         }
     }
     if partial.exists() {
         problems.push(format!(
-            "the files in {} hold changes to files in {url}, with gaps where the rest was never fetched; merge them by hand",
+            "the files in {} were not sent to {url}, since they may be half written or have gaps; check them by hand",
             partial.display()
         ));
     }
@@ -98,17 +114,26 @@ fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {
 /// The mount is left to finish for as long as it does well. After a failure it would try again for ever.
 fn wait_for_rclone(folder: &Path, place: &Place, unsent: impl Fn() -> Vec<Unsent>) {
     let Some(rclone) = attendant::find(&folder.join(ATTENDANT)) else { return };
-    let logged =
-        |words: &str| memchr::memmem::find_iter(&fs::read(folder.join(LOG)).unwrap_or_default(), words).count();
+    let logged = |words| times_logged(folder, words);
     let (errors, began) = (logged(" ERROR "), Instant::now());
     // Otherwise its next try may be minutes away, and only what it alone can complete is worth a wait.
     let is_prompt = logged("failed to upload") == 0 && !place.tuning.contains_key("vfs_write_back");
-    let is_awaited = |file: &Unsent| !file.is_whole || (is_prompt && began.elapsed() < LONGEST_WAIT);
+    let is_awaited = |file: &Unsent| match file.is_whole {
+        true => is_prompt && began.elapsed() < LONGEST_WAIT,
+        false => {
+            (clock::wall().as_micros() / 1_000_000).abs_diff(file.changed as u64) < LONGEST_WAIT.as_secs()
+                || began.elapsed() < PATIENCE
+        }
+    };
     let mut pause = Duration::from_millis(20);
     while rclone.is_alive() && unsent().iter().any(is_awaited) && logged(" ERROR ") == errors {
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(500));
     }
+}
+
+fn times_logged(folder: &Path, words: &str) -> usize {
+    memchr::memmem::find_iter(&fs::read(folder.join(LOG)).unwrap_or_default(), words).count()
 }
 
 /// Returns only once the mount point is gone, so that nothing later can delete through it.

@@ -17,6 +17,7 @@ pub mod view;
 
 use std::path::PathBuf;
 
+pub use self::bucket::may_allow_others;
 use self::folders::Folders;
 use self::plan::MountPlan;
 use crate::model::rewriting::{Launching, StepRewriter};
@@ -54,8 +55,9 @@ impl StepRewriter for Mounts {
             activity: buckets.as_ref().map(|buckets| format!("uploading its writes to {buckets}")),
             failure: buckets.map(|buckets| {
                 format!(
-                    "its upload to {buckets} failed; the data is kept in {}, and its log says how to send it",
-                    plan.work
+                    "its upload to {buckets} failed; the data is kept in {}, where {} says how to send it",
+                    plan.work,
+                    close::INSTRUCTIONS
                 )
             }),
         }));

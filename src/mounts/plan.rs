@@ -17,6 +17,10 @@ use crate::model::task_spec::{self, Mount, TaskSpec};
 use crate::model::text::OsText;
 
 pub const VARIABLE: &str = "HEADLET_MOUNT_PLAN";
+/// Holds what is [`Prepared`].
+pub const PREPARED: &str = "prepared.json";
+/// What fails in a user namespace, where no file is root's and no program gains a right.
+const NEEDS_MACHINES_USERS: [&str; 6] = ["sudo", "ssh", "scp", "sftp", "podman", "apptainer"];
 /// The cluster's driver points a variable into each node's own copy of the snapshot.
 const SNAPSHOT: &str = "HEADLET_SNAPSHOT";
 /// A task's values of these are meant for its own programs, perhaps in a container.
@@ -37,8 +41,8 @@ pub struct MountPlan {
     /// Names for this machine.
     pub hosts: Vec<String>,
     pub is_for_container: bool,
-    /// `sudo` does not work in a user namespace.
-    pub uses_sudo: bool,
+    /// A program that its scripts name, and that does not work in a user namespace.
+    pub needs_machines_users: Option<String>,
     /// The caller's values, where the task has others.
     tool_env: Vec<(String, Option<OsText>)>,
     /// For a gang: the snapshot and the home as they are on the head.
@@ -89,8 +93,9 @@ impl MountPlan {
         let unique = spec.provenance.as_ref().map_or("", |provenance| &provenance.unique);
         // The start of it is the time, and its end is random.
         let job = format!("job-{}-{}", id.job.id, &unique[unique.len().saturating_sub(12)..]);
+        let member = format!("{job}-{}", id.job.member.unwrap_or(0));
         let place = |storage: &Storage| Place {
-            source: source_of(storage, &job, &root, &settings.mapped),
+            source: source_of(storage, &member, &root, &settings.mapped),
             destination: storage.destination.clone(),
             mode: storage.mode,
             read_only: storage.read_only,
@@ -103,12 +108,12 @@ impl MountPlan {
         }
         Self {
             is_root_public: settings.folders.is_public(spec.owner.as_ref()),
-            work: work_folders(&root).join(format!("{job}-{}-{}", id.job.member.unwrap_or(0), id.number)).into(),
+            work: work_folders(&root).join(format!("{member}-{}", id.number)).into(),
             places: task.storage.iter().map(place).collect(),
             copies: task.mounts.clone(),
             hosts: hosts::of(spec),
             is_for_container: task.image.is_some(),
-            uses_sudo: scripts(task).any(|script| says_sudo(&script)),
+            needs_machines_users: scripts(task).find_map(|script| unfit_for_namespace(&script)).map(Into::into),
             tool_env: overridden.map(|name| (name.into(), callers(name))).collect(),
             on_head: (task.nodes > 1).then(|| (snapshot.cloned(), callers("HOME"))),
             root: root.into(),
@@ -146,7 +151,7 @@ impl MountPlan {
     }
 
     pub fn prepared(&self) -> Result<Prepared> {
-        read_json(&self.in_work("prepared.json"))
+        read_json(&self.in_work(PREPARED))
     }
 
     /// A program that serves the task, with the user's credentials.
@@ -166,6 +171,11 @@ impl MountPlan {
     pub fn tool_variable(&self, name: &str) -> Option<OsText> {
         let callers = self.tool_env.iter().find(|(other, _)| other == name).map(|(_, value)| value.clone());
         callers.unwrap_or_else(|| std::env::var_os(name).map(Into::into)).filter(|value| !value.as_bytes().is_empty())
+    }
+
+    pub fn mounts_buckets(&self) -> bool {
+        let is_bucket = |source: &Source| matches!(source, Source::Remote(url) if !super::remote::is_web_file(url));
+        self.places.iter().any(|place| place.mode != StorageMode::Copy && is_bucket(&place.source))
     }
 
     pub(super) fn written_buckets(&self) -> Option<String> {
@@ -209,7 +219,7 @@ pub(super) fn mapping<'a>(source: &'a str, mapped: &'a [(String, PathBuf)]) -> O
     matches.min_by_key(|(_, rest)| rest.len())
 }
 
-fn source_of(storage: &Storage, job: &str, root: &Path, mapped: &[(String, PathBuf)]) -> Source {
+fn source_of(storage: &Storage, member: &str, root: &Path, mapped: &[(String, PathBuf)]) -> Source {
     if let Some((folder, within)) = mapping(&storage.source, mapped) {
         return Source::Folder { top: folder.into(), within: within.into(), is_lasting: false };
     }
@@ -218,7 +228,7 @@ fn source_of(storage: &Storage, job: &str, root: &Path, mapped: &[(String, PathB
     }
     let (name, within) = storage.source.split_once('/').unwrap_or((&storage.source, ""));
     let name = match name {
-        "" => format!("{job}-{}", super::folders::name_after(storage.destination.as_path())),
+        "" => format!("{member}-{}", super::folders::name_after(storage.destination.as_path())),
         name => name.into(),
     };
     Source::Folder { top: root.join(name).into(), within: within.trim_matches('/').into(), is_lasting: true }
@@ -229,9 +239,10 @@ pub(super) fn scripts(task: &TaskSpec) -> impl Iterator<Item = String> {
     task.setup.iter().map(ToString::to_string).chain(run)
 }
 
-fn says_sudo(script: &str) -> bool {
+fn unfit_for_namespace(script: &str) -> Option<&'static str> {
     let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
-    code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c))).any(|word| word == "sudo")
+    let mut words = code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c)));
+    words.find_map(|word| NEEDS_MACHINES_USERS.into_iter().find(|&program| program == word))
 }
 
 #[cfg(test)]
@@ -248,9 +259,9 @@ mod tests {
     }
 
     #[test]
-    fn sudo_counts_only_as_a_word_of_code() {
-        assert!(says_sudo("cd x && sudo apt install y"));
-        assert!(says_sudo("/usr/bin/sudo true"));
-        assert!(!says_sudo("  # sudo is not needed\npython sudoku.py --no-sudo"));
+    fn a_program_counts_only_as_a_word_of_code() {
+        assert_eq!(unfit_for_namespace("cd x && sudo apt install y"), Some("sudo"));
+        assert_eq!(unfit_for_namespace("/usr/bin/ssh host"), Some("ssh"));
+        assert_eq!(unfit_for_namespace("  # sudo is not needed\npython sudoku.py --no-sudo"), None);
     }
 }

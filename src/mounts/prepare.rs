@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::bucket::{Bucket, MOUNT_POINT};
 use super::claims::{self, Wanted};
 use super::folders::name_after;
-use super::plan::{Bind, MountPlan, Place, Prepared, Source, write_json};
+use super::plan::{Bind, MountPlan, PREPARED, Place, Prepared, Source, write_json};
 use super::remote::is_web_file;
 use super::{hosts, view};
 use crate::model::error::{Doing, Error, Result, require};
@@ -16,7 +16,7 @@ use crate::model::storage::StorageMode;
 use crate::model::task_spec::Mount;
 use crate::model::text::OsText;
 use crate::process::attendant::Attendant;
-use crate::snapshot::{cannot_create, cannot_write};
+use crate::snapshot::cannot_write;
 use crate::store::home::create_private;
 
 /// Names the attendant that holds the attempt's locks.
@@ -46,8 +46,8 @@ pub fn run() -> Result<i32> {
     for (number, place) in places {
         preparation.provide(place, &folder_of(number, plan), &mut copies)?;
     }
-    for copy in copies {
-        preparation.copy(copy)?;
+    for (number, copy) in copies.into_iter().enumerate() {
+        preparation.copy(copy, &folder_of(plan.places.len() + number, plan))?;
     }
     let Preparation { mut binds, mut locks, .. } = preparation;
     binds.sort_by(|one, other| one.destination.as_path().cmp(other.destination.as_path()));
@@ -62,7 +62,7 @@ pub fn run() -> Result<i32> {
             .and_then(|holder| holder.note_in(&plan.in_work(HOLDER)))
             .doing("hold the job's storage")?;
     }
-    write_json(&plan.in_work("prepared.json"), &Prepared { binds, uses_links }).map(|()| 0)
+    write_json(&plan.in_work(PREPARED), &Prepared { binds, uses_links }).map(|()| 0)
 }
 
 fn create_work_folder(plan: &MountPlan) -> Result<()> {
@@ -89,7 +89,7 @@ impl Preparation<'_> {
             Source::Remote(url) => {
                 let bucket = Bucket::reach(url, self.plan)?;
                 if place.mode == StorageMode::Copy || is_web_file(url) {
-                    return self.fetch(place, folder, |to| bucket.copy_to(to));
+                    return self.fetch(&place.destination, folder, |to| bucket.copy_to(to));
                 }
                 bucket.mount(place, folder)?;
                 folder.join(MOUNT_POINT)
@@ -98,10 +98,10 @@ impl Preparation<'_> {
         let inside =
             |copy: &Mount| Some(copy.destination.as_path().strip_prefix(place.destination.as_path()).ok()?.to_owned());
         for copy in copies.extract_if(.., |copy| inside(copy).is_some()) {
-            self.seed(&copy.source, &source, &inside(copy).unwrap_or_default(), &place.source)?;
+            self.seed(&copy.source, &source, &inside(copy).unwrap_or_default())?;
         }
         if place.mode == StorageMode::Copy {
-            return self.fetch(place, folder, |to| place_copy(&source, to));
+            return self.fetch(&place.destination, folder, |to| place_copy(&source, to));
         }
         self.bind(&source, &place.destination, place.read_only);
         Ok(())
@@ -129,14 +129,13 @@ impl Preparation<'_> {
     }
 
     /// Once for each job, so that a retry keeps what the last attempt made of those files.
-    fn seed(&self, files: &OsText, storage: &Path, within: &Path, source: &Source) -> Result<()> {
+    fn seed(&self, files: &OsText, storage: &Path, within: &Path) -> Result<()> {
         let is_whole_storage = within.as_os_str().is_empty();
-        let to = match files.as_path().is_dir() || !is_whole_storage {
+        let to: PathBuf = match files.as_path().is_dir() || !is_whole_storage {
             true => storage.join(within).components().collect(),
             false => return Err(Error::invalid("a storage's `source` is a folder; for single files, write a list")),
         };
-        let name = if let Source::Remote(url) = source { Path::new(url).join(within) } else { PathBuf::clone(&to) };
-        let mark = files.as_path().with_extension(format!("{}-{}", self.plan.job, name_after(&name)));
+        let mark = files.as_path().with_extension(format!("{}-{}", self.plan.job, name_after(&to)));
         let action = format!("write {}", mark.display());
         let mark = File::options().append(true).create(true).open(&mark).doing(&action)?;
         let _ = mark.lock();
@@ -157,25 +156,25 @@ impl Preparation<'_> {
         (self.plan.is_for_container && destination.is_absolute()) || self.plan.places.iter().any(is_over_it)
     }
 
-    /// Has `write` put a copy at the destination itself, or else in the work folder.
-    fn fetch(&mut self, place: &Place, folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let destination = self.directory.join(place.destination.as_path());
-        if !self.is_hidden(place.destination.as_path()) && !cannot_write(&destination) {
+    /// Has `write` put a copy at the destination itself, or else in `folder`.
+    fn fetch(&mut self, to: &OsText, folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let destination = self.directory.join(to.as_path());
+        if !self.is_hidden(to.as_path()) && !cannot_write(&destination) {
             return write(&destination);
         }
         fs::create_dir_all(folder).doing(format_args!("create {}", folder.display()))?;
         write(&folder.join("copy"))?;
-        self.bind(&folder.join("copy"), &place.destination, false);
+        self.bind(&folder.join("copy"), to, false);
         Ok(())
     }
 
-    fn copy(&mut self, Mount { source, destination }: &Mount) -> Result<()> {
+    fn copy(&mut self, Mount { source, destination }: &Mount, folder: &Path) -> Result<()> {
         let full = self.directory.join(destination.as_path());
-        if !self.is_hidden(destination.as_path()) && !cannot_create(&full) {
+        // What exists is merged into, though its top may be closed.
+        if !self.is_hidden(destination.as_path()) && full.exists() {
             return place_copy(source.as_path(), &full);
         }
-        self.bind(source.as_path(), destination, false);
-        Ok(())
+        self.fetch(destination, folder, |to| place_copy(source.as_path(), to))
     }
 
     fn bind(&mut self, source: &Path, destination: &OsText, read_only: bool) {
@@ -208,14 +207,14 @@ fn choose_links(plan: &MountPlan, binds: &[Bind], locks: &mut Vec<File>) -> Resu
         }
         return Ok(true);
     }
-    if plan.uses_sudo && !nix::unistd::geteuid().is_root() {
+    if let Some(program) = plan.needs_machines_users.as_ref().filter(|_| !nix::unistd::geteuid().is_root()) {
         match claims::take_all(plan, binds, Wanted::LinkAtOnce) {
             Ok(taken) => {
                 locks.extend(taken);
                 return Ok(true);
             }
             Err(error) => eprintln!(
-                "headlet: sudo will not work in this job, which needs mounts of its own for {error}; \
+                "headlet: {program} may not work in this job, which needs mounts of its own for {error}; \
                  to have both, choose a path in your home"
             ),
         }

@@ -35,7 +35,10 @@ pub fn run(argv: Vec<OsString>) -> Result<i32> {
         let directory = std::env::current_dir().doing("find the job's directory")?;
         leave_machines_view().doing("give the job mounts of its own")?;
         mount_all(&binds, &plan.in_work("view"))?;
-        std::env::set_current_dir(&directory).doing(format_args!("enter {}", directory.display()))?;
+        std::env::set_current_dir(&directory).map_err(|error| {
+            let directory = directory.display();
+            Error::invalid(format_args!("a mount hides the job's directory, {directory} ({error}); mount it elsewhere"))
+        })?;
     }
     // curl, and systemd's resolver for every program, take any such name for this machine.
     if let Some(group) = env.get(GROUP_VARIABLE).filter(|_| uses_links && !plan.hosts.is_empty()) {
@@ -128,7 +131,9 @@ fn put_stand_in_over(folder: &Path, spare: &Path) -> io::Result<()> {
     mount(Some("tmpfs"), spare, Some("tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some("mode=755"))?;
     // Or else the entry that leads to it would take in a copy of it.
     mount(NONE, spare, NONE, MsFlags::MS_UNBINDABLE, NONE)?;
-    for entry in fs::read_dir(folder)? {
+    // One that cannot even be entered, such as /root, has nothing to show.
+    let entries = nix::unistd::access(folder, nix::unistd::AccessFlags::X_OK).ok().map(|()| fs::read_dir(folder));
+    for entry in entries.transpose()?.into_iter().flatten() {
         let entry = entry?;
         let (copy, kind) = (spare.join(entry.file_name()), entry.file_type()?);
         if kind.is_symlink() {

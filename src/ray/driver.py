@@ -36,6 +36,7 @@ NODE_PATIENCE = 30.0
 SURVEY_INTERVAL = 3.0
 HEAD_RESOURCE = "node:__internal_head__"
 NODES_OWN = re.compile("HOME|HOSTNAME|TMPDIR|RAY_.*")
+LAST_STEPS = "HEADLET_LAST_STEPS"
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HEADLET_KEPT_CUDA_VISIBLE_DEVICES")
 
 
@@ -98,7 +99,9 @@ def look(name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
             code = 128 + signal.SIGKILL if gone and (folder / "worker").exists() else None
             with contextlib.suppress(OSError, ValueError):
                 code = int((folder / "code").read_text()) if gone else None
-            return {"data": data, "ready": ready, "gone": gone and len(data) < PIECE, "code": code}
+            unclosed = (folder / "unclosed").read_text() if gone and (folder / "unclosed").exists() else None
+            closing = {"is_closing": not gone and (folder / "code").exists(), "unclosed": unclosed}
+            return {"data": data, "ready": ready, "gone": gone and len(data) < PIECE, "code": code, **closing}
         time.sleep(0.02)
 
 
@@ -161,6 +164,8 @@ class Rank:
         (folder / "script").write_bytes(os.fsencode(script_for(work, folder)))
         cwd = work["cwd"] if os.path.isdir(work["cwd"]) else str(Path.home())
         env = {**os.environ, **work["env"], "PWD": cwd, "HEADLET_KEPT_PWD": cwd}
+        if LAST_STEPS in env:
+            env["HEADLET_UNCLOSED"] = str(folder / "unclosed")
         argv = [program, "contain", "--grace", f"{work['grace_ms']}ms", "--", "bash", str(folder / "script")]
         with open(folder / "lock", "a+") as lock, open(folder / "log", "ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -297,6 +302,8 @@ class Driver:
     def run(self) -> None:
         self.connect()
         self.state = {"group": f"headlet-{uuid.uuid4().hex}", "ranks": []}
+        if LAST_STEPS in self.plan["env"]:
+            self.state["activity"] = json.loads(self.plan["env"][LAST_STEPS])["closing"]["activity"]
         self.write("state", self.state)
         lookout = Lookout(self.bundle(), self.plan["nodes"])
         try:
@@ -384,6 +391,10 @@ class Driver:
         if data:
             rank.update(offset=rank["offset"] + len(news["data"]), rest=rest.decode("latin-1"))
             self.write("state", self.state)
+        if news["unclosed"]:
+            self.announce(unclosed=f"rank {rank['rank']} on {rank['address']}: {news['unclosed']}")
+        elif news["is_closing"] and self.state.get("activity") != self.report.get("activity"):
+            self.announce(activity=self.state["activity"])
 
     def follow(self, actors: list[Any]) -> None:
         ranks, ready = self.state["ranks"], set()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::environment::Environment;
 use crate::model::site::ClusterLaunch;
-use crate::model::task::{Phase, Programs, Step};
+use crate::model::task::{Closing, Phase, Programs, Step};
 use crate::model::task_spec::TaskSpec;
 use crate::model::text::OsText;
 
@@ -89,6 +89,11 @@ impl RayLink {
         let plan = self.plan(task, log);
         let mut settle = self.step("settle", Phase::Release, &plan);
         settle.argv.splice(..0, ["sh".into(), "-c".into(), IF_ANYTHING_IS_HELD.into(), plan.state]);
+        if task.nodes > 1 && task.has_own_files() {
+            // The ranks' own closing steps may take longer than any clean-up can wait.
+            let step = Step { phase: Phase::Run, ..settle.clone() };
+            programs.closing = Some(Box::new(Closing { step, activity: None, failure: None }));
+        }
         programs.cleanups.insert(position, settle);
         programs.report = plan.report;
     }

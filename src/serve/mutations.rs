@@ -1,5 +1,7 @@
 //! Operations on services and pools, and the extension that joins a job to a pool.
 
+use std::path::Path;
+
 use actix::Recipient;
 use async_trait::async_trait;
 
@@ -17,6 +19,7 @@ use crate::model::operation::Operation;
 use crate::model::spec::JobSpec;
 use crate::model::text::{OsText, counted, some_of};
 use crate::model::user::{Asker, allowed};
+use crate::mounts::folders::name_after;
 use crate::snapshot;
 
 /// Each version gets the policy, the checks and the copy of its files that a job does.
@@ -61,6 +64,15 @@ impl Mutation for Deploy {
                 .into()
         })?;
         room_for_replicas(&spec, &core.capacity)?;
+        // Its jobs must find the same folder.
+        for storage in spec.replica.tasks.iter_mut().flat_map(|task| &mut task.storage) {
+            if spec.kind == ServiceKind::Pool && storage.source.is_empty() {
+                storage.source = format!(
+                    "pool-{}",
+                    name_after(&Path::new(&name).join(storage.destination.to_string().trim_matches('/')))
+                );
+            }
+        }
         core.check_ahead(&mut spec.replica).await?;
         apply_caps(&mut spec.replica, &core.caps, Some((spec.scaling.min + spec.scaling.spare).max(1)))?;
         // A service keeps the machine awake, so it has no say in how the machine stops.

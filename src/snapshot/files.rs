@@ -99,7 +99,7 @@ pub fn cannot_write(path: &Path) -> bool {
     nearest.is_none_or(|nearest| nix::unistd::access(nearest, nix::unistd::AccessFlags::W_OK).is_err())
 }
 
-pub fn cannot_create(path: &Path) -> bool {
+fn cannot_create(path: &Path) -> bool {
     !path.exists() && cannot_write(path)
 }
 

@@ -23,7 +23,7 @@ impl TaskReader<'_> {
             let destination = self.expand_home(entry, &destination)?.into();
             match (!entry.is_map()).then(|| substitute(entry, entry.text()?, values)).transpose()? {
                 None => self.storage(entry, destination, values, task)?,
-                Some(url) if is_url(&url.to_string_lossy()) => self.download(entry, &url, destination, task)?,
+                Some(url) if is_url(&url.to_string_lossy()) => self.download(entry, destination, values, task)?,
                 Some(source) => task.mounts.push(Mount { source: self.local(entry, &source)?, destination }),
             }
         }

@@ -60,6 +60,8 @@ pub struct TaskFileOptions {
     pub home_dir: Option<PathBuf>,
     /// The image for every task, which overrides the file's. `none` is no container.
     pub image: Option<String>,
+    /// The variables that a sweep will give each element.
+    pub(crate) swept: Vec<String>,
     /// The job will not be run, so a variable without a value is only noted.
     pub check_only: bool,
 }

@@ -95,6 +95,10 @@ impl TaskReader<'_> {
         }
         if container_image(map).is_none() {
             self.ignore(map, &["image_id"]);
+            let has_tag = |id: &&str| id.contains(':') && id.matches(':').count() < 3 && !id.starts_with("skypilot:");
+            if let Some(id) = map.get("image_id").and_then(|id| id.text().ok()).filter(has_tag) {
+                self.notes.push(format!("if {id} is a container's image, write docker: before it"));
+            }
         }
         Ok(())
     }

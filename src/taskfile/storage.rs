@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::node::{Parsed, YamlNode};
 use super::reader::TaskReader;
-use super::variables::{Values, substitute};
+use super::variables::{Values, leading_name, substitute};
 use crate::model::storage::{Storage, StorageMode, is_url};
 use crate::model::task_spec::{Mount, TaskSpec};
 use crate::model::text::OsText;
@@ -41,9 +41,32 @@ fn add(at: &YamlNode, storage: Storage, task: &mut TaskSpec) -> Parsed<()> {
 }
 
 impl TaskReader<'_> {
+    /// A name or a URL. A sweep's variables become `{NAME}`, which each element fills in.
+    fn source(&self, node: &YamlNode, values: &Values) -> Parsed<String> {
+        let marks: Vec<String> = self.options.swept.iter().map(|name| format!("{{{name}}}")).collect();
+        let mut values = values.clone();
+        values.extend(self.options.swept.iter().zip(&marks).map(|(name, mark)| (OsStr::new(name), OsStr::new(mark))));
+        let text = node.text()?;
+        let mut names = text.split('$').skip(1).map(|rest| leading_name(rest.trim_start_matches('{')));
+        let is_unset = |name: &&str| !name.is_empty() && !values.contains_key(OsStr::new(name));
+        // One that the file leaves to a flag is reported with the others.
+        match names.find(is_unset).filter(|_| !self.options.check_only && self.missing.is_empty()) {
+            Some(name) => {
+                Err(node.problem(format_args!("${name} in {} has no value; pass --env {name}=VALUE", node.name())))
+            }
+            None => filled(node, &values),
+        }
+    }
+
     /// `destination: URL`.
-    pub fn download(&mut self, at: &YamlNode, url: &OsStr, destination: OsText, task: &mut TaskSpec) -> Parsed<()> {
-        add(at, Storage::new(url.to_string_lossy(), destination, StorageMode::Copy), task)
+    pub fn download(
+        &mut self,
+        entry: &YamlNode,
+        destination: OsText,
+        values: &Values,
+        task: &mut TaskSpec,
+    ) -> Parsed<()> {
+        add(entry, Storage::new(self.source(entry, values)?, destination, StorageMode::Copy), task)
     }
 
     /// `destination: {name, source, mode}`.
@@ -56,11 +79,10 @@ impl TaskReader<'_> {
             storage.mode = named.map_err(|_| mode.expected("MOUNT, MOUNT_CACHED or COPY"))?;
         }
         self.tuning(map, values, &mut storage)?;
-        let name = map.get("name").map(|name| filled(name, values)).transpose()?.filter(|name| !name.is_empty());
+        let name = map.get("name").map(|name| self.source(name, values)).transpose()?.filter(|name| !name.is_empty());
         let source = map.get("source");
-        let url = source.filter(|source| source.text().is_ok()).map(|source| filled(source, values)).transpose()?;
-        if let Some(url) = url.filter(|url| is_url(url)) {
-            return add(map, Storage { source: url, ..storage }, task);
+        if let Some(url) = source.filter(|source| filled(source, values).is_ok_and(|text| is_url(&text))) {
+            return add(map, Storage { source: self.source(url, values)?, ..storage }, task);
         }
         let mut first_source = None;
         for item in source.map_or(&[][..], YamlNode::items) {
@@ -143,7 +165,7 @@ impl TaskReader<'_> {
         task: &mut TaskSpec,
     ) -> Parsed<()> {
         let parts = name.into_iter().chain(at.get("sub_path").filter(|_| name.is_some()));
-        let source = parts.map(|part| filled(part, values)).collect::<Parsed<Vec<_>>>()?.join("/");
+        let source = parts.map(|part| self.source(part, values)).collect::<Parsed<Vec<_>>>()?.join("/");
         let destination = self.expand_home(at, &substitute(at, path, values)?)?;
         add(at, Storage::new(source, Path::new(&destination), StorageMode::Mount), task)
     }

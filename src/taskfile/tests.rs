@@ -238,7 +238,7 @@ fn an_image_is_found_however_it_is_spelled() {
         ("{image_id: 'docker:a', any_of: [{image_id: null}]}", None),
         ("{infra: aws, image_id: ami-1}", None),
     ] {
-        assert_eq!(file(&format!("resources: {resources}")).spec.tasks[0].image.as_deref(), image, "{resources}");
+        assert_eq!(file(format!("resources: {resources}")).spec.tasks[0].image.as_deref(), image, "{resources}");
     }
 }
 

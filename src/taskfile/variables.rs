@@ -41,6 +41,7 @@ impl TaskReader<'_> {
             }
             match given.get(OsStr::new(name)) {
                 Some(&given) => variables.push((name, given)),
+                None if entry.is_null() && self.options.swept.iter().any(|swept| swept == name) => {}
                 None if entry.is_null() => drop(self.missing.entry(format!("{flag} {name}")).or_insert(entry.line)),
                 None => variables.push((name, OsStr::new(value(entry)?))),
             }
@@ -59,7 +60,7 @@ fn value(entry: &YamlNode) -> Parsed<&str> {
     })
 }
 
-fn leading_name(text: &str) -> &str {
+pub fn leading_name(text: &str) -> &str {
     let end = text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(text.len());
     if text.starts_with(|c: char| c.is_ascii_digit()) { "" } else { &text[..end] }
 }

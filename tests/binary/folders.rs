@@ -72,9 +72,21 @@ fn settings_say_where_folders_are_and_which_stand_for_buckets() {
 }
 
 #[test]
+fn each_element_of_a_sweep_has_its_own_folders() {
+    let sandbox = require!(with_views());
+    let yaml =
+        "envs: {lr: }\nvolumes: {/named: 'run-${lr}', /own: {size: 1Gi}}\nrun: ls /own > /named/$lr; touch /own/x";
+    run(&sandbox, &["--each", "lr=1,2", "--max-running", "1"], yaml);
+    assert_eq!(sandbox.shell("cd $HEADLET_HOME/storage && wc -c run-*/*").ok(), "0 run-1/1\n0 run-2/2\n0 total\n");
+    sandbox.write("task.yaml", "volumes: {/named: run-$lr}\nrun: x");
+    sandbox.headlet(&["submit", "task.yaml"]).refused(&["$lr", "--env lr=VALUE"]);
+}
+
+#[test]
 fn a_file_is_mounted_where_its_user_may_not_write() {
     let sandbox = require!(with_views());
     sandbox.write("settings", "mine\n");
+    assert_eq!(run(&sandbox, &[], "file_mounts: {/root/in/a: settings}\nrun: cat /root/in/a"), "mine\n");
     assert_eq!(
         run(&sandbox, &[], "file_mounts: {/etc/headlet-test/a: settings}\nrun: cat /etc/headlet-test/a"),
         "mine\n"
@@ -110,7 +122,7 @@ fn a_task_that_uses_sudo_stays_out_of_a_user_namespace_if_it_can() {
     let own = sandbox.shell("readlink /proc/self/ns/user").ok();
     let yaml = "volumes: {~/point: kept}\nrun: echo sudo > ~/point/x; readlink /proc/self/ns/user";
     assert_eq!(run(&sandbox, &[], yaml), own);
-    assert_contains(&run(&sandbox, &[], &yaml.replace("~/point", "/point")), "sudo will not work");
+    assert_contains(&run(&sandbox, &[], &yaml.replace("~/point", "/point")), "sudo may not work");
 }
 
 #[test]
@@ -126,7 +138,7 @@ fn parallel_tasks_reach_each_other_by_name() {
 fn a_pools_jobs_see_what_its_setup_put_in_storage() {
     let sandbox = require!(with_views());
     sandbox.write("settings", "mounted\n");
-    let files = "volumes: {/models: models}\nfile_mounts: {/settings: settings}\n";
+    let files = "volumes: {/models: {size: 1Gi}}\nfile_mounts: {/settings: settings}\n";
     sandbox.write("pool.yaml", format!("pool: {{workers: 1}}\n{files}setup: echo fetched > /models/m"));
     sandbox.headlet(&["pool", "apply", "--name", "p", "--image", "x", "pool.yaml"]).refused(&["--image none"]);
     sandbox.headlet(&["pool", "apply", "--name", "p", "pool.yaml"]).ok();

@@ -129,7 +129,8 @@ fn cloud_fields_get_one_note() {
 #[test]
 fn what_cannot_be_honoured_or_understood_is_refused_by_name() {
     let sandbox = Sandbox::new();
-    let cases: [(&str, &[&str]); 7] = [
+    let cases: [(&str, &[&str]); 8] = [
+        ("file_mounts: {/b: {source: 's3://b'}, /b/key: key}\nrun: x\n", &["would be uploaded"]),
         ("job: {wait_for_scheduling: 1m}\nrun: x\n", &["wait_for_scheduling_timeout"]),
         ("run: x\n---\njob: {wait_for_scheduling_timeout: 1m}\nrun: y\n", &["but the first"]),
         ("resources: {image_id: 'docker:--privileged'}\nrun: x\n", &["cannot name an image"]),

@@ -34,7 +34,9 @@ def processes():
 def leftovers():
     """What a job with mounts or a container could leave."""
     names = {"headlet-attend", "conmon", "sleep"}
-    return [line for _, name, line in processes() if name in names or "rclone mount" in line or "podman start" in line]
+    return [
+        line for _, name, line in processes() if name in names or "rclone mount" in line or "start --attach" in line
+    ]
 
 
 class User:

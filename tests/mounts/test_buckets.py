@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+
 from harness import KEYS, eventually, leftovers, processes
 
 SAVES_ON_TERM = "trap 'sleep 0.3; echo last > /ckpt/last; exit 0' TERM; echo first > /ckpt/first; echo up; sleep 300"
@@ -28,12 +29,12 @@ def test_every_kind_of_write_is_in_the_bucket_when_the_job_is_final(alice, s3, m
         s3.put(name, f"{name}\n")
     script = (
         "set -e; cd /ckpt; cat in; rm gone; mkdir -p 'a b/c'; echo é > 'a b/c/d:é'; touch empty; echo new > old;"
-        "echo whole > tmp; mv tmp final; echo more >> log"
+        "echo whole > tmp; mv tmp final; echo more >> log; echo true > script; ./script; ln -s final latest"
     )
     alice.task(mounting(script, mode))
-    assert alice("run task.yaml") == "in"
+    assert alice("run task.yaml").splitlines()[-1] == "in"
     written = {"a b/c/d:é": "é\n", "empty": "", "old": "new\n", "final": "whole\n", "log": "log\nmore\n"}
-    assert s3.files() == {"in": "in\n", **written}
+    assert s3.files() == {"in": "in\n", "script": "true\n", "latest.rclonelink": "final", **written}
     assert not Path("/ckpt").exists()
     assert_nothing_left(alice)
 
@@ -90,7 +91,7 @@ def test_status_shows_the_upload_which_outlasts_a_cancel_and_the_agent(alice, s3
 
 def test_a_failed_upload_fails_the_job_and_keeps_the_data_with_the_way_to_send_it(alice, s3):
     alice.task(mounting("exec 3> /ckpt/model; echo up; until [ -e go ]; do sleep 0.05; done; echo all >&3"))
-    job = alice("submit task.yaml")
+    job = alice("submit --retries 1 --env RCLONE_RETRIES=1 task.yaml")
     alice.await_log(job, "up")
     s3.stop()
     (alice.directory / "go").touch()
@@ -127,6 +128,38 @@ def test_writes_arrive_and_no_mount_is_left_whatever_is_killed(alice, s3, victim
     assert alice.wait(job)["state"] == ("cancelled" if victims == ["rclone"] else "failed")
     assert s3.files() == {"first": "first\n"}
     assert_nothing_left(alice)
+
+
+def test_a_forced_cancel_cuts_an_upload_short_and_still_unmounts_and_keeps_the_data(alice, s3):
+    alice.task(mounting("exec 3> /ckpt/model; echo up; until [ -e go ]; do sleep 0.05; done; echo all >&3"))
+    job = alice("submit task.yaml")
+    alice.await_log(job, "up")
+    s3.process.send_signal(signal.SIGSTOP)
+    (alice.directory / "go").touch()
+    eventually(lambda: "uploading" in (alice.status(job)["reason"] or ""))
+    alice(f"cancel --force {job}", code=None)
+    assert alice.status(job)["state"] == "failed"
+    assert "rclone" not in Path("/proc/self/mountinfo").read_text()
+    [kept] = json.loads(alice("storage --json"))
+    assert Path(kept["path"], "0/unsent/model").read_text() == "all\n"
+
+
+def test_after_a_killed_worker_a_half_written_file_replaces_nothing_and_the_rest_finds_its_path(alice, s3):
+    s3.put("team/run/model", "good")
+    alice.env.update(RCLONE_CONFIG_LAB_TYPE="alias", RCLONE_CONFIG_LAB_REMOTE=":s3,env_auth,provider=Other:bucket/team")
+    alice.env["RCLONE_S3_ENDPOINT"] = alice.env["AWS_ENDPOINT_URL"]
+    script = "echo closed > /ckpt/log; exec 3> /ckpt/model; echo half >&3; echo up; sleep 300"
+    task = mounting(script, more=", config: {mount_cached: {vfs_write_back: 1h}}")
+    alice.task(task.replace("s3://bucket", "lab://run"))
+    job = alice("submit task.yaml")
+    alice.await_log(job, "up")
+    # Otherwise rclone may see the file closed before it is killed itself.
+    os.kill(next(pid for pid, _, line in processes() if "rclone mount" in line), signal.SIGKILL)
+    os.kill(alice.status(job)["worker_pid"], signal.SIGKILL)
+    assert "UNSENT.txt" in alice.wait(job)["reason"]
+    assert s3.files() == {"team/run/model": "good", "team/run/log": "closed\n"}
+    [kept] = json.loads(alice("storage --json"))
+    assert Path(kept["path"], "0/partial/model").read_text() == "half\n"
 
 
 def test_two_jobs_use_one_mount_point(alice, s3):

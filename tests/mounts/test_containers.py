@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+
 from harness import eventually, leftovers, processes
 
 pytestmark = pytest.mark.usefixtures("images")
@@ -41,7 +42,7 @@ def test_setup_and_run_share_a_container_that_has_the_jobs_files_and_variables(a
           exit 7
     """)
     done = alice.run(alice.words("run --secret TOKEN=t task.yaml"), code=7)
-    assert done.stdout == "daemon\n/installed\nmine\nmine\nconfig\nit's\n$two yes t alice []\n"
+    assert done.stdout.partition("\n")[2] == "daemon\n/installed\nmine\nmine\nconfig\nit's\n$two yes t alice []\n"
     output = Path(alice.status(1)["cwd"], "output")
     assert (output.read_text(), output.stat().st_uid) == ("out\n", alice.ids["user"])
     assert s3.files() == {"model": "sent\n"}
@@ -97,7 +98,7 @@ def test_the_container_is_gone_when_the_job_is_final_whatever_was_killed(alice, 
         "worker": [status["worker_pid"]],
         "agent": [json.loads(alice("info --json"))["pid"]],
         "step": [status["pid"]],
-        "podman": [pid for pid, _, line in processes() if line.startswith(("podman exec", "podman start"))],
+        "podman": [pid for pid, _, line in processes() if line.startswith("podman --cgroup-manager")],
         "conmon": [pid for pid, name, _ in processes() if name == "conmon"],
         "attendant": [pid for pid, name, _ in processes() if name == "headlet-attend"],
     }
@@ -106,6 +107,21 @@ def test_the_container_is_gone_when_the_job_is_final_whatever_was_killed(alice, 
         for pid in pids[victim]:
             os.kill(pid, signal.SIGKILL)
     assert alice.wait(job)["state"] == "failed"
+    assert_gone(alice)
+
+
+def test_a_job_is_not_final_while_its_container_cannot_be_removed(alice):
+    alice.shell("""mkdir bin; touch broken; cat > bin/podman <<END; chmod +x bin/podman
+#!/bin/sh
+[ "\\$2" = rm ] && [ -e $PWD/broken ] && echo away >&2 && exit 1
+exec /usr/bin/podman "\\$@"
+END""")
+    alice.env["PATH"] = f"{alice.directory}/bin:{alice.env['PATH']}"
+    job = alice("submit --image tiny -c :")
+    eventually(lambda: alice(f"logs {job}").count("cannot remove the container") == 2)
+    assert alice.status(job)["ended_at"] is None
+    (alice.directory / "broken").unlink()
+    assert alice.wait(job)["state"] == "succeeded"
     assert_gone(alice)
 
 
@@ -128,7 +144,9 @@ def test_it_has_only_its_own_gpus(alice):
         for index in range(3)
     ]
     Path("/etc/cdi").mkdir(exist_ok=True)
-    Path("/etc/cdi/gpus.json").write_text(json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": cards}))
+    Path("/etc/cdi/gpus.json").write_text(
+        json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": cards})
+    )
     alice.env["HEADLET_GPUS"] = "0-2"
     alice.await_log(alice("submit --gpus 1 -c 'echo up; sleep 300'"), "up")
     look = "-c 'echo /dev/gpu* [$CUDA_VISIBLE_DEVICES]'"
@@ -153,7 +171,9 @@ def test_on_a_shared_agent_a_container_has_no_right_that_its_user_lacks(shared):
     alice, bob = shared
     bob.shell("umask 077; echo private > /var/tmp/bobs")
     alice.shell("mkdir -p ~/.local/state/headlet-storage; ln -s /var/tmp ~/.local/state/headlet-storage/outside")
-    alice.task("resources: {image_id: 'docker:tiny'}\nvolumes: {/v: outside}\nrun: id -u; cat /v/bobs; echo up; sleep 300")
+    alice.task(
+        "resources: {image_id: 'docker:tiny'}\nvolumes: {/v: outside}\nrun: id -u; cat /v/bobs; echo up; sleep 300"
+    )
     job = alice("submit task.yaml")
     alice.await_log(job, "up")
     assert alice(f"logs {job}") == "0\ncat: /v/bobs: Permission denied\nup"

@@ -45,11 +45,12 @@ struct Cleaned {
 }
 
 async fn run_cleanups(attempt: AttemptId, task: Option<Task>, requests: Recipient<RequestOrder>) -> Cleaned {
-    let Some(Task { work: Work::Programs(mut programs), .. }) = task else { return Cleaned::default() };
+    let Some(Task { work: Work::Programs(mut programs), timeout, .. }) = task else { return Cleaned::default() };
     let report_file = programs.report.take();
     let failure = programs.closing.as_ref().and_then(|closing| closing.failure.clone());
     let work = Work::Programs(Programs { steps: Vec::new(), ..programs });
-    let request = NewRequest::built_in(OperationName::JobsCleanup, Lane::Long, work).about(attempt.job);
+    let request =
+        NewRequest { timeout, ..NewRequest::built_in(OperationName::JobsCleanup, Lane::Long, work).about(attempt.job) };
     let has_failed = loop {
         match request.clone().run(&requests).await {
             Err(error) if was_cut_short(&error) => tokio::time::sleep(RETRY_AFTER).await,
@@ -62,5 +63,6 @@ async fn run_cleanups(attempt: AttemptId, task: Option<Task>, requests: Recipien
         let _ = std::fs::remove_file(report_file.as_path());
         serde_json::from_slice(&json).ok()
     };
-    Cleaned { report: spawn_blocking(take_report).await.ok().flatten(), unclosed: failure.filter(|_| has_failed) }
+    let report: Option<Box<StepReport>> = spawn_blocking(take_report).await.ok().flatten();
+    Cleaned { unclosed: failure.filter(|_| has_failed).or_else(|| report.as_ref()?.unclosed.clone()), report }
 }

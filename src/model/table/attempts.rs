@@ -278,7 +278,9 @@ impl Table {
                 member.wait_for_retry("preempted".into(), *retry_in.insert(Duration::ZERO), now);
             } else {
                 member.record(outcome);
-                retry_in = retry_after(&plan.task(index).retry, &member.job.attempts).filter(|_| !cancelled);
+                // Another attempt would hide that this one's writes are missing.
+                let may_retry = !cancelled && outcome.unclosed.is_none();
+                retry_in = retry_after(&plan.task(index).retry, &member.job.attempts).filter(|_| may_retry);
                 if let Some(delay) = retry_in {
                     let why =
                         format!("attempt {}: {}", attempt.number, member.job.reason.as_deref().unwrap_or("failed"));

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use super::{RunningTask, WorkerContext};
 use crate::model::limits::CLEANUP_LIMIT;
-use crate::model::task::{Step, Stop};
+use crate::model::task::{Closing, Step, Stop};
 use crate::model::task_spec::KillMode;
 use crate::process::ending::Ending;
 use crate::process::protocol::FromWorker;
 
 const FORCED: &str = "HEADLET_FORCED";
-/// Among several users, a closing step may take as long as the time limit again, or else this long.
-const LEAST_CLOSING_LIMIT: Duration = Duration::from_secs(600);
+/// Among several users, a closing step has this long after a cancel, and otherwise at least this long.
+const SHARED_CLOSING_LIMIT: Duration = Duration::from_secs(600);
 
 impl RunningTask {
     /// Starts whatever is next, now that the tree is empty. Says whether there was anything.
@@ -20,8 +20,10 @@ impl RunningTask {
             let limit = if cleanup.phase.must_complete() { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
             (cleanup, Some(limit))
         } else if let Some(step) = self.begin_closing() {
-            let limit = self.task.timeout.filter(|_| self.task.work.account().is_some());
-            (step, limit.map(|limit| limit.max(LEAST_CLOSING_LIMIT)))
+            (step, self.closing_limit())
+        } else if let Some(mut step) = self.cleaning.take_if(|_| std::mem::take(&mut self.closing_was_cut)) {
+            step.env.set(Closing::CUT_SHORT, "1");
+            (step, Some(CLEANUP_LIMIT))
         } else {
             return self.kill_attendants();
         };
@@ -52,7 +54,26 @@ impl RunningTask {
             report.activity = closing.activity;
             self.news.push(FromWorker::Reported(report));
         }
-        Some(closing.step)
+        let mut step = closing.step;
+        if self.outcome.needed_kill {
+            step.env.set(FORCED, "1");
+        }
+        Some(step)
+    }
+
+    /// Its user can make it take any time, and among several users must not keep the job's resources so.
+    fn closing_limit(&self) -> Option<Duration> {
+        self.task.work.account()?;
+        match self.outcome.unclosed {
+            None => Some(CLEANUP_LIMIT),
+            Some(_) if self.outcome.stop == Some(Stop::Cancelled) => Some(SHARED_CLOSING_LIMIT),
+            Some(_) => self.task.timeout.map(|limit| limit.max(SHARED_CLOSING_LIMIT)),
+        }
+    }
+
+    /// Whether the closing step that is running is the first, which may be cut short.
+    pub(super) fn is_closing_patiently(&self) -> bool {
+        self.is_closing && self.cleaning.as_ref().is_some_and(|step| step.env.get(Closing::CUT_SHORT).is_none())
     }
 
     fn kill_attendants(&mut self) -> bool {
@@ -64,11 +85,17 @@ impl RunningTask {
     }
 
     /// Whether the clean-up that is running, if one is, goes on in spite of this order to stop.
-    pub(super) fn outlasts(&self, why: Stop, grace: Option<Duration>) -> bool {
+    pub(super) fn outlasts(&mut self, why: Stop, grace: Option<Duration>) -> bool {
         match why {
             Stop::TimedOut(_) => false,
-            Stop::Cancelled if self.is_closing => grace != Some(Duration::ZERO),
-            Stop::WorkerStopped => self.is_closing,
+            Stop::Cancelled if self.is_closing => {
+                let latest = self.task.work.account().map(|_| Instant::now() + SHARED_CLOSING_LIMIT);
+                self.deadline = self.deadline.into_iter().chain(latest).min();
+                grace != Some(Duration::ZERO) || !self.is_closing_patiently()
+            }
+            Stop::WorkerStopped => {
+                self.is_closing || self.cleaning.as_ref().is_some_and(|step| step.phase.must_complete())
+            }
             // The clean-up is what a cancel is for; only a forced one cuts it short.
             Stop::Cancelled => self.cleaning.is_some() && !grace.unwrap_or(self.task.grace).is_zero(),
         }

@@ -94,6 +94,8 @@ pub struct RunningTask {
     /// Until it starts.
     closing: Option<Closing>,
     is_closing: bool,
+    /// It must then run once more, to take down what it can at once.
+    closing_was_cut: bool,
     spares_attendants: bool,
     has_attendants: bool,
     output: Output,
@@ -140,6 +142,7 @@ impl RunningTask {
             cleaning: None,
             closing: None,
             is_closing: false,
+            closing_was_cut: false,
             spares_attendants: false,
             has_attendants: false,
             output: Output::Inherited,
@@ -459,6 +462,7 @@ impl RunningTask {
         if self.is_closing && status == Status::Exited(0) {
             self.outcome.unclosed = None;
         }
+        self.closing_was_cut = self.is_closing_patiently() && (!unprovoked || matches!(status, Status::Signaled(_)));
         if self.task.spares_leftovers && unprovoked && matches!(status, Status::Exited(_)) {
             self.guests.admit_all();
         }
@@ -495,6 +499,8 @@ impl RunningTask {
         let peak_memory = self.memory.take().map_or(0, |watch| watch.peak);
         self.outcome.usage.add(Usage { peak_memory, ..Usage::default() });
         let end = self.end.take().unwrap_or_else(|| End::Unknown { problem: "its exit status was lost".into() });
+        let reported = self.outcome.report.as_ref().and_then(|report| report.unclosed.clone());
+        self.outcome.unclosed = self.outcome.unclosed.take().or(reported);
         Outcome { end, ended_at: clock::wall(), ..self.outcome.clone() }
     }
 }

@@ -141,3 +141,18 @@ def test_a_retry_starts_the_whole_gang_again_with_its_checkpoints(agent, tmp_pat
     attempts = job.finish()["attempts"]
     assert [[rank["exit_code"] for rank in attempt["ranks"]] for attempt in attempts] == [[143, 9], [0, 0]]
     assert job.rank_logs() == ["attempt 1:\nattempt 2: checkpoint\n"] * 2
+
+
+def test_each_rank_mounts_its_storage_and_unmounts_it(agent, tmp_path):
+    (tmp_path / "seed").mkdir()
+    (tmp_path / "seed/data").write_text("seeded\n")
+    (tmp_path / "task.yaml").write_text(
+        "num_nodes: 2\nfile_mounts: {~/ckpt: {name: ranks, source: seed}}\n"
+        "setup: touch ~/ckpt/$SKYPILOT_NODE_RANK\nrun: cat ~/ckpt/data; ls ~/ckpt/$SKYPILOT_NODE_RANK >/dev/null\n"
+    )
+    job = agent.submit("task.yaml", cwd=tmp_path)
+    job.finish()
+    assert job.rank_logs() == ["seeded\n"] * 2
+    storage = agent.folder / "state/storage"
+    assert sorted(path.name for path in (storage / "ranks").iterdir()) == ["0", "data"], "each node has its own"
+    assert list(storage.glob(".work/job-*")) == []
