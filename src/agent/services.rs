@@ -7,7 +7,7 @@ use crate::actors::ask;
 use crate::model::error::{Error, Result};
 use crate::serve::controller::{Intent, ServiceOrder};
 use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode, names};
-use crate::serve::mutations::{Deploy, ReserveVersion, TakeDown};
+use crate::serve::mutations::{Deploy, ReserveVersion, Scale, TakeDown};
 
 impl Agent {
     /// Starts a service or a pool. Once this returns it is on disk, and its endpoint is open.
@@ -18,6 +18,14 @@ impl Agent {
     /// Begins to move a service or a pool to a new version. If that keeps failing, it goes back.
     pub async fn update_service(&self, name: &str, spec: ServiceSpec, mode: UpdateMode) -> Result<ServiceStatus> {
         self.deploy(name, spec, Intent::Update(mode, None)).await
+    }
+
+    /// Keeps exactly this many replicas from now on, through later updates too, and restarts none. `None` goes back
+    /// to the size that its version came with. Returns once the change has begun.
+    pub async fn scale_service(&self, name: &str, replicas: Option<u32>) -> Result<ServiceStatus> {
+        let controller = self.parts.services.clone().recipient();
+        self.perform(Scale { controller, name: self.full_name(name), replicas }).await?;
+        self.service(name).await
     }
 
     pub(crate) async fn deploy(&self, name: &str, spec: ServiceSpec, intent: Intent) -> Result<ServiceStatus> {

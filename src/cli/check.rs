@@ -9,7 +9,8 @@ use crate::model::storage::{Storage, is_url};
 use crate::model::text::counted;
 use crate::model::time::brief;
 use crate::{
-    AutostopChange, JobSpec, Layout, ServiceKind, ServiceSpec, TaskFile, TaskFileOptions, TaskSpec, Workdir, snapshot,
+    AutostopChange, JobSpec, Layout, Probe, ServiceKind, ServiceSpec, TaskFile, TaskFileOptions, TaskSpec, Workdir,
+    snapshot,
 };
 
 #[derive(clap::Args)]
@@ -86,9 +87,11 @@ fn hide_secrets(task: &mut TaskSpec) {
     }
 }
 
-/// A probe's path, body and headers are never shown, since secrets may have been filled into them.
-fn shown(ServiceSpec { kind, scaling, fixed_port, balancing, .. }: &ServiceSpec) -> serde_json::Value {
-    serde_json::json!({"kind": kind, "scaling": scaling, "fixed_port": fixed_port, "balancing": balancing})
+/// The file was read with `check_only`, so no secret has been filled into the probe.
+fn shown(ServiceSpec { kind, scaling, fixed_port, balancing, probe, .. }: &ServiceSpec) -> serde_json::Value {
+    let probe =
+        (*kind == ServiceKind::Service).then(|| Probe { patience: Some(probe.patience_or_default()), ..probe.clone() });
+    serde_json::json!({"kind": kind, "scaling": scaling, "fixed_port": fixed_port, "balancing": balancing, "probe": probe})
 }
 
 fn describe_service(

@@ -13,6 +13,7 @@ use crate::model::user::allowed;
 use crate::process::identity::Process;
 use crate::process::interrupt::stop_workers;
 use crate::process::machine;
+use crate::serve::balancer;
 use crate::store::home::HomeLock;
 
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
@@ -140,7 +141,8 @@ async fn interrupt_jobs(session: &Session) -> Result<()> {
     turn.lock().doing("wait for another command to start the agent")?;
     let _agents_lock = take_agents_place(session).await?;
     let boot = machine::boot_id()?;
-    stop_workers(&home, &boot).doing("list the workers")
+    stop_workers(&home, &boot).doing("list the workers")?;
+    balancer::control::end_all_but(&home, &[]).doing("end a load balancer")
 }
 
 /// Stops the agent if there is one, and returns its lock.

@@ -25,6 +25,11 @@ impl Client {
         decoded(self.serving().update(self.deployment(name, spec, Some(mode))?).await)
     }
 
+    /// Keeps exactly this many replicas, through later updates too. `None` goes back to its version's own size.
+    pub async fn scale_service(&self, name: &str, replicas: Option<u32>) -> Result<ServiceStatus> {
+        decoded(self.serving().scale(proto::ScaleRequest { name: name.into(), replicas }).await)
+    }
+
     /// Every service and pool, by name.
     pub async fn services(&self) -> Result<Vec<ServiceStatus>> {
         decoded(self.serving().list(proto::ListServicesRequest {}).await)

@@ -40,6 +40,8 @@ pub struct QueueState {
     pub pool_queues: BTreeMap<String, u64>,
     /// What is running on each pool's worker.
     pub tenants: BTreeMap<JobId, JobRef>,
+    /// The endless jobs that have ended and whose resources are still kept, each with its controller's name for it.
+    pub vacated: Arc<BTreeMap<JobId, String>>,
     /// The arrays and pipelines that have begun and have nothing running, each with the member that is next.
     pub stalled: Arc<BTreeMap<JobId, u32>>,
 }

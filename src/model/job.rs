@@ -179,6 +179,11 @@ impl Job {
         self.labels.get(SERVICE_LABEL).map(String::as_str)
     }
 
+    /// The name of what keeps it running, and replaces it when it ends.
+    pub(crate) fn controller(&self) -> Option<&str> {
+        self.service()
+    }
+
     /// Says so if it has used more memory than it reserves.
     pub(crate) fn outgrown_reservation(&self) -> Option<String> {
         let (used, reserved) = (self.usage.peak_memory, self.resources.memory);

@@ -80,6 +80,10 @@ named_enum! {
         JobsHold = "jobs.hold",
         /// Running a job's `on_end`.
         JobsOnEnd = "jobs.on_end",
+        /// Changing the size of a service or a pool.
+        ServeScale = "serve.scale",
+        /// Freeing what a replica held, for its replacement or for anyone.
+        JobsHandOver = "jobs.hand_over",
     }
 }
 
@@ -245,6 +249,24 @@ pub enum Operation {
         /// Whether it is to wait.
         held: bool,
     },
+    /// A service or a pool is given another size.
+    #[serde(rename = "serve.scale")]
+    #[non_exhaustive]
+    Scale {
+        /// Its name.
+        name: String,
+        /// How many replicas; `None` for the size that its version came with.
+        replicas: Option<u32>,
+    },
+    /// A controller frees what one of its jobs held when it ended.
+    #[serde(rename = "jobs.hand_over")]
+    #[non_exhaustive]
+    HandOver {
+        /// The job that ended.
+        job: JobId,
+        /// The waiting jobs that may have it before all others.
+        successors: Vec<JobId>,
+    },
 }
 
 impl Operation {
@@ -268,6 +290,8 @@ impl Operation {
             Self::Host { .. } => OperationName::JobsHost,
             Self::Release { .. } => OperationName::JobsRelease,
             Self::Hold { .. } => OperationName::JobsHold,
+            Self::Scale { .. } => OperationName::ServeScale,
+            Self::HandOver { .. } => OperationName::JobsHandOver,
             Self::Probe { .. } => OperationName::PolicyProbe,
             Self::Variables { .. } => OperationName::JobsVariables,
         }
@@ -305,6 +329,7 @@ impl Operation {
             Self::Retire { job } => table.cancel(job.into(), Cancel::default(), now),
             Self::Host { job, pool, variables, open } => table.set_host(job, pool, variables, open, now),
             Self::Variables { pool, variables } => table.set_pool_variables(pool, variables, now),
+            Self::HandOver { job, successors } => table.hand_over(job, successors, now),
             Self::Release { job } => table.edit(job, now, |row| row.hold = None),
             Self::Hold { job, held } => table.set_held(job, held, now)?,
             other => return Err(other.misdirected()),

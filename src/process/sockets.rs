@@ -1,10 +1,14 @@
-//! What every listener needs.
+//! What every listener needs, and passing a socket to another process.
 
-use std::io;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
-use rustix::net::sockopt;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sockopt,
+};
 use tokio::net::TcpStream;
 
 /// Out of descriptors, `accept` fails at once, again and again.
@@ -28,4 +32,31 @@ pub fn accepted<C>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<I
         }
         attempt.ok()
     })
+}
+
+/// Sends a number with a descriptor attached.
+pub fn send_descriptor(socket: BorrowedFd<'_>, number: u64, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let fds = [descriptor];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
+    attached.push(SendAncillaryMessage::ScmRights(&fds));
+    rustix::net::sendmsg(socket, &[IoSlice::new(&number.to_le_bytes())], &mut attached, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// The descriptor is missing if this process has no room for another.
+pub fn receive_descriptor(socket: BorrowedFd<'_>) -> io::Result<(u64, Option<OwnedFd>)> {
+    let mut number = [0; 8];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    let received =
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut number)], &mut attached, RecvFlags::CMSG_CLOEXEC)?;
+    if received.bytes != number.len() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let descriptor = match attached.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(mut fds)) => fds.next(),
+        _ => None,
+    };
+    Ok((u64::from_le_bytes(number), descriptor))
 }

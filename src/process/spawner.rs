@@ -6,8 +6,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -17,16 +16,15 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::handlers::Handlers;
 use super::protocol::{self, FromSpawner, FromWorker, SpawnerSetup};
 use super::sys::{self, Reaped, Signals, SingleThreaded, Status};
 use super::tree::Tree;
 use super::worker::{self, WorkerSetup};
-use super::{cgroup, controllers, identity};
+use super::{cgroup, controllers, identity, sockets};
 use crate::model::ids::WorkerName;
 use crate::store::home::Home;
 
@@ -42,18 +40,23 @@ pub fn launch(program: &Path, setup: &SpawnerSetup) -> io::Result<(UnixStream, F
         let for_others = program
             .strip_prefix("/proc/self")
             .map(|rest| Path::new("/proc").join(std::process::id().to_string()).join(rest));
-        match launch_by(in_scope.arg("--").arg(for_others.as_deref().unwrap_or(program)), setup) {
+        match launch_by(in_scope.arg("--").arg(for_others.as_deref().unwrap_or(program)), FLAG, setup) {
             Ok(launched) => return Ok(launched),
             Err(_) => tracing::warn!("systemd-run gave no scope for the jobs, so their memory is watched instead"),
         }
     }
-    launch_by(Command::new(program).arg0("headlet-worker"), setup)
+    launch_by(Command::new(program).arg0("headlet-worker"), FLAG, setup)
 }
 
-fn launch_by(command: &mut Command, setup: &SpawnerSetup) -> io::Result<(UnixStream, FromSpawner)> {
+/// Runs a worker program in the role that `flag` names. It detaches, and greets on its stdin.
+pub fn launch_by<G: DeserializeOwned>(
+    command: &mut Command,
+    flag: &str,
+    setup: &impl Serialize,
+) -> io::Result<(UnixStream, G)> {
     let (socket, theirs) = UnixStream::pair()?;
     let mut first = command
-        .args([FLAG, &serde_json::to_string(setup)?])
+        .args([flag, &serde_json::to_string(setup)?])
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .stderr(Stdio::null())
@@ -73,12 +76,7 @@ fn launch_by(command: &mut Command, setup: &SpawnerSetup) -> io::Result<(UnixStr
 
 /// Asks for a worker that will talk on `theirs`.
 pub fn request_worker(spawner: BorrowedFd<'_>, name: WorkerName, theirs: BorrowedFd<'_>) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let fds = [theirs];
-    let mut attached = SendAncillaryBuffer::new(&mut space);
-    attached.push(SendAncillaryMessage::ScmRights(&fds));
-    rustix::net::sendmsg(spawner, &[IoSlice::new(&name.0.to_le_bytes())], &mut attached, SendFlags::NOSIGNAL)?;
-    Ok(())
+    sockets::send_descriptor(spawner, name.0, theirs)
 }
 
 /// Becomes the spawner, in a process that [`launch`] started.
@@ -176,17 +174,9 @@ impl<'a> Spawner<'a> {
 
     fn fork_worker(&mut self) -> io::Result<()> {
         let Some(agent) = &self.agent else { return Ok(()) };
-        let mut name = [0; 8];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut attached = RecvAncillaryBuffer::new(&mut space);
-        if rustix::net::recvmsg(agent, &mut [IoSliceMut::new(&mut name)], &mut attached, RecvFlags::CMSG_CLOEXEC)?.bytes
-            != 8
-        {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let Some(RecvAncillaryMessage::ScmRights(mut fds)) = attached.drain().next() else { return Ok(()) };
-        let Some(socket) = fds.next().map(UnixStream::from) else { return Ok(()) };
-        let name = WorkerName(u64::from_le_bytes(name));
+        let (name, socket) = sockets::receive_descriptor(agent.as_fd())?;
+        let Some(socket) = socket.map(UnixStream::from) else { return Ok(()) };
+        let name = WorkerName(name);
         let worker_setup = WorkerSetup {
             alone: self.alone,
             name,

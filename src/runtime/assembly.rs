@@ -60,7 +60,7 @@ const EVENTS_BUFFERED: usize = 4096;
 pub struct Stored {
     jobs: Recovered,
     autostop: autostop::Saved,
-    services: Vec<Service>,
+    pub services: Vec<Service>,
 }
 
 impl Stored {

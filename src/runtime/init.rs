@@ -10,6 +10,7 @@ use crate::model::operation::OperationName;
 use crate::model::rewriting;
 use crate::process::handlers::Handlers;
 use crate::process::spawner;
+use crate::serve::balancer;
 use crate::{containers, mounts, ray, snapshot};
 
 static WAS_CALLED: AtomicBool = AtomicBool::new(false);
@@ -28,6 +29,9 @@ pub fn init_with(handlers: Handlers) {
     let flag = arguments.next().unwrap_or_default();
     if flag == rewriting::FLAG {
         run_step(&arguments.next().unwrap_or_default().to_string_lossy(), arguments.collect());
+    }
+    if flag == balancer::process::FLAG {
+        balancer::process::main(&arguments.next().unwrap_or_default());
     }
     if flag == spawner::FLAG {
         let handlers = handlers

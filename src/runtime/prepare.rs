@@ -30,6 +30,7 @@ pub struct Prepared {
     pub database: Database,
     spawner_command: SpawnerCommand,
     spawner: LaunchedSpawner,
+    network: RealNetwork,
 }
 
 impl Prepared {
@@ -60,6 +61,7 @@ impl Prepared {
                 memory: settings.recycle_memory.unwrap_or(256 * MIB),
             },
         };
+        let network = RealNetwork::new(program.clone(), home.clone(), &stored.services);
         let spawner_command = SpawnerCommand { program, setup };
         let spawner = spawner_command.launch()?;
         // Requests end with their agent, so these logs belong to none.
@@ -103,7 +105,7 @@ impl Prepared {
             ray,
             stored,
         };
-        Ok(Self { configuration, database, spawner_command, spawner })
+        Ok(Self { configuration, database, spawner_command, spawner, network })
     }
 
     /// Starts the actors on the current `System`. The receiver disconnects once the store is closed.
@@ -111,7 +113,7 @@ impl Prepared {
         self.database.when_gone = lifecycle.shutdown_asked.clone();
         let (store, store_closed) = Store::start(self.database);
         let workers = |deaths| Rc::new(SpawnedWorkers::start(self.spawner_command, self.spawner, deaths)) as _;
-        let outside = Outside { store, workers, network: Rc::new(RealNetwork), clock: clock::now };
+        let outside = Outside { store, workers, network: Rc::new(self.network), clock: clock::now };
         (assemble(self.configuration, outside, lifecycle), store_closed)
     }
 }

@@ -1,6 +1,7 @@
 //! Operations on services and pools, and the extension that joins a job to a pool.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use actix::Recipient;
 use async_trait::async_trait;
@@ -54,6 +55,11 @@ impl Mutation for Deploy {
         let Self { controller, name, mut spec, intent } = self;
         spec.replica = Core::approved_job(approved)?;
         choose_resources(&mut spec.replica, &core.capacity)?;
+        let scaled_to = match intent {
+            Intent::Update(..) if !spec.ends_scale => wanted(&controller, &name).await?.scaled_to(),
+            _ => None,
+        };
+        // Its own size may come back, so that must be sound too.
         spec.validate()?;
         require(!spec.replica.preemptible, || {
             "a replica is meant to keep running, so it cannot be preemptible".into()
@@ -63,7 +69,6 @@ impl Mutation for Deploy {
              and give each job its image"
                 .into()
         })?;
-        room_for_replicas(&spec, &core.capacity)?;
         // Its jobs must find the same folder.
         for storage in spec.replica.tasks.iter_mut().flat_map(|task| &mut task.storage) {
             if spec.kind == ServiceKind::Pool && storage.source.is_empty() {
@@ -74,7 +79,15 @@ impl Mutation for Deploy {
             }
         }
         core.check_ahead(&mut spec.replica).await?;
-        apply_caps(&mut spec.replica, &core.caps, Some((spec.scaling.min + spec.scaling.spare).max(1)))?;
+        let Version { spec, own_scaling, .. } =
+            Version { spec: spec.into(), snapshot: None, own_scaling: None }.scaled(scaled_to);
+        let mut spec = Arc::unwrap_or_clone(spec);
+        check_size(&mut spec, core).map_err(|error| match scaled_to {
+            Some(count) => {
+                Error::invalid(format_args!("{error}; {name} has been scaled to {count}, which --replicas overrides"))
+            }
+            None => error,
+        })?;
         // A service keeps the machine awake, so it has no say in how the machine stops.
         spec.replica.autostop = None;
         spec.replica.hooks.clear();
@@ -82,7 +95,7 @@ impl Mutation for Deploy {
             .await?;
         let snapshot = snapshot::copy_files(&mut spec.replica, &mut Vec::new(), core).await?;
         let owner = spec.replica.owner.clone();
-        let version = Version { spec: spec.into(), snapshot: snapshot.clone() };
+        let version = Version { spec: spec.into(), snapshot: snapshot.clone(), own_scaling };
         let deployed = ask(&controller, |reply| ServiceOrder::Deploy { name, version, intent, reply }).await;
         // Only an agent that stopped before it answered may have stored it.
         let is_refused = deployed.as_ref().is_err_and(|error| !matches!(error, Error::Unavailable { .. }));
@@ -90,6 +103,47 @@ impl Mutation for Deploy {
             snapshot::discard(root, owner.as_ref(), core).await;
         }
         deployed
+    }
+}
+
+async fn wanted(controller: &Recipient<ServiceOrder>, name: &str) -> Result<Version> {
+    ask(controller, |reply| ServiceOrder::Wanted { name: name.into(), reply }).await
+}
+
+async fn check_owner(controller: &Recipient<ServiceOrder>, name: &str, asker: &Asker) -> Result<()> {
+    let (found, _) = ask(controller, |reply| ServiceOrder::Get { name: name.into(), reply }).await?;
+    asker.check_owner(format_args!("the {} {}", found.kind, found.name), found.uid, found.user.as_deref())
+}
+
+/// Whether that many replicas can run on this machine, and under their user's caps.
+fn check_size(spec: &mut ServiceSpec, core: &Core) -> Result<()> {
+    spec.validate()?;
+    room_for_replicas(spec, &core.capacity)?;
+    apply_caps(&mut spec.replica, &core.caps, Some((spec.scaling.min + spec.scaling.spare).max(1))).map(drop)
+}
+
+pub struct Scale {
+    pub controller: Recipient<ServiceOrder>,
+    pub name: String,
+    pub replicas: Option<u32>,
+}
+
+impl Mutation for Scale {
+    type Answer = ();
+
+    async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
+        check_owner(&self.controller, &self.name, asker).await
+    }
+
+    async fn describe(&mut self, _: &Core) -> Result<Operation> {
+        Ok(Operation::Scale { name: self.name.clone(), replicas: self.replicas })
+    }
+
+    async fn perform(self, approved: Operation, core: &Core) -> Result<()> {
+        let Operation::Scale { name, replicas } = approved else { return Err(approved.misdirected()) };
+        let checked = wanted(&self.controller, &name).await?;
+        check_size(&mut Arc::unwrap_or_clone(checked.scaled(replicas).spec), core)?;
+        ask(&self.controller, |reply| ServiceOrder::Scale { name, checked, replicas, reply }).await
     }
 }
 
@@ -105,8 +159,7 @@ impl Mutation for TakeDown {
     type Answer = ();
 
     async fn permit(&mut self, asker: &Asker, _: &Core) -> Result<()> {
-        let (found, _) = ask(&self.controller, |reply| ServiceOrder::Get { name: self.name.clone(), reply }).await?;
-        asker.check_owner(format_args!("the {} {}", found.kind, found.name), found.uid, found.user.as_deref())
+        check_owner(&self.controller, &self.name, asker).await
     }
 
     async fn describe(&mut self, _: &Core) -> Result<Operation> {

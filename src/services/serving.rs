@@ -20,6 +20,11 @@ impl proto::services_server::Services for Api {
         answer(agent.update_service(&asked.name, Wire::decode(asked.spec.unwrap_or_default())?, mode).await)
     }
 
+    async fn scale(&self, request: Request<proto::ScaleRequest>) -> Answer<proto::ServiceStatus> {
+        let (agent, asked) = self.open(request)?;
+        answer(agent.scale_service(&asked.name, asked.replicas).await)
+    }
+
     async fn list(&self, request: Request<proto::ListServicesRequest>) -> Answer<proto::ServiceList> {
         let (agent, _) = self.open(request)?;
         answer(agent.services().await)

@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 use super::node::{Parsed, YamlNode, YamlValue};
 use super::reader::TaskReader;
 use super::variables::{Values, substitute, values};
+use crate::model::environment::Environment;
 use crate::model::task_spec::TaskSpec;
 use crate::serve::model::{MOST_REPLICAS, Probe, Scaling, ServiceKind, ServiceSpec};
 
@@ -69,12 +70,23 @@ impl TaskReader<'_> {
         if let Some(node) = service.get("readiness_probe") {
             spec.probe = probe(node)?;
         }
+        let as_written = document.get("service").and_then(|service| service.get("readiness_probe"));
+        if let Some(node) = as_written.filter(|_| self.options.check_only) {
+            // What is only checked may be shown, so its secrets stay as their names.
+            let without_secrets = filled(node, &values(&task.env, &Environment::default()))?;
+            let is_rooted = spec.probe.path.starts_with('/');
+            spec.probe = with_request(&without_secrets, spec.probe)?;
+            if is_rooted && !spec.probe.path.starts_with('/') {
+                spec.probe.path.insert(0, '/');
+            }
+        }
         if let Some(node) = service.get("load_balancing_policy") {
             // On one machine, every replica of a version has the same hardware.
             spec.balancing = node.parse(node.text()?.to_ascii_lowercase().trim_start_matches("instance_aware_"))?;
         }
         if let Some(balancer) = service.get("load_balancer") {
-            balancer.only(&["stream_timeout_seconds"])?;
+            balancer.only(&["stream_timeout_seconds", "start_wait_seconds"])?;
+            spec.start_wait = seconds(balancer, "start_wait_seconds")?.unwrap_or(spec.start_wait);
             spec.drain = seconds(balancer, "stream_timeout_seconds")?.unwrap_or(spec.drain);
         }
         Ok(spec)
@@ -121,19 +133,31 @@ fn delays(map: &YamlNode) -> Parsed<Scaling> {
 fn probe(node: &YamlNode) -> Parsed<Probe> {
     let usual = Probe::default();
     if !node.is_map() {
-        return Ok(Probe { path: node.text()?.into(), ..usual });
+        return with_request(node, usual);
     }
     node.only(PROBE)?;
+    let timed = Probe {
+        initial_delay: seconds(node, "initial_delay_seconds")?.unwrap_or(usual.initial_delay),
+        timeout: seconds(node, "timeout_seconds")?.unwrap_or(usual.timeout),
+        interval: seconds(node, "endpoint_probe_interval_seconds")?.unwrap_or(usual.interval),
+        patience: seconds(node, "consecutive_failure_threshold_timeout")?,
+        ..usual
+    };
+    with_request(node, timed)
+}
+
+/// The probe, with the path, body and headers that the node gives.
+fn with_request(node: &YamlNode, probe: Probe) -> Parsed<Probe> {
+    if !node.is_map() {
+        return Ok(Probe { path: node.text()?.into(), ..probe });
+    }
     let headers = node.get("headers").map_or(Ok(&[][..]), YamlNode::entries)?;
     let body = |data: &YamlNode| data.text().map_or_else(|_| json(data).to_string(), Into::into);
     Ok(Probe {
         path: node.get("path").map_or(Ok("/"), YamlNode::text)?.into(),
         body: node.get("post_data").map(body),
         headers: headers.iter().map(|header| Ok((header.key.clone(), header.text()?.into()))).collect::<Parsed<_>>()?,
-        initial_delay: seconds(node, "initial_delay_seconds")?.unwrap_or(usual.initial_delay),
-        timeout: seconds(node, "timeout_seconds")?.unwrap_or(usual.timeout),
-        interval: seconds(node, "endpoint_probe_interval_seconds")?.unwrap_or(usual.interval),
-        patience: seconds(node, "consecutive_failure_threshold_timeout")?,
+        ..probe
     })
 }
 

@@ -87,7 +87,7 @@ message! {
 message! {
     ServiceStatus as ServiceStatus = Self::default();
     name, kind, state, endpoint, version, target, ready, settled, given_up, reason, replicas, balancing, created_at,
-    ready_at, user, uid;
+    ready_at, user, uid, scaled_to, balancer_pid;
     optional resources, scaling
 }
 message! {

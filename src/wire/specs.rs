@@ -52,8 +52,8 @@ message!(AutostopRule as AutostopRule = Self::default(); idle_us: idle, down, st
 message!(Hook as Hook = Self::new(""); run; optional timeout_us: timeout; with encode_events, decode_events);
 message! {
     ServiceSpec as ServiceSpec = Self::default();
-    fixed_port, listen;
-    optional kind, replica, scaling, probe, balancing, drain_us: drain
+    fixed_port, listen, ends_scale;
+    optional kind, replica, scaling, probe, balancing, drain_us: drain, start_wait_us: start_wait
 }
 message! {
     Scaling as Scaling = Self::default();

@@ -37,7 +37,9 @@ fn it_needs_its_token_its_own_host_and_its_own_origin() {
     let id = sandbox.submit(&["--", "fixture", "linger", "job"]);
     let (host, cancel) = (format!("Host: {}", site.host), format!("POST /api/jobs/{id}/cancel?token={}", site.token));
     for path in ["/", "/metrics", "/api/overview", "/api/jobs/1/log", "/?token=wrong"] {
-        assert_eq!(site.send(&format!("GET {path}"), &host).status, 401, "{path}");
+        let refusal = site.send(&format!("GET {path}"), &host);
+        assert_eq!(refusal.status, 401, "{path}");
+        assert_contains(&refusal.head, "www-authenticate: Bearer");
     }
     assert_eq!(site.send(&cancel, "Host: attacker.example").status, 403);
     assert_eq!(site.send(&cancel, &format!("{host}\r\nOrigin: http://localhost:1")).status, 403);

@@ -1,7 +1,7 @@
 //! The cases.
 
 use futures::future::{LocalBoxFuture, join_all};
-use headlet::{Error, JobSpec, JobState, Lane, RequestFailure, RequestState};
+use headlet::{Error, JobSpec, JobState, Lane, RequestFailure, RequestState, ServiceSpec};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -30,6 +30,7 @@ pub const ALL: &[(&str, Case)] = cases![
     burst_workers_exit_and_guaranteed_ones_stay,
     pool_limits_do_not_cap_jobs,
     shutdown_ends_requests_that_ignore_term,
+    a_balancer_runs_this_program_too,
 ];
 
 async fn a_request_yields_its_value_or_why_there_is_none(route: Route) {
@@ -180,4 +181,14 @@ async fn shutdown_ends_requests_that_ignore_term(route: Route) {
         assert!(!is_alive(pid));
         assert!(call.value.await.is_err());
     }
+}
+
+async fn a_balancer_runs_this_program_too(route: Route) {
+    let host = Host::start(route, &[]).await;
+    host.agent.serve("web", ServiceSpec::service(JobSpec::shell("true")).replicas(0)).await.unwrap();
+    let pid = host.agent.wait_service("web").await.unwrap().balancer_pid.unwrap();
+    let program = || std::fs::read_link(format!("/proc/{pid}/exe")).ok();
+    let while_it_runs = program();
+    host.agent.take_down("web", false).await.unwrap();
+    assert_eq!([while_it_runs, program()], [std::env::current_exe().ok(), None]);
 }

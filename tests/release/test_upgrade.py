@@ -112,6 +112,8 @@ def test_a_service_under_released_workers_is_adopted(sandbox, release, today, en
     assert [adopted["pid"] for adopted in new.await_ready("serve", "web")["replicas"]] == [replica["pid"]]
     assert fetch(endpoint) == "hello\n"
     assert "hello" in new("serve logs web")
+    new("serve scale web 2")
+    assert new.json("serve status web")["replicas"][0]["pid"] == replica["pid"]
     new("serve down web")
     assert not {escaped, replica["pid"]} & set(sandbox.processes())
 

@@ -32,16 +32,21 @@ pub fn measure(options: &Options) -> Result {
     std::fs::write(sandbox.file("service.yaml"), task.to_string())?;
     let endpoint = headlet.command(&["serve", "up", "service.yaml", "--name", "bench"]).text()?;
 
-    let replicas = headlet.runtime.block_on(headlet.connect()?.service("bench"))?.replicas;
-    let servers: String =
-        replicas.iter().flat_map(|replica| replica.port).map(|port| format!("server 127.0.0.1:{port}; ")).collect();
+    let status = headlet.runtime.block_on(headlet.connect()?.service("bench"))?;
+    let balancer = u32::try_from(status.balancer_pid.ok_or("the service has no balancer")?)?;
+    let servers: String = status
+        .replicas
+        .iter()
+        .flat_map(|replica| replica.port)
+        .map(|port| format!("server 127.0.0.1:{port}; "))
+        .collect();
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     let script = nginx_script("proxy", &proxy(&address.to_string(), &servers));
     let peer = sandbox.command("bash").args(["-c", &script]).env("NGINX", &nginx).background()?;
     until("nginx listens", || Ok(TcpStream::connect(address).is_ok()))?;
 
     let contestants =
-        [("nginx", format!("http://{address}"), peer.0.id()), ("headlet", endpoint.trim().into(), headlet.pid())];
+        [("nginx", format!("http://{address}"), peer.0.id()), ("headlet", endpoint.trim().into(), balancer)];
     let (mut rates, mut costs) = (Table::new("Requests a second"), Table::new("The proxy's CPU for a request, µs"));
     let seconds = format!("{}s", options.size(5));
     for _ in 0..options.runs {

@@ -74,14 +74,14 @@ impl Worker {
     }
 }
 
-pub(super) type Frames<R> = FramedRead<R, LengthDelimitedCodec>;
+pub type Frames<R> = FramedRead<R, LengthDelimitedCodec>;
 
-pub(super) fn frames<R: AsyncRead>(socket: R) -> Frames<R> {
+pub fn frames<R: AsyncRead>(socket: R) -> Frames<R> {
     let codec = LengthDelimitedCodec::builder().max_frame_length(protocol::LARGEST_FRAME).new_codec();
     FramedRead::with_capacity(socket, codec, 512)
 }
 
-pub(super) async fn next<T: DeserializeOwned>(frames: &mut Frames<impl AsyncRead + Unpin>) -> Option<T> {
+pub async fn next<T: DeserializeOwned>(frames: &mut Frames<impl AsyncRead + Unpin>) -> Option<T> {
     protocol::decode(&frames.next().await?.ok()?).inspect_err(|error| tracing::warn!(%error, "unreadable message")).ok()
 }
 

@@ -13,7 +13,7 @@ use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Reci
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-pub use self::link::{LinkCommand, Worker, WorkerEvent};
+pub use self::link::{LinkCommand, Worker, WorkerEvent, frames, next};
 pub use self::spawned::{LaunchedSpawner, SpawnedWorkers, SpawnerCommand};
 use super::{Inspect, Reply};
 use crate::model::error::Result;

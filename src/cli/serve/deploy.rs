@@ -1,4 +1,4 @@
-//! Starting or updating a service, and following it until it has settled.
+//! Starting, updating or scaling a service, and following it until it has settled.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
@@ -13,6 +13,7 @@ use crate::cli::output::{self, CommandResult, note};
 use crate::cli::session::Session;
 use crate::model::error::{Error, Result};
 use crate::model::time::parse_duration;
+use crate::serve::model::STILL_STARTING;
 use crate::{LogQuery, ReplicaState, ServiceKind, ServiceSpec, ServiceStatus, TaskFile, UpdateMode};
 
 const LINES_OF_A_FAILURE: u64 = 15;
@@ -22,7 +23,7 @@ const SLOW_START: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 #[command(mut_arg("nodes", |nodes| nodes.hide(true)))]
 pub struct Options {
-    /// Keep exactly this many replicas, whatever the file says
+    /// Keep exactly this many replicas, whatever the file or an earlier `scale` says
     #[arg(long, value_name = "N", alias = "workers")]
     replicas: Option<u32>,
     /// The time between TERM and KILL for a replica [default: 30s]
@@ -38,6 +39,21 @@ pub struct Options {
     variables: Variables,
     #[command(flatten)]
     reservation: Reservation,
+}
+
+#[derive(clap::Args)]
+pub struct Size {
+    /// Its name
+    name: String,
+    /// How many to keep, through later updates too
+    #[arg(value_name = "N", required_unless_present = "reset")]
+    count: Option<u32>,
+    /// Go back to the number, or the policy, of its task file
+    #[arg(long, conflicts_with = "count")]
+    reset: bool,
+    /// Return at once, without waiting for that many to be ready
+    #[arg(long)]
+    no_wait: bool,
 }
 
 impl Options {
@@ -58,6 +74,7 @@ impl Options {
         if spec.kind != kind {
             return Err(wrong_command(file, spec.kind));
         }
+        spec.ends_scale = self.replicas.is_some();
         spec.replica = self
             .reservation
             .apply(spec.replica)
@@ -107,9 +124,22 @@ async fn deploy(
         Some(mode) => client.update_service(name, spec.clone(), mode).await,
         None => client.serve(name, spec.clone()).await,
     };
-    let mut status = session.call(begin).await?;
+    let status = session.call(begin).await?;
+    if let Some(count) = status.scaled_to {
+        let command = if status.kind == ServiceKind::Pool { "pool" } else { "serve" };
+        note(format_args!("{name} stays scaled to {count}; `headlet {command} scale {name} --reset` goes by the file"));
+    }
+    conclude(session, status, options.no_wait).await
+}
+
+pub async fn scale(session: &Session, Size { name, count, no_wait, .. }: Size) -> CommandResult {
+    let status = session.call(async |client| client.scale_service(&name, count).await).await?;
+    conclude(session, status, no_wait).await
+}
+
+async fn conclude(session: &Session, mut status: ServiceStatus, no_wait: bool) -> CommandResult {
     let version = status.version;
-    if !options.no_wait {
+    if !no_wait {
         status = follow(session, status).await?;
     }
     if status.given_up || status.version != version {
@@ -121,16 +151,19 @@ async fn deploy(
 /// Says what happens to each replica, until the version has settled or has been given up.
 async fn follow(session: &Session, begun: ServiceStatus) -> Result<ServiceStatus> {
     let noun = if begun.kind == ServiceKind::Pool { "worker" } else { "replica" };
-    let earlier = begun.replicas.iter().filter(|replica| replica.version != begun.version);
+    let earlier = begun
+        .replicas
+        .iter()
+        .filter(|replica| replica.version != begun.version || replica.state != ReplicaState::Pending);
     let (mut shown, mut said): (HashMap<_, _>, _) = (earlier.map(|one| (one.id, (one.state, false))).collect(), None);
     let watch = async |client: crate::Client| {
         let mut changes = pin!(client.watch_service(&begun.name));
-        let mut starting = Vec::new();
+        let mut starting: Vec<(u32, String)> = Vec::new();
         let mut slow = HashSet::new();
         loop {
             let Ok(change) = tokio::time::timeout(SLOW_START, changes.try_next()).await else {
                 for (id, why) in starting.drain(..).filter(|(id, _)| slow.insert(*id)) {
-                    note(format_args!("{noun} {id} is still starting: {why}"));
+                    note(format_args!("{noun} {id} is {STILL_STARTING}{}", why.trim_start_matches(STILL_STARTING)));
                     note(format_args!("`headlet serve logs {} --replica {id}` has its output", begun.name));
                 }
                 continue;

@@ -43,6 +43,9 @@ pub enum Serve {
         #[command(flatten)]
         options: deploy::Options,
     },
+    /// Change the number of replicas, and restart none
+    #[command(after_help = "Examples:\n  headlet serve scale llm 4\n  headlet serve scale llm --reset")]
+    Scale(deploy::Size),
     /// List the services, or show one with its replicas
     #[command(after_help = "Example:\n  headlet serve status llm --json")]
     Status(status::Args),
@@ -67,6 +70,9 @@ pub enum Pool {
         #[command(flatten)]
         options: deploy::Options,
     },
+    /// Change the number of workers, and restart none
+    #[command(after_help = "Example:\n  headlet pool scale gpus 4")]
+    Scale(deploy::Size),
     /// List the pools, or show one with its workers
     #[command(after_help = "Example:\n  headlet pool status gpus --json")]
     Status(status::Args),
@@ -97,6 +103,7 @@ pub async fn serve(session: &Session, command: Serve) -> CommandResult {
     match command {
         Serve::Up { file, name, listen, options } => deploy::up(session, &file, name, listen, options).await,
         Serve::Update { name, file, mode, options } => deploy::update(session, &file, &name, mode, options).await,
+        Serve::Scale(size) => deploy::scale(session, size).await,
         Serve::Status(args) => status::run(session, args, ServiceKind::Service).await,
         Serve::Logs(args) => logs::run(session, args).await,
         Serve::Down(target) => down(session, target, false).await,
@@ -106,6 +113,7 @@ pub async fn serve(session: &Session, command: Serve) -> CommandResult {
 pub async fn pool(session: &Session, command: Pool) -> CommandResult {
     match command {
         Pool::Apply { file, name, options } => deploy::apply(session, &file, name, options).await,
+        Pool::Scale(size) => deploy::scale(session, size).await,
         Pool::Status(args) => status::run(session, args, ServiceKind::Pool).await,
         Pool::Logs(args) => logs::run(session, args).await,
         Pool::Down { target, cancel } => down(session, target, cancel).await,

@@ -58,6 +58,7 @@ fn show(status: &ServiceStatus) -> CommandResult {
     fields.add("version", status.version);
     fields.add("ready", format_args!("{} of {}, each with {}", status.ready, status.target, status.resources));
     fields.maybe("scales", (scaling.min < scaling.max).then(|| format!("from {} to {}", scaling.min, scaling.max)));
+    fields.maybe("scaled", status.scaled_to.map(|count| format!("to {count}, which updates keep")));
     fields.add("created", when(status.created_at));
     fields.print()?;
     output::line("")?;

@@ -292,7 +292,9 @@ impl Table {
         if !current {
             return;
         }
-        self.give_back(attempt.job, &plan, now);
+        if let Some(freed) = self.give_back(attempt.job, &plan, now).filter(|_| state.is_final()) {
+            self.keep_vacant(id, freed, now);
+        }
         self.shares.change(plan.owner, |has| has.disk += outcome.usage.disk_bytes);
         if outcome.end.is_shortage() {
             let ends_at = self.pace.begin_shortage(self.running(), now.uptime);

@@ -14,6 +14,7 @@ mod sites;
 mod start_limits;
 #[cfg(test)]
 mod tests;
+mod vacancies;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -26,6 +27,7 @@ pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
 use self::pace::Pace;
 use self::sites::Sites;
+use self::vacancies::Vacancies;
 use super::explain::QueueState;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
 use super::job::{Job, JobState};
@@ -81,6 +83,7 @@ pub struct Table {
     /// The part of it that endless jobs hold.
     endless_ledger: Ledger,
     endless_jobs: usize,
+    vacancies: Vacancies,
     /// The part that preemptible jobs hold.
     preemptible_ledger: Ledger,
     clearance: Clearance,
@@ -107,6 +110,7 @@ impl Table {
             pace: Pace::default(),
             endless_ledger: Ledger::new(capacity.clone()),
             endless_jobs: 0,
+            vacancies: Vacancies::default(),
             preemptible_ledger: Ledger::new(capacity.clone()),
             clearance: Clearance::default(),
             shares,
@@ -351,6 +355,7 @@ impl Table {
             cluster_wait: self.sites.cluster.why_queued(),
             pool_queues: self.pool_queues(),
             tenants: self.sites.hosts.tenants.clone(),
+            vacated: Arc::clone(&self.vacancies.controllers),
             stalled: Arc::clone(&self.stalled),
         }
     }
@@ -413,24 +418,27 @@ impl Table {
         self.grants.insert(job, grant);
     }
 
-    fn give_back(&mut self, job: JobRef, plan: &Plan, now: Now) {
+    /// Returns what has become free.
+    fn give_back(&mut self, job: JobRef, plan: &Plan, now: Now) -> Option<Grant> {
         self.sites.stop_placing(job);
         self.pace.stop_waiting(job);
         self.clearance.forget(job);
-        let Some(grant) = self.grants.remove(&job) else { return };
+        let grant = self.grants.remove(&job)?;
         if plan.is_endless {
             self.endless_ledger.release(&grant);
         }
         if plan.is_preemptible {
             self.preemptible_ledger.release(&grant);
         }
-        let freed = self.pass_on(job, grant).unwrap_or_default();
+        let left = self.pass_on(job, grant);
+        let freed = left.clone().unwrap_or_default();
         self.ledger.release(&freed);
         self.shares.release(plan.owner, &freed, plan.counted(), self.ledger.capacity(), now.wall);
         if plan.owner.is_some() && self.use_stored_at.is_none_or(|last| now.uptime >= last + STORE_USE_EVERY) {
             self.use_stored_at = Some(now.uptime);
             self.effects.push(Effect::StoreUse(self.shares.recent_use(now.wall)));
         }
+        left
     }
 
     /// Brings the job's place in the queue up to date, and concludes it if it is over.

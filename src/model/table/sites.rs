@@ -100,6 +100,9 @@ impl Sites {
 
 impl Table {
     pub(super) fn next_start(&mut self, now: Now) -> Option<Start> {
+        if let Some(start) = self.next_successor() {
+            return Some(start);
+        }
         if let Some((job, host)) = self.next_tenant() {
             return Some(Start { job, grant: Grant::default(), host: Some(host) });
         }

@@ -1,86 +1,75 @@
-//! A service's load balancer: an HTTP/1.1 reverse proxy on a thread of its own, so that no load on
-//! it can delay a cancel.
+//! A service's load balancer: an HTTP/1.1 reverse proxy in a process of its own, which outlives the agent.
 
 mod body;
+pub mod control;
 mod headers;
+mod interim;
+pub mod keeper;
 pub mod ports;
 mod probe;
+pub mod process;
+pub mod protocol;
 mod proxy;
 mod redirect;
 mod rotation;
 
-use std::convert::Infallible;
 use std::net::TcpListener;
 use std::pin::pin;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
+use http::HeaderValue;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_stream::wrappers::TcpListenerStream;
 
+use self::interim::{ClientSocket, Interim};
 pub use self::probe::probe;
-pub use self::rotation::{Backend, Rotation};
+use self::rotation::Rotation;
 use crate::process::sockets::accepted;
 
 /// How long a client's connection may sit with no request, or with half of one's head.
 const IDLE_CLIENT: Duration = Duration::from_secs(75);
 
-/// For the clients of all services. Each may need a second descriptor for its replica, which leaves the agent half.
-static ROOM: LazyLock<Semaphore> = LazyLock::new(|| {
-    let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    Semaphore::new(descriptors.map_or(Semaphore::MAX_PERMITS, |descriptors| descriptors as usize / 4))
-});
-
-/// A client's part of [`ROOM`], which a tunnel keeps after its HTTP connection is over.
-type Place = Arc<SemaphorePermit<'static>>;
-
-/// Dropping it closes the port and every connection.
-pub struct Balancer {
-    stop: oneshot::Sender<Infallible>,
-    stopped: oneshot::Receiver<Infallible>,
+/// What the requests of one connection share.
+struct Visitor {
+    rotation: Arc<Rotation>,
+    address: HeaderValue,
+    interim: Arc<Interim>,
+    /// Its place among the clients, which a tunnel keeps after its HTTP connection is over.
+    _place: OwnedSemaphorePermit,
 }
 
-impl Balancer {
-    pub fn start(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        listener.set_nonblocking(true)?;
-        let (stop, told) = oneshot::channel();
-        let (done, stopped) = oneshot::channel();
-        let serve = move || {
-            runtime.spawn(accept(listener, rotation));
-            let _ = runtime.block_on(told);
-            drop((runtime, done));
-        };
-        std::thread::Builder::new().name("headlet-balancer".into()).spawn(serve)?;
-        Ok(Self { stop, stopped })
-    }
-
-    /// Returns once the port is closed.
-    pub async fn stop(self) {
-        drop(self.stop);
-        let _ = self.stopped.await;
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn accept(listener: TcpListener, rotation: Arc<Rotation>) -> std::io::Result<()> {
+    // Each client may need a second descriptor for its replica, and others are kept open to idle replicas.
+    let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let room = Arc::new(Semaphore::new(descriptors.map_or(Semaphore::MAX_PERMITS, |all| all as usize / 4)));
+    rotation.has_routes().await;
     let mut clients = pin!(accepted(TcpListenerStream::new(tokio::net::TcpListener::from_std(listener)?)));
     while let Some(client) = clients.next().await {
         // Further clients wait in the kernel's backlog, where they cost no descriptor.
-        let Ok(place) = ROOM.acquire().await else { break };
-        tokio::spawn(serve_connection(client, Arc::clone(&rotation), Arc::new(place)));
+        let Ok(place) = Arc::clone(&room).acquire_owned().await else { break };
+        tokio::spawn(serve_connection(client, Arc::clone(&rotation), place));
     }
     Ok(())
 }
 
-async fn serve_connection(client: TcpStream, rotation: Arc<Rotation>, place: Place) -> std::io::Result<()> {
+async fn serve_connection(
+    client: TcpStream,
+    rotation: Arc<Rotation>,
+    place: OwnedSemaphorePermit,
+) -> std::io::Result<()> {
     crate::process::sockets::tune(&client)?;
-    let origin = headers::address_value(client.peer_addr()?.ip());
-    let forward = hyper::service::service_fn(move |request| {
-        proxy::forward(request, Arc::clone(&rotation), origin.clone(), Arc::clone(&place))
-    });
+    let address = headers::address_value(client.peer_addr()?.ip());
+    let visitor = Arc::new(Visitor { rotation, address, interim: Arc::default(), _place: place });
+    let client = ClientSocket::new(client, Arc::clone(&visitor.interim));
+    let forward = hyper::service::service_fn(move |request| proxy::forward(request, Arc::clone(&visitor)));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_CLIENT);
     // A client that hangs up or talks nonsense concerns no one else.

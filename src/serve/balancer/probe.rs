@@ -1,6 +1,7 @@
 //! Asking a replica whether it is ready.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use http::response::Parts;
 use http::{HeaderMap, Method, Request, StatusCode, header};
@@ -78,9 +79,10 @@ async fn follow(port: u16, probe: &Probe) -> Result<(), Failure> {
 }
 
 async fn ask(port: u16, request: Request<Relayed>) -> Result<Parts, Failure> {
-    let unreachable = |error| match is_shortage(&error) {
-        true => Failure::Shortage,
-        false => format!("cannot connect to its HEADLET_PORT, {port}: {error}").into(),
+    let unreachable = |error: io::Error| match error.kind() {
+        _ if is_shortage(&error) => Failure::Shortage,
+        io::ErrorKind::ConnectionRefused => format!("it is not listening on its HEADLET_PORT, {port}").into(),
+        _ => format!("cannot connect to its HEADLET_PORT, {port}: {error}").into(),
     };
     let mut connection = rotation::connect(port).await.map_err(unreachable)?;
     let answer = connection.send_request(request).await.map_err(|error| format!("the probe failed: {error}"))?;

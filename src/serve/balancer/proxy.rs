@@ -9,34 +9,46 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::body::Relayed;
-use super::rotation::{self, Lease, Rotation};
-use super::{Place, headers};
+use super::rotation::{self, Lease};
+use super::{Visitor, headers};
 
 /// A request that crashes replicas must not get to all of them.
 const RESENDS: u32 = 2;
 
-pub async fn forward(
-    mut request: Request<Incoming>,
-    rotation: Arc<Rotation>,
-    client: HeaderValue,
-    place: Place,
-) -> Result<Response<Relayed>, Infallible> {
-    rotation.count_request();
+pub async fn forward(mut request: Request<Incoming>, visitor: Arc<Visitor>) -> Result<Response<Relayed>, Infallible> {
+    visitor.rotation.count_request();
     if request.method() == Method::CONNECT {
         return Ok(refusal(StatusCode::METHOD_NOT_ALLOWED, "a load balancer does not tunnel".into()));
     }
-    let protocol = headers::strip(request.headers_mut());
+    // A replica that misread the codings would take the body for the next request, on a connection that others share.
+    if headers::codings(request.headers()).is_some() {
+        let why = "the only transfer coding of a request is chunked; use Content-Encoding to compress it";
+        return Ok(refusal(StatusCode::NOT_IMPLEMENTED, why.into()));
+    }
+    // HTTP/1.0 has no upgrades, interim answers or transfer codings.
+    let is_modern = request.version() == Version::HTTP_11;
+    let protocol = headers::strip(request.headers_mut()).filter(|_| is_modern);
     let from_client = protocol.is_some().then(|| upgrade::on(&mut request));
-    let (mut response, lease) = match exchange(outbound(request, protocol, client), &rotation).await {
+    let answered = exchange(outbound(request, protocol, visitor.address.clone()), &visitor, is_modern).await;
+    visitor.interim.sent().await;
+    let (mut response, lease) = match answered {
         Ok(answered) => answered,
         Err((status, why)) => return Ok(refusal(status, why)),
     };
+    let codings = headers::codings(response.headers());
     let protocol = headers::strip(response.headers_mut());
+    if let Some(codings) = codings {
+        let Some(label) = headers::chunked_after(&codings).filter(|_| is_modern) else {
+            let why = format!("the replica's answer has the transfer coding {codings}, which cannot be passed on");
+            return Ok(refusal(StatusCode::BAD_GATEWAY, why));
+        };
+        response.headers_mut().insert(header::TRANSFER_ENCODING, label);
+    }
     *response.version_mut() = Version::HTTP_11;
     Ok(match (response.status(), from_client.zip(protocol)) {
         (StatusCode::SWITCHING_PROTOCOLS, Some((from_client, protocol))) => {
             headers::ask_for_upgrade(response.headers_mut(), protocol);
-            tokio::spawn(tunnel(from_client, upgrade::on(&mut response), lease, place));
+            tokio::spawn(tunnel(from_client, upgrade::on(&mut response), lease, visitor));
             response.map(|_| Relayed::Whole(None))
         }
         (StatusCode::SWITCHING_PROTOCOLS, None) => {
@@ -49,7 +61,8 @@ pub async fn forward(
 fn outbound(request: Request<Incoming>, upgrade: Option<HeaderValue>, client: HeaderValue) -> Request<Relayed> {
     let (mut head, body) = request.into_parts();
     head.version = Version::HTTP_11;
-    if head.uri.authority().is_some() {
+    if let Some(authority) = head.uri.authority() {
+        headers::set_host(&mut head.headers, authority);
         head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     }
     // hyper tells the client to go on as soon as the body is asked for.
@@ -68,16 +81,22 @@ fn outbound(request: Request<Incoming>, upgrade: Option<HeaderValue>, client: He
 /// has no body and its method changes nothing.
 async fn exchange(
     mut request: Request<Relayed>,
-    rotation: &Rotation,
+    visitor: &Visitor,
+    takes_interim: bool,
 ) -> Result<(Response<Incoming>, Lease), (StatusCode, String)> {
     let is_harmless = request.method().is_safe() && request.body().is_end_stream();
     let mut tried = Vec::new();
     let mut resent = 0;
     let mut failure = None;
+    let mut has_waited = false;
+    let rotation = &visitor.rotation;
     loop {
-        let mut lease = rotation
-            .pick(&tried)
-            .map_err(|why_empty| failure.clone().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, why_empty)))?;
+        let Some(mut lease) = rotation.pick(&tried) else {
+            if !std::mem::replace(&mut has_waited, true) && Box::pin(rotation.wait_for_a_replica()).await {
+                continue;
+            }
+            return Err(failure.unwrap_or_else(|| (StatusCode::SERVICE_UNAVAILABLE, rotation.why_empty())));
+        };
         let port = lease.backend.port();
         let kept = lease.backend.kept_connection(is_harmless && resent == 0);
         let is_new = kept.is_none();
@@ -96,6 +115,12 @@ async fn exchange(
             }
         };
         let copy = (is_harmless && resent < RESENDS).then(|| bodiless_copy(&request));
+        if takes_interim {
+            let interim = Arc::clone(&visitor.interim);
+            hyper::ext::on_informational(&mut request, move |answer| {
+                interim.pass_on(answer.status(), answer.headers())
+            });
+        }
         let mut error = match connection.try_send_request(request).await {
             Ok(response) => {
                 lease.connection = Some(connection);
@@ -121,7 +146,7 @@ fn bodiless_copy(request: &Request<Relayed>) -> Request<Relayed> {
     copy
 }
 
-async fn tunnel(client: OnUpgrade, replica: OnUpgrade, _lease: Lease, _place: Place) {
+async fn tunnel(client: OnUpgrade, replica: OnUpgrade, _lease: Lease, _visitor: Arc<Visitor>) {
     if let Ok((client, replica)) = futures::future::try_join(client, replica).await {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(replica)).await;
     }

@@ -1,9 +1,10 @@
 //! Which replicas get requests, how busy each is, and the connections that are kept open to them.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hyper::client::conn::http1::{self, SendRequest};
@@ -12,33 +13,41 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
 use super::body::Relayed;
+use super::lock;
+use super::protocol::{Route, Routes, Traffic};
 use crate::serve::model::Balancing;
 
 /// Servers close idle connections after as little as two seconds. A request that meets such a close
 /// is lost, so one that cannot be sent again takes only a connection that was used just now.
 const FRESH: Duration = Duration::from_secs(1);
 const IDLE_CONNECTIONS: usize = 1024;
+/// In one answer of a replica's. hyper prepares room for them all each time, so 1,000 would cost 4% of the CPU.
+const MOST_HEADERS: usize = 256;
 
-/// Written by the service's controller, and read by its balancer.
 #[derive(Default)]
 pub struct Rotation {
     line: Mutex<Line>,
+    /// Since the last report.
     requests: AtomicU64,
-    requested: Notify,
+    waiting: AtomicUsize,
+    /// There may be something to report.
+    changed: Arc<Notify>,
+    rerouted: Notify,
 }
 
 #[derive(Default)]
 struct Line {
-    backends: Vec<Arc<Backend>>,
-    balancing: Balancing,
+    routes: Option<Routes>,
+    serving: Vec<Arc<Backend>>,
+    /// By replica: those, and any other that still had a request in flight when the routes last changed.
+    known: HashMap<u32, Arc<Backend>>,
     turn: usize,
-    why_empty: String,
 }
 
 pub struct Backend {
     port: u16,
     in_flight: AtomicUsize,
-    unloaded: Notify,
+    unloaded: Arc<Notify>,
     /// The most recently used last.
     idle: Mutex<Vec<(SendRequest<Relayed>, Instant)>>,
 }
@@ -49,69 +58,120 @@ pub struct Lease {
     pub connection: Option<SendRequest<Relayed>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Counts a request as waiting, until it goes on or its client hangs up.
+struct Waiter<'a>(&'a Rotation);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Ordering::Relaxed);
+        self.0.changed.notify_one();
+    }
 }
 
 impl Rotation {
-    /// Once this returns, the backends that it leaves out get no new request.
-    pub fn set(&self, backends: Vec<Arc<Backend>>, balancing: Balancing, why_empty: String) {
+    /// Once this returns, the replicas that it leaves out get no new request.
+    pub fn set(&self, routes: Routes) {
         let mut line = lock(&self.line);
-        *line = Line { backends, balancing, why_empty, turn: line.turn };
+        let mut before = std::mem::take(&mut line.known);
+        line.serving.clear();
+        for &Route { replica, port, .. } in &routes.serving {
+            // An agent that lost its last commit may give a number out again.
+            let backend = before.remove(&replica).filter(|backend| backend.port == port).unwrap_or_else(|| {
+                let unloaded = Arc::clone(&self.changed);
+                Backend { port, in_flight: AtomicUsize::new(0), unloaded, idle: Mutex::default() }.into()
+            });
+            line.serving.push(Arc::clone(&backend));
+            line.known.insert(replica, backend);
+        }
+        line.known.extend(before.into_iter().filter(|(_, backend)| backend.is_busy()));
+        line.routes = Some(routes);
+        self.rerouted.notify_waiters();
+        self.changed.notify_one();
     }
 
-    /// How many requests have come so far, served or not.
-    pub fn requests(&self) -> u64 {
-        self.requests.load(Ordering::Relaxed)
-    }
-
-    /// Waits until more than this many have come.
-    pub async fn requests_exceed(&self, count: u64) {
-        let requested = self.requested.notified();
-        if self.requests.load(Ordering::SeqCst) <= count {
-            requested.await;
+    pub fn keep_only(&self, is_kept: impl Fn(&Route) -> bool) {
+        let routes = lock(&self.line).routes.clone();
+        if let Some(mut routes) = routes.filter(|routes| !routes.serving.iter().all(&is_kept)) {
+            routes.serving.retain(is_kept);
+            routes.why_empty = "no replica is ready: they have ended, and no agent is running to replace them".into();
+            self.set(routes);
         }
     }
 
-    pub fn count_request(&self) {
-        self.requests.fetch_add(1, Ordering::SeqCst);
-        self.requested.notify_waiters();
+    pub async fn has_routes(&self) {
+        let rerouted = self.rerouted.notified();
+        if lock(&self.line).routes.is_none() {
+            rerouted.await;
+        }
     }
 
-    /// A backend whose port is not among those `tried`, or why there is none.
-    pub(super) fn pick(&self, tried: &[u16]) -> Result<Lease, String> {
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    /// Begins a new count of requests, and closes the connections that were kept to replicas that have drained.
+    pub fn traffic(&self) -> Traffic {
+        let mut line = lock(&self.line);
+        let mut drained = line.routes.as_ref().map(|routes| routes.draining.clone()).unwrap_or_default();
+        drained.retain(|replica| !line.known.get(replica).is_some_and(|backend| backend.is_busy()));
+        for replica in &drained {
+            line.known.remove(replica);
+        }
+        let has_waiting = self.waiting.load(Ordering::Relaxed) > 0;
+        Traffic { requests: self.requests.swap(0, Ordering::Relaxed), has_waiting, drained }
+    }
+
+    pub fn count_request(&self) {
+        if self.requests.fetch_add(1, Ordering::Relaxed) == 0 {
+            self.changed.notify_one();
+        }
+    }
+
+    /// How long a request should wait for a replica, unless one is serving.
+    fn wait(&self) -> Option<Duration> {
+        lock(&self.line).routes.as_ref().filter(|routes| routes.serving.is_empty()).map(|routes| routes.wait)
+    }
+
+    /// Waits for a first replica, for as long as the routes allow. Says whether one is serving now.
+    pub async fn wait_for_a_replica(&self) -> bool {
+        let began = Instant::now();
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let _waiter = Waiter(self);
+        self.changed.notify_one();
+        loop {
+            let rerouted = self.rerouted.notified();
+            let Some(wait) = self.wait() else { return true };
+            let Some(left) = wait.checked_sub(began.elapsed()) else { return false };
+            let _ = tokio::time::timeout(left, rerouted).await;
+        }
+    }
+
+    pub fn why_empty(&self) -> String {
+        lock(&self.line).routes.as_ref().map(|routes| routes.why_empty.clone()).unwrap_or_default()
+    }
+
+    /// A backend whose port is not among those `tried`.
+    pub fn pick(&self, tried: &[u16]) -> Option<Lease> {
         let mut line = lock(&self.line);
         line.turn = line.turn.wrapping_add(usize::from(tried.is_empty()));
-        let (later, first) = line.backends.split_at(line.turn.checked_rem(line.backends.len()).unwrap_or(0));
+        let (later, first) = line.serving.split_at(line.turn.checked_rem(line.serving.len())?);
         let mut in_turn = first.iter().chain(later).filter(|backend| !tried.contains(&backend.port));
-        let chosen = match line.balancing {
-            Balancing::LeastLoad => in_turn.min_by_key(|backend| backend.in_flight.load(Ordering::Relaxed)),
-            Balancing::RoundRobin => in_turn.next(),
-        };
-        let backend = Arc::clone(chosen.ok_or_else(|| line.why_empty.clone())?);
-        backend.in_flight.fetch_add(1, Ordering::SeqCst);
-        Ok(Lease { backend, connection: None })
+        let backend = Arc::clone(match line.routes.as_ref()?.balancing {
+            Balancing::LeastLoad => in_turn.min_by_key(|backend| backend.in_flight.load(Ordering::Relaxed))?,
+            Balancing::RoundRobin => in_turn.next()?,
+        });
+        backend.in_flight.fetch_add(1, Ordering::Relaxed);
+        Some(Lease { backend, connection: None })
     }
 }
 
 impl Backend {
-    pub fn on(port: u16) -> Self {
-        Self { port, in_flight: AtomicUsize::new(0), unloaded: Notify::new(), idle: Mutex::default() }
-    }
-
     pub(super) fn port(&self) -> u16 {
         self.port
     }
 
-    /// Waits until no request is in flight, and closes the connections that were kept.
-    pub async fn drained(&self) {
-        loop {
-            let unloaded = self.unloaded.notified();
-            if self.in_flight.load(Ordering::SeqCst) == 0 {
-                return lock(&self.idle).clear();
-            }
-            unloaded.await;
-        }
+    fn is_busy(&self) -> bool {
+        self.in_flight.load(Ordering::Relaxed) > 0
     }
 
     pub(super) fn kept_connection(&self, may_be_stale: bool) -> Option<SendRequest<Relayed>> {
@@ -137,8 +197,8 @@ impl Drop for Lease {
             }
             idle.push((connection, Instant::now()));
         }
-        if self.backend.in_flight.fetch_sub(1, Ordering::SeqCst) == 1 {
-            self.backend.unloaded.notify_waiters();
+        if self.backend.in_flight.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.backend.unloaded.notify_one();
         }
     }
 }
@@ -150,7 +210,8 @@ pub async fn connect(port: u16) -> io::Result<SendRequest<Relayed>> {
         Ok(socket) => socket,
     };
     socket.set_nodelay(true)?;
-    let (sender, connection) = http1::handshake(TokioIo::new(socket)).await.map_err(io::Error::other)?;
+    let handshake = http1::Builder::new().max_headers(MOST_HEADERS).handshake(TokioIo::new(socket));
+    let (sender, connection) = handshake.await.map_err(io::Error::other)?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }

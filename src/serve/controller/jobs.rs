@@ -68,6 +68,14 @@ impl Handler<TableChanged> for ServiceController {
                 affected.insert(name.clone());
             }
         }
+        for (&job, name) in queue_state.vacated.iter().filter(|(job, _)| !before.vacated.contains_key(job)) {
+            match self.services.contains_key(name) {
+                true => _ = affected.insert(name.clone()),
+                false => drop(self.peers.facade.perform(Operation::HandOver { job, successors: Vec::new() })),
+            }
+        }
+        let handed_over = before.vacated.iter().filter(|(job, _)| !queue_state.vacated.contains_key(job));
+        affected.extend(handed_over.map(|(_, name)| name.clone()));
         // A submit can cross its pool's end, and the agent be killed before the submit notices.
         for pool in queue_state.pool_queues.keys().filter(|pool| !self.services.contains_key(*pool)) {
             drop(self.peers.facade.perform(Operation::Variables { pool: pool.clone(), variables: None }));
@@ -80,7 +88,9 @@ impl Handler<TableChanged> for ServiceController {
 
 pub struct KnownWorld<'a> {
     pub jobs: &'a KnownJobs,
+    pub name: &'a str,
     pub demand: u64,
+    pub has_waiting: bool,
 }
 
 impl World for KnownWorld<'_> {
@@ -108,6 +118,14 @@ impl World for KnownWorld<'_> {
 
     fn demand(&self) -> u64 {
         self.demand
+    }
+
+    fn has_waiting_requests(&self) -> bool {
+        self.has_waiting
+    }
+
+    fn vacated(&self) -> Vec<JobId> {
+        self.jobs.queue_state.vacated.iter().filter(|(_, name)| *name == self.name).map(|(&job, _)| job).collect()
     }
 
     fn is_waiting(&self, job: JobId) -> bool {

@@ -28,6 +28,18 @@ pub enum ServiceOrder {
         name: String,
         reply: Reply<u32>,
     },
+    /// The version that its replicas should have.
+    Wanted {
+        name: String,
+        reply: Reply<Version>,
+    },
+    Scale {
+        name: String,
+        /// The version that was found to fit at this size.
+        checked: Version,
+        replicas: Option<u32>,
+        reply: Reply<()>,
+    },
     EndReplica {
         name: String,
         replica: u32,

@@ -1,41 +1,38 @@
-//! The service controller: owns every service and pool, and their load balancers.
+//! The service controller: owns every service and pool, and steers their load balancers.
 //!
 //! It receives `ServiceOrder`s from the facade and `TableChanged` from the supervisor, and feeds what it hears
 //! of replicas to the pure [`Service`]. It starts and ends their jobs through the facade. If this actor panics,
 //! the agent stops, and the next one carries on from the stored records.
 
+mod balancing;
 mod jobs;
 mod messages;
 mod orders;
 mod steps;
 
-use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, ActorFutureExt, AsyncContext, Context, Recipient, SpawnHandle};
-use futures::future::OptionFuture;
+use actix::{Actor, AsyncContext, Context, Recipient, SpawnHandle};
 use tokio::sync::{oneshot, watch};
 
+use self::balancing::BalancerLink;
 use self::jobs::{KnownJobs, KnownWorld};
 pub use self::messages::*;
-use super::balancer::{Backend, Balancer, Rotation};
-use super::model::{Service, ServiceState, ServiceStatus};
+use super::model::{Service, ServiceStatus};
 use super::network::Network;
 use crate::actors::facade::Requester;
 use crate::actors::store::Store;
 use crate::actors::supervisor::{Acknowledgement, Commit};
 use crate::actors::watched;
 use crate::autostop::AutostopOrder;
-use crate::model::error::Doing;
 use crate::model::launch::PoolVariables;
 use crate::model::operation::Operation;
 use crate::process::clock::Clock;
 use crate::store::{RecordKey, encode};
 
-/// After a failure that may pass, such as a full disk or a port that is taken.
+/// After a failure that may pass, such as a full disk.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Peers {
@@ -60,12 +57,7 @@ struct Managed {
     saved: Option<Vec<u8>>,
     /// The version of a pool whose variables the table has.
     shared_version: Option<u32>,
-    is_listening: bool,
-    balancer: Option<Balancer>,
-    /// Why it is not listening, if it should be.
-    problem: Option<String>,
-    rotation: Arc<Rotation>,
-    backends: HashMap<u32, Arc<Backend>>,
+    balancer: BalancerLink,
     wake_up: Option<SpawnHandle>,
     changed: watch::Sender<()>,
 }
@@ -84,26 +76,27 @@ impl ServiceController {
     fn advance(&mut self, name: &str, ctx: &mut Context<Self>) {
         let Some(managed) = self.services.get_mut(name) else { return };
         let now = (self.peers.clock)();
-        let world = KnownWorld { jobs: &self.jobs, demand: managed.demand(&self.jobs) };
+        let world = KnownWorld {
+            jobs: &self.jobs,
+            name,
+            demand: managed.demand(&self.jobs),
+            has_waiting: managed.balancer.has_waiting,
+        };
         let steps = managed.service.advance(&world, now);
-        // Replicas leave the rotation before anyone waits for them to drain.
-        managed.rotate();
-        if let Some(address) = managed.service.endpoint.filter(|_| !managed.is_listening) {
-            let listening =
-                managed.listen(address, &[], &*self.peers.network).doing(format_args!("listen on {address}"));
-            managed.problem = listening.err().map(|error| error.to_string());
-        }
         if let Some(operation) = managed.news_of_variables() {
             drop(self.peers.facade.perform(operation));
         }
         managed.changed.send_replace(());
         managed.set_wake_up(now.uptime, ctx);
-        if managed.service.is_gone() {
+        // Replicas leave the rotation before anyone waits for them to drain.
+        self.steer_balancer(name, ctx);
+        for step in steps {
+            self.take(name, step, ctx);
+        }
+        // The record goes last, so that the next agent would still end the balancer.
+        if self.services.get(name).is_some_and(|managed| managed.service.is_gone() && managed.balancer.has_ended()) {
             self.remove(name);
         } else {
-            for step in steps {
-                self.take(name, step, ctx);
-            }
             self.save(name, None);
         }
         let live = self.services.values().filter(|managed| managed.service.is_live()).count();
@@ -125,12 +118,11 @@ impl ServiceController {
     }
 
     fn remove(&mut self, name: &str) {
-        let Some(Managed { balancer, changed, .. }) = self.services.remove(name) else { return };
+        let Some(Managed { changed, .. }) = self.services.remove(name) else { return };
         let (reply, erased) = oneshot::channel();
         self.save(name, Some(Acknowledgement::new(reply, ())));
         watched::spawn("remove a service", async move {
             let _ = erased.await;
-            OptionFuture::from(balancer.map(Balancer::stop)).await;
             drop(changed);
         });
     }
@@ -152,18 +144,14 @@ impl Managed {
             service,
             saved: None,
             shared_version: None,
-            is_listening: false,
-            balancer: None,
-            problem: None,
-            rotation: Arc::default(),
-            backends: HashMap::new(),
+            balancer: BalancerLink::default(),
             wake_up: None,
             changed: watch::Sender::default(),
         }
     }
 
     fn demand(&self, jobs: &KnownJobs) -> u64 {
-        if self.service.is_pool() { jobs.waiting_for(&self.service.name) } else { self.rotation.requests() }
+        if self.service.is_pool() { jobs.waiting_for(&self.service.name) } else { self.balancer.requests }
     }
 
     /// What the table must hear before any of a pool's workers is opened, and whenever its version changes.
@@ -179,56 +167,23 @@ impl Managed {
         Some(Operation::Variables { pool: service.name.clone(), variables })
     }
 
-    fn listen(&mut self, address: SocketAddr, promised: &[u16], network: &dyn Network) -> std::io::Result<()> {
-        let (address, balancer) = network.listen(address, promised, Arc::clone(&self.rotation))?;
-        self.service.endpoint = Some(address);
-        self.balancer = balancer;
-        self.is_listening = true;
-        Ok(())
-    }
-
-    /// Advances the service again when something is due, or when a request ends a quiet spell.
+    /// Advances the service again when something is due.
     fn set_wake_up(&mut self, now: Duration, ctx: &mut Context<ServiceController>) {
-        let due = self.service.next_due().map(|due| due.saturating_sub(now));
-        let pause = due.into_iter().chain(self.problem.as_ref().map(|_| RETRY_AFTER)).min();
-        let quiet_at = self.service.quiet_at();
-        let rotation = Arc::clone(&self.rotation);
-        let event = async move {
-            tokio::select! {
-                biased;
-                Some(()) = OptionFuture::from(pause.map(tokio::time::sleep)) => {}
-                Some(()) = OptionFuture::from(quiet_at.map(|count| rotation.requests_exceed(count))) => {}
-            }
-        };
         let name = self.service.name.clone();
-        let advance = move |(), controller: &mut ServiceController, ctx: &mut _| controller.advance(&name, ctx);
-        let next =
-            (pause.is_some() || quiet_at.is_some()).then(|| ctx.spawn(actix::fut::wrap_future(event).map(advance)));
+        let advance = move |controller: &mut ServiceController, ctx: &mut _| controller.advance(&name, ctx);
+        let next = self.service.next_due().map(|due| ctx.run_later(due.saturating_sub(now), advance));
         if let Some(earlier) = std::mem::replace(&mut self.wake_up, next) {
             ctx.cancel_future(earlier);
         }
     }
 
-    fn rotate(&mut self) {
-        let service = &self.service;
-        self.backends.retain(|id, _| service.replicas.iter().any(|replica| replica.id == *id));
-        let serving = service.serving().filter_map(|replica| {
-            let port = replica.port?;
-            Some(Arc::clone(self.backends.entry(replica.id).or_insert_with(|| Backend::on(port).into())))
-        });
-        // Callers may be strangers, so they are told no more than this.
-        let why = match service.state() {
-            ServiceState::Failed => "they kept failing",
-            ServiceState::Stopping => "it is being taken down",
-            ServiceState::Idle => "it has scaled to zero, and requests wake it",
-            ServiceState::Starting | ServiceState::Ready => "they are starting or failing their probes",
-        };
-        let why_empty = format!("no replica of the service {} is ready: {why}", service.name);
-        self.rotation.set(serving.collect(), service.spec().balancing, why_empty);
-    }
-
     fn status(&self, jobs: &KnownJobs) -> ServiceStatus {
         let status = self.service.status(|job| jobs.with_tenant(job));
-        ServiceStatus { reason: self.problem.clone().or(status.reason), ..status }
+        ServiceStatus {
+            reason: self.balancer.problem.clone().or(status.reason),
+            settled: status.settled && !self.balancer.is_lacking(),
+            balancer_pid: self.balancer.pid,
+            ..status
+        }
     }
 }

@@ -7,10 +7,11 @@ use actix::{ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use futures::future::OptionFuture;
 use tokio::sync::{oneshot, watch};
 
+use super::balancing::BalancerLink;
 use super::{Intent, Managed, ServiceController, ServiceOrder};
 use crate::actors::supervisor::Acknowledgement;
 use crate::actors::{Reply, watched};
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result, require};
 use crate::serve::model::{
     MOST_SERVICES, MOST_SERVICES_OF_A_USER, Service, ServiceKind, ServiceSpec, ServiceStatus, Version,
 };
@@ -32,6 +33,10 @@ impl Handler<ServiceOrder> for ServiceController {
                 });
                 self.acknowledge(&name, reserved, reply, ctx);
             }
+            ServiceOrder::Wanted { name, reply } => {
+                _ = reply.send(self.named(&name).map(|managed| managed.service.wanted.clone()))
+            }
+            ServiceOrder::Scale { name, checked, replicas, reply } => self.scale(name, checked, replicas, reply, ctx),
             ServiceOrder::EndReplica { name, replica, reply } => {
                 let unknown = || {
                     Error::invalid(format_args!(
@@ -154,6 +159,32 @@ impl ServiceController {
         }
     }
 
+    /// While a version of the service is being stored, a wait for the service's next change.
+    fn change_of_unstored(&self, name: &str) -> Option<impl Future<Output = ()> + use<>> {
+        let mut changes = self.services.get(name).filter(|managed| managed.service.is_unstored)?.changed.subscribe();
+        Some(async move { _ = changes.changed().await })
+    }
+
+    fn scale(
+        &mut self,
+        name: String,
+        checked: Version,
+        replicas: Option<u32>,
+        reply: Reply<()>,
+        ctx: &mut Context<Self>,
+    ) {
+        if let Some(changed) = self.change_of_unstored(&name) {
+            ctx.spawn(
+                changed
+                    .into_actor(self)
+                    .map(move |(), controller, ctx| controller.scale(name, checked, replicas, reply, ctx)),
+            );
+            return;
+        }
+        let scaled = self.named(&name).and_then(|managed| managed.service.scale(&checked, replicas));
+        self.acknowledge(&name, scaled, reply, ctx);
+    }
+
     /// Answers once the change is stored, or else once it is undone.
     fn deploy(
         &mut self,
@@ -164,10 +195,12 @@ impl ServiceController {
         ctx: &mut Context<Self>,
     ) {
         // One at a time, so that each can be undone.
-        if let Some(earlier) = self.services.get(&name).filter(|managed| managed.service.is_unstored) {
-            let mut changes = earlier.changed.subscribe();
-            let changed = async move { changes.changed().await }.into_actor(self);
-            ctx.spawn(changed.map(move |_, controller, ctx| controller.deploy(name, version, intent, reply, ctx)));
+        if let Some(changed) = self.change_of_unstored(&name) {
+            ctx.spawn(
+                changed
+                    .into_actor(self)
+                    .map(move |(), controller, ctx| controller.deploy(name, version, intent, reply, ctx)),
+            );
             return;
         }
         let before = self.services.get(&name).map(|managed| managed.service.clone());
@@ -204,6 +237,9 @@ impl ServiceController {
             (true, Intent::Create) => self.create(name, version)?,
             (true, Intent::Update(mode, number)) => {
                 let service = &mut self.named(name)?.service;
+                require(version.spec.ends_scale || version.scaled_to() == service.wanted.scaled_to(), || {
+                    format!("{name} was scaled while this update was being prepared; start the update again")
+                })?;
                 service.update(number.unwrap_or(service.highest_version + 1), version, mode);
             }
         }
@@ -223,7 +259,9 @@ impl ServiceController {
         ));
         if is_served {
             let action = format!("listen on {wanted} (--listen chooses another address)");
-            managed.listen(wanted, &self.promised_ports(), &*self.peers.network).doing(action)?;
+            let (address, port) = self.peers.network.listen(wanted, &self.promised_ports()).doing(action)?;
+            managed.service.endpoint = Some(address);
+            managed.balancer = BalancerLink::on(port);
         }
         self.services.insert(name.into(), managed);
         Ok(())

@@ -76,12 +76,18 @@ impl ServiceController {
                 });
             }
             ServiceStep::Drain(id, limit) => {
-                let backend = managed.backends.get(&id).cloned();
+                let mut drained = managed.balancer.drained.subscribe();
                 let reporter = reporter(id);
+                // Until this is stored, the next agent would send requests to the replica again.
+                let (reply, saved) = oneshot::channel();
+                self.save(name, Some(Acknowledgement::new(reply, ())));
                 watched::spawn("drain", async move {
-                    if let Some(backend) = backend {
-                        let _ = tokio::time::timeout(limit, backend.drained()).await;
-                    }
+                    // In this order, since what `wait_for` returns is a lock that the controller needs.
+                    let both = async {
+                        let _ = saved.await;
+                        let _ = drained.wait_for(|drained| drained.contains(&id)).await;
+                    };
+                    let _ = tokio::time::timeout(limit, both).await;
                     reporter.tell(ReplicaEvent::Drained);
                 });
             }
@@ -93,6 +99,9 @@ impl ServiceController {
                 drop(self.peers.facade.perform(Operation::Host { job, pool: name.into(), variables, open }));
             }
             ServiceStep::Cancel(job) => drop(self.peers.facade.perform(Operation::Retire { job })),
+            ServiceStep::HandOver(job) => {
+                drop(self.peers.facade.perform(Operation::HandOver { job, successors: managed.service.successors() }));
+            }
         }
     }
 

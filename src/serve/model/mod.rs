@@ -10,6 +10,7 @@ mod rollout;
 mod scaling;
 mod spec;
 mod status;
+mod succession;
 #[cfg(test)]
 mod tests;
 
@@ -25,7 +26,7 @@ use self::rollout::FailureRounds;
 pub use self::rollout::Room;
 use self::scaling::Autoscaler;
 pub use self::spec::{Balancing, Probe, Scaling, ServiceKind, ServiceSpec, UpdateMode, check_name};
-pub use self::status::{ReplicaStatus, ServiceState, ServiceStatus};
+pub use self::status::{ReplicaStatus, STILL_STARTING, ServiceState, ServiceStatus};
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
 use crate::model::text::OsText;
@@ -48,6 +49,8 @@ pub enum ServiceStep {
     /// End this worker once its job, if it has one, is over.
     Close(JobId),
     Cancel(JobId),
+    /// Free what this ended job held, for one of [`Service::successors`] if there are any.
+    HandOver(JobId),
 }
 
 /// What [`Service::advance`] needs to know of the rest of the agent.
@@ -56,6 +59,10 @@ pub trait World {
     fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room;
     /// For a service, how many requests have come so far. For a pool, how many jobs wait.
     fn demand(&self) -> u64;
+    /// Whether a request is waiting for a first replica.
+    fn has_waiting_requests(&self) -> bool;
+    /// The jobs of its replicas that have ended, and whose resources are still kept for it.
+    fn vacated(&self) -> Vec<JobId>;
     /// Whether this job has yet to start, by the same account as `room` goes by.
     fn is_waiting(&self, job: JobId) -> bool;
     /// Whether a job is running on this worker.
@@ -67,6 +74,9 @@ pub struct Version {
     /// Its files have been copied, and its resources chosen.
     pub spec: Arc<ServiceSpec>,
     pub snapshot: Option<OsText>,
+    /// The size that it came with, while the one in `spec` is from a `scale`.
+    #[serde(default)]
+    pub own_scaling: Option<Scaling>,
 }
 
 /// The stored record. Clocks are not stored, and start afresh with each agent.
@@ -105,6 +115,9 @@ pub struct Service {
     autoscaler: Autoscaler,
     #[serde(skip)]
     look_again_at: Option<Duration>,
+    /// The vacated jobs that it has given up, until it hears that this is done.
+    #[serde(skip)]
+    handed_over: Vec<JobId>,
     /// A new replica cannot start, so any change among other jobs may matter.
     #[serde(skip)]
     pub waits_for_room: bool,
@@ -138,6 +151,7 @@ impl Service {
             ready_at: None,
             autoscaler: Autoscaler::default(),
             look_again_at: None,
+            handed_over: Vec::new(),
             waits_for_room: false,
             is_unstored: false,
         }
@@ -227,7 +241,9 @@ impl Service {
             self.ready_at.get_or_insert(now.wall);
         }
         let drain = if self.is_closing { self.spec().drain.min(DRAIN_AT_DOWN) } else { self.spec().drain };
-        self.replicas.iter_mut().flat_map(|replica| replica.next_steps(drain, now)).collect()
+        let mut steps = self.hand_over(world);
+        steps.extend(self.replicas.iter_mut().flat_map(|replica| replica.next_steps(drain, now)));
+        steps
     }
 
     /// When `advance` next has something to do by itself.

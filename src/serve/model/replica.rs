@@ -211,7 +211,7 @@ impl Replica {
     /// How long it may be unready.
     fn allowance(&self) -> Option<Duration> {
         let probe = self.probed_by()?;
-        Some(if self.ready_at.is_some() { probe.patience.unwrap_or(3 * probe.interval) } else { probe.initial_delay })
+        Some(if self.ready_at.is_some() { probe.patience_or_default() } else { probe.initial_delay })
     }
 
     /// Only a probe that has failed can be held against it.

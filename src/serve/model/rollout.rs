@@ -195,9 +195,10 @@ impl Service {
         if self.active(false).next().is_none() || is_under_way || now.uptime < self.strikes.retry_at {
             return;
         }
-        let waits = self.active(true).any(|replica| replica.state == ReplicaState::Pending && replica.job.is_some());
+        // What is vacated is about to be handed over, and may be all that is lacking.
+        let waits = !self.successors().is_empty() && world.vacated().is_empty();
         let needs_the_port = self.active(true).next().is_none() && self.port_is_taken();
-        // Other jobs take the room of a replica that fails. Making more each time would end every old one.
+        // Other jobs may take the room of a replica that fails. Making more each time would end every old one.
         let has_had_its_room = self.in_place && self.strikes.rounds > 0 && self.ready(true).next().is_none();
         let would_fit = || world.room(self.spec(), &self.dispensable(world)) == Room::InPlace;
         if needs_the_port || (waits && !has_had_its_room && would_fit()) {
@@ -208,12 +209,16 @@ impl Service {
         }
     }
 
-    fn launch(&mut self, now: Now) {
+    /// How many replicas of the wanted version there should be at this stage.
+    pub(super) fn allowed(&self) -> usize {
         let target = self.target();
         let old = self.active(false).count();
         // A rolling update runs one replica more than the target.
-        let allowed = if self.switches_at_once() { target } else { target.min((target + 1).saturating_sub(old)) };
-        let missing = allowed.saturating_sub(self.active(true).count());
+        if self.switches_at_once() { target } else { target.min((target + 1).saturating_sub(old)) }
+    }
+
+    fn launch(&mut self, now: Now) {
+        let missing = self.allowed().saturating_sub(self.active(true).count());
         if missing == 0 || self.port_is_taken() {
             return;
         }

@@ -1,10 +1,11 @@
-//! How many replicas demand calls for.
+//! How many replicas demand calls for, or a user does.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Scaling, Service, World};
+use super::{Scaling, Service, ServiceSpec, Version, World};
+use crate::model::error::{Result, require};
 use crate::model::time::Now;
 
 /// The request rate is averaged over the shorter of the two delays, kept between these.
@@ -47,7 +48,39 @@ impl Autoscaler {
     }
 }
 
+impl Version {
+    /// With exactly this many replicas, or with the size that it came with.
+    pub fn scaled(&self, replicas: Option<u32>) -> Self {
+        let own = self.own_scaling.as_ref().unwrap_or(&self.spec.scaling);
+        let scaling = replicas.map_or(own.clone(), |count| Scaling { min: count, max: count, spare: 0, ..own.clone() });
+        let spec = ServiceSpec { scaling, ..ServiceSpec::clone(&self.spec) }.into();
+        Self { spec, snapshot: self.snapshot.clone(), own_scaling: replicas.map(|_| own.clone()) }
+    }
+
+    pub fn scaled_to(&self) -> Option<u32> {
+        self.own_scaling.as_ref().map(|_| self.spec.scaling.min)
+    }
+}
+
 impl Service {
+    /// Changes the size and nothing else. `checked` is the version that was found to fit at that size.
+    pub fn scale(&mut self, checked: &Version, replicas: Option<u32>) -> Result<()> {
+        let name = &self.name;
+        require(!self.is_closing, || format!("{name} is being taken down, so it cannot be scaled"))?;
+        require(!self.given_up, || {
+            format!("{name} has failed, and starts nothing until it is updated; update it first")
+        })?;
+        let scaled = self.wanted.scaled(replicas);
+        require(scaled == checked.scaled(replicas), || format!("{name} has just been updated; scale it again"))?;
+        self.wanted = scaled;
+        if let Some((_, fallback)) = &mut self.fallback {
+            // One with a fixed port may not allow it.
+            *fallback =
+                Some(fallback.scaled(replicas)).filter(|it| it.spec.validate().is_ok()).unwrap_or(fallback.clone());
+        }
+        Ok(())
+    }
+
     pub fn scales(&self) -> bool {
         self.spec().scaling.min < self.spec().scaling.max && !self.given_up
     }
@@ -79,7 +112,8 @@ impl Service {
                 waiting => (busy as f64 + (waiting as f64 / target).floor()).max(self.needed.max(1).into()),
             }
         } else {
-            (self.autoscaler.rate(demand, window, now) / target).ceil()
+            // A request that waits is demand for as long as it does, however long ago it came.
+            (self.autoscaler.rate(demand, window, now) / target).ceil().max(world.has_waiting_requests().into())
         };
         let called_for = (load as u32).clamp(scaling.min, scaling.max);
         // From none, any delay would only keep the first comer waiting.

@@ -69,6 +69,11 @@ pub struct ServiceSpec {
     /// How long a replica that is being retired has to finish its requests.
     #[serde(with = "seconds", rename = "drain_seconds")]
     pub drain: Duration,
+    /// How long a request waits for a first replica to start, before it gets a 503.
+    #[serde(with = "seconds", rename = "start_wait_seconds")]
+    pub start_wait: Duration,
+    /// Whether an update goes by `scaling` even if the service has been [scaled](crate::Agent::scale_service).
+    pub ends_scale: bool,
 }
 
 /// How many replicas there are.
@@ -113,7 +118,7 @@ pub struct Probe {
     /// How often a ready replica is asked.
     #[serde(with = "seconds", rename = "interval_seconds")]
     pub interval: Duration,
-    /// How long one that was ready may go on failing before it is replaced; by default, three intervals.
+    /// How long one that was ready may go on failing before it is replaced; by default, 180 s.
     #[serde(with = "optional_seconds", rename = "patience_seconds")]
     pub patience: Option<Duration>,
 }
@@ -130,6 +135,8 @@ impl Default for ServiceSpec {
             balancing,
             listen: None,
             drain: Duration::from_secs(120),
+            start_wait: Duration::from_secs(60),
+            ends_scale: false,
         }
     }
 }
@@ -208,7 +215,11 @@ impl ServiceSpec {
         let durations =
             [probe.initial_delay, probe.timeout, probe.interval, scaling.upscale_delay, scaling.downscale_delay];
         require(
-            durations.iter().chain(&probe.patience).chain([&self.drain]).all(|time| *time <= limits::LONGEST_DURATION),
+            durations
+                .iter()
+                .chain(&probe.patience)
+                .chain([&self.drain, &self.start_wait])
+                .all(|time| *time <= limits::LONGEST_DURATION),
             || "a duration is over ten years".into(),
         )?;
         // The agent itself sends each probe.
@@ -222,6 +233,11 @@ impl ServiceSpec {
 }
 
 impl Probe {
+    /// As in SkyPilot. A model server that is busy may answer no probe for minutes.
+    pub(crate) fn patience_or_default(&self) -> Duration {
+        self.patience.unwrap_or(Duration::from_secs(180))
+    }
+
     fn validate(&self) -> Result<(), Error> {
         require(!self.interval.is_zero() && !self.timeout.is_zero(), || {
             "the readiness probe's interval and timeout must be above 0".into()

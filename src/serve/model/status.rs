@@ -1,5 +1,7 @@
 //! What is shown of a service.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Balancing, Replica, ReplicaState, Scaling, Service, ServiceKind};
@@ -8,6 +10,9 @@ use crate::model::job::Job;
 use crate::model::named_enum;
 use crate::model::resources::Resources;
 use crate::model::time::Timestamp;
+
+/// How the reason begins of a replica that has yet to pass its first probe.
+pub const STILL_STARTING: &str = "still starting: ";
 
 named_enum! {
     /// Where a service or a pool stands.
@@ -69,6 +74,12 @@ pub struct ServiceStatus {
     pub created_at: Timestamp,
     /// When it was first ready.
     pub ready_at: Option<Timestamp>,
+    /// The size that it was scaled to, which updates keep.
+    #[serde(default)]
+    pub scaled_to: Option<u32>,
+    /// Its load balancer's process.
+    #[serde(default)]
+    pub balancer_pid: Option<i32>,
 }
 
 /// A service's replica, or a pool's worker.
@@ -108,6 +119,29 @@ impl Service {
         }
     }
 
+    /// How long a request should wait if no replica serves. That is worth it only for one that is on its way.
+    pub fn wait_for_a_replica(&self) -> Duration {
+        let active = || self.active(true).chain(self.active(false));
+        let only_fail = active().next().is_some() && active().all(|replica| replica.state == ReplicaState::NotReady);
+        match self.state() {
+            ServiceState::Starting if !only_fail => self.spec().start_wait,
+            ServiceState::Idle if self.scales() => self.spec().start_wait,
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// What a request is then told. Callers may be strangers, so it is no more than this.
+    pub fn why_none_serves(&self) -> String {
+        let why = match self.state() {
+            ServiceState::Failed => "they kept failing",
+            ServiceState::Stopping => "it is being taken down",
+            ServiceState::Idle if self.scales() => "it has scaled to zero, and requests wake it",
+            ServiceState::Idle => "it has been scaled to zero",
+            ServiceState::Starting | ServiceState::Ready => "they are starting or failing their probes",
+        };
+        format!("no replica of the service {} is ready: {why}", self.name)
+    }
+
     /// `live` gives a replica's job if it is unfinished, with its tenant if it has one.
     pub fn status(&self, live: impl Fn(JobId) -> Option<(Job, Option<JobRef>)>) -> ServiceStatus {
         let show = |replica: &Replica| {
@@ -115,11 +149,13 @@ impl Service {
             let waits_for =
                 job.as_ref().filter(|_| replica.state == ReplicaState::Pending).and_then(|job| job.reason.clone());
             let waits_for = waits_for.or_else(|| replica.put_off.clone());
+            let stage = if replica.state == ReplicaState::Starting { STILL_STARTING } else { "" };
+            let unready = replica.last_probe.as_ref().map(|why| format!("{stage}{why}"));
             ReplicaStatus {
                 id: replica.id,
                 version: replica.version,
                 state: replica.state,
-                reason: replica.failure.clone().or_else(|| replica.last_probe.clone()).or(waits_for),
+                reason: replica.failure.clone().or(unready).or(waits_for),
                 job: replica.job,
                 pid: job.and_then(|job| job.pid),
                 port: replica.port,
@@ -158,6 +194,8 @@ impl Service {
             balancing: spec.balancing,
             created_at: self.created_at,
             ready_at: self.ready_at,
+            scaled_to: self.wanted.scaled_to(),
+            balancer_pid: None,
         }
     }
 }

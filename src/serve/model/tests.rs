@@ -13,6 +13,7 @@ struct Machine {
     slots: usize,
     running: Vec<JobId>,
     requests: u64,
+    has_waiting: bool,
 }
 
 impl World for Machine {
@@ -30,6 +31,14 @@ impl World for Machine {
 
     fn demand(&self) -> u64 {
         self.requests
+    }
+
+    fn has_waiting_requests(&self) -> bool {
+        self.has_waiting
+    }
+
+    fn vacated(&self) -> Vec<JobId> {
+        Vec::new()
     }
 
     fn is_busy(&self, _: JobId) -> bool {
@@ -51,7 +60,7 @@ fn version(replicas: u32, works: bool) -> Version {
     let mut spec = ServiceSpec::service(JobSpec::shell("serve")).replicas(replicas);
     spec.probe.path = format!("/{works}");
     spec.probe.initial_delay = Duration::from_secs(1);
-    Version { spec: spec.into(), snapshot: None }
+    Version { spec: spec.into(), snapshot: None, own_scaling: None }
 }
 
 impl Trial {
@@ -85,6 +94,7 @@ impl Trial {
                 }
                 ServiceStep::Drain(id, _) => self.service.learn(id, ReplicaEvent::Drained, self.now),
                 ServiceStep::Cancel(job) => self.report(job.0 as u32, JobState::Cancelled),
+                ServiceStep::HandOver(_) => panic!("nothing is vacated"),
                 ServiceStep::Open(_) | ServiceStep::Close(_) => panic!("{step:?} is for pools"),
             }
         }
@@ -176,7 +186,7 @@ fn the_size_follows_the_rate_after_each_delay() {
     let upscale_delay = Duration::from_secs(10);
     let downscale_delay = Duration::from_secs(40);
     spec.scaling = Scaling { min: 0, max: 3, spare: 0, target_per_replica: Some(10.0), upscale_delay, downscale_delay };
-    let mut trial = Trial::of(Version { spec: spec.into(), snapshot: None }, 8);
+    let mut trial = Trial::of(Version { spec: spec.into(), snapshot: None, own_scaling: None }, 8);
     let mut after = |seconds, each_tick| {
         for _ in 0..seconds * 10 {
             trial.machine.requests += each_tick;
@@ -238,7 +248,7 @@ fn an_update_has_no_gap_with_spare_replicas_or_when_more_are_called_for_than_fit
         let mut spec = ServiceSpec::clone(&version(1, true).spec);
         let upscale_delay = Duration::ZERO;
         spec.scaling = Scaling { max, spare, target_per_replica: Some(1.0), upscale_delay, ..spec.scaling };
-        Version { spec: spec.into(), snapshot: None }
+        Version { spec: spec.into(), snapshot: None, own_scaling: None }
     };
     for (max, spare) in [(1, 1), (5, 0), (5, 1)] {
         for &mode in UpdateMode::ALL {
@@ -264,4 +274,25 @@ fn a_replica_that_is_lost_again_and_again_is_replaced_each_time_after_a_pause() 
         assert_eq!(trial.service.replicas, []);
         assert_eq!(trial.run(2).ready, 1);
     }
+}
+
+#[test]
+fn a_request_that_waits_keeps_its_replica_however_short_the_delay() {
+    let mut spec = ServiceSpec::clone(&version(1, true).spec);
+    spec.scaling = Scaling { min: 0, target_per_replica: Some(1.0), downscale_delay: Duration::ZERO, ..spec.scaling };
+    let mut trial = Trial::of(Version { spec: spec.into(), snapshot: None, own_scaling: None }, 0);
+    trial.machine.requests = 1;
+    trial.machine.has_waiting = true;
+    assert_eq!((trial.run(30).target, trial.service.launched), (1, 1));
+    trial.machine.has_waiting = false;
+    assert_eq!(trial.run(5).target, 0);
+}
+
+#[test]
+fn a_scale_during_an_update_that_fails_holds_for_the_version_that_goes_on() {
+    let mut trial = Trial::of(version(1, true), 4);
+    trial.service.update(2, version(1, false), UpdateMode::Rolling);
+    trial.service.scale(&version(1, false), Some(3)).unwrap();
+    let status = trial.run(60);
+    assert_eq!((status.version, status.ready, status.scaled_to), (1, 3, Some(3)));
 }

@@ -36,8 +36,8 @@ pub fn token_shown<B>(
 pub fn refusal(error: Error) -> Response {
     match error {
         Error::Unauthenticated => {
-            (StatusCode::UNAUTHORIZED, "the token is missing or wrong; `headlet info` prints the address with it\n")
-                .into_response()
+            let why = "the token is missing or wrong; `headlet info` prints the address with it\n";
+            (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, r#"Bearer realm="headlet""#)], why).into_response()
         }
         other => other.into_response(),
     }

@@ -190,7 +190,8 @@ impl History {
         spec.scaling.target_per_replica = Some(1.0);
         spec.scaling.upscale_delay = Duration::from_secs(1);
         spec.scaling.downscale_delay = Duration::from_secs(2);
-        let choice = self.random.u8(..12);
+        let choice = self.random.u8(..13);
+        let count = self.random.choice([None, Some(1), Some(2)]).flatten();
         let flag = self.random.bool();
         match choice {
             0..5 => self.call(async move |agent| agent.serve(name, spec).await),
@@ -201,6 +202,7 @@ impl History {
                 self.autostop_changes += 1;
                 self.call(async |agent| agent.set_autostop(autostop_after(1), None).await);
             }
+            10 => self.call(async move |agent| agent.scale_service(name, count).await),
             _ => self.call(async |agent| agent.request::<()>("work", &()).await?.await),
         }
         format!("call {choice} about {name} with {flag}")
@@ -332,6 +334,7 @@ impl History {
         assert_eq!((info.load.free_cpus, info.load.free_gpus), (CPUS.into(), 2.into()));
         assert!(self.calls.is_empty(), "a call was never answered");
         assert_eq!(self.world.machine().trees().count(), 0, "processes are left");
+        assert!(self.world.machine().balancers.is_empty(), "a balancer is left");
         for whole in self.world.database.jobs(Filter::All, JobId(0), 1000).unwrap() {
             assert!(whole.state.is_final(), "job {} is stored as {}", whole.id, whole.state);
             let members = self.world.database.members(whole.id, 0, 10).unwrap();

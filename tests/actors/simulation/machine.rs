@@ -3,9 +3,8 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use actix::Recipient;
 use async_trait::async_trait;
@@ -14,11 +13,13 @@ use headlet::internal::actors::pool::{LinkCommand, Sighting, Worker, WorkerDied,
 use headlet::internal::model::ids::{AttemptId, ProcessId, TaskId, WorkerId, WorkerName};
 use headlet::internal::model::task::{End, Outcome, Phase, Progress, Stop, Survivor, Task, Work};
 use headlet::internal::protocol::{FromWorker, ToWorker};
-use headlet::internal::serve::balancer::{Balancer, Rotation};
-use headlet::internal::serve::network::Network;
+use headlet::internal::serve::balancer::keeper::BalancerNews;
+use headlet::internal::serve::balancer::protocol::{Routes, Traffic};
+use headlet::internal::serve::network::{Endpoint, Network};
 use headlet::{JobRef, Probe, Timestamp};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::watch;
 
 /// A fault that breaks a promise, to show that the checks notice.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -60,6 +61,8 @@ pub struct FakeWorker {
     link: Option<Link>,
 }
 
+type Tell = Rc<dyn Fn(BalancerNews)>;
+
 #[derive(Default)]
 pub struct Machine {
     pub sabotage: Option<Sabotage>,
@@ -71,7 +74,8 @@ pub struct Machine {
     pub cannot_fork: bool,
     pub probes_fail: bool,
     pub has_no_descriptors: bool,
-    pub rotations: Vec<Arc<Rotation>>,
+    /// By service. A balancer outlives its agent, but then has no one to tell.
+    pub balancers: BTreeMap<String, Option<Tell>>,
     pub started: BTreeSet<AttemptId>,
     pub succeeded: BTreeSet<JobRef>,
 }
@@ -190,7 +194,9 @@ impl Machine {
 
     pub fn lose_agent(&mut self) {
         self.deaths = None;
-        self.rotations.clear();
+        for tell in self.balancers.values_mut() {
+            *tell = None;
+        }
         for worker in self.workers.values_mut() {
             worker.lose_agent();
             // Nothing is stored of a request, so if its worker and spawner died too, no agent can end it.
@@ -261,9 +267,24 @@ impl Workers for SharedMachine {
 
 #[async_trait(?Send)]
 impl Network for SharedMachine {
-    fn listen(&self, at: SocketAddr, _: &[u16], rotation: Arc<Rotation>) -> io::Result<(SocketAddr, Option<Balancer>)> {
-        self.0.borrow_mut().rotations.push(rotation);
+    fn listen(&self, at: SocketAddr, _: &[u16]) -> io::Result<(SocketAddr, Option<TcpListener>)> {
         Ok((at, None))
+    }
+
+    async fn balance(
+        &self,
+        endpoint: Endpoint,
+        mut routes: watch::Receiver<Option<Routes>>,
+        tell: Box<dyn Fn(BalancerNews)>,
+    ) {
+        let tell = Tell::from(tell);
+        self.0.borrow_mut().balancers.insert(endpoint.service.clone(), Some(Rc::clone(&tell)));
+        tell(BalancerNews::Running(0));
+        while let Some(drained) = { routes.borrow_and_update().as_ref().map(|routes| routes.draining.clone()) } {
+            tell(BalancerNews::Traffic(Traffic { drained, ..Traffic::default() }));
+            routes.changed().await.unwrap();
+        }
+        self.0.borrow_mut().balancers.remove(&endpoint.service);
     }
 
     fn port_for_replica(&self, _: Option<u16>, promised: &[u16]) -> io::Result<u16> {

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use futures::FutureExt;
+use headlet::internal::serve::balancer::keeper::BalancerNews;
+use headlet::internal::serve::balancer::protocol::Traffic;
 use headlet::{Error, Filter, JobId, JobState, RequestState, ServiceSpec, UpdateMode};
 
 use super::history::{autostop_after, job, pool};
@@ -203,7 +205,10 @@ fn a_pool_and_a_service_wake_from_nothing_without_waiting_for_a_timer() {
     }
     world.wait(3600 * SECOND);
     let id = world.ask(async |agent| agent.submit(job().pool("pool")).await).unwrap().id;
-    world.machine().rotations[0].count_request();
+    world.machine().balancers["web"].as_ref().unwrap()(BalancerNews::Traffic(Traffic {
+        requests: 1,
+        ..Traffic::default()
+    }));
     world.settle();
     assert_eq!(world.pids().len(), 3);
     let machine = world.machine();
@@ -347,4 +352,39 @@ fn a_pools_worker_that_is_to_end_does_not_wait_for_a_job_that_was_refused() {
     world.run_for(3);
     assert!(submitted.try_recv().unwrap().is_err());
     assert_eq!(world.stored(JobId(1)).state, JobState::Cancelled);
+}
+
+#[test]
+fn a_busy_replica_is_replaced_after_three_minutes_and_no_job_gets_its_room() {
+    let mut world = World::new(1);
+    world.ask(async |agent| agent.serve("web", ServiceSpec::service(job())).await).unwrap();
+    world.run_for(1);
+    let queued = world.ask(async |agent| agent.submit(job()).await).unwrap().id;
+    world.machine().probes_fail = true;
+    for (seconds, state) in [(180, JobState::Running), (20, JobState::Cancelled)] {
+        for _ in 0..seconds {
+            world.wait(SECOND);
+            world.obey();
+            world.settle();
+        }
+        assert_eq!([world.stored(JobId(1)).state, world.stored(queued).state], [state, JobState::Pending]);
+    }
+}
+
+#[test]
+fn room_is_kept_through_every_backoff_and_freed_once_the_service_gives_up() {
+    let mut world = World::new(2);
+    world.machine().probes_fail = true;
+    world.ask(async |agent| agent.serve("web", ServiceSpec::service(job()).replicas(2)).await).unwrap();
+    let queued = world.ask(async |agent| agent.submit(job()).await).unwrap().id;
+    for _ in 0..4 {
+        world.run_for(3);
+        assert_eq!((world.pids().len(), world.stored(queued).state), (2, JobState::Pending));
+        for pid in world.pids() {
+            world.exit(pid, 1);
+        }
+    }
+    world.run_for(1);
+    assert_eq!(world.stored(queued).state, JobState::Running);
+    assert_eq!(world.ask(async |agent| agent.info().await).unwrap().load.free_cpus, 1.into());
 }

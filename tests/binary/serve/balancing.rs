@@ -28,13 +28,13 @@ fn bodies_stream_both_ways_and_upgrades_are_tunnelled() {
     stream.send("POST /echo HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n");
     assert_eq!(stream.answer().status, 200);
     // Each piece comes back before the next is sent, so neither direction can be buffered.
-    let (agent, piece) = (sandbox.agent(), "x".repeat(32 * 1024));
-    let before = agent.peak_memory();
+    let (balancer, piece) = (balancer(&sandbox), "x".repeat(32 * 1024));
+    let before = balancer.peak_memory();
     for _ in 0..2048 {
         stream.send(format!("{:x}\r\n{piece}\r\n", piece.len()));
         assert_eq!(stream.chunks(piece.len()).len(), piece.len());
     }
-    assert!(agent.peak_memory() - before < 16 << 20);
+    assert!(balancer.peak_memory() - before < 16 << 20);
 
     let mut socket = Connection::to(&address);
     socket.send("GET /upgrade HTTP/1.1\r\nHost: test\r\nConnection: keep-alive, Upgrade\r\nUpgrade: websocket\r\n\r\n");
@@ -102,13 +102,13 @@ fn connections_that_are_too_old_for_a_post_do_not_pile_up() {
 }
 
 #[test]
-fn idle_clients_leave_the_agent_its_descriptors() {
+fn idle_clients_leave_the_agent_and_the_balancer_their_descriptors() {
     let sandbox = Sandbox::new();
     sandbox.shell("ulimit -n 128; headlet queue").ok();
     let address = up(&sandbox, "web", "replicas: 1");
     let idle: Vec<_> = (0..128).map(|_| std::net::TcpStream::connect(&address).unwrap()).collect();
     sandbox.headlet(&["run", "--cpus", "0", "--", "true"]).ok();
-    assert!(sandbox.agent().open_files() < 100);
+    assert!(sandbox.agent().open_files() < 100 && balancer(&sandbox).open_files() < 100);
     drop(idle);
     assert_eq!(get(&address, "/").status, 200);
 }

@@ -26,7 +26,7 @@ fn down_leaves_no_process_and_no_open_port() {
 }
 
 #[test]
-fn replicas_are_adopted_and_the_endpoint_comes_back() {
+fn replicas_are_adopted_and_the_endpoint_stays() {
     let sandbox = Sandbox::new();
     let address = up(&sandbox, "a", "replicas: 2");
     let before = [1, 2].map(|id| server(&sandbox, id));
@@ -59,7 +59,7 @@ fn a_replica_that_fails_its_probes_leaves_the_rotation() {
 #[test]
 fn a_replica_that_hangs_is_replaced() {
     let sandbox = Sandbox::new();
-    let probe = "{path: /health, timeout_seconds: 1, endpoint_probe_interval_seconds: 0.2}";
+    let probe = "{path: /health, timeout_seconds: 1, endpoint_probe_interval_seconds: 0.2, consecutive_failure_threshold_timeout: 0.6}";
     up(&sandbox, "a", &format!("replicas: 1, readiness_probe: {probe}"));
     let hung = server(&sandbox, 1);
     sandbox.signal(hung, Signal::SIGSTOP);
@@ -77,6 +77,20 @@ fn a_probe_has_a_body_and_headers_and_secrets_go_with_the_service() {
     sandbox.headlet(&["serve", "up", &file, "--name", "s", "--secret", "TOKEN=s3cret"]).ok();
     sandbox.headlet(&["serve", "down", "s"]).ok();
     sandbox.shell("grep -r s3cret $HEADLET_HOME").exits(1);
+}
+
+#[test]
+fn check_shows_a_probe_with_its_secrets_as_their_names() {
+    let sandbox = Sandbox::new();
+    let probe = "{path: $WHERE, post_data: {model: $MODEL, key: $TOKEN}, headers: {Authorization: Bearer $TOKEN}}";
+    let file = write_service(&sandbox, "a", &format!("readiness_probe: {probe}"));
+    let variables = ["--env", "MODEL=m", "--secret", "TOKEN=s3cret", "--secret", "WHERE=/s3cret"];
+    let checked = sandbox.headlet(&[&["check", &file, "--json"][..], &variables].concat()).json();
+    let probe = &checked["service"]["probe"];
+    assert_eq!([&probe["path"], &probe["headers"][0][1]], ["/$WHERE", "Bearer $TOKEN"]);
+    assert_contains(probe["body"].as_str().unwrap(), r#""model":"m""#);
+    assert_eq!(probe["patience_seconds"].as_f64(), Some(180.0));
+    assert!(!checked.to_string().contains("s3cret"));
 }
 
 #[test]
@@ -120,7 +134,9 @@ fn up_says_what_a_slow_replica_has_yet_to_do() {
     let run = format!("fixture await go; exec {}", SERVER.display());
     sandbox.write("slow.yaml", format!("service: {{readiness_probe: /}}\nrun: {run}"));
     let up = sandbox.start(&["serve", "up", "slow.yaml", "--name", "s"]);
-    eventually("the note", || up.stderr().contains("replica 1 is still starting: cannot connect to its HEADLET_PORT"));
+    eventually("the note", || {
+        up.stderr().contains("replica 1 is still starting: it is not listening on its HEADLET_PORT")
+    });
     sandbox.release("go");
     up.finish().ok();
 }

@@ -3,7 +3,10 @@
 mod balancing;
 pub mod http;
 mod lifecycle;
+mod outliving;
 mod redirects;
+mod scaling;
+mod standards;
 mod updates;
 
 use std::path::PathBuf;
@@ -11,7 +14,7 @@ use std::sync::LazyLock;
 
 use crate::harness::*;
 
-static SERVER: LazyLock<PathBuf> = LazyLock::new(|| compiled("serve/server.c"));
+pub static SERVER: LazyLock<PathBuf> = LazyLock::new(|| compiled("serve/server.c"));
 
 /// Writes `NAME.yaml`: a service whose replicas answer with `NAME` and their number.
 pub fn write_service(sandbox: &Sandbox, name: &str, fields: &str) -> String {
@@ -41,6 +44,12 @@ fn await_status(sandbox: &Sandbox, what: &str, holds: impl Fn(&Value) -> bool) -
 
 fn replica(status: &Value, id: u64) -> &Value {
     list(&status["replicas"]).iter().find(|replica| replica["id"] == id).unwrap_or(&Value::Null)
+}
+
+#[track_caller]
+pub fn balancer(sandbox: &Sandbox) -> Process {
+    let running = || Process::find(status(sandbox)["balancer_pid"].as_i64()? as i32).filter(|found| found.is_alive());
+    awaited("the balancer", running)
 }
 
 /// The process that listens.

@@ -58,6 +58,13 @@ static int answer(FILE *in, int fd) {
     if (!strcmp(path, "/plain-get"))
         return reply(fd, !strncmp(head, "GET", 3) && !strcasestr(head, "content-") && strstr(head, "seen=1") ? 200 : 400, ""), 1;
     if (!strcmp(path, "/head")) return reply(fd, 200, head), 1;
+    if (!strcmp(path, "/coded")) return dprintf(fd, "HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n3\r\nzip\r\n0\r\n\r\n"), 1;
+    if (!strcmp(path, "/cookies")) {
+        dprintf(fd, "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n");
+        for (int number = 0; number < 250; number++) dprintf(fd, "Set-Cookie: c%d=1\r\n", number);
+        return dprintf(fd, "\r\n"), 1;
+    }
+    if (!strcmp(path, "/hints")) dprintf(fd, "HTTP/1.1 103 X\r\nLink: </style.css>\r\nKeep-Alive: 5\r\n\r\n"), await_file("hinted");
     if (!strcmp(path, "/upgrade")) {
         dprintf(fd, "HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
         while (fgets(line, sizeof line, in)) dprintf(fd, "%s %s", name, line);

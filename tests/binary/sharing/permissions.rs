@@ -66,6 +66,7 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Requests/Cancel", Owner, client.cancel_request(things.request);
     "Services/Up", Anyone, client.serve("another", pool());
     "Services/Update", Anyone, client.update_service("another", pool(), UpdateMode::default());
+    "Services/Scale", Owner, client.scale_service(POOL, Some(1));
     "Services/List", Anyone, client.services();
     "Services/Get", Anyone, client.service(POOL);
     "Services/Watch", Anyone, client.watch_service(POOL).take(1).try_collect::<Vec<_>>();

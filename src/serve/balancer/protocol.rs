@@ -1,0 +1,59 @@
+//! What an agent and a balancer say to each other, framed as the workers' protocol is. A balancer outlives the binary
+//! that started it, so fields are only ever added, and a value that an older one cannot read needs a new field.
+//!
+//! Each connection begins with the balancer passing its listening socket.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::text::OsText;
+use crate::model::user::Account;
+use crate::serve::model::Balancing;
+
+/// A balancer's one argument, as JSON.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BalancerSetup {
+    /// For whoever reads `ps`.
+    pub service: String,
+    /// Where agents reach it.
+    pub socket: OsText,
+    /// The user that it becomes, on a shared agent.
+    pub owner: Option<Account>,
+}
+
+/// How a start stands. It is said once the process is detached, and again once agents can reach it.
+pub type StartResult = Result<(), String>;
+
+/// All that a balancer goes by. Each replaces the last.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Routes {
+    pub serving: Vec<Route>,
+    /// The replicas whose last request the agent wants to hear of.
+    pub draining: Vec<u32>,
+    pub balancing: Balancing,
+    /// How long a request waits while none is serving.
+    pub wait: Duration,
+    /// What it is then told.
+    pub why_empty: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    pub replica: u32,
+    pub port: u16,
+    /// The pid of its worker, which without an agent ends when the replica does.
+    pub worker: Option<i32>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    /// How many have come since the last report, served or not.
+    pub requests: u64,
+    /// Whether any waits for a first replica.
+    pub has_waiting: bool,
+    /// The draining replicas that have no request in flight.
+    pub drained: Vec<u32>,
+}

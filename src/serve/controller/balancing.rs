@@ -1,0 +1,138 @@
+//! What the controller tells a service's load balancer, and what it hears back.
+
+use std::net::TcpListener;
+use std::rc::Rc;
+
+use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture};
+use tokio::sync::watch;
+
+use super::{Managed, ServiceController};
+use crate::serve::balancer::keeper::BalancerNews;
+use crate::serve::balancer::protocol::{Route, Routes};
+use crate::serve::model::{Replica, ReplicaState};
+use crate::serve::network::Endpoint;
+
+/// What this agent holds for one balancer.
+#[derive(Default)]
+pub struct BalancerLink {
+    stage: Stage,
+    /// From when a new service's port is opened until the service is stored.
+    port: Option<TcpListener>,
+    routes: watch::Sender<Option<Routes>>,
+    /// This agent made the service, and its first balancer has yet to run.
+    is_opening: bool,
+    pub pid: Option<i32>,
+    /// Why there is none, if there should be.
+    pub problem: Option<String>,
+    /// How many have come since this agent started.
+    pub requests: u64,
+    pub has_waiting: bool,
+    pub drained: watch::Sender<Vec<u32>>,
+}
+
+#[derive(Default, PartialEq)]
+enum Stage {
+    #[default]
+    Unattended,
+    Kept,
+    Ended,
+}
+
+impl BalancerLink {
+    pub fn on(port: Option<TcpListener>) -> Self {
+        Self { port, is_opening: true, ..Self::default() }
+    }
+
+    pub fn is_lacking(&self) -> bool {
+        self.is_opening || self.problem.is_some()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.stage == Stage::Ended
+    }
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+struct FromBalancer {
+    service: String,
+    news: BalancerNews,
+}
+
+impl ServiceController {
+    /// Brings the balancer's routes up to date, or has it ended once its service is gone.
+    pub(super) fn steer_balancer(&mut self, name: &str, ctx: &mut Context<Self>) {
+        let Some(Managed { service, balancer, .. }) = self.services.get_mut(name) else { return };
+        let Some(address) = service.endpoint else { return balancer.stage = Stage::Ended };
+        let route = |replica: &Replica| {
+            let worker = replica.job.and_then(|job| self.jobs.rows.get(&job)?.job.worker_pid);
+            Some(Route { replica: replica.id, port: replica.port?, worker })
+        };
+        let draining = service.replicas.iter().filter(|replica| replica.state == ReplicaState::Draining);
+        let routes = (!service.is_gone()).then(|| Routes {
+            serving: service.serving().filter_map(route).collect(),
+            draining: draining.map(|replica| replica.id).collect(),
+            balancing: service.spec().balancing,
+            wait: service.wait_for_a_replica(),
+            why_empty: service.why_none_serves(),
+        });
+        if *balancer.routes.borrow() != routes {
+            balancer.routes.send_replace(routes);
+        }
+        // It starts only for a service that is stored, so no crash leaves a balancer that no service knows.
+        if balancer.stage != Stage::Unattended || (service.is_unstored && !service.is_gone()) {
+            return;
+        }
+        balancer.stage = Stage::Kept;
+        let endpoint = Endpoint {
+            service: name.into(),
+            incarnation: service.incarnation.clone(),
+            owner: service.spec().replica.owner.clone(),
+            address,
+            port: balancer.port.take(),
+        };
+        let routes = balancer.routes.subscribe();
+        let network = Rc::clone(&self.peers.network);
+        let controller = ctx.address();
+        let service = name.to_owned();
+        let tell = Box::new(move |news| controller.do_send(FromBalancer { service: service.clone(), news }));
+        let kept = async move { network.balance(endpoint, routes, tell).await };
+        let name = name.to_owned();
+        ctx.spawn(kept.into_actor(self).map(move |(), controller, ctx| {
+            if let Some(managed) = controller.services.get_mut(&name) {
+                managed.balancer.stage = Stage::Ended;
+            }
+            controller.advance(&name, ctx);
+        }));
+    }
+}
+
+impl Handler<FromBalancer> for ServiceController {
+    type Result = ();
+
+    fn handle(&mut self, FromBalancer { service: name, news }: FromBalancer, ctx: &mut Context<Self>) {
+        let Some(Managed { service, balancer, .. }) = self.services.get_mut(&name) else { return };
+        match news {
+            BalancerNews::Running(pid) => {
+                balancer.pid = Some(pid);
+                balancer.problem = None;
+                balancer.is_opening = false;
+            }
+            BalancerNews::Problem(problem) => {
+                balancer.pid = None;
+                balancer.problem = Some(problem);
+                balancer.has_waiting = false;
+            }
+            BalancerNews::Traffic(traffic) => {
+                balancer.requests = balancer.requests.saturating_add(traffic.requests);
+                balancer.has_waiting = traffic.has_waiting;
+                balancer.drained.send_replace(traffic.drained);
+                // Unless this ends a quiet spell, the service looks at the count when its next sample is due.
+                if service.quiet_at().is_none_or(|count| balancer.requests <= count) {
+                    return;
+                }
+            }
+        }
+        self.advance(&name, ctx);
+    }
+}

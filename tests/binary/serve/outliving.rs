@@ -1,0 +1,126 @@
+//! The balancer's process, through the agent's end and its own.
+
+use std::net::TcpStream;
+
+use super::http::{Connection, get, under_load};
+use super::*;
+
+#[test]
+fn a_restart_a_kill_and_an_upgrade_of_the_agent_lose_no_request_and_cut_no_stream() {
+    let sandbox = Sandbox::new();
+    let install = format!("cp {} ../bin/next && mv ../bin/next ../bin/headlet", env!("CARGO_BIN_EXE_headlet"));
+    sandbox.shell(&install).ok();
+    let address = up(&sandbox, "a", "replicas: 2");
+    let first = balancer(&sandbox);
+    let [mut stream, mut tunnel, mut slow] = [(); 3].map(|()| Connection::to(&address));
+    stream.send("POST /echo HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n");
+    tunnel.send("GET /upgrade HTTP/1.1\r\nHost: test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n");
+    slow.ask("POST", "/hold/slow");
+    assert_eq!([stream.answer().status, tunnel.answer().status], [200, 101]);
+    let mut all_goes_on = || {
+        stream.send("4\r\nmore\r\n");
+        tunnel.send("ping\n");
+        assert_eq!((stream.chunks(4), tunnel.line()), (b"more".into(), "a ping\n".into()));
+        assert_eq!(get(&address, "/").status, 200);
+    };
+    let upgrade = || {
+        sandbox.shell(&install).ok();
+        sandbox.shut_down();
+    };
+    let answers = under_load(&address, || {
+        for end_agent in [&(|| sandbox.shut_down()) as &dyn Fn(), &|| sandbox.kill_agent(), &upgrade] {
+            end_agent();
+            all_goes_on();
+            assert_eq!(balancer(&sandbox), first);
+            all_goes_on();
+        }
+    });
+    assert!(answers.iter().flatten().all(|answer| answer.status == 200));
+    sandbox.release("slow");
+    assert_eq!(slow.answer().status, 200);
+    assert_eq!((list(&sandbox.jobs()).len(), &sandbox.info()["load"]["free_cpus"]), (2, &json!(2)));
+}
+
+#[test]
+fn an_update_loses_no_request_however_often_the_agent_is_killed() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 2");
+    let mut slow = Connection::to(&address);
+    slow.ask("POST", "/hold/slow");
+    let busy: u64 = awaited("the request", || sandbox.read("slow.held").strip_suffix('\n')?.parse().ok());
+    let file = write_service(&sandbox, "b", "replicas: 2");
+    let kill_until = |what: &str, holds: &dyn Fn(&Value) -> bool| {
+        // An agent may need a moment longer than each of these leaves it.
+        for _ in 0..10 {
+            sandbox.kill_agent();
+            if holds(&status(&sandbox)) {
+                return;
+            }
+        }
+        await_status(&sandbox, what, holds);
+    };
+    let answers = under_load(&address, || {
+        sandbox.headlet(&["serve", "update", "s", &file, "--no-wait"]).ok();
+        kill_until("the drain", &|status| replica(status, busy)["state"] == "draining");
+        sandbox.kill_agent();
+        balancer(&sandbox);
+        sandbox.release("slow");
+        assert_eq!(slow.answer().body, format!("a {busy}"));
+        kill_until("the update's end", &|status| status["settled"] == true);
+    });
+    assert_eq!(answers.iter().flatten().find(|answer| answer.status != 200).map(|answer| &answer.body), None);
+}
+
+#[test]
+fn a_killed_balancer_is_replaced_and_its_port_stays_open_meanwhile() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 1");
+    // The next agent has the port only from the balancer.
+    sandbox.kill_agent();
+    sandbox.kill(balancer(&sandbox));
+    assert_eq!(get(&address, "/").body, "a 1");
+
+    let second = balancer(&sandbox);
+    sandbox.kill_agent();
+    sandbox.kill(second);
+    assert_ne!(balancer(&sandbox), second);
+    assert_eq!(get(&address, "/").body, "a 1");
+}
+
+#[test]
+fn no_way_of_ending_a_service_leaves_its_balancer() {
+    let sandbox = Sandbox::new();
+    for command in [&["serve", "down", "s"][..], &["shutdown", "--cancel"], &["shutdown", "--interrupt"]] {
+        let address = up(&sandbox, "a", "replicas: 0");
+        let stopped = balancer(&sandbox);
+        sandbox.signal(stopped, Signal::SIGSTOP);
+        sandbox.headlet(command).ok();
+        stopped.assert_gone();
+        assert!(TcpStream::connect(&address).is_err(), "{command:?}");
+        assert_eq!(sandbox.shell("ls -A $HEADLET_HOME/balancers").ok(), "");
+    }
+    balancer(&sandbox);
+}
+
+#[test]
+fn a_balancer_whose_service_is_lost_does_not_stay() {
+    let sandbox = Sandbox::new();
+    for loss in ["rm $HEADLET_HOME/{headlet.db*,commits}; headlet queue", "rm -r $HEADLET_HOME"] {
+        up(&sandbox, "a", "replicas: 0");
+        let orphan = balancer(&sandbox);
+        sandbox.shut_down();
+        sandbox.shell(loss).ok();
+        orphan.await_end();
+    }
+}
+
+#[test]
+fn without_an_agent_a_replica_that_has_ended_leaves_the_rotation() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 1");
+    let only = server(&sandbox, 1);
+    sandbox.kill_agent();
+    sandbox.kill(only);
+    eventually("the refusal", || get(&address, "/").body.contains("no agent is running"));
+    await_status(&sandbox, "a replacement", |status| replica(status, 2)["state"] == "ready");
+}
