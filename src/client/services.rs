@@ -6,6 +6,7 @@ use super::connection::{self, Connection};
 use super::{Client, LARGEST_ANSWER, decoded, items};
 use crate::agent::settled;
 use crate::model::error::Result;
+use crate::model::task_spec::TaskSpec;
 use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode};
 use crate::wire::proto::services_client::ServicesClient;
 use crate::wire::{Wire, proto};
@@ -17,12 +18,12 @@ impl Client {
 
     /// Starts a service or a pool.
     pub async fn serve(&self, name: &str, spec: ServiceSpec) -> Result<ServiceStatus> {
-        decoded(self.serving().up(self.deployment(name, spec, None)?).await)
+        decoded(self.serving().up(self.deployment(name, spec, None).await?).await)
     }
 
     /// Begins to move a service or a pool to a new version.
     pub async fn update_service(&self, name: &str, spec: ServiceSpec, mode: UpdateMode) -> Result<ServiceStatus> {
-        decoded(self.serving().update(self.deployment(name, spec, Some(mode))?).await)
+        decoded(self.serving().update(self.deployment(name, spec, Some(mode)).await?).await)
     }
 
     /// Keeps exactly this many replicas, through later updates too. `None` goes back to its version's own size.
@@ -62,7 +63,8 @@ impl Client {
         decoded(self.serving().down(proto::DownRequest { name: name.into(), cancel_jobs }).await)
     }
 
-    fn deployment(&self, name: &str, spec: ServiceSpec, mode: Option<UpdateMode>) -> Result<proto::Deployment> {
+    async fn deployment(&self, name: &str, spec: ServiceSpec, mode: Option<UpdateMode>) -> Result<proto::Deployment> {
+        self.check_level(spec.replica.tasks.iter().any(TaskSpec::has_own_files)).await?;
         let spec = ServiceSpec { replica: self.with_callers_process(spec.replica)?, ..spec };
         Ok(proto::Deployment { name: name.into(), spec: Some(spec.encode()), mode: mode.map(|mode| mode.to_string()) })
     }

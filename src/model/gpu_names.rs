@@ -90,7 +90,7 @@ impl Card {
 
     /// The words of `wanted` that a label such as `H100` leaves open: the card's driver may have them or not.
     pub fn leaves_open(&self, wanted: &str, knows_size: bool) -> Vec<String> {
-        // Ray 2.9 cuts `GeForce RTX 3090` down to `G`, and `RTX A6000` to `RTX`.
+        // Some schedulers cut `GeForce RTX 3090` down to `G`, and `RTX A6000` to `RTX`.
         let is_cut = self.0 == ["g"] || self.0 == ["rtx"];
         let is_rtx = |word: String| {
             let is_a_series = word.len() == 5 && word.strip_prefix('a').is_some_and(|rest| rest.parse::<u32>().is_ok());
