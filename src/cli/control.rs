@@ -101,7 +101,12 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: Shu
         interrupt_jobs(session).await?;
         return Ok(0);
     }
+    let has_balancers = crate::serve::balancer::control::any_in(&session.home);
     let client = match session.running().await {
+        // Services go on without an agent, and only one can take them down.
+        Err(Error::Unavailable { .. }) if session.remote.is_none() && cancel && has_balancers => {
+            session.client().await?
+        }
         Err(absent @ Error::Unavailable { .. }) if session.remote.is_none() => {
             note(absent);
             return Ok(0);

@@ -96,8 +96,7 @@ async fn serve_agents(
             }
             while rustix::fs::fstat(socket_file).is_ok_and(|file| file.st_nlink > 0) {
                 tokio::time::sleep(LOOK_AROUND_EVERY).await;
-                // Anyone could take the port of a replica that has ended, and would get its requests.
-                rotation.keep_only(|route| route.worker.is_none_or(exists));
+                rotation.drop_the_dead(false);
             }
         };
         // Only one agent holds the lock, so the last one is gone even if its socket is not.
@@ -106,11 +105,6 @@ async fn serve_agents(
             () = attend => return Ok(()),
         };
     }
-}
-
-/// Not by `/proc`, which may hide other users' processes.
-fn exists(pid: i32) -> bool {
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None) != Err(nix::errno::Errno::ESRCH)
 }
 
 async fn obey(mut agent: UnixStream, port: &TcpListener, rotation: &Rotation) -> io::Result<()> {

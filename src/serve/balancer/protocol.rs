@@ -45,6 +45,19 @@ pub struct Route {
     pub port: u16,
     /// The pid of its worker, which without an agent ends when the replica does.
     pub worker: Option<i32>,
+    /// The pid of its first process. What that leaves behind may keep the worker for long.
+    #[serde(default)]
+    pub process: Option<i32>,
+}
+
+impl Route {
+    /// Anyone could take the port of a replica that has ended, and would get its requests.
+    pub fn is_alive(&self) -> bool {
+        // Not by `/proc`, which may hide other users' processes.
+        let exists =
+            |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None) != Err(nix::errno::Errno::ESRCH);
+        self.worker.into_iter().chain(self.process).all(exists)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

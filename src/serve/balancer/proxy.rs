@@ -93,6 +93,7 @@ async fn exchange(
     loop {
         let Some(mut lease) = rotation.pick(&tried) else {
             if !std::mem::replace(&mut has_waited, true) && Box::pin(rotation.wait_for_a_replica()).await {
+                tried.clear();
                 continue;
             }
             return Err(failure.unwrap_or_else(|| (StatusCode::SERVICE_UNAVAILABLE, rotation.why_empty())));
@@ -109,6 +110,8 @@ async fn exchange(
             Ok(connection) => connection,
             Err(error) => {
                 tried.push(port);
+                // The agent hears of a crash only once the replica's last process is gone.
+                rotation.drop_the_dead(true);
                 failure
                     .get_or_insert((StatusCode::SERVICE_UNAVAILABLE, format!("no replica takes connections: {error}")));
                 continue;

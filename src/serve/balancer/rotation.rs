@@ -70,7 +70,8 @@ impl Drop for Waiter<'_> {
 
 impl Rotation {
     /// Once this returns, the replicas that it leaves out get no new request.
-    pub fn set(&self, routes: Routes) {
+    pub fn set(&self, mut routes: Routes) {
+        routes.serving.retain(Route::is_alive);
         let mut line = lock(&self.line);
         let mut before = std::mem::take(&mut line.known);
         line.serving.clear();
@@ -89,11 +90,17 @@ impl Rotation {
         self.changed.notify_one();
     }
 
-    pub fn keep_only(&self, is_kept: impl Fn(&Route) -> bool) {
-        let routes = lock(&self.line).routes.clone();
-        if let Some(mut routes) = routes.filter(|routes| !routes.serving.iter().all(&is_kept)) {
-            routes.serving.retain(is_kept);
-            routes.why_empty = "no replica is ready: they have ended, and no agent is running to replace them".into();
+    pub fn drop_the_dead(&self, may_have_agent: bool) {
+        let Some(mut routes) = lock(&self.line).routes.clone() else { return };
+        let has_dead = !routes.serving.iter().all(Route::is_alive);
+        if !may_have_agent {
+            routes.why_empty = "no replica is ready, and no agent is running to start one".into();
+        }
+        // A service that was starting keeps its wait, since the agent may only be restarting.
+        if !may_have_agent && has_dead {
+            routes.wait = Duration::ZERO;
+        }
+        if has_dead || !may_have_agent {
             self.set(routes);
         }
     }

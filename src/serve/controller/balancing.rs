@@ -7,6 +7,8 @@ use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, WrapFuture}
 use tokio::sync::watch;
 
 use super::{Managed, ServiceController};
+use crate::model::job::JobState;
+use crate::model::task_spec::Leftovers;
 use crate::serve::balancer::keeper::BalancerNews;
 use crate::serve::balancer::protocol::{Route, Routes};
 use crate::serve::model::{Replica, ReplicaState};
@@ -64,9 +66,15 @@ impl ServiceController {
     pub(super) fn steer_balancer(&mut self, name: &str, ctx: &mut Context<Self>) {
         let Some(Managed { service, balancer, .. }) = self.services.get_mut(name) else { return };
         let Some(address) = service.endpoint else { return balancer.stage = Stage::Ended };
+        // Until then, it is not known which replicas have ended.
+        if !self.jobs.has_been_told {
+            return;
+        }
+        let ends_with_first = service.spec().replica.tasks.iter().all(|task| task.leftovers == Leftovers::Kill);
         let route = |replica: &Replica| {
-            let worker = replica.job.and_then(|job| self.jobs.rows.get(&job)?.job.worker_pid);
-            Some(Route { replica: replica.id, port: replica.port?, worker })
+            let job = &self.jobs.rows.get(&replica.job?)?.job;
+            let process = job.pid.filter(|_| job.state == JobState::Running && ends_with_first);
+            Some(Route { replica: replica.id, port: replica.port?, worker: job.worker_pid, process })
         };
         let draining = service.replicas.iter().filter(|replica| replica.state == ReplicaState::Draining);
         let routes = (!service.is_gone()).then(|| Routes {

@@ -21,7 +21,7 @@ pub struct KnownJobs {
     /// Those of replicas, while they are unfinished.
     pub rows: HashMap<JobId, Arc<Row>>,
     queue_state: Arc<QueueState>,
-    has_been_told: bool,
+    pub has_been_told: bool,
 }
 
 impl KnownJobs {

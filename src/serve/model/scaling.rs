@@ -74,9 +74,15 @@ impl Service {
         require(scaled == checked.scaled(replicas), || format!("{name} has just been updated; scale it again"))?;
         self.wanted = scaled;
         if let Some((_, fallback)) = &mut self.fallback {
-            // One with a fixed port may not allow it.
-            *fallback =
-                Some(fallback.scaled(replicas)).filter(|it| it.spec.validate().is_ok()).unwrap_or(fallback.clone());
+            // Only the wanted version was found to fit at this size, and one with a fixed port may not allow it.
+            let needs = |version: &Version| {
+                Vec::from_iter(version.spec.replica.tasks.iter().map(|task| task.resources.clone()))
+            };
+            let scaled = fallback.scaled(replicas);
+            let fits = needs(fallback) == needs(&self.wanted) || scaled.spec.scaling.max <= fallback.spec.scaling.min;
+            if fits && scaled.spec.validate().is_ok() {
+                *fallback = scaled;
+            }
         }
         Ok(())
     }

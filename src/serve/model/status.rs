@@ -125,6 +125,7 @@ impl Service {
         let only_fail = active().next().is_some() && active().all(|replica| replica.state == ReplicaState::NotReady);
         match self.state() {
             ServiceState::Starting if !only_fail => self.spec().start_wait,
+            ServiceState::Ready => self.spec().start_wait,
             ServiceState::Idle if self.scales() => self.spec().start_wait,
             _ => Duration::ZERO,
         }

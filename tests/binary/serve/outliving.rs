@@ -124,3 +124,31 @@ fn without_an_agent_a_replica_that_has_ended_leaves_the_rotation() {
     eventually("the refusal", || get(&address, "/").body.contains("no agent is running"));
     await_status(&sandbox, "a replacement", |status| replica(status, 2)["state"] == "ready");
 }
+
+#[test]
+fn a_request_that_finds_the_only_replica_dead_waits_for_the_next() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 1");
+    let (only, agent) = (server(&sandbox, 1), sandbox.agent());
+    let job = replica(&status(&sandbox), 1)["job"].to_string();
+    let worker = sandbox.worker_of(&job);
+    // So the agent has not heard of it yet.
+    sandbox.signal(agent, Signal::SIGSTOP);
+    sandbox.kill(only);
+    eventually("its shells have gone", || worker.children().is_empty());
+    std::thread::scope(|scope| {
+        let answer = scope.spawn(|| get(&address, "/").body);
+        sandbox.signal(agent, Signal::SIGCONT);
+        assert_eq!(answer.join().unwrap(), "a 2");
+    });
+}
+
+#[test]
+fn with_no_agent_a_shutdown_still_takes_services_down() {
+    let sandbox = Sandbox::new();
+    up(&sandbox, "a", "replicas: 1");
+    let left = [balancer(&sandbox), server(&sandbox, 1)];
+    sandbox.kill_agent();
+    sandbox.headlet(&["shutdown", "--cancel"]).ok();
+    left.into_iter().for_each(Process::assert_gone);
+}

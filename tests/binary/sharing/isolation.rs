@@ -34,12 +34,14 @@ fn root_reads_and_writes_nothing_on_a_users_word() {
         "workdir: link".into(),
         format!("workdir: {{url: \"file://{alices}/repo\"}}"),
         "file_mounts: {~/copy: link/secret}".into(),
-        format!("file_mounts: {{{alices}/work/planted: mine}}"),
     ] {
         let tried =
             lab.bob.shell(&format!("cd; printf '%s\\n' '{fields}' 'run: \"true\"' >t.yaml; headlet run t.yaml"));
         assert!(!tried.status.success(), "{tried}");
     }
+    // Only his own job sees it there, and nothing of hers.
+    let task = format!("'file_mounts: {{{alices}/work/planted: mine}}' 'run: ls {alices}/work'");
+    assert_eq!(lab.bob.shell(&format!("cd; printf '%s\\n' {task} >t.yaml; headlet run t.yaml")).ok(), "planted\n");
     lab.bob.shell(&format!("cd; TMPDIR={alices}/work/tmp headlet run -- true")).ok();
     // Neither is a link followed in place of the folder of snapshots.
     lab.bob.shell("cd; mkdir -p .local/state/headlet-snapshots; cd $_; rm -rf ./*; ln -s ~/link $(uname -n)").ok();
