@@ -130,6 +130,7 @@ pub mod internal {
     }
     pub use crate::agent::Lifecycle;
     pub use crate::client::connection::{Connection, origin};
+    pub use crate::process::lease::HeldLease;
     pub use crate::process::record::Record;
     pub use crate::process::{clock, protocol};
     pub use crate::ray::Ray;

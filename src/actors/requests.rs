@@ -310,7 +310,7 @@ impl Handler<TaskNews> for Requests {
             }
             TaskEvent::Began(progress) => live.request.pid = Some(progress.pid),
             TaskEvent::Stalled(survivors) => tracing::warn!(request = %id, ?survivors, "KILL has not emptied the tree"),
-            TaskEvent::Reported(_) => {}
+            TaskEvent::Reported(_) | TaskEvent::MovedOn(_) | TaskEvent::FollowersEnded(_) => {}
             TaskEvent::Finished(outcome) => self.finish(id, outcome),
         }
     }

@@ -93,6 +93,12 @@ impl Environment {
         Self(block.into())
     }
 
+    /// Those that come before this one.
+    pub(crate) fn before(&self, name: &str) -> Self {
+        let is_earlier = |entry: &&[u8]| split(entry).is_none_or(|(other, _)| other != name);
+        Self(self.0[..self.entries().take_while(is_earlier).map(<[u8]>::len).sum()].into())
+    }
+
     /// The same names, with empty values.
     pub(crate) fn blanked(&self) -> Self {
         self.iter().map(|(name, _)| (name, "")).collect()

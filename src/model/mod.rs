@@ -19,6 +19,7 @@ pub mod input;
 pub mod job;
 pub mod lanes;
 pub mod launch;
+pub mod lease;
 pub mod ledger;
 pub mod limits;
 pub mod operation;

@@ -123,6 +123,9 @@ pub struct InFlight {
     /// A worker of the first release cannot be told a new time limit.
     #[serde(default)]
     pub takes_time_limit: bool,
+    /// It is not known to have started, since others of its lease come first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_following: bool,
 }
 
 /// An order to end a task.
@@ -279,6 +282,14 @@ impl TaskPlan {
 impl Plan {
     pub fn task(&self, index: u32) -> &TaskPlan {
         &self.tasks[self.layout.task_position(index)]
+    }
+
+    /// Whether its members need nothing between one and the next but a worker.
+    pub fn may_be_leased(&self) -> bool {
+        let is_plain =
+            |task: &TaskPlan| !task.has_cleanup && !task.has_callback && task.resources.wanted_gpus().is_none();
+        let is_here = matches!(self.layout, Layout::Array(_)) && self.site(0) == Site::Here;
+        is_here && !self.is_preemptible && self.tasks.iter().all(is_plain)
     }
 
     /// The plan once its job is as this spec says.

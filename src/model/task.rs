@@ -243,6 +243,8 @@ impl std::fmt::Display for Survivor {
 pub struct Outcome {
     pub end: End,
     pub ended_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
     pub phase: Phase,
     /// Set if the task was cut short.
     pub stop: Option<Stop>,
@@ -272,6 +274,7 @@ impl Outcome {
         Self {
             end,
             ended_at,
+            started_at: None,
             phase,
             stop: None,
             usage,

@@ -22,6 +22,7 @@ pub mod inheritance;
 pub mod init;
 mod input;
 pub mod interrupt;
+pub mod lease;
 mod log_copy;
 pub mod machine;
 mod memory;

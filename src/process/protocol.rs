@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
 use crate::model::lanes::Lane;
+use crate::model::lease::{Followers, MovedOn};
 use crate::model::task::{Outcome, Progress, StepReport, Survivor, Task};
 use crate::model::text::OsText;
 
@@ -32,6 +33,10 @@ pub enum ToWorker {
         task: TaskId,
         limit: Option<Duration>,
     },
+    /// Runs this task, and then each of its followers, until it is told otherwise, loses its agent, or takes too long.
+    RunLease(Box<Task>, Followers),
+    /// Start no further follower. A `Kill` says that too.
+    Recall,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -49,7 +54,12 @@ pub enum FromWorker {
     Began(Progress),
     Reported(Box<StepReport>),
     Stalled(Vec<Survivor>),
+    /// No follower will start after this.
     TreeEmpty(Outcome),
+    /// What follows is about another task of the lease.
+    MovedOn(MovedOn),
+    /// The current task's followers will never start.
+    GaveBack,
 }
 
 /// The spawner's one argument, as JSON.

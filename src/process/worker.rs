@@ -12,13 +12,14 @@ use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
 use super::handlers::Handlers;
+use super::lease::HeldLease;
 use super::protocol::{self, FromWorker, Recycling, ToWorker};
 use super::record::{Record, RecordFile};
 use super::run::{OomCounter, RunningTask, WorkerContext};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::{MARKER, cgroup, controllers, identity, inheritance, program};
-use crate::model::ids::{ProcessId, WorkerId, WorkerName};
+use crate::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
 use crate::store::home::{self, Home};
 
@@ -27,6 +28,9 @@ pub const REBIND: Signal = Signal::SIGHUP;
 
 /// News is held back this long, so that a short task wakes the agent once and not twice.
 const NEWS_DELAY: Duration = Duration::from_millis(3);
+
+/// The same within a lease, whose tasks are meant to wake it once in all.
+const NEWS_DELAY_IN_A_LEASE: Duration = Duration::from_millis(25);
 
 /// What a worker starts with.
 pub struct WorkerSetup<'a> {
@@ -54,6 +58,7 @@ struct WorkerProcess<'a> {
     files: Option<Files<'a>>,
     agent: Option<UnixStream>,
     run: Option<RunningTask>,
+    lease: HeldLease,
     /// What an adopting agent must be told of the current task.
     told: Vec<FromWorker>,
     news_due: Option<Instant>,
@@ -109,13 +114,7 @@ impl<'a> WorkerProcess<'a> {
         let umask = umask(Mode::from_bits_truncate(0o077));
         let files = home.map(|home| -> io::Result<_> {
             let record = RecordFile::create(&home.worker_record(name))?;
-            record.write(&Record {
-                worker: id.clone(),
-                task: None,
-                outcome: None,
-                leader: None,
-                spares_agents: true,
-            })?;
+            record.write(&Record::of(id.clone(), None))?;
             Ok(Files { home, record, listener: home::listen(&home.worker_socket(name))? })
         });
         let marker = CString::new(format!("{MARKER}={name}"))?;
@@ -136,6 +135,7 @@ impl<'a> WorkerProcess<'a> {
             files: files.transpose()?,
             agent: None,
             run: None,
+            lease: HeldLease::default(),
             told: Vec::new(),
             news_due: None,
             runner: None,
@@ -148,7 +148,14 @@ impl<'a> WorkerProcess<'a> {
 
     fn work(&mut self) {
         while self.run.is_some() || (self.agent.is_some() && !self.leaving) {
-            let due = self.run.as_ref().and_then(RunningTask::due).into_iter().chain(self.news_due).min();
+            let due = self
+                .run
+                .as_ref()
+                .and_then(RunningTask::due)
+                .into_iter()
+                .chain(self.news_due)
+                .chain(self.lease.due())
+                .min();
             let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
             let listener = self.files.as_ref().map(|files| files.listener.as_fd());
             let reading = |fd| (fd, PollFlags::POLLIN);
@@ -192,7 +199,9 @@ impl<'a> WorkerProcess<'a> {
 
     fn greet(&mut self, agent: UnixStream) {
         let hello = FromWorker::Hello { version: protocol::VERSION, worker: self.id.clone() };
-        let greeted = std::iter::once(&hello).chain(&self.told).try_for_each(|message| protocol::send(&agent, message));
+        let lease = self.run.as_ref().map(|run| self.lease.take_news(run.task.id));
+        let mut all = std::iter::once(hello).chain(lease.into_iter().flatten()).chain(self.told.iter().cloned());
+        let greeted = all.try_for_each(|message| protocol::send(&agent, &message));
         self.agent = greeted.is_ok().then_some(agent);
     }
 
@@ -210,6 +219,7 @@ impl<'a> WorkerProcess<'a> {
 
     fn lose_agent(&mut self) {
         self.agent = None;
+        self.lease.lose_agent();
         if let Some(run) = self.run.as_mut().filter(|run| !run.task.is_durable()) {
             run.stop(Stop::Cancelled, None);
         }
@@ -217,8 +227,18 @@ impl<'a> WorkerProcess<'a> {
 
     fn take_order(&mut self) {
         let Some(Ok(order)) = self.agent.as_ref().map(protocol::receive) else { return self.lose_agent() };
+        if matches!(order, ToWorker::Kill { .. } | ToWorker::Recall) {
+            self.lease.give_back();
+        }
         match (order, &mut self.run) {
             (ToWorker::Run(task), None) if !self.leaving => self.begin(*task),
+            (ToWorker::RunLease(task, followers), None) if !self.leaving => {
+                self.lease = HeldLease::new(followers);
+                if let Some(files) = &mut self.files {
+                    files.record.begin_lease();
+                }
+                self.begin(*task);
+            }
             (ToWorker::Kill { task, grace }, Some(run)) if run.task.id == task => run.stop(Stop::Cancelled, grace),
             (ToWorker::SetTimeLimit { task, limit }, Some(run)) if run.task.id == task => run.set_time_limit(limit),
             (ToWorker::Signal(signal), Some(run)) => {
@@ -245,6 +265,7 @@ impl<'a> WorkerProcess<'a> {
             }
             (Some(signal @ (Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT)), _) => {
                 self.leaving = true;
+                self.lease.give_back();
                 let grace = (signal == Signal::SIGQUIT).then_some(Duration::ZERO);
                 if let Some(run) = &mut self.run {
                     run.stop(Stop::WorkerStopped, grace);
@@ -310,6 +331,9 @@ impl<'a> WorkerProcess<'a> {
     }
 
     fn advance(&mut self) {
+        if self.lease.due().is_some_and(|due| due <= Instant::now()) {
+            self.lease.give_back();
+        }
         let Some(run) = &mut self.run else {
             // A runner that died while idle is reaped with `end_runner`, which still owns its pid.
             while self.runner.is_none() && matches!(sys::reap(), Reaped::Child { .. }) {}
@@ -320,19 +344,26 @@ impl<'a> WorkerProcess<'a> {
             if let Some(Ok(answer)) = self.runner.take().map(|runner| runner.answer()) {
                 outcome.end = End::Replied(answer.reply);
             }
-            return self.finish(outcome);
-        }
-        let now = Instant::now();
-        if run.news.is_empty() || *self.news_due.get_or_insert(now + NEWS_DELAY) > now {
+            self.finish(outcome);
+            // A follower that could not start has no process whose end would wake this one.
+            if self.run.is_some() {
+                self.advance();
+            }
             return;
         }
-        let news = std::mem::take(&mut run.news);
+        let now = Instant::now();
+        let delay =
+            if self.lease.has_followers() || self.lease.has_moved_on() { NEWS_DELAY_IN_A_LEASE } else { NEWS_DELAY };
+        if !self.lease.must_tell() && (run.news.is_empty() || *self.news_due.get_or_insert(now + delay) > now) {
+            return;
+        }
+        let (id, news) = (run.task.id, std::mem::take(&mut run.news));
         for news in &news {
             if let FromWorker::Began(progress) = news {
                 self.record_leader(progress.pid);
             }
         }
-        self.tell(&news);
+        self.tell(id, &news);
         for news in news {
             self.told.retain(|old| std::mem::discriminant(old) != std::mem::discriminant(&news));
             self.told.push(news);
@@ -341,10 +372,17 @@ impl<'a> WorkerProcess<'a> {
 
     fn finish(&mut self, outcome: Outcome) {
         let Some(mut run) = self.run.take() else { return };
-        self.has_outcome = run.task.is_durable() && self.record(&run.task, Some(outcome.clone()), None).is_ok();
         self.told.clear();
+        let keep = || self.files.as_mut().is_some_and(|files| files.record.add_earlier(run.task.id, &outcome).is_ok());
+        if let Some(next) = self.lease.move_on(run.task.id, &outcome, keep) {
+            self.news_due = None;
+            drop(run);
+            return self.begin(next);
+        }
+        self.has_outcome = run.task.is_durable() && self.record(&run.task, Some(outcome.clone()), None).is_ok();
         run.news.push(FromWorker::TreeEmpty(outcome));
-        self.tell(&run.news);
+        self.tell(run.task.id, &run.news);
+        self.lease = HeldLease::default();
     }
 
     /// For an agent that finds this worker and its spawner dead, and must end the task itself.
@@ -357,19 +395,15 @@ impl<'a> WorkerProcess<'a> {
 
     fn record(&self, task: &Task, outcome: Option<Outcome>, leader: Option<ProcessId>) -> io::Result<()> {
         let Some(files) = self.files.as_ref().filter(|_| task.is_durable()) else { return Ok(()) };
-        files.record.write(&Record {
-            worker: self.id.clone(),
-            task: Some(task.id),
-            outcome,
-            leader,
-            spares_agents: true,
-        })
+        let has_followers = self.lease.has_followers();
+        files.record.write(&Record { outcome, leader, has_followers, ..Record::of(self.id.clone(), Some(task.id)) })
     }
 
     /// A failure means that the agent has gone, which the next read shows.
-    fn tell(&mut self, news: &[FromWorker]) {
+    fn tell(&mut self, current: TaskId, news: &[FromWorker]) {
         self.news_due = None;
-        let frames: Vec<u8> = news.iter().flat_map(protocol::frame).collect::<Vec<_>>().concat();
+        let first = Vec::from_iter(self.lease.take_news(current));
+        let frames: Vec<u8> = first.iter().chain(news).flat_map(protocol::frame).collect::<Vec<_>>().concat();
         let _ = self.agent.as_mut().map(|agent| agent.write_all(&frames));
     }
 }

@@ -52,16 +52,7 @@ pub(super) fn setting<T: DeserializeOwned>(connection: &Connection, setting: Set
 
 impl Database {
     pub fn recover(&self) -> Result<Recovered> {
-        let mut jobs = Vec::new();
-        for whole in self.column::<Row>("row", Filter::Unfinished, JobId(0), u32::MAX as usize)? {
-            let id = whole.job.id;
-            let has_members = whole.job.kind != JobKind::Single;
-            let Some(mut job) = StoredJob::new(whole) else { continue };
-            if has_members {
-                self.add_members(id, &mut job).doing(self.action("read"))?;
-            }
-            jobs.push(job);
-        }
+        let mut jobs = self.unfinished_jobs().doing(self.action("read"))?;
         StoredJob::drop_met_dependencies(&mut jobs);
         let last_id = self.highest_id()?.max(JobId(self.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
         Ok(Recovered {
@@ -75,6 +66,26 @@ impl Database {
                 disk: self.disk_of_finished().doing(self.action("read"))?,
             },
         })
+    }
+
+    fn unfinished_jobs(&self) -> rusqlite::Result<Vec<StoredJob>> {
+        let (mut jobs, mut last_plan) = (Vec::new(), None);
+        let sql = format!("SELECT row FROM jobs WHERE {} id > 0 ORDER BY id", condition(Filter::Unfinished));
+        for whole in self.connection.prepare(&sql)?.query_map([], |row| decode::<Row>(row, 0))? {
+            let mut whole = whole?;
+            // Jobs that were submitted in a loop can share one.
+            if whole.plan != last_plan {
+                last_plan = whole.plan;
+            }
+            whole.plan = last_plan.clone();
+            let (id, has_members) = (whole.job.id, whole.job.kind != JobKind::Single);
+            let Some(mut job) = StoredJob::new(whole) else { continue };
+            if has_members {
+                self.add_members(id, &mut job)?;
+            }
+            jobs.push(job);
+        }
+        Ok(jobs)
     }
 
     /// By user. Only a shared agent reads its whole history for this.

@@ -15,7 +15,7 @@ async fn the_supervisor_terminates_then_stores_the_end_then_releases() {
     let mut rig = Rig::new();
     let (id, mut reaper) = rig.run(job()).await;
     let mut answer = rig.cancel(id);
-    assert_eq!(reaper.orders.next().await, Order::Terminate(Cancel::default()));
+    assert!(matches!(reaper.orders.next().await, Order::TerminateOne(_, Cancel { grace: None })));
     assert!(is_unanswered(&mut answer).await);
     rig.store_all().await;
     answer.await.unwrap();

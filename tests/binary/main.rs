@@ -32,6 +32,7 @@ mod hints;
 mod history;
 mod interactive;
 mod kill_modes;
+mod leases;
 mod limits;
 mod logs;
 mod on_end;

@@ -96,7 +96,7 @@ async fn pump(mut frames: Frames<UnixStream>, mut commands: mpsc::UnboundedRecei
                 // If the worker has gone, reading shows it, after whatever it said last.
                 Some(LinkCommand::Send(message)) => if let Ok(frame) = protocol::frame(&message) {
                     let _ = frames.get_mut().write_all(&frame).await;
-                    if matches!(message, ToWorker::Run(_)) {
+                    if matches!(message, ToWorker::Run(_) | ToWorker::RunLease(..)) {
                         crate::store::crash::point("after-launch");
                     }
                 },

@@ -1,7 +1,11 @@
 //! What a reaper does next, as a pure function of what it hears.
 
+use std::time::Duration;
+
+use super::search::Remains;
 use super::{Order, TaskEvent};
 use crate::model::ids::{TaskId, WorkerId};
+use crate::model::lease::MovedOn;
 use crate::model::plan::Cancel;
 use crate::model::task::{End, Outcome};
 use crate::model::time::Timestamp;
@@ -17,7 +21,7 @@ pub enum Input {
     /// The search reconnected to the worker.
     Adopted,
     /// The search found the task over.
-    FoundOver(Outcome),
+    FoundOver(Box<Remains>),
 }
 
 pub enum ReaperStep {
@@ -49,21 +53,38 @@ enum Stage {
 
 pub struct ReaperState {
     pub task: TaskId,
+    followers: Vec<TaskId>,
+    is_recalled: bool,
     /// The current step's session. An earlier step's id may belong to a stranger by now.
     pub session: Option<i32>,
     stage: Stage,
     /// A lease that was withdrawn may be granted all the same, and then the worker must go back.
     awaits_lease: bool,
-    cancel: Option<Cancel>,
-    /// The order that gives the worker a new time limit, should it have to be sent again.
-    time_limit: Option<ToWorker>,
+    cancels: Vec<(TaskId, Cancel)>,
+    /// A new one, should it have to be sent again.
+    time_limit: Option<Option<Duration>>,
     is_reusable: bool,
 }
 
 impl ReaperState {
-    pub fn new(task: TaskId, adopts: bool) -> Self {
+    pub fn new(task: TaskId, followers: Vec<TaskId>, adopts: bool) -> Self {
         let stage = if adopts { Stage::Searching } else { Stage::Leasing };
-        Self { task, session: None, stage, awaits_lease: !adopts, cancel: None, time_limit: None, is_reusable: true }
+        Self {
+            task,
+            followers,
+            is_recalled: false,
+            session: None,
+            stage,
+            awaits_lease: !adopts,
+            cancels: Vec::new(),
+            time_limit: None,
+            is_reusable: true,
+        }
+    }
+
+    /// The current task, and those that may follow it.
+    pub fn tasks(&self) -> Vec<TaskId> {
+        [&[self.task], &self.followers[..]].concat()
     }
 
     pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<ReaperStep> {
@@ -73,20 +94,34 @@ impl ReaperState {
         match (self.stage, input) {
             (Leasing, Input::Leased(worker)) => self.enter(Ready, ReaperStep::Tell(TaskEvent::WorkerLeased(worker))),
             (Leasing, Input::LeaseFailed(problem)) => self.finish(never_started(Some(problem))),
-            (Leasing | Ready, Input::Order(Order::Terminate(_))) => {
+            (Leasing | Ready, Input::Order(Order::Terminate(_) | Order::TerminateOne(..))) => {
                 [ReaperStep::WithdrawLease].into_iter().chain(self.finish(never_started(None))).collect()
             }
             (Ready, Input::Order(Order::Launch(task))) => self.enter(Running, ReaperStep::Send(ToWorker::Run(task))),
-            (Ready, Input::Lost) => self.finish(never_started(None)),
-            (Running | Searching, Input::Order(Order::Terminate(cancel))) => {
-                let keep_awake = self.cancel.is_none().then_some(ReaperStep::KeepWorkerAwake);
-                self.cancel = Some(self.cancel.map_or(cancel, |first| first.and(cancel)));
-                self.pass_cancel_on().into_iter().chain(keep_awake).collect()
+            (Ready, Input::Order(Order::LaunchLease(task, _))) if self.is_recalled => {
+                let mut actions = self.enter(Running, ReaperStep::Send(ToWorker::Run(task)));
+                actions.push(followers_ended(End::NeverStarted { problem: None }));
+                actions
             }
+            (Ready, Input::Order(Order::LaunchLease(task, followers))) => {
+                self.followers = followers.ids().collect();
+                self.enter(Running, ReaperStep::Send(ToWorker::RunLease(task, followers)))
+            }
+            (Ready | Running, Input::Order(Order::Recall)) => {
+                self.is_recalled = true;
+                Vec::from_iter((!self.followers.is_empty()).then_some(ReaperStep::Send(ToWorker::Recall)))
+            }
+            (Running, Input::Said(FromWorker::MovedOn(moved))) => self.move_on(moved).into_iter().collect(),
+            (Running, Input::Said(FromWorker::GaveBack)) => {
+                self.followers.clear();
+                vec![followers_ended(End::NeverStarted { problem: None })]
+            }
+            (Ready, Input::Lost) => self.finish(never_started(None)),
+            (Running | Searching, Input::Order(Order::Terminate(cancel))) => self.cancel(self.task, cancel),
+            (Running | Searching, Input::Order(Order::TerminateOne(task, cancel))) => self.cancel(task, cancel),
             (Running | Searching, Input::Order(Order::SetTimeLimit(limit))) => {
-                vec![ReaperStep::Send(
-                    self.time_limit.insert(ToWorker::SetTimeLimit { task: self.task, limit }).clone(),
-                )]
+                self.time_limit = Some(limit);
+                self.pass_time_limit_on()
             }
             (Running, Input::Order(Order::Verify)) => vec![ReaperStep::CheckWorker],
             (Running, Input::Said(FromWorker::Began(progress))) => {
@@ -97,13 +132,17 @@ impl ReaperState {
             (Running, Input::Said(FromWorker::Stalled(survivors))) => {
                 vec![ReaperStep::Tell(TaskEvent::Stalled(survivors))]
             }
-            (Running, Input::Said(FromWorker::TreeEmpty(outcome))) | (Searching, Input::FoundOver(outcome)) => {
-                self.finish(outcome)
+            (Running, Input::Said(FromWorker::TreeEmpty(outcome))) => self.finish(outcome),
+            (Searching, Input::FoundOver(remains)) => {
+                let Remains { moved, followers, outcome } = *remains;
+                let before =
+                    moved.and_then(|moved| self.move_on(moved)).into_iter().chain(followers.map(followers_ended));
+                before.chain(self.finish(outcome)).collect()
             }
             (Running, Input::Lost) => self.enter(Searching, ReaperStep::Search),
             (Searching, Input::Adopted) => {
                 self.stage = Running;
-                self.time_limit.clone().map(ReaperStep::Send).into_iter().chain(self.pass_cancel_on()).collect()
+                self.pass_time_limit_on().into_iter().chain(self.cancels.iter().map(kill)).collect()
             }
             (Leasing | Ready | Finished, Input::Order(Order::Release))
             | (Released, Input::Leased(_) | Input::LeaseFailed(_)) => {
@@ -126,7 +165,36 @@ impl ReaperState {
         self.enter(Stage::Finished, ReaperStep::Tell(TaskEvent::Finished(outcome)))
     }
 
-    fn pass_cancel_on(&self) -> Vec<ReaperStep> {
-        Vec::from_iter(self.cancel.map(|Cancel { grace }| ReaperStep::Send(ToWorker::Kill { task: self.task, grace })))
+    fn cancel(&mut self, task: TaskId, cancel: Cancel) -> Vec<ReaperStep> {
+        let keep_awake = self.cancels.is_empty().then_some(ReaperStep::KeepWorkerAwake);
+        let first = self.cancels.extract_if(.., |(other, _)| *other == task).next();
+        let order = (task, first.map_or(cancel, |(_, first)| first.and(cancel)));
+        self.cancels.push(order);
+        [kill(&order)].into_iter().chain(keep_awake).collect()
     }
+
+    fn pass_time_limit_on(&self) -> Vec<ReaperStep> {
+        let Some(limit) = self.time_limit else { return Vec::new() };
+        // The recall comes first, so the worker is at one of these tasks for good.
+        let recall = (!self.followers.is_empty()).then_some(ToWorker::Recall);
+        let limits = self.tasks().into_iter().map(|task| ToWorker::SetTimeLimit { task, limit });
+        recall.into_iter().chain(limits).map(ReaperStep::Send).collect()
+    }
+
+    /// A worker that is adopted tells of all its lease, which may be no news.
+    fn move_on(&mut self, moved: MovedOn) -> Option<ReaperStep> {
+        let passed = self.followers.iter().position(|&task| task == moved.current)?;
+        self.followers.drain(..=passed);
+        self.task = moved.current;
+        self.session = None;
+        Some(ReaperStep::Tell(TaskEvent::MovedOn(moved)))
+    }
+}
+
+fn kill(&(task, Cancel { grace }): &(TaskId, Cancel)) -> ReaperStep {
+    ReaperStep::Send(ToWorker::Kill { task, grace })
+}
+
+fn followers_ended(end: End) -> ReaperStep {
+    ReaperStep::Tell(TaskEvent::FollowersEnded(end))
 }

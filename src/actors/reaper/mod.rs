@@ -19,8 +19,9 @@ use super::pool::{PoolOrder, Worker, WorkerEvent, Workers};
 use super::watched;
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lanes::Lane;
+use crate::model::lease::{Followers, MovedOn};
 use crate::model::plan::Cancel;
-use crate::model::task::{Outcome, Progress, StepReport, Survivor, Task};
+use crate::model::task::{End, Outcome, Progress, StepReport, Survivor, Task};
 use crate::process::clock::Clock;
 use crate::process::protocol::{FromWorker, ToWorker};
 use crate::store::crash;
@@ -32,7 +33,13 @@ const WAKE_EVERY: Duration = Duration::from_millis(500);
 pub enum Order {
     /// The intent is stored: start.
     Launch(Box<Task>),
+    /// The same, with tasks to follow it on its worker.
+    LaunchLease(Box<Task>, Followers),
     Terminate(Cancel),
+    /// For one task of a lease, since the worker may have moved on.
+    TerminateOne(TaskId, Cancel),
+    /// Takes back the followers that have not started.
+    Recall,
     /// Replaces the one that it was launched with.
     SetTimeLimit(Option<Duration>),
     /// Checks that the worker is alive, should its socket have outlived it.
@@ -54,6 +61,10 @@ pub enum TaskEvent {
     Began(Progress),
     Reported(Box<StepReport>),
     Stalled(Vec<Survivor>),
+    /// Later news names the task that is now current.
+    MovedOn(MovedOn),
+    /// Without this, the followers of a task that finishes never started.
+    FollowersEnded(End),
     Finished(Outcome),
 }
 
@@ -62,7 +73,8 @@ pub enum TaskEvent {
 pub enum WorkerSource {
     /// From the pool: in a lane for a request, in none for a job.
     Lease(Option<Lane>),
-    Adopt(WorkerId),
+    /// With the followers that it may have.
+    Adopt(WorkerId, Vec<TaskId>),
 }
 
 /// Starts reapers. Tests put a stand-in here.
@@ -81,14 +93,14 @@ pub struct ReaperFactory {
 impl Reapers for ReaperFactory {
     fn start(&self, task: TaskId, source: WorkerSource, owner: Recipient<TaskNews>, span: Span) -> Recipient<Order> {
         let context = Context::<Reaper>::new();
-        let worker_id = match source {
+        let (worker_id, followers) = match source {
             WorkerSource::Lease(lane) => {
                 self.pool.do_send(PoolOrder::Lease { task, lane, holder: context.address().recipient() });
-                None
+                (None, Vec::new())
             }
-            WorkerSource::Adopt(worker) => Some(worker),
+            WorkerSource::Adopt(worker, followers) => (Some(worker), followers),
         };
-        let state = ReaperState::new(task, worker_id.is_some());
+        let state = ReaperState::new(task, followers, worker_id.is_some());
         let reaper = Reaper { state, owner, span, peers: self.clone(), worker: None, worker_id };
         watched::start_in(context, reaper).recipient()
     }
@@ -118,9 +130,13 @@ impl Reaper {
     /// Follows every event: lets the state decide, and does what it says.
     fn step(&mut self, input: Input, ctx: &mut Context<Self>) {
         let _span = self.span.clone().entered();
+        let mut task = self.state.task;
         for action in self.state.decide(input, (self.peers.clock)().wall) {
             match action {
-                ReaperStep::Tell(event) => self.owner.do_send(TaskNews { task: self.state.task, event }),
+                ReaperStep::Tell(event) => {
+                    let next = if let TaskEvent::MovedOn(moved) = &event { moved.current } else { task };
+                    self.owner.do_send(TaskNews { task: std::mem::replace(&mut task, next), event });
+                }
                 ReaperStep::Send(message) => self.send(message),
                 ReaperStep::WithdrawLease => self.peers.pool.do_send(PoolOrder::Withdraw { task: self.state.task }),
                 ReaperStep::CheckWorker if self.worker_id.as_ref().is_some_and(|id| self.peers.workers.is_gone(id)) => {
@@ -145,7 +161,7 @@ impl Reaper {
     fn send(&self, message: ToWorker) {
         let Some(worker) = &self.worker else { return };
         match message {
-            ToWorker::Run(_) => crash::point("before-launch"),
+            ToWorker::Run(_) | ToWorker::RunLease(..) => crash::point("before-launch"),
             ToWorker::Kill { .. } => debug!(worker = worker.id.process.pid, "Kill"),
             _ => {}
         }
@@ -160,14 +176,15 @@ impl Reaper {
 
     fn search(&mut self, ctx: &mut Context<Self>) {
         let Some(worker) = self.worker_id.clone() else { return };
-        let search = search::run(self.peers.clone(), worker, self.state.task, self.state.session, self.owner.clone());
+        let search =
+            search::run(self.peers.clone(), worker, self.state.tasks(), self.state.session, self.owner.clone());
         ctx.spawn(search.instrument(self.span.clone()).into_actor(self).map(|found, reaper, ctx| match found {
             SearchResult::Alive(worker) => {
                 reaper.span.in_scope(|| debug!(worker = worker.id.process.pid, "adopted"));
                 reaper.hold(worker, ctx);
                 reaper.step(Input::Adopted, ctx);
             }
-            SearchResult::Over(outcome) => reaper.step(Input::FoundOver(outcome), ctx),
+            SearchResult::Over(remains) => reaper.step(Input::FoundOver(remains), ctx),
         }));
     }
 
@@ -192,7 +209,7 @@ impl Handler<Order> for Reaper {
     type Result = ();
 
     fn handle(&mut self, order: Order, ctx: &mut Context<Self>) {
-        if let Order::Terminate(Cancel { grace }) = order {
+        if let Order::Terminate(Cancel { grace }) | Order::TerminateOne(_, Cancel { grace }) = order {
             self.span.in_scope(|| debug!(?grace, "Terminate"));
         }
         self.step(Input::Order(order), ctx);

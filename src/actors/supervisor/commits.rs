@@ -17,6 +17,7 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::job::JobKind;
 use crate::model::launch;
+use crate::model::lease::Followers;
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::task::{End, Outcome, Task};
@@ -203,8 +204,14 @@ impl Supervisor {
 
     fn launch(&mut self, attempt: AttemptId, spec: Result<Arc<JobSpec>>) {
         let Some(reaper) = self.reapers.get(&attempt).filter(|reaper| reaper.has_worker) else { return };
-        match spec.and_then(|spec| self.task(attempt, &spec)) {
-            Ok(task) => reaper.orders.do_send(Order::Launch(Box::new(task))),
+        let order = |spec: Arc<JobSpec>| {
+            let task = Box::new(self.task(attempt, &spec)?);
+            let followers = self.table.followers_of(attempt);
+            let tasks = followers.iter().map_while(|&follower| self.task(follower, &spec).ok());
+            Ok(if followers.is_empty() { Order::Launch(task) } else { Order::LaunchLease(task, Followers::new(tasks)) })
+        };
+        match spec.and_then(order) {
+            Ok(order) => reaper.orders.do_send(order),
             Err(error) => self.finish(
                 attempt,
                 &Outcome::new(End::CannotStart { code: 1, problem: error.to_string() }, self.now().wall),

@@ -38,7 +38,7 @@ use crate::model::resources::Capacity;
 use crate::model::shares::{Caps, Shares};
 use crate::model::spec::JobSpec;
 use crate::model::table::{Effect, Table};
-use crate::model::task::Outcome;
+use crate::model::task::{End, Outcome};
 use crate::model::time::{Now, Timestamp};
 use crate::process::clock::Clock;
 use crate::store::home::Home;
@@ -149,7 +149,7 @@ impl Supervisor {
         let now = self.now();
         for effect in self.table.advance(now) {
             match effect {
-                Effect::Changed { row, store } => self.outbox.put(row.into(), store),
+                Effect::Changed { row, store } => self.outbox.put(row, store),
                 Effect::StorePaused(paused) => {
                     self.outbox.records.insert(RecordKey::Setting(Setting::PAUSED), encode(&paused).ok());
                 }
@@ -157,18 +157,16 @@ impl Supervisor {
                     self.outbox.records.insert(RecordKey::Setting(Setting::RECENT_USE), encode(&recent).ok());
                 }
                 Effect::Start(attempt) => self.start_reaper(attempt, WorkerSource::Lease(None), ctx),
-                Effect::Adopt(attempt, worker) => self.start_reaper(attempt, WorkerSource::Adopt(worker), ctx),
+                Effect::Adopt(attempt, worker) => {
+                    let followers = self.table.followers_of(attempt).into_iter().map(TaskId::Job).collect();
+                    self.start_reaper(attempt, WorkerSource::Adopt(worker, followers), ctx);
+                }
                 Effect::Terminate(attempt, cancel) => {
-                    if let Some(reaper) = self.reapers.get(&attempt) {
-                        reaper.span.in_scope(|| debug!("Cancel"));
-                        reaper.orders.do_send(Order::Terminate(cancel));
-                    }
+                    debug!(parent: &job_span(attempt.job), "Cancel");
+                    self.order(attempt, Order::TerminateOne(TaskId::Job(attempt), cancel));
                 }
-                Effect::SetTimeLimit(attempt, limit) => {
-                    if let Some(reaper) = self.reapers.get(&attempt) {
-                        reaper.orders.do_send(Order::SetTimeLimit(limit));
-                    }
-                }
+                Effect::Recall(attempt) => self.order(attempt, Order::Recall),
+                Effect::SetTimeLimit(attempt, limit) => self.order(attempt, Order::SetTimeLimit(limit)),
                 Effect::TellEnd(id) => {
                     self.outbox.records.insert(RecordKey::EndToTell(id), encode(&id).ok());
                     self.outbox.ends.push(id);
@@ -191,6 +189,12 @@ impl Supervisor {
         self.commit_soon(ctx);
     }
 
+    fn order(&self, attempt: AttemptId, order: Order) {
+        if let Some(reaper) = self.reapers.get(&self.table.leader_of(attempt)) {
+            reaper.orders.do_send(order);
+        }
+    }
+
     fn start_reaper(&mut self, attempt: AttemptId, source: WorkerSource, ctx: &mut Context<Self>) {
         let span = job_span(attempt.job);
         let orders = self.peers.reapers.start(TaskId::Job(attempt), source, ctx.address().recipient(), span.clone());
@@ -203,6 +207,7 @@ impl Supervisor {
         if outcome.needed_kill {
             self.peers.view.metrics.needed_kill();
         }
+        self.table.end_followers(attempt, &End::NeverStarted { problem: None }, self.now());
         self.table.finish(attempt, outcome, self.now());
         // An attempt that never started keeps its number, and must not inherit this one's launch.
         for outbox in self.committing.iter_mut().chain([&mut self.outbox]) {
@@ -343,7 +348,7 @@ impl Handler<TaskNews> for Supervisor {
         match event {
             TaskEvent::WorkerLeased(worker) => {
                 reaper.has_worker = true;
-                self.table.assign(attempt, worker);
+                self.table.assign(attempt, worker, self.now());
                 self.outbox.launches.push(attempt);
             }
             TaskEvent::Began(progress) => self.table.progress(attempt, progress, self.now()),
@@ -352,6 +357,12 @@ impl Handler<TaskNews> for Supervisor {
                 self.table.stall(attempt, &survivors);
             }
             TaskEvent::Reported(report) => self.table.report(attempt, &report),
+            TaskEvent::MovedOn(moved) => {
+                let leader = self.table.move_on(attempt, &moved, self.now());
+                let reaper = self.reapers.remove(&attempt);
+                self.reapers.extend(reaper.map(|reaper| (leader, reaper)));
+            }
+            TaskEvent::FollowersEnded(end) => self.table.end_followers(attempt, &end, self.now()),
             TaskEvent::Finished(outcome) if outcome.end.is_workers_death() && self.table.has_cleanup(attempt.job) => {
                 self.clean_up_after(attempt, outcome, ctx);
             }
@@ -392,7 +403,10 @@ impl Handler<Upkeep> for Supervisor {
                 }
                 self.step(ctx);
             }
-            Upkeep::StopStarting => self.table.set_paused(true, false),
+            Upkeep::StopStarting => {
+                self.table.set_paused(true, false);
+                self.step(ctx);
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::model::job::{Attempt, JobState, Usage};
 use crate::model::plan::{Cancel, InFlight};
 use crate::model::task::{End, Outcome, Phase, Progress, StepReport, Stop, Survivor};
 use crate::model::text::some_of;
-use crate::model::time::{Now, brief};
+use crate::model::time::{Now, Timestamp, brief};
 use crate::model::verdict::{judge, retry_after};
 
 impl Member {
@@ -20,10 +20,21 @@ impl Member {
         AttemptId { job: self.job.reference(), number: self.job.attempts.len() as u32 }
     }
 
-    fn set_state(&mut self, state: JobState) {
+    pub(super) fn set_state(&mut self, state: JobState) {
         self.job.state = state;
         if let Some(attempt) = self.job.attempts.last_mut().filter(|attempt| !attempt.state.is_final()) {
             attempt.state = state;
+        }
+    }
+
+    /// A follower has had its turn.
+    pub(super) fn note_start(&mut self, at: Timestamp) {
+        let Some(run) = self.run.as_mut().filter(|run| run.is_following) else { return };
+        run.is_following = false;
+        self.job.reason = None;
+        self.job.started_at.get_or_insert(at);
+        if let Some(current) = self.job.attempts.last_mut() {
+            current.started_at = at;
         }
     }
 
@@ -108,8 +119,15 @@ impl Table {
             job.gpus = gpus;
             job.resources = lent.unwrap_or_else(|| plan.task(index).resources.clone());
             job.ranks = Vec::new();
-            member.run =
-                Some(InFlight { grant, worker: None, cancel: None, host, is_announced: false, takes_time_limit: true });
+            member.run = Some(InFlight {
+                grant,
+                worker: None,
+                cancel: None,
+                host,
+                is_announced: false,
+                takes_time_limit: true,
+                is_following: false,
+            });
         });
         if let Some(attempt) = self.member(id, index).map(Member::attempt_id) {
             self.begin(attempt, awaited, now);
@@ -170,25 +188,32 @@ impl Table {
             .then(|| Effect::SetTimeLimit(attempt, live.plan.task(index).timeout));
         self.sites.occupy(attempt.job, &live.plan, run.host, member.job.state != JobState::Pending);
         let since = member.job.attempts.last().map_or(now.wall, |last| last.started_at);
-        self.reserve(attempt.job, run.grant, &Arc::clone(&live.plan), since);
+        let plan = Arc::clone(&live.plan);
+        let is_follower = self.rejoin_lease(attempt, now);
+        if !is_follower {
+            self.reserve(attempt.job, run.grant, &plan, since);
+        }
         self.change(id, index, false, |_| {});
         let Some(worker) = run.worker else {
             return self.finish(attempt, &Outcome::new(End::NeverStarted { problem: None }, now.wall), now);
         };
-        self.effects.push(Effect::Adopt(attempt, worker));
+        self.effects.extend((!is_follower).then_some(Effect::Adopt(attempt, worker)));
         self.effects.extend(time_limit);
         self.effects.extend(run.cancel.map(|cancel| Effect::Terminate(attempt, cancel)));
     }
 
     /// The attempt has a worker. Once this is stored, it may be launched.
-    pub fn assign(&mut self, attempt: AttemptId, worker: WorkerId) {
+    pub fn assign(&mut self, attempt: AttemptId, worker: WorkerId, now: Now) {
         self.pace.stop_waiting(attempt.job);
-        self.change_attempt(attempt, true, |member| {
+        let is_current = self.change_attempt(attempt, true, |member| {
             member.job.worker_pid = Some(worker.process.pid);
             if let Some(run) = &mut member.run {
                 run.worker = Some(worker);
             }
         });
+        if is_current {
+            self.open_lease(attempt, now);
+        }
     }
 
     pub fn progress(&mut self, attempt: AttemptId, progress: Progress, now: Now) {
@@ -250,7 +275,11 @@ impl Table {
         let mut retry_in = None;
         let mut state = JobState::Pending;
         let host = self.member(id, index).and_then(|member| member.run.as_ref()?.host);
+        let lease = self.lease_key(attempt.job);
         let current = self.change_attempt(attempt, true, |member| {
+            if !matches!(outcome.end, End::NeverStarted { .. }) {
+                member.note_start(outcome.started_at.unwrap_or(outcome.ended_at));
+            }
             let cancelled = member.run.take().is_some_and(|run| run.cancel.is_some());
             member.job.pid = None;
             member.job.worker_pid = None;
@@ -291,6 +320,12 @@ impl Table {
         });
         if !current {
             return;
+        }
+        if let Some(lease) = lease {
+            self.leave_lease(lease, attempt);
+        }
+        if let Some((live, started_at)) = self.jobs.get_mut(&id).zip(outcome.started_at) {
+            live.brevity.note(outcome.ended_at.since(started_at));
         }
         if let Some(freed) = self.give_back(attempt.job, &plan, now).filter(|_| state.is_final()) {
             self.keep_vacant(id, freed, now);

@@ -1,6 +1,7 @@
 //! Jobs that wait for other jobs.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::{Effect, StoredJob, Table};
 use crate::model::ids::{JobId, JobRef};
@@ -49,17 +50,17 @@ impl Table {
         if let Some((&dependency, &state)) = failed {
             return self.skip(id, dependency, state, now);
         }
-        live.whole.blocked_by.retain(|dependency| !ended.contains_key(&dependency.on));
+        live.whole_mut().blocked_by.retain(|dependency| !ended.contains_key(&dependency.on));
         // Storing the list each time it shrinks would write its square. The next agent works out what is left.
         let store = is_new || live.whole.blocked_by.is_empty();
-        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store });
+        self.effects.push(Effect::Changed { row: Arc::clone(&live.whole), store });
         self.refresh(id, now);
     }
 
     fn skip(&mut self, id: JobId, dependency: JobRef, state: JobState, now: Now) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
-        live.whole.job.state = JobState::Skipped;
-        live.whole.job.reason = Some(format!("it needed job {dependency} to succeed, which ended as {state}"));
+        live.whole_mut().job.state = JobState::Skipped;
+        live.whole_mut().job.reason = Some(format!("it needed job {dependency} to succeed, which ended as {state}"));
         self.refresh(id, now);
     }
 }
@@ -69,12 +70,12 @@ impl StoredJob {
     /// failure is stored together with the end of the job that needed it.
     pub fn drop_met_dependencies(unfinished: &mut [Self]) {
         for position in 0..unfinished.len() {
-            let mut blocked_by = std::mem::take(&mut unfinished[position].0.whole.blocked_by);
+            let mut blocked_by = std::mem::take(&mut unfinished[position].0.whole_mut().blocked_by);
             blocked_by.retain(|dependency| {
                 let found = unfinished.binary_search_by_key(&dependency.on.id, |stored| stored.0.whole.job.id);
                 found.is_ok_and(|found| unfinished[found].0.has_unfinished(dependency.on.member))
             });
-            unfinished[position].0.whole.blocked_by = blocked_by;
+            unfinished[position].0.whole_mut().blocked_by = blocked_by;
         }
     }
 }

@@ -67,10 +67,10 @@ impl Table {
         self.requeue(id, None);
         let Some(live) = self.jobs.get_mut(&id) else { return Ok(()) };
         live.plan = Arc::clone(&plan);
-        live.whole.plan = Some(Arc::clone(&plan));
-        live.whole.job.timeout = plan.task(0).timeout;
+        live.whole_mut().plan = Some(Arc::clone(&plan));
+        live.whole_mut().job.timeout = plan.task(0).timeout;
         if !live.is_single() || live.members.is_empty() {
-            live.whole.job.resources = plan.task(0).resources.clone();
+            live.whole_mut().job.resources = plan.task(0).resources.clone();
         }
         for index in Vec::from_iter(live.members.keys().copied()) {
             let task = plan.task(index);
@@ -89,7 +89,7 @@ impl Table {
             self.effects.extend(told.map(|attempt| Effect::SetTimeLimit(attempt, task.timeout)));
         }
         if let Some((blocked_by, live)) = blocked_by.zip(self.jobs.get_mut(&id)) {
-            live.whole.blocked_by = blocked_by;
+            live.whole_mut().blocked_by = blocked_by;
             let whole = live.whole.clone();
             self.watch_dependencies(&whole, ended);
             self.settle(id, ended, true, now);

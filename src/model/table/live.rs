@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::model::ids::JobRef;
 use crate::model::job::{Counts, Job, JobKind, JobState, Usage};
+use crate::model::lease::Brevity;
 use crate::model::ledger::Grant;
 use crate::model::plan::{InFlight, Plan, Row};
 use crate::model::queue::{Holder, QueuePosition};
@@ -14,7 +15,8 @@ use crate::model::time::Timestamp;
 /// A plain job counts as having one member, whose record is the job's own.
 #[derive(Debug)]
 pub struct LiveJob {
-    pub whole: Row,
+    /// Readers outside the table share it, until it changes.
+    pub whole: Arc<Row>,
     pub plan: Arc<Plan>,
     /// Members that have been touched and are not final.
     pub members: BTreeMap<u32, Box<Member>>,
@@ -28,6 +30,7 @@ pub struct LiveJob {
     first_failed: Option<Box<Job>>,
     primaries_left: u64,
     pub has_auxiliaries: bool,
+    pub brevity: Brevity,
     /// The job's place in the queue, and the member that holds it.
     pub queued: Option<(QueuePosition, u32)>,
 }
@@ -72,7 +75,8 @@ impl LiveJob {
             cursor: plan.first_from(0),
             primaries_left: plan.count() - helpers,
             has_auxiliaries: helpers > 0,
-            whole,
+            brevity: Brevity::default(),
+            whole: Arc::new(whole),
             plan,
             members: BTreeMap::new(),
             ready: BTreeSet::new(),
@@ -80,6 +84,10 @@ impl LiveJob {
             first_failed: None,
             queued: None,
         }
+    }
+
+    pub fn whole_mut(&mut self) -> &mut Row {
+        Arc::make_mut(&mut self.whole)
     }
 
     pub fn is_single(&self) -> bool {
@@ -148,16 +156,16 @@ impl LiveJob {
         let row = Row { job: member.job.clone(), run: member.run.clone(), ..Row::default() };
         if self.is_single() {
             let priority = self.whole.job.priority;
-            self.whole.job = Job { priority, ..row.job.clone() };
-            self.whole.run = row.run.clone();
+            self.whole_mut().job = Job { priority, ..row.job.clone() };
+            self.whole_mut().run = row.run.clone();
         } else {
-            let whole = &mut self.whole.job;
+            let whole = &mut Arc::make_mut(&mut self.whole).job;
             whole.members.get_or_insert_default().shift(1, before, row.job.state);
             whole.started_at = whole.started_at.or(row.job.started_at);
             if whole.state == JobState::Pending && whole.started_at.is_some() {
                 whole.state = JobState::Running;
             }
-            self.whole.job.survivors = self.stuck(&row.job);
+            self.whole_mut().job.survivors = self.stuck(&row.job);
         }
         if row.job.state.is_final() {
             self.retire(index, &row.job);
@@ -176,7 +184,7 @@ impl LiveJob {
         self.members.remove(&index);
         self.ready.remove(&index);
         if !self.is_single() {
-            self.whole.job.usage.add(job.usage);
+            self.whole_mut().job.usage.add(job.usage);
         }
         if self.plan.task(index).auxiliary.is_some() {
             return;
@@ -212,22 +220,22 @@ impl LiveJob {
 
     /// The member that should start next, if one may.
     pub fn candidate(&self) -> Option<u32> {
+        // Those that wait to be placed count too, though they read as pending.
+        let in_flight = || self.members.values().flat_map(|member| &member.run).filter(|run| !run.is_following).count();
+        let is_at = |cap: u32| self.members.len() >= cap as usize && in_flight() >= cap as usize;
+        match &self.plan.layout {
+            Layout::Array(array) if array.cap().is_some_and(is_at) => None,
+            _ => self.next_to_start(),
+        }
+    }
+
+    /// The same, however many are running.
+    pub fn next_to_start(&self) -> Option<u32> {
         if !self.whole.blocked_by.is_empty() || self.whole.hold.is_some() {
             return None;
         }
-        let fresh = self.cursor.filter(|_| !self.is_closed());
-        let retry = self.ready.first().copied();
-        // Those that wait to be placed count too, though they read as pending.
-        let in_flight = || self.members.values().filter(|member| member.run.is_some()).count();
-        match &self.plan.layout {
-            Layout::Array(array)
-                if array.cap().is_some_and(|cap| self.members.len() >= cap as usize && in_flight() >= cap as usize) =>
-            {
-                None
-            }
-            Layout::Serial if !self.members.is_empty() => retry,
-            _ => retry.or(fresh),
-        }
+        let waits_for_earlier = self.plan.layout == Layout::Serial && !self.members.is_empty();
+        self.ready.first().copied().or(self.cursor.filter(|_| !self.is_closed() && !waits_for_earlier))
     }
 
     /// If it has begun and all members that are left wait, the one whose reason is the job's.
@@ -247,10 +255,10 @@ impl LiveJob {
         if !self.members.is_empty() || (self.cursor.is_some() && !self.is_closed()) {
             return false;
         }
-        let whole = &mut self.whole.job;
+        let whole = &mut Arc::make_mut(&mut self.whole).job;
         whole.ended_at.get_or_insert(at);
         let Some(counts) = &mut whole.members else {
-            self.whole.plan.take_if(|plan| !plan.is_edited);
+            self.whole_mut().plan.take_if(|plan| !plan.is_edited);
             return true;
         };
         match (whole.state, self.first_failed.as_deref()) {

@@ -8,6 +8,7 @@ mod clearance;
 mod dependencies;
 mod edits;
 mod hosts;
+mod leases;
 mod live;
 mod pace;
 mod sites;
@@ -23,6 +24,7 @@ use std::time::Duration;
 use self::auxiliaries::Turns;
 use self::clearance::Clearance;
 pub use self::edits::PlanEdit;
+use self::leases::Leases;
 pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
 use self::pace::Pace;
@@ -48,7 +50,7 @@ const STORE_USE_EVERY: Duration = Duration::from_secs(1);
 pub enum Effect {
     /// A row changed. It must be stored, unless the next agent could do without the change.
     Changed {
-        row: Box<Row>,
+        row: Arc<Row>,
         store: bool,
     },
     StorePaused(bool),
@@ -58,6 +60,8 @@ pub enum Effect {
     /// Take over an attempt that an earlier agent started.
     Adopt(AttemptId, WorkerId),
     Terminate(AttemptId, Cancel),
+    /// Take back the followers of this attempt that have not started.
+    Recall(AttemptId),
     SetTimeLimit(AttemptId, Option<Duration>),
     /// Run the job's `on_end`.
     TellEnd(JobId),
@@ -90,6 +94,7 @@ pub struct Table {
     shares: Shares,
     use_stored_at: Option<Duration>,
     grants: HashMap<JobRef, Grant>,
+    leases: Leases,
     /// See [`QueueState::stalled`]. It is copied only when it changes.
     stalled: Arc<BTreeMap<JobId, u32>>,
     /// Who waits for whom.
@@ -99,6 +104,8 @@ pub struct Table {
     timers: BTreeSet<(Duration, Timer)>,
     paused: bool,
     effects: Vec<Effect>,
+    /// Jobs whose members have changed, and whether their own rows must be stored. Each is reported once for many.
+    changed_totals: BTreeMap<JobId, bool>,
 }
 
 impl Table {
@@ -118,11 +125,13 @@ impl Table {
             ledger: Ledger::new(capacity),
             stalled: Arc::default(),
             grants: HashMap::new(),
+            leases: Leases::new(),
             dependents: BTreeMap::new(),
             ended: Vec::new(),
             timers: BTreeSet::new(),
             paused: false,
             effects: Vec::new(),
+            changed_totals: BTreeMap::new(),
         }
     }
 
@@ -131,7 +140,7 @@ impl Table {
         self.watch_dependencies(&live.whole, &BTreeMap::new());
         self.count_in(&live.plan, live.whole.job.usage.disk_bytes);
         let unfinished: Vec<u32> = live.members.keys().copied().collect();
-        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: false });
+        self.effects.push(Effect::Changed { row: Arc::clone(&live.whole), store: false });
         self.jobs.insert(id, live);
         for index in unfinished {
             self.resume(id, index, now);
@@ -204,8 +213,8 @@ impl Table {
             (Some(_), true) => return,
             (Some(index), false) => vec![index],
             (None, false) => {
-                live.whole.job.state = JobState::Cancelling;
-                self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+                live.whole_mut().job.state = JobState::Cancelling;
+                self.effects.push(Effect::Changed { row: Arc::clone(&live.whole), store: true });
                 live.members.keys().copied().collect()
             }
         };
@@ -218,11 +227,13 @@ impl Table {
     /// Changes an unfinished job's own row, stores it, and acts on the change.
     pub fn edit(&mut self, id: JobId, now: Now, change: impl FnOnce(&mut Row)) {
         let Some(live) = self.jobs.get_mut(&id) else { return };
-        change(&mut live.whole);
+        change(live.whole_mut());
         for member in live.members.values_mut() {
             member.job.priority = live.whole.job.priority;
         }
-        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store: true });
+        self.effects.push(Effect::Changed { row: Arc::clone(&live.whole), store: true });
+        // It may have been held back, or have changed places with any other.
+        self.recall_leases(|_, _| true);
         self.reconsider_turns(id, now);
         self.refresh(id, now);
     }
@@ -244,6 +255,7 @@ impl Table {
     /// `store` says whether it holds for the next agent too.
     pub fn set_paused(&mut self, paused: bool, store: bool) {
         self.paused = paused;
+        self.recall_leases(|_, _| paused);
         if store {
             self.effects.push(Effect::StorePaused(paused));
         }
@@ -273,6 +285,9 @@ impl Table {
             if self.ended.is_empty() {
                 break;
             }
+        }
+        for (id, store) in std::mem::take(&mut self.changed_totals) {
+            self.effects.extend(self.jobs.get(&id).map(|live| Effect::Changed { row: Arc::clone(&live.whole), store }));
         }
         std::mem::take(&mut self.effects)
     }
@@ -373,13 +388,12 @@ impl Table {
         if live.is_single() {
             // A final row is reported once, when the job is concluded.
             if !state.is_final() {
-                self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store });
+                self.effects.push(Effect::Changed { row: Arc::clone(&live.whole), store });
             }
             return;
         }
-        self.effects.push(Effect::Changed { row: Box::new(row), store });
-        let store = live.whole.job.state != whole_before;
-        self.effects.push(Effect::Changed { row: Box::new(live.whole.clone()), store });
+        self.effects.push(Effect::Changed { row: Arc::new(row), store });
+        *self.changed_totals.entry(id).or_default() |= live.whole.job.state != whole_before;
         if state.is_final() {
             self.ended.push((target, state));
         }
@@ -388,11 +402,15 @@ impl Table {
     /// Moves a job to this place in its site's line, or out of it.
     fn requeue(&mut self, id: JobId, place: Option<(QueuePosition, u32)>) {
         let Some(live) = self.jobs.get_mut(&id).filter(|live| live.queued != place) else { return };
-        if let Some((position, index)) = std::mem::replace(&mut live.queued, place) {
+        let before = std::mem::replace(&mut live.queued, place);
+        if let Some((position, index)) = before {
             self.sites.leave_line(&live.plan, index, position);
         }
         if let Some((position, index)) = place {
             self.sites.join_line(&live.plan, index, position);
+        }
+        if before.is_none() {
+            self.recall_leases_behind(id);
         }
     }
 
@@ -456,10 +474,10 @@ impl Table {
         if over && let Some(mut live) = self.jobs.remove(&id) {
             self.count_out(&live.plan);
             self.sites.hosts.forget(id);
-            live.whole.blocked_by.clear();
+            live.whole_mut().blocked_by.clear();
             self.effects.extend(live.plan.has_on_end.then_some(Effect::TellEnd(id)));
             self.ended.push((id.into(), live.whole.job.state));
-            self.effects.push(Effect::Changed { row: Box::new(live.whole), store: true });
+            self.effects.push(Effect::Changed { row: live.whole, store: true });
         }
     }
 }

@@ -158,7 +158,7 @@ impl RunningTask {
             main: None,
             start_failure: None,
             end: None,
-            outcome: Outcome::new(End::Exited(0), Default::default()),
+            outcome: Outcome { started_at: Some(clock::wall()), ..Outcome::new(End::Exited(0), Default::default()) },
             ending: None,
             news: Vec::new(),
         }

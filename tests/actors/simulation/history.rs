@@ -60,6 +60,8 @@ pub struct Played {
     pub trace: Vec<String>,
     /// The queries that failed, and the workers and agents that were killed.
     pub faults: usize,
+    /// The tasks that started as part of a lease.
+    pub followers: usize,
 }
 
 /// Panics at a broken promise.
@@ -71,6 +73,9 @@ pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Played {
     let (calls, jobs, trace) = Default::default();
     let mut history =
         History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown, autostop_changes: 0, faults: 0 };
+    if seed % 4 == 2 {
+        history.begin_with_leases();
+    }
     for _ in 0..STEPS {
         let step = history.step();
         // Otherwise the next step races with this one.
@@ -81,7 +86,8 @@ pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Played {
         history.check();
     }
     history.end();
-    Played { trace: history.trace, faults: history.faults }
+    let followers = history.world.machine().followers_started;
+    Played { trace: history.trace, faults: history.faults, followers }
 }
 
 impl History {
@@ -100,6 +106,20 @@ impl History {
 
     fn some_job(&mut self) -> Option<JobId> {
         self.random.choice(self.jobs.values().copied())
+    }
+
+    /// Otherwise no array would get far enough to count as short.
+    fn begin_with_leases(&mut self) {
+        let array = job().cpus(3u32).array("0-29".parse().unwrap()).retries(self.random.u32(0..2));
+        let id = self.world.ask(async |agent| agent.submit(array).await).unwrap().id;
+        self.jobs.insert(u8::MAX, id);
+        for _ in 0..self.random.u8(2..5) {
+            self.world.settle();
+            let busy = Vec::from_iter(self.world.machine().trees().map(|(pid, _)| pid));
+            for pid in busy {
+                self.world.exit(pid, 0);
+            }
+        }
     }
 
     fn step(&mut self) -> String {
@@ -121,7 +141,14 @@ impl History {
             }
             57..63 => format!("orders and news are delivered: {}", self.world.deliver()),
             63..68 => format!("{worker} takes an order: {}", self.world.machine().take_order(worker)),
-            68..72 => format!("{worker} is heard: {}", self.world.machine().send_news(worker)),
+            68 => {
+                let gives_back = self.random.bool();
+                if let Some(slow) = self.world.machine().workers.get_mut(&busy) {
+                    if gives_back { slow.give_back() } else { slow.tell_of_its_task() }
+                }
+                format!("{busy} is slow; it gives back its lease: {gives_back}")
+            }
+            69..72 => format!("{worker} is heard: {}", self.world.machine().send_news(worker)),
             72..84 => {
                 let code = self.random.i32(0..2);
                 self.world.exit(busy, code);
@@ -178,6 +205,11 @@ impl History {
 
     fn cancel(&mut self) -> String {
         let Some(id) = self.some_job() else { return "nothing to cancel".into() };
+        if self.jobs.get(&u8::MAX) == Some(&id) && self.random.u8(..4) > 0 {
+            let element = id.member(self.random.u32(4..24));
+            self.call(async move |agent| agent.cancel(element).await);
+            return format!("cancel {element}");
+        }
         self.calls.push(self.world.call(async move |agent| agent.cancel(id).await.map(|_| Acknowledged::Cancel(id))));
         format!("cancel {id}")
     }
@@ -337,9 +369,12 @@ impl History {
         assert!(self.world.machine().balancers.is_empty(), "a balancer is left");
         for whole in self.world.database.jobs(Filter::All, JobId(0), 1000).unwrap() {
             assert!(whole.state.is_final(), "job {} is stored as {}", whole.id, whole.state);
-            let members = self.world.database.members(whole.id, 0, 10).unwrap();
+            let members = self.world.database.members(whole.id, 0, 100).unwrap();
             for job in members.iter().chain([&whole]).filter(|job| job.members.is_none()) {
                 let has_succeeded = self.world.machine().succeeded.contains(&job.reference());
+                let has_run = self.world.machine().started.iter().any(|attempt| attempt.job == job.reference());
+                assert!(job.state != JobState::Failed || has_run, "{} failed, and never ran", job.reference());
+                assert!(!job.attempts.is_empty() || !has_run, "{} ran, and has no attempt", job.reference());
                 assert!(job.state != JobState::Succeeded || has_succeeded, "{} did not succeed", job.reference());
             }
         }

@@ -8,7 +8,6 @@ use std::rc::Rc;
 
 use actix::Recipient;
 use async_trait::async_trait;
-use headlet::internal::Record;
 use headlet::internal::actors::pool::{LinkCommand, Sighting, Worker, WorkerDied, WorkerEvent, Workers};
 use headlet::internal::model::ids::{AttemptId, ProcessId, TaskId, WorkerId, WorkerName};
 use headlet::internal::model::task::{End, Outcome, Phase, Progress, Stop, Survivor, Task, Work};
@@ -16,6 +15,7 @@ use headlet::internal::protocol::{FromWorker, ToWorker};
 use headlet::internal::serve::balancer::keeper::BalancerNews;
 use headlet::internal::serve::balancer::protocol::{Routes, Traffic};
 use headlet::internal::serve::network::{Endpoint, Network};
+use headlet::internal::{HeldLease, Record};
 use headlet::{JobRef, Probe, Timestamp};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -29,6 +29,7 @@ pub enum Sabotage {
     KillIsIgnored,
     FailureReadsAsSuccess,
     DiskForgets,
+    FollowerIsNotRecorded,
 }
 
 /// A task's processes. They outlive a worker that is killed.
@@ -56,6 +57,9 @@ struct Link {
 
 pub struct FakeWorker {
     record: Record,
+    /// What a power cut may leave of it.
+    older_record: Record,
+    pub lease: HeldLease,
     pub is_alive: bool,
     pub tree: Option<Tree>,
     link: Option<Link>,
@@ -78,6 +82,7 @@ pub struct Machine {
     pub balancers: BTreeMap<String, Option<Tell>>,
     pub started: BTreeSet<AttemptId>,
     pub succeeded: BTreeSet<JobRef>,
+    pub followers_started: usize,
 }
 
 fn began(pid: i32) -> FromWorker {
@@ -87,14 +92,47 @@ fn began(pid: i32) -> FromWorker {
 impl FakeWorker {
     fn connect(&mut self) -> Worker {
         let (link, orders) = unbounded_channel();
-        let unsent = self.tree.iter().map(|_| began(self.record.worker.process.pid)).collect();
-        self.link = Some(Link { orders, holder: None, unsent });
+        self.link = Some(Link { orders, holder: None, unsent: VecDeque::new() });
+        self.tell_of_its_task();
         Worker { id: self.record.worker.clone(), link }
+    }
+
+    fn tell(&mut self, task: TaskId, news: Option<FromWorker>) {
+        if let Some(link) = &mut self.link {
+            link.unsent.extend(self.lease.take_news(task).chain(news));
+        }
+    }
+
+    /// As when its task has taken a while.
+    pub fn tell_of_its_task(&mut self) {
+        if let Some(task) = self.tree.as_ref().map(|tree| tree.task.id).filter(|_| self.is_alive) {
+            self.tell(task, Some(began(self.record.worker.process.pid)));
+        }
+    }
+
+    pub fn give_back(&mut self) {
+        self.lease.give_back();
+        if self.lease.must_tell() {
+            self.tell_of_its_task();
+        }
+    }
+
+    fn begin(&mut self, task: Task, started: &mut BTreeSet<AttemptId>, is_recorded: bool) {
+        assert!(self.tree.is_none(), "a worker was given a second task");
+        if let TaskId::Job(attempt) = task.id {
+            assert!(started.insert(attempt), "{attempt:?} ran twice");
+            self.older_record = self.record.clone();
+            self.record.task = if is_recorded { Some(task.id) } else { self.record.task };
+            self.record.outcome = None;
+            self.record.has_followers = self.lease.has_followers();
+        }
+        self.tree = Some(Tree { task: task.into(), was_told_to_end: false });
     }
 
     /// A request ends with its agent, and a worker with nothing to do exits.
     fn lose_agent(&mut self) {
         self.link = None;
+        self.lease.lose_agent();
         if self.is_alive {
             self.tree.take_if(|tree| tree.job().is_none());
             self.is_alive = self.tree.is_some();
@@ -116,28 +154,27 @@ impl Machine {
     pub fn take_order(&mut self, pid: i32) -> bool {
         let Some(worker) = self.workers.get_mut(&pid) else { return false };
         let Some(link) = &mut worker.link else { return false };
+        let is_recorded = self.sabotage != Some(Sabotage::StartIsNotRecorded);
         match link.orders.try_recv() {
             Err(TryRecvError::Empty) => return false,
             Err(TryRecvError::Disconnected) => worker.lose_agent(),
             Ok(LinkCommand::Attach(holder)) => link.holder = Some(holder),
             Ok(LinkCommand::Send(_)) if !worker.is_alive => {}
             Ok(LinkCommand::Send(ToWorker::Run(task))) => {
-                assert!(worker.tree.is_none(), "worker {pid} was given a second task");
-                if let TaskId::Job(attempt) = task.id {
-                    assert!(self.started.insert(attempt), "{attempt:?} ran twice");
-                    if self.sabotage != Some(Sabotage::StartIsNotRecorded) {
-                        worker.record.task = Some(task.id);
-                    }
-                    worker.record.outcome = None;
-                }
-                worker.tree = Some(Tree { task, was_told_to_end: false });
-                link.unsent.push_back(began(pid));
+                worker.begin(*task, &mut self.started, is_recorded);
+                worker.tell_of_its_task();
+            }
+            Ok(LinkCommand::Send(ToWorker::RunLease(task, followers))) => {
+                worker.lease = HeldLease::new(followers);
+                worker.begin(*task, &mut self.started, is_recorded);
             }
             Ok(LinkCommand::Send(ToWorker::Kill { task, .. })) => {
                 if let Some(tree) = worker.tree.as_mut().filter(|tree| tree.task.id == task) {
                     tree.was_told_to_end = self.sabotage != Some(Sabotage::KillIsIgnored);
                 }
+                worker.give_back();
             }
+            Ok(LinkCommand::Send(ToWorker::Recall)) => worker.give_back(),
             Ok(LinkCommand::Send(ToWorker::Exit)) if worker.tree.is_none() => _ = self.workers.remove(&pid),
             Ok(LinkCommand::Send(other)) => panic!("worker {pid} did not expect {other:?}"),
         }
@@ -168,15 +205,22 @@ impl Machine {
         let Some(tree) = worker.tree.take() else { return };
         self.succeeded.extend(tree.job().filter(|_| code == 0));
         let code = if self.sabotage == Some(Sabotage::FailureReadsAsSuccess) { 0 } else { code };
-        let outcome =
-            Outcome { stop: tree.was_told_to_end.then_some(Stop::Cancelled), ..Outcome::new(End::Exited(code), now) };
+        let stop = tree.was_told_to_end.then_some(Stop::Cancelled);
+        let outcome = Outcome { stop, started_at: Some(now), ..Outcome::new(End::Exited(code), now) };
+        if let Some(next) = worker.lease.move_on(tree.task.id, &outcome, || true) {
+            self.followers_started += 1;
+            worker.record.earlier.push((tree.task.id, outcome));
+            return worker.begin(next, &mut self.started, self.sabotage != Some(Sabotage::FollowerIsNotRecorded));
+        }
         if tree.job().is_some() {
             worker.record.task = Some(tree.task.id);
             worker.record.outcome = Some(outcome.clone());
+            worker.record.has_followers = false;
         }
-        match &mut worker.link {
-            Some(link) => link.unsent.push_back(FromWorker::TreeEmpty(outcome)),
-            None => worker.lose_agent(),
+        worker.tell(tree.task.id, Some(FromWorker::TreeEmpty(outcome)));
+        worker.lease = HeldLease::default();
+        if worker.link.is_none() {
+            worker.lose_agent();
         }
     }
 
@@ -207,9 +251,12 @@ impl Machine {
     /// A record is not synced at a task's start, so a power cut may leave an earlier one.
     pub fn reboot(&mut self) {
         self.boot += 1;
-        for worker in self.workers.values_mut() {
-            if worker.tree.take().is_some() {
-                worker.record.task = None;
+        for (&pid, worker) in &mut self.workers {
+            match (worker.tree.take(), (pid as u32 + self.boot) % 3) {
+                (Some(_), 0) => worker.record.task = None,
+                (Some(_), 1) => worker.record = worker.older_record.clone(),
+                (Some(_), _) => worker.record.earlier.clear(),
+                (None, _) => {}
             }
             worker.is_alive = false;
         }
@@ -229,8 +276,9 @@ impl Workers for SharedMachine {
         machine.last_pid += 1;
         let process = ProcessId { pid: machine.last_pid, start_ticks: 0 };
         let worker = WorkerId { name, boot: machine.boot.to_string(), process, cgroup: None };
-        let record = Record { worker, task: None, outcome: None, leader: None, spares_agents: true };
-        let fake = FakeWorker { record, is_alive: true, tree: None, link: None };
+        let record = Record::of(worker, None);
+        let (older_record, lease) = (record.clone(), HeldLease::default());
+        let fake = FakeWorker { record, older_record, lease, is_alive: true, tree: None, link: None };
         Ok(machine.workers.entry(process.pid).or_insert(fake).connect())
     }
 

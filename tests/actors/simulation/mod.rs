@@ -27,8 +27,10 @@ fn every_history_keeps_the_promises() {
     let histories = setting("HEADLET_SIMULATION_HISTORIES").unwrap_or(2000);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let faults = AtomicUsize::new(0);
+    let followers = AtomicUsize::new(0);
     let keeps_them = |seed| {
         let played = catch_unwind(|| play(seed, None, false));
+        let played = played.inspect(|played| _ = followers.fetch_add(played.followers, Ordering::Relaxed));
         played.map(|played| faults.fetch_add(played.faults, Ordering::Relaxed)).is_ok()
     };
     let share = |first: usize| (first as u64..histories).step_by(threads).find(|&seed| !keeps_them(seed));
@@ -37,7 +39,9 @@ fn every_history_keeps_the_promises() {
         playing.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
     });
     assert!(failed.is_empty(), "replay these with HEADLET_SIMULATION_SEED: {failed:?}");
-    println!("{histories} histories, with {} faults", faults.into_inner());
+    let followers = followers.into_inner();
+    assert!(histories < 100 || followers > 0, "no history had a lease");
+    println!("{histories} histories, with {} faults, and {followers} tasks that followed another", faults.into_inner());
 }
 
 #[test]
@@ -51,6 +55,7 @@ fn a_seed_replays_exactly() {
 fn faults_that_are_put_in_on_purpose_are_found() {
     for (sabotage, complaint) in [
         (Sabotage::StartIsNotRecorded, "twice"),
+        (Sabotage::FollowerIsNotRecorded, "twice"),
         (Sabotage::LeftoversSurvive, "processes"),
         (Sabotage::KillIsIgnored, "was not told to end"),
         (Sabotage::FailureReadsAsSuccess, "did not succeed"),

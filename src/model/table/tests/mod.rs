@@ -130,7 +130,8 @@ impl World {
             let attempt = flight.attempt;
             let process = ProcessId { pid: 1, start_ticks: 0 };
             assert!(self.launches.insert((attempt.job, attempt.number)), "{attempt:?} ran twice");
-            self.table.assign(attempt, WorkerId { name: WorkerName(0), boot: String::new(), process, cgroup: None });
+            let name = WorkerName(attempt.job.member.unwrap_or(0).into());
+            self.table.assign(attempt, WorkerId { name, boot: String::new(), process, cgroup: None }, self.now);
             self.advance();
         }
     }
@@ -201,8 +202,8 @@ impl World {
     fn advance(&mut self) {
         for effect in self.table.advance(self.now) {
             match effect {
-                Effect::Changed { row, store } => self.record(*row, store),
-                Effect::StorePaused(_) | Effect::SetTimeLimit(..) | Effect::TellEnd(_) => {}
+                Effect::Changed { row, store } => self.record(Arc::unwrap_or_clone(row), store),
+                Effect::StorePaused(_) | Effect::SetTimeLimit(..) | Effect::TellEnd(_) | Effect::Recall(_) => {}
                 Effect::StoreUse(recent) => self.stored_use = recent,
                 Effect::Start(attempt) => self.start(attempt),
                 Effect::Adopt(attempt, _) => assert_eq!(self.flights[&attempt.job].attempt, attempt),
