@@ -45,9 +45,9 @@ impl View {
         Some((AttemptId { job, number: row.job.attempts.len() as u32 }, row.run.as_ref()?.worker.as_ref()?.name))
     }
 
-    /// Every plain job and member that has an attempt in flight.
+    /// Every plain job and member that has an attempt in flight, unless that waits in a lease.
     pub fn running(&self) -> Vec<Job> {
-        self.rows.iter().filter(|row| row.run.is_some()).map(|row| row.job.clone()).collect()
+        self.rows.iter().filter(|row| row.run.as_ref().is_some_and(|run| !run.is_following)).map(|row| row.job.clone()).collect()
     }
 
     fn with_queue_state<T>(&self, read: impl FnOnce(&QueueState) -> T) -> T {

@@ -33,7 +33,8 @@ impl Agent {
     pub async fn processes(&self, job: impl Into<JobRef>) -> Result<Vec<ProcessInfo>> {
         let job = self.record(job.into()).await?;
         self.check_reader(&job)?;
-        let worker = job.worker_pid;
+        // An element that waits in a lease has a worker, whose processes are another's.
+        let worker = job.worker_pid.filter(|_| job.started_at.is_some());
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
         Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
     }

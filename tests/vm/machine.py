@@ -43,12 +43,13 @@ class Machine:
         self.qemu = None
         subprocess.run(["cp", "--sparse=always", disk, folder / "disk"], check=True)
 
-    def boot(self, init="/sbin/init"):
+    def boot(self, init="/sbin/init", counts_instructions=False):
+        """With `counts_instructions`, its clock goes by them, and a short program is as short as on a real machine."""
         self.shell, theirs = socket.socketpair()
         self.shell.settimeout(PATIENCE)
         # The kernel has NVMe and ext4 built in, so it needs no initrd.
         options = f"""
-            -accel tcg -m 1G -nic none -display none -monitor none -no-reboot
+            -accel tcg -m 1G -nic none -display none -monitor none -no-reboot {"-icount shift=0" * counts_instructions}
             -kernel {max(ROOT.glob("boot/vmlinuz-*"))}
             -append 'root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 init={init}'
             -drive file=disk,format=raw,if=none,id=disk,cache=unsafe -device nvme,drive=disk,serial=1

@@ -44,3 +44,34 @@ def test_no_acknowledged_job_is_lost_or_runs_twice(machine):
     assert counts.keys() <= {"succeeded", "lost"}
     assert counts["lost"] <= 4 * CUTS, "more were lost than two slots can hold"
     print(f"{CUTS} cuts, {len(acknowledged)} acknowledged, {runs.total()} started, {dict(counts)}")
+
+
+def test_a_cut_during_a_lease_loses_at_most_that_lease(machine):
+    elements, most_in_a_lease = 300, 64
+    lost = []
+    for cut in range(max(1, CUTS // 4)):
+        if machine.qemu:
+            machine.root("sync")
+            machine.cut_power()
+        machine.boot(QUICK_INIT, counts_instructions=True)
+        name = f"-{cut}"
+
+        def runs(name=name):
+            return Counter(event for (event,) in machine.events("RAN") if event.startswith(f"{name}."))
+
+        script = f"echo RAN {name}.$HEADLET_ARRAY_INDEX END >/dev/ttyS2"
+        job = machine.user(f"HEADLET_CPUS=2 headlet submit --array 1-{elements} -- sh -c '{script}'")
+        enough = random.Random(cut).randint(30, 100)
+        eventually("a lease is under way", lambda enough=enough: len(runs()) >= enough)
+        machine.cut_power()
+        machine.boot(QUICK_INIT)
+        machine.user(f"HEADLET_CPUS=2 headlet wait {job}", code=None)
+        states = {f"{name}.{part['member']}": part["state"] for part in machine.json(f"queue {job} --all")}
+        assert len(states) == elements
+        assert set(states.values()) <= {"succeeded", "lost"}
+        assert max(runs().values()) == 1
+        assert {element for element, state in states.items() if state == "succeeded"} <= runs().keys()
+        lost.append(list(states.values()).count("lost"))
+        machine.user("headlet shutdown")
+    assert 4 < max(lost) <= 2 * most_in_a_lease, "no lease was open, or more were lost than two can hold"
+    print(f"lost at each cut: {lost}")
