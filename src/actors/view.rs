@@ -47,7 +47,11 @@ impl View {
 
     /// Every plain job and member that has an attempt in flight, unless that waits in a lease.
     pub fn running(&self) -> Vec<Job> {
-        self.rows.iter().filter(|row| row.run.as_ref().is_some_and(|run| !run.is_following)).map(|row| row.job.clone()).collect()
+        self.rows
+            .iter()
+            .filter(|row| row.run.as_ref().is_some_and(|run| !run.is_following))
+            .map(|row| row.job.clone())
+            .collect()
     }
 
     fn with_queue_state<T>(&self, read: impl FnOnce(&QueueState) -> T) -> T {

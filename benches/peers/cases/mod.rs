@@ -21,6 +21,7 @@ type Case = (&'static str, fn(&Options) -> Result);
 const BESIDE_PEERS: &[Case] = &[
     ("library", throughput::library),
     ("array", throughput::array),
+    ("slots", throughput::slots),
     ("submit", throughput::submit),
     ("run", throughput::round_trip),
     ("cancel", cancel::measure),

@@ -1,6 +1,8 @@
 //! How fast `true` jobs get through.
 
 use std::fs::File;
+use std::process::Command;
+use std::rc::Rc;
 
 use headlet::{JobState, Settings, block_on};
 
@@ -37,6 +39,7 @@ pub fn array(options: &Options) -> Result {
     for _ in 0..options.runs {
         table.record("xargs", xargs(jobs)?);
         table.record("headlet", headlet_array(&Headlet::start(SLOTS)?, jobs)?);
+        table.record("headlet, with 5 ms syncs", headlet_array(&on_a_slow_disk()?, jobs)?);
         if is_installed("hq") {
             let queue = HyperQueue::start()?;
             table.time("HyperQueue", || queue.run(&["--array", &format!("1-{jobs}")]))?;
@@ -46,10 +49,38 @@ pub fn array(options: &Options) -> Result {
     Ok(())
 }
 
+/// Unlike strace, which `slow_sync` counts with, this adds nothing to the cost of starting a job.
+fn on_a_slow_disk() -> Result<Headlet> {
+    let sandbox = Sandbox::new()?;
+    let library = sandbox.file("slow_disk.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/cases/slow_disk.c");
+    Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library).succeed()?;
+    Headlet::start_in(Rc::new(sandbox), SLOTS, &["env", &format!("LD_PRELOAD={}", library.display())])
+}
+
+/// How full many slots are kept by jobs that take no CPU.
+pub fn slots(options: &Options) -> Result {
+    const MANY: usize = 64;
+    const SLEEP: &[&str] = &["sleep", "0.1"];
+    let jobs = MANY * options.size(30);
+    let mut table = Table::new(format!("{jobs} sleeps of 100 ms at {MANY} slots, % of the slots' time asleep"));
+    let fullness = |milliseconds: f64| 100.0 * (100 * jobs / MANY) as f64 / milliseconds;
+    for _ in 0..options.runs {
+        table.record("xargs", fullness(xargs_of(SLEEP, jobs, MANY)?));
+        table.record("headlet", fullness(array_of(SLEEP, &Headlet::start(MANY)?, jobs)?));
+    }
+    table.print();
+    Ok(())
+}
+
 pub fn headlet_array(headlet: &Headlet, jobs: usize) -> Result<f64> {
+    array_of(TRUE, headlet, jobs)
+}
+
+fn array_of(argv: &[&str], headlet: &Headlet, jobs: usize) -> Result<f64> {
     let mut id = String::new();
     let taken = milliseconds(|| {
-        id = headlet.command(&["submit", "--array", &format!("1-{jobs}"), "--"]).args(TRUE).text()?;
+        id = headlet.command(&["submit", "--array", &format!("1-{jobs}"), "--"]).args(argv).text()?;
         headlet.command(&["wait", id.trim()]).succeed()
     })?;
     let elements = headlet.command(&["queue", "--all", "--json", id.trim()]).text()?;
@@ -98,9 +129,14 @@ pub fn round_trip(options: &Options) -> Result {
 }
 
 fn xargs(jobs: usize) -> Result<f64> {
+    xargs_of(TRUE, jobs, SLOTS)
+}
+
+/// The program gets a further argument, which is 0.
+fn xargs_of(argv: &[&str], jobs: usize, slots: usize) -> Result<f64> {
     let sandbox = Sandbox::new()?;
-    std::fs::write(sandbox.file("input"), "job\n".repeat(jobs))?;
+    std::fs::write(sandbox.file("input"), "0\n".repeat(jobs))?;
     let mut command = sandbox.command(find("xargs")?);
-    command.args(["-n1", &format!("-P{SLOTS}")]).args(TRUE).stdin(File::open(sandbox.file("input"))?);
+    command.args(["-n1", &format!("-P{slots}")]).args(argv).stdin(File::open(sandbox.file("input"))?);
     milliseconds(|| command.succeed())
 }
