@@ -86,9 +86,5 @@ pub fn end_all_but(home: &Home, kept: &[&str]) -> io::Result<()> {
 /// Whether any may be running.
 #[cfg(feature = "cli")]
 pub fn any_in(home: &Home) -> bool {
-    let socket = socket_of(home, "");
-    socket
-        .parent()
-        .and_then(|folder| std::fs::read_dir(folder).ok())
-        .is_some_and(|mut sockets| sockets.next().is_some())
+    std::fs::read_dir(folder(home)).is_ok_and(|mut sockets| sockets.next().is_some())
 }

@@ -70,12 +70,11 @@ impl Drop for Waiter<'_> {
 
 impl Rotation {
     /// Once this returns, the replicas that it leaves out get no new request.
-    pub fn set(&self, mut routes: Routes) {
-        routes.serving.retain(Route::is_alive);
+    pub fn set(&self, routes: Routes) {
         let mut line = lock(&self.line);
         let mut before = std::mem::take(&mut line.known);
         line.serving.clear();
-        for &Route { replica, port, .. } in &routes.serving {
+        for &Route { replica, port, .. } in routes.serving.iter().filter(|route| route.is_alive()) {
             // An agent that lost its last commit may give a number out again.
             let backend = before.remove(&replica).filter(|backend| backend.port == port).unwrap_or_else(|| {
                 let unloaded = Arc::clone(&self.changed);
@@ -99,6 +98,7 @@ impl Rotation {
         // A service that was starting keeps its wait, since the agent may only be restarting.
         if !may_have_agent && has_dead {
             routes.wait = Duration::ZERO;
+            routes.serving.retain(Route::is_alive);
         }
         if has_dead || !may_have_agent {
             self.set(routes);
@@ -136,7 +136,8 @@ impl Rotation {
 
     /// How long a request should wait for a replica, unless one is serving.
     fn wait(&self) -> Option<Duration> {
-        lock(&self.line).routes.as_ref().filter(|routes| routes.serving.is_empty()).map(|routes| routes.wait)
+        let line = lock(&self.line);
+        line.routes.as_ref().filter(|_| line.serving.is_empty()).map(|routes| routes.wait)
     }
 
     /// Waits for a first replica, for as long as the routes allow. Says whether one is serving now.
