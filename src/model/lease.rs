@@ -38,13 +38,14 @@ impl Brevity {
         self.seen = self.seen.saturating_add(1);
     }
 
-    /// How many may follow a task on its worker. Near the end it is fewer, so that all slots finish together.
+    /// How many may follow a task on its worker. It is few at first, so that a lease that is often recalled wastes little,
+    /// and few near the end, so that all slots finish together.
     pub fn followers(self, waiting: u64, slots: usize) -> usize {
         if self.seen < EVIDENCE || u128::from(self.micros) > LONGEST_TASK.as_micros() {
             return 0;
         }
         let in_time = PLANNED.as_micros() as usize / (self.micros as usize).max(1);
-        (in_time.min(MOST_TASKS) - 1).min(waiting as usize / (2 * slots.max(1)))
+        (in_time.min(MOST_TASKS) - 1).min(self.seen.into()).min(waiting as usize / (2 * slots.max(1)))
     }
 }
 
@@ -126,10 +127,11 @@ mod tests {
     #[test]
     fn a_lease_is_sized_by_time_and_by_what_is_left() {
         assert_eq!(after(&[1; 3]).followers(5000, 2), 0);
-        assert_eq!(after(&[1; 4]).followers(5000, 2), MOST_TASKS - 1);
-        assert_eq!(after(&[10; 4]).followers(5000, 2), 9);
+        assert_eq!(after(&[1; 4]).followers(5000, 2), 4);
+        assert_eq!(after(&[1; 99]).followers(5000, 2), MOST_TASKS - 1);
+        assert_eq!(after(&[10; 99]).followers(5000, 2), 9);
         assert_eq!(after(&[21; 4]).followers(5000, 2), 0);
-        assert_eq!(after(&[1; 4]).followers(20, 2), 5);
+        assert_eq!(after(&[1; 99]).followers(20, 2), 5);
         assert_eq!(after(&[1, 1, 1, 1, 60_000, 60_000]).followers(5000, 2), 0);
     }
 }

@@ -54,6 +54,9 @@ impl Table {
         // Storing the list each time it shrinks would write its square. The next agent works out what is left.
         let store = is_new || live.whole.blocked_by.is_empty();
         self.effects.push(Effect::Changed { row: Arc::clone(&live.whole), store });
+        if live.whole.blocked_by.is_empty() {
+            self.recall_leases_behind(id);
+        }
         self.refresh(id, now);
     }
 

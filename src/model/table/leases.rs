@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::{Effect, Table};
 use crate::model::ids::{AttemptId, JobId, JobRef, TaskId, WorkerName};
 use crate::model::job::{Attempt, JobState};
-use crate::model::lease::MovedOn;
+use crate::model::lease::{Brevity, MovedOn};
 use crate::model::plan::InFlight;
 use crate::model::task::{End, Outcome};
 use crate::model::time::{Now, Timestamp};
@@ -105,11 +105,14 @@ impl Table {
         for key in Vec::from_iter(open.map(|(key, _)| *key)) {
             let Some(lease) = self.leases.get_mut(&key).filter(|lease| lease.members.len() > 1) else { continue };
             lease.is_recalled = true;
+            if let Some(live) = self.jobs.get_mut(&key.0) {
+                live.brevity = Brevity::default();
+            }
             self.effects.extend(lease.members.front().copied().map(Effect::Recall));
         }
     }
 
-    /// A job has joined the queue.
+    /// A job is new, or has just stopped waiting for others.
     pub(super) fn recall_leases_behind(&mut self, newcomer: JobId) {
         self.recall_leases(|table, id| {
             let (Some(new), Some(leased)) = (table.jobs.get(&newcomer), table.jobs.get(&id)) else { return false };

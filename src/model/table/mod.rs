@@ -402,15 +402,11 @@ impl Table {
     /// Moves a job to this place in its site's line, or out of it.
     fn requeue(&mut self, id: JobId, place: Option<(QueuePosition, u32)>) {
         let Some(live) = self.jobs.get_mut(&id).filter(|live| live.queued != place) else { return };
-        let before = std::mem::replace(&mut live.queued, place);
-        if let Some((position, index)) = before {
+        if let Some((position, index)) = std::mem::replace(&mut live.queued, place) {
             self.sites.leave_line(&live.plan, index, position);
         }
         if let Some((position, index)) = place {
             self.sites.join_line(&live.plan, index, position);
-        }
-        if before.is_none() {
-            self.recall_leases_behind(id);
         }
     }
 

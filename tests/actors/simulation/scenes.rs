@@ -388,3 +388,23 @@ fn room_is_kept_through_every_backoff_and_freed_once_the_service_gives_up() {
     assert_eq!(world.stored(queued).state, JobState::Running);
     assert_eq!(world.ask(async |agent| agent.info().await).unwrap().load.free_cpus, 1.into());
 }
+
+#[test]
+fn a_lease_is_taken_back_for_a_job_that_ranks_higher_and_not_for_one_that_does_not() {
+    let mut world = World::new(1);
+    let array = world.ask(async |agent| agent.submit(job().array("0-99".parse().unwrap())).await).unwrap().id;
+    let end_one = |world: &mut World| {
+        world.exit(world.pids()[0], 0);
+        world.settle();
+    };
+    for _ in 0..4 {
+        end_one(&mut world);
+    }
+    let is_leased = |world: &World| world.stored(array.member(6)).worker_pid.is_some();
+    world.ask(async |agent| agent.submit(job()).await).unwrap();
+    assert!(is_leased(&world));
+    let urgent = world.ask(async |agent| agent.submit(job().priority(1)).await).unwrap().id;
+    assert!(!is_leased(&world));
+    end_one(&mut world);
+    assert_eq!(world.stored(urgent).state, JobState::Running);
+}
