@@ -49,7 +49,10 @@ def test_no_acknowledged_job_is_lost_or_runs_twice(machine):
 def test_a_cut_during_a_lease_loses_at_most_that_lease(machine):
     elements, most_in_a_lease = 300, 64
     lost = []
-    for cut in range(max(1, CUTS // 4)):
+    # A cut may fall between two leases on both slots.
+    for cut in range(CUTS // 4 + 4):
+        if cut >= CUTS // 4 and max(lost, default=0) > 4:
+            break
         if machine.qemu:
             machine.root("sync")
             machine.cut_power()
