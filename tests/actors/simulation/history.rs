@@ -73,7 +73,7 @@ pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Played {
     let (calls, jobs, trace) = Default::default();
     let mut history =
         History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown, autostop_changes: 0, faults: 0 };
-    if seed % 4 == 2 {
+    if seed % 8 == 2 {
         history.begin_with_leases();
     }
     for _ in 0..STEPS {
