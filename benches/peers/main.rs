@@ -39,7 +39,9 @@ fn run() -> Result {
     let selected = cases::select(&options.names)?;
     processes::raise_open_files()?;
     println!("{SLOTS} slots, {} cores, runs: {}.", std::thread::available_parallelism()?, options.runs);
-    for peer in ["tsp", "pueue", "pueued", "hq"].into_iter().filter(|peer| !commands::is_installed(peer)) {
+    for peer in
+        ["tsp", "pueue", "pueued", "gflow", "tmux", "hq"].into_iter().filter(|peer| !commands::is_installed(peer))
+    {
         println!("Skipped: `{peer}` is not on the PATH.");
     }
     let mut failed = Vec::new();

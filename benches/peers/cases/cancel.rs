@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::commands::{Run, SLEEP, find, settle};
 use crate::options::Options;
 use crate::processes::{await_readable, pidfd};
-use crate::queues::Peer;
+use crate::queues::{Gflow, Peer, Queue};
 use crate::sandbox::Sandbox;
 use crate::table::{Table, milliseconds};
 use crate::{Result, SLOTS};
@@ -25,10 +25,14 @@ pub fn measure(options: &Options) -> Result {
         kill.args(["-TERM", "--", &format!("-{}", root.0.id())]);
         table.record("group kill", until_gone(&sandbox, children, kill)?);
         for peer in Peer::in_run(run) {
-            let queue = peer.start(SLOTS)?;
+            let (row, queue): (_, Box<dyn Queue>) = match peer {
+                // In tmux it only types Ctrl-C, which a script's background children ignore.
+                Peer::Gflow => ("gflow, without tmux", Box::new(Gflow::start_without_tmux(SLOTS)?)),
+                _ => (peer.name(), peer.start(SLOTS)?),
+            };
             std::fs::write(queue.sandbox().file(TREE[1]), &script)?;
             let id = queue.submit_for_id(&TREE)?;
-            table.record(peer.name(), until_gone(queue.sandbox(), children, queue.cancel(&id))?);
+            table.record(row, until_gone(queue.sandbox(), children, queue.cancel(&id))?);
         }
     }
     table.print();

@@ -11,7 +11,9 @@ pub fn measure(options: &Options) -> Result {
     let mut filled = Vec::new();
     for peer in Peer::in_run(0) {
         match peer {
-            Peer::Pueue => println!("\nSkipped: pueue, which would take too long to run {jobs} jobs."),
+            Peer::Pueue | Peer::Gflow => {
+                println!("\nSkipped: {}, which would take too long to run {jobs} jobs.", peer.name())
+            }
             Peer::Spooler => {
                 let spooler = peer.start(SLOTS)?;
                 spooler.work_through(TRUE, jobs)?;

@@ -88,7 +88,8 @@ fn compare_followers(
         tail.args(["-f", "log"]);
         table.record("tail -f", sample(File::create(sandbox.file("log"))?, tail)?);
         drop(sandbox);
-        for peer in Peer::in_run(run) {
+        // gflow cannot follow a log.
+        for peer in Peer::in_run(run).filter(|peer| *peer != Peer::Gflow) {
             let queue = peer.start(SLOTS)?;
             let (id, log) = start_silent_job(&*queue)?;
             table.record(peer.name(), sample(log, queue.follow(&id))?);

@@ -13,7 +13,7 @@ use crate::{Result, SLOTS, ensure_count};
 pub fn idle(options: &Options) -> Result {
     let mut queues = Vec::new();
     for peer in Peer::in_run(0) {
-        let (queue, jobs) = (peer.start(SLOTS)?, options.size(if peer == Peer::Pueue { 4 } else { 100 }));
+        let (queue, jobs) = (peer.start(SLOTS)?, options.size(if peer.is_slow() { 4 } else { 100 }));
         queue.work_through(TRUE, jobs)?;
         ensure_count("successes", queue.count_succeeded()?, jobs)?;
         queues.push((peer, queue));
@@ -48,6 +48,11 @@ pub fn per_job(options: &Options) -> Result {
     let mut table = Table::new(format!("Memory for each of {jobs} more running jobs, KiB of PSS"));
     for run in 0..options.runs {
         for peer in Peer::in_run(run) {
+            // gflow starts one job a second.
+            let (jobs, row) = match (peer, options.size(20)) {
+                (Peer::Gflow, few) => (few, format!("gflow, from {few} jobs")),
+                _ => (jobs, peer.name().into()),
+            };
             let queue = peer.start(SLOTS + jobs)?;
             let memory_after_adding = |added: usize, total: usize| {
                 (0..added).try_for_each(|_| queue.submit(SLEEP).succeed())?;
@@ -57,7 +62,7 @@ pub fn per_job(options: &Options) -> Result {
             };
             // The first jobs use up warm workers, and page in the code that all later ones share.
             let before = memory_after_adding(SLOTS, SLOTS)?;
-            table.record(peer.name(), (memory_after_adding(jobs, SLOTS + jobs)? - before) / jobs as f64);
+            table.record(&row, (memory_after_adding(jobs, SLOTS + jobs)? - before) / jobs as f64);
         }
     }
     table.print();

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::process::Command;
 use std::rc::Rc;
+use std::time::Duration;
 
 use headlet::{JobState, Settings, block_on};
 
@@ -94,8 +95,8 @@ pub fn submit(options: &Options) -> Result {
     let mut table = Table::new(format!("{jobs} submit calls, then wait, ms"));
     for run in 0..options.runs {
         for peer in Peer::in_run(run) {
-            let (count, row) = match (peer, options.size(30)) {
-                (Peer::Pueue, few) => (few, format!("pueue, scaled up from {few} jobs")),
+            let (count, row) = match (peer.is_slow(), options.size(30)) {
+                (true, few) => (few, format!("{}, scaled up from {few} jobs", peer.name())),
                 _ => (jobs, peer.name().into()),
             };
             let queue = peer.start(SLOTS)?;
@@ -113,14 +114,20 @@ pub fn round_trip(options: &Options) -> Result {
     let mut table = Table::new("Submit one job and wait for it, ms");
     for run in 0..options.runs {
         for peer in Peer::in_run(run) {
-            let calls = if peer == Peer::Pueue { 1 } else { options.size(100) };
+            let calls = if peer.is_slow() { 1 } else { options.size(100) };
             let queue = peer.start(SLOTS)?;
             (0..calls).try_for_each(|_| table.time(peer.name(), || queue.run(TRUE)))?;
             ensure_count("successes", queue.count_succeeded()?, calls)?;
         }
         if is_installed("hq") {
             let queue = HyperQueue::start()?;
-            (0..options.size(10)).try_for_each(|_| table.time("HyperQueue", || queue.run(&[])))?;
+            for (row, pause) in [("HyperQueue, rested", HyperQueue::REST), ("HyperQueue, back to back", Duration::ZERO)]
+            {
+                for _ in 0..options.size(10) {
+                    std::thread::sleep(pause);
+                    table.time(row, || queue.run(&[]))?;
+                }
+            }
         }
         table.record("xargs", xargs(1)?);
     }

@@ -1,5 +1,6 @@
 //! The queues, each driven through its own command line.
 
+mod gflow;
 mod headlet;
 mod hyperqueue;
 mod pueue;
@@ -7,6 +8,7 @@ mod spooler;
 
 use std::process::Command;
 
+pub use self::gflow::Gflow;
 pub use self::headlet::{Headlet, embedded, many};
 pub use self::hyperqueue::HyperQueue;
 use crate::Result;
@@ -43,17 +45,23 @@ pub enum Peer {
     Spooler,
     Headlet,
     Pueue,
+    Gflow,
 }
 
 impl Peer {
-    /// The installed ones. pueue takes seconds where the others take milliseconds, so it is only in
-    /// the first run.
+    /// The installed ones. The slow ones are only in the first run.
     pub fn in_run(run: usize) -> impl Iterator<Item = Self> {
-        [Self::Spooler, Self::Headlet, Self::Pueue].into_iter().filter(move |peer| match peer {
+        [Self::Spooler, Self::Headlet, Self::Pueue, Self::Gflow].into_iter().filter(move |peer| match peer {
             Self::Spooler => is_installed("tsp"),
             Self::Headlet => true,
             Self::Pueue => run == 0 && is_installed("pueue") && is_installed("pueued"),
+            Self::Gflow => run == 0 && is_installed("gflow") && is_installed("tmux"),
         })
+    }
+
+    /// These take seconds where the others take milliseconds, so they get fewer jobs.
+    pub fn is_slow(self) -> bool {
+        matches!(self, Self::Pueue | Self::Gflow)
     }
 
     pub fn name(self) -> &'static str {
@@ -61,6 +69,7 @@ impl Peer {
             Self::Spooler => "tsp",
             Self::Headlet => "headlet",
             Self::Pueue => "pueue",
+            Self::Gflow => "gflow",
         }
     }
 
@@ -69,6 +78,7 @@ impl Peer {
             Self::Spooler => Box::new(spooler::Spooler::start(slots)?),
             Self::Headlet => Box::new(Headlet::start(slots)?),
             Self::Pueue => Box::new(pueue::Pueue::start(slots)?),
+            Self::Gflow => Box::new(Gflow::start(slots)?),
         })
     }
 }
