@@ -9,10 +9,12 @@ import shutil
 import socket
 import subprocess
 import time
+import warnings
 from pathlib import Path
 
 # Emulation is slow.
 PATIENCE = 300
+BOOT_PATIENCE = 150
 HERE = Path(__file__).parent
 ROOT = Path(os.environ["HEADLET_VM_DIR"]) / "root"
 
@@ -45,13 +47,22 @@ class Machine:
 
     def boot(self, init="/sbin/init", counts_instructions=False):
         """With `counts_instructions`, its clock goes by them, and a short program is as short as on a real machine."""
+        try:
+            self.power_on(init, counts_instructions)
+        except TimeoutError:
+            # An emulated boot hangs once in a long while. To the disk, another try is one more power cut.
+            warnings.warn(f"the machine hung as it booted:\n{self.console()}", stacklevel=2)
+            self.cut_power()
+            self.power_on(init, counts_instructions)
+
+    def power_on(self, init, counts_instructions):
         self.shell, theirs = socket.socketpair()
-        self.shell.settimeout(PATIENCE)
+        self.shell.settimeout(BOOT_PATIENCE)
         # The kernel has NVMe and ext4 built in, so it needs no initrd.
         options = f"""
             -accel tcg -m 1G -nic none -display none -monitor none -no-reboot {"-icount shift=0" * counts_instructions}
             -kernel {max(ROOT.glob("boot/vmlinuz-*"))}
-            -append 'root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 init={init}'
+            -append 'root=/dev/nvme0n1 rw console=ttyS0 no_timer_check panic=-1 init={init}'
             -drive file=disk,format=raw,if=none,id=disk,cache=unsafe -device nvme,drive=disk,serial=1
             -chardev socket,id=shell,fd={theirs.fileno()} -chardev file,id=events,path=events,append=on
             -serial file:console -serial chardev:shell -serial chardev:events
@@ -60,6 +71,10 @@ class Machine:
             words = ["qemu-system-x86_64", *shlex.split(options)]
             self.qemu = subprocess.Popen(words, cwd=self.folder, pass_fds=[theirs.fileno()])
         self.answer()
+        self.shell.settimeout(PATIENCE)
+
+    def console(self):
+        return (self.folder / "console").read_text(errors="replace")[-4000:]
 
     def cut_power(self):
         """What the guest has not written to its disk is lost."""
@@ -80,7 +95,7 @@ class Machine:
         received = b""
         while not (end := re.search(rb"@@ (\d+)\n\Z", received[-16:])):
             part = self.shell.recv(1 << 16)
-            assert part, "the machine stopped:\n" + (self.folder / "console").read_text(errors="replace")
+            assert part, "the machine stopped:\n" + self.console()
             received += part
         return int(end[1]), received[: -len(end[0])].decode().strip()
 
