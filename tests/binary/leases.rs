@@ -63,6 +63,50 @@ fn an_element_that_turns_out_long_holds_no_other_back() {
     assert_none_ran_twice(&sandbox);
 }
 
+/// One at a time, until element 100 waits for `go`.
+fn submit_with_a_long_element(sandbox: &Sandbox) -> String {
+    let script = format!("{NOTE}; [ $HEADLET_ARRAY_INDEX != 100 ] || fixture await go");
+    let id = sandbox.submit(&["--array", &format!("1-{ELEMENTS}"), "--max-running", "1", "--", "sh", "-c", &script]);
+    await_runs(sandbox, 100);
+    sandbox.await_state(&format!("{id}.100"), "running");
+    id
+}
+
+#[test]
+fn the_cap_of_an_array_holds_beside_an_element_that_turns_out_long() {
+    let sandbox = sandbox();
+    let id = submit_with_a_long_element(&sandbox);
+    sandbox.await_job(&format!("{id}.101"), |element| element["worker_pid"].is_null());
+    assert_eq!(ran(&sandbox), Vec::from_iter(1..=100));
+    sandbox.release("go");
+}
+
+#[test]
+fn an_element_that_turns_out_long_keeps_its_start_through_a_restart() {
+    let sandbox = sandbox();
+    let element = format!("{}.100", submit_with_a_long_element(&sandbox));
+    let started_at = sandbox.status(&element)["started_at"].clone();
+    sandbox.kill_agent();
+    sandbox.ensure_agent();
+    sandbox.release("go");
+    assert_eq!(sandbox.wait(&element)["started_at"], started_at);
+}
+
+#[test]
+fn an_edit_reaches_the_elements_that_it_takes_back() {
+    let sandbox = sandbox();
+    let id = submit(&sandbox, NOTE);
+    await_runs(&sandbox, 100);
+    sandbox.headlet(&["edit", &id, "--memory", "8MB"]).ok();
+    let edited_at = std::time::SystemTime::now();
+    let memory = sandbox.wait(&id)["resources"]["memory"].clone();
+    let members = sandbox.members(&id);
+    let is_stale = |element: &&serde_json::Value| element["resources"]["memory"] != memory;
+    let late = list(&members).iter().filter(is_stale).filter(|element| time(&element["started_at"]) > edited_at);
+    // Each slot may have been starting one, and have gone on to another before it heard.
+    assert!(memory != 0 && late.count() <= 4, "{members}");
+}
+
 #[test]
 fn a_pause_and_a_cancel_take_back_what_has_not_started() {
     let sandbox = sandbox();

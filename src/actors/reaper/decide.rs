@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::search::Remains;
 use super::{Order, TaskEvent};
 use crate::model::ids::{TaskId, WorkerId};
-use crate::model::lease::MovedOn;
+use crate::model::lease::{Followers, MovedOn};
 use crate::model::plan::Cancel;
 use crate::model::task::{End, Outcome};
 use crate::model::time::Timestamp;
@@ -99,7 +99,8 @@ impl ReaperState {
             }
             (Ready, Input::Order(Order::Launch(task))) => self.enter(Running, ReaperStep::Send(ToWorker::Run(task))),
             (Ready, Input::Order(Order::LaunchLease(task, _))) if self.is_recalled => {
-                let mut actions = self.enter(Running, ReaperStep::Send(ToWorker::Run(task)));
+                // Still as a lease, so that the worker tells an agent that adopts it that it has no followers.
+                let mut actions = self.enter(Running, ReaperStep::Send(ToWorker::RunLease(task, Followers::default())));
                 actions.push(followers_ended(End::NeverStarted { problem: None }));
                 actions
             }

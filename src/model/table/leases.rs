@@ -13,7 +13,7 @@ use crate::model::plan::InFlight;
 use crate::model::task::{End, Outcome};
 use crate::model::time::{Now, Timestamp};
 
-const FOLLOWING: &str = "it is next in line on a worker";
+const FOLLOWING: &str = "it is leased to a worker";
 
 pub type Leases = BTreeMap<(JobId, WorkerName), OpenLease>;
 
@@ -30,6 +30,11 @@ impl Table {
         let id = leader.job.id;
         let Some(run) = self.run_of(leader.job).filter(|run| run.cancel.is_none()).cloned() else { return };
         let Some(worker) = run.worker.clone() else { return };
+        let Some(resources) = self.jobs.get(&id).map(|live| live.plan.task(0).resources.clone()) else { return };
+        // An edit since the leader got its grant would leave the followers with less than they ask for.
+        if self.member(id, leader.job.member.unwrap_or(0)).is_none_or(|member| member.job.resources != resources) {
+            return;
+        }
         let mut members = VecDeque::from([leader]);
         for _ in 0..self.room_for_followers(id) {
             let last = members.back().and_then(|last| last.job.member);
@@ -39,6 +44,8 @@ impl Table {
             self.change(id, index, true, |member| {
                 member.job.attempts.push(Attempt { started_at: now.wall, ..Attempt::default() });
                 member.job.reason = Some(FOLLOWING.into());
+                member.job.resources = resources.clone();
+                member.job.gpus.clear();
                 member.job.worker_pid = Some(worker.process.pid);
                 member.run = Some(InFlight { is_following: true, ..run.clone() });
                 members.push_back(member.attempt_id());
@@ -133,6 +140,8 @@ impl Table {
             self.finish(attempt, &outcome, now);
         }
         self.promote(members[passed], last_end);
+        // Until now none of the lease counted against the array's cap.
+        self.refresh(leader.job.id, now);
         members[passed]
     }
 
@@ -140,7 +149,7 @@ impl Table {
         let Some(live) = self.jobs.get(&attempt.job.id) else { return };
         let state = if live.plan.task(0).has_setup { JobState::SettingUp } else { JobState::Running };
         if self.run_of(attempt.job).is_some_and(|run| run.is_following) {
-            self.change_attempt(attempt, false, |member| {
+            self.change_attempt(attempt, true, |member| {
                 member.note_start(began);
                 if member.job.state == JobState::Pending {
                     member.set_state(state);
