@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let is_static = var("CARGO_CFG_TARGET_FEATURE").is_ok_and(|features| features.contains("crt-static"));
     if var("TARGET")? == var("HOST")? && var("CARGO_CFG_TARGET_ENV")? == "gnu" && !is_static {
         link_for_a_fast_start();
+        put_hot_code_together(&out)?;
     }
     Ok(())
 }
@@ -35,6 +36,23 @@ impl FileResolver for Renaming {
         let source = std::fs::read_to_string(Path::new("proto").join(name)).map_err(protox::Error::new)?;
         File::from_source(name, &source.replace(" _job_id ", " row_id "))
     }
+}
+
+/// A command runs a twentieth of the code, and faults in most of it if that is spread out. `benches/hot-code` makes the
+/// list. A name that is out of date costs only time.
+fn put_hot_code_together(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=hot_code.txt");
+    // The usual linkers read such a script, but gold, mold and Zig's do not.
+    let has_own_linker = var("RUSTC_LINKER").is_ok() || var("CARGO_ENCODED_RUSTFLAGS")?.contains("link");
+    if var("PROFILE")? != "release" || var("CARGO_CFG_TARGET_ARCH")? != "x86_64" || has_own_linker {
+        return Ok(());
+    }
+    let names = std::fs::read_to_string("hot_code.txt")?;
+    let sections: String = names.lines().map(|name| format!("*(.text.{name} .text.unlikely.{name})\n")).collect();
+    let script = out.join("hot_code.ld");
+    std::fs::write(&script, format!("SECTIONS {{ .text.hot : {{\n{sections}}} }} INSERT BEFORE .text;\n"))?;
+    println!("cargo:rustc-link-arg-bins=-T{}", script.display());
+    Ok(())
 }
 
 /// Most of a command's time is the loader's. A fixed address spares it the relocations, and a

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use crate::model::job::JobState;
@@ -19,13 +19,18 @@ pub struct Metrics {
     calls: Family<Labels, Histogram, fn() -> Histogram>,
 }
 
+/// The library's `exponential_buckets` would make every command load libm.
+fn quadrupling(first: f64, count: u32) -> impl Iterator<Item = f64> {
+    (0..count).map(move |step| first * f64::from(4u32.pow(step)))
+}
+
 impl Default for Metrics {
     fn default() -> Self {
         Self {
             outcomes: Family::default(),
-            waits: Histogram::new(exponential_buckets(0.001, 4.0, 15)),
+            waits: Histogram::new(quadrupling(0.001, 15)),
             kills: Counter::default(),
-            calls: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.0001, 4.0, 10))),
+            calls: Family::new_with_constructor(|| Histogram::new(quadrupling(0.0001, 10))),
         }
     }
 }

@@ -24,6 +24,10 @@ impl View {
         self.row(job).map(|row| self.explained(row.job.clone()))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
     /// Brings a job that was read from the store up to date.
     pub fn freshen(&self, stored: Job) -> Job {
         if stored.state.is_final() {

@@ -16,6 +16,7 @@ use crate::AgentBuilder;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
+use crate::runtime::rest;
 use crate::store::home::Home;
 use crate::{Agent, Settings};
 
@@ -117,6 +118,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(builder: AgentBuilder, settings: Settings) -> Result<Self> {
+        sys::tune_allocator();
         start_logging(settings.log_json == Some(true))?;
         let [term, interrupt] =
             [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
@@ -124,7 +126,9 @@ impl Daemon {
         if let Some(original) = crate::process::raise_open_files() {
             builder = builder.job_open_files(original);
         }
-        Ok(Self { term: term?, interrupt: interrupt?, agent: builder.start()? })
+        let daemon = Self { term: term?, interrupt: interrupt?, agent: builder.start()? };
+        tokio::spawn(rest::whenever_idle(daemon.agent.clone()));
+        Ok(daemon)
     }
 
     /// Waits for a signal to stop, or for the agent to stop without one.

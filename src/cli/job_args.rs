@@ -18,7 +18,8 @@ use crate::{
     TaskFile, TaskFileOptions, TaskSpec, Warning, Workdir,
 };
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
+#[cfg_attr(test, derive(Debug))]
 #[command(
     group = clap::ArgGroup::new("what").args(["script", "files", "argv"]).required(true),
     after_help = "Examples:\n  headlet run -- python train.py\n  headlet run --tty --gpus 1 -- bash\n  headlet submit --gpus 1 --each lr=1e-3,1e-4 -- python train.py --lr {lr}\n  headlet submit task.yaml"
@@ -120,7 +121,8 @@ pub struct JobArgs {
     retry_on: Vec<RetryOn>,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
+#[cfg_attr(test, derive(Debug))]
 pub struct Reservation {
     /// CPUs to reserve; fractions and 0 are allowed [default: 1]
     #[arg(long, value_name = "N", help_heading = "Scheduling")]
@@ -159,7 +161,7 @@ pub fn log_limit(text: &str) -> Result<u64, ParseError> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum RetryOn {
     Code(u8),
     Timeout,
@@ -176,7 +178,8 @@ impl std::str::FromStr for RetryOn {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
+#[cfg_attr(test, derive(Debug))]
 pub struct Variables {
     /// Set a variable; a name alone takes its value from here
     #[arg(long, value_name = "K=V")]
@@ -232,6 +235,10 @@ async fn warn_of_files_elsewhere(session: &Session, spec: &JobSpec) -> Result<()
 }
 
 impl JobArgs {
+    pub fn of_program(argv: &[OsString]) -> Self {
+        Self { argv: argv.into(), ..Self::default() }
+    }
+
     /// As further `--secret` and `--each` flags would.
     pub fn add(&mut self, secrets: impl Iterator<Item = OsString>, axes: Vec<Axis>) {
         self.variables.secret.extend(secrets);

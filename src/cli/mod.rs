@@ -5,6 +5,7 @@
 mod agent;
 mod attach;
 mod autostop;
+mod bar;
 mod cancel;
 mod check;
 mod contain;
@@ -28,6 +29,7 @@ mod requests;
 mod run;
 mod serve;
 mod session;
+mod shortcuts;
 #[cfg(feature = "skypilot")]
 mod skylet;
 mod status;
@@ -40,6 +42,7 @@ mod terminal_log;
 mod usage;
 mod wait;
 
+use std::pin::{Pin, pin};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -135,7 +138,10 @@ enum Command {
 
 /// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| hints::with_likely_meaning(error).exit());
+    let cli = match shortcuts::parse(&Vec::from_iter(std::env::args_os().skip(1))) {
+        Some(command) => Cli { json_errors: false, command },
+        None => parse_in_full(),
+    };
     match dispatch(cli.command) {
         Ok(code) => code.into(),
         Err(Failure::ReaderLeft) => ExitCode::SUCCESS,
@@ -148,6 +154,12 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+// Here and below, inlining would add up the stack frames of all commands, and each would fault in those pages.
+#[inline(never)]
+fn parse_in_full() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| hints::with_likely_meaning(error).exit())
 }
 
 fn dispatch(command: Command) -> CommandResult {
@@ -190,12 +202,18 @@ fn dispatch(command: Command) -> CommandResult {
     }
 }
 
+#[inline(never)]
 fn as_client(command: impl AsyncFnOnce(&Session) -> CommandResult) -> CommandResult {
     let session = Session::new()?;
     block_on(command(&session))?
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> crate::Result<T> {
+    run_in_place(pin!(work))
+}
+
+/// A command's future is large, and tokio would copy it several times.
+fn run_in_place<T>(work: Pin<&mut dyn Future<Output = T>>) -> crate::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start a runtime")?;
     let result = runtime.block_on(work);
     // The process is about to end, which tidies up faster than this would.

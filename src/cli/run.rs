@@ -33,6 +33,12 @@ pub struct Args {
     job: JobArgs,
 }
 
+impl From<JobArgs> for Args {
+    fn from(job: JobArgs) -> Self {
+        Self { stdin: false, tied: false, job }
+    }
+}
+
 pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandResult {
     let mut spec = job.into_spec(session).await?;
     spec.stdin = spec.stdin.or(stdin.then_some(Stdin::Pipe));

@@ -85,8 +85,7 @@ pub async fn run(session: &Session, Args { action, listing }: Args) -> CommandRe
 
 async fn root(session: &Session) -> Result<PathBuf> {
     let info = session.call(async |client| client.info_without_gpu_use().await).await?;
-    let too_old = || Error::invalid("the agent is too old for that; restart it with `headlet shutdown` (jobs go on)");
-    let root = info.storage.ok_or_else(too_old)?;
+    let root = info.storage.ok_or_else(|| Error::invalid(crate::client::TOO_OLD))?;
     require(session.remote.is_none(), || format!("the storage is in {root} on the agent's machine; run this there"))?;
     Ok(root.as_path().into())
 }

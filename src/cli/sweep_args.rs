@@ -8,7 +8,8 @@ use crate::model::text_file::{self, Problem};
 use crate::model::{limits, sweep};
 use crate::{ArraySpec, Axis, JobSpec, Layout, ParseError};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
+#[cfg_attr(test, derive(Debug))]
 pub struct SweepArgs {
     /// Run once for each value, in the variable NAME and for {NAME} in arguments; several make a grid
     #[arg(long, value_name = "NAME=A,B", value_parser = axis, help_heading = "Sweeps")]

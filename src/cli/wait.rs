@@ -7,8 +7,8 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+use super::bar::Bar;
 use super::names::{JobName, resolve_all};
 use super::output::{CommandResult, note, note_failure, progress};
 use super::queue;
@@ -79,9 +79,7 @@ pub async fn run(session: &Session, Args { ids, all, since }: Args) -> CommandRe
 
 /// Draws a bar for an array or a pipeline. It is erased when this is dropped.
 async fn show_progress(session: &Session, current: impl Fn() -> Option<JobRef>) -> Infallible {
-    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}")
-        .unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let mut bar = Bar::default();
     loop {
         tokio::time::sleep(REDRAW_EVERY).await;
         // It never starts an agent: the wait itself sees to that.
@@ -93,17 +91,14 @@ async fn show_progress(session: &Session, current: impl Fn() -> Option<JobRef>) 
                 let left = spent.map(|spent| {
                     Duration::from_secs((spent.as_secs_f64() * (total - done) as f64 / done as f64).ceil() as u64)
                 });
-                bar.update(|state| (state.set_len(total), state.set_pos(done)).0);
-                bar.set_message(
-                    left.map_or(String::new(), |left| format!("about {} left; ", brief(left))) + &progress(&counts),
-                );
+                let left = left.map_or(String::new(), |left| format!("about {} left; ", brief(left)));
+                bar.show(done, total, &(left + &progress(&counts)));
             }
             Some(plain) => {
-                bar.set_draw_target(ProgressDrawTarget::hidden());
+                bar.erase();
                 while current() == Some(plain.reference()) {
                     tokio::time::sleep(REDRAW_EVERY).await;
                 }
-                bar.set_draw_target(ProgressDrawTarget::stderr());
             }
             None => {}
         }

@@ -11,10 +11,13 @@ use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{Request, Response, Uri};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
+use tokio::net::unix::OwnedWriteHalf;
 use tonic::body::Body;
 
 use crate::model::error::{Doing, Error, Result};
+
+const MOST_GATHERED: usize = 256 * 1024;
 
 #[derive(Clone)]
 pub struct Connection {
@@ -32,7 +35,10 @@ impl Connection {
             .set_nonblocking(true)
             .and_then(|()| tokio::net::UnixStream::from_std(socket))
             .doing("use a socket")?;
-        Self::through(socket).await
+        let (answers, socket) = socket.into_split();
+        let (requests, gathered) = tokio::io::duplex(MOST_GATHERED);
+        tokio::spawn(send_together(gathered, socket));
+        Self::through(tokio::io::join(answers, requests)).await
     }
 
     pub async fn through(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
@@ -52,6 +58,20 @@ impl Connection {
     pub fn is_remote(&self) -> bool {
         self.bearer.is_some()
     }
+}
+
+/// HTTP/2 writes a first request in five parts, each of which would wake the agent.
+async fn send_together(mut gathered: DuplexStream, mut socket: OwnedWriteHalf) -> std::io::Result<()> {
+    let mut bytes = Vec::new();
+    while gathered.read_buf(&mut bytes).await? > 0 {
+        // The other tasks run until they have nothing more to write.
+        tokio::task::yield_now().await;
+        bytes.reserve(4096);
+        gathered.read_buf(&mut bytes).now_or_never();
+        socket.write_all(&bytes).await?;
+        bytes.clear();
+    }
+    Ok(())
 }
 
 impl tonic::codegen::Service<Request<Body>> for Connection {

@@ -42,6 +42,8 @@ use crate::wire::{Wire, proto};
 /// The agent is trusted, and a page of jobs with long commands is large.
 const LARGEST_ANSWER: usize = 256 << 20;
 
+pub const TOO_OLD: &str = "the agent is too old for that; restart it with `headlet shutdown` (jobs go on)";
+
 /// One connection to a running agent. Each method does what the [`Agent`](crate::Agent)'s of the
 /// same name does. It needs a tokio runtime.
 ///
@@ -108,9 +110,7 @@ impl Client {
 
     /// An older agent would ignore what it does not know, and do something else than was asked.
     async fn check_level(&self, asks_for_more: bool) -> Result<()> {
-        require(!asks_for_more || self.info_without_gpu_use().await?.api_level >= API_LEVEL, || {
-            "the agent is too old for that; restart it with `headlet shutdown` (jobs go on)".into()
-        })
+        require(!asks_for_more || self.info_without_gpu_use().await?.api_level >= API_LEVEL, || TOO_OLD.into())
     }
 
     /// Queues a job. It gets this process's limits, niceness and cores.

@@ -1,7 +1,7 @@
 //! A set of environment variables, kept as the block that `execve` takes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
@@ -31,8 +31,9 @@ impl Environment {
 
     /// Each `NAME=value` entry, with the NUL that ends it.
     pub(crate) fn entries(&self) -> impl Iterator<Item = &[u8]> {
-        let mut start = 0;
-        memchr::memchr_iter(0, &self.0).map(move |end| &self.0[std::mem::replace(&mut start, end + 1)..=end])
+        let mut rest = &self.0[..];
+        // The memchr crate would first ask the processor what it can do, which is slow in a virtual machine.
+        std::iter::from_fn(move || rest.split_off(..=CStr::from_bytes_until_nul(rest).ok()?.count_bytes()))
     }
 
     /// Names and values, in order.
@@ -113,7 +114,7 @@ fn split(entry: &[u8]) -> Option<(&OsStr, &OsStr)> {
 impl<K: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(K, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(variables: I) -> Self {
         fn until_nul(text: &OsStr) -> &[u8] {
-            &text.as_bytes()[..memchr::memchr(0, text.as_bytes()).unwrap_or(text.len())]
+            CStr::from_bytes_until_nul(text.as_bytes()).map_or(text.as_bytes(), CStr::to_bytes)
         }
         let mut block = Vec::new();
         for (name, value) in variables {

@@ -109,7 +109,8 @@ pub fn attempt(
     let values = sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0));
     let task = &*with_values(placed(task, placement), &values);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
-    let setup_env = environment(spec, task, id, gpu_count, extensions);
+    let own_env = own_environment(spec, task, id, gpu_count, extensions);
+    let setup_env = base_environment(spec, task, extensions).overlaid(&own_env);
     let mut visible = vec![(VISIBLE_GPUS, placement.cuda_names().join(","))];
     if gpu_count > 0 {
         // The indexes are NVML's, which go by bus. In any other order they would name other cards.
@@ -143,7 +144,6 @@ pub fn attempt(
     };
     let mut added_env = Environment::default();
     if task.has_own_files() {
-        let own_env = own_environment(spec, task, id, gpu_count, extensions);
         let (env, programs) = (&setup_env, &mut programs);
         let mut launching = Launching { spec, task, id, snapshot, own_env, env, programs, added_env };
         if gpu_count > 0 {
@@ -257,7 +257,7 @@ pub fn callback(
         ("CLUSTER_NAME", "headlet".into()),
         ("EVENT_TYPE", "Spot".into()),
     ];
-    let env = environment(spec, task, id, 0, extensions).overlaid(&event.into_iter().collect());
+    let env = environment_beside_job(spec, task, id, extensions).overlaid(&event.into_iter().collect());
     Some(beside_job(spec, task, task.event_callback.as_ref()?, env))
 }
 
@@ -271,7 +271,7 @@ pub fn on_end(spec: &JobSpec, job: &Job, extensions: &LaunchExtensions) -> Optio
         ("HEADLET_REASON", job.reason.clone().unwrap_or_default()),
     ];
     let id = AttemptId { job: job.reference(), number: job.attempts.len() as u32 };
-    let env = environment(spec, task, id, 0, extensions).overlaid(&end.into_iter().collect());
+    let env = environment_beside_job(spec, task, id, extensions).overlaid(&end.into_iter().collect());
     Some(beside_job(spec, task, spec.on_end.as_ref()?, env))
 }
 
@@ -341,14 +341,16 @@ fn own_environment(
     directory.overlaid(&task.env).overlaid(&task.secrets).overlaid(&ours.into_iter().collect())
 }
 
-fn environment(
+fn environment_beside_job(
     spec: &JobSpec,
     task: &TaskSpec,
     id: AttemptId,
-    gpu_count: usize,
     extensions: &LaunchExtensions,
 ) -> Environment {
-    let top = own_environment(spec, task, id, gpu_count, extensions);
+    base_environment(spec, task, extensions).overlaid(&own_environment(spec, task, id, 0, extensions))
+}
+
+fn base_environment(spec: &JobSpec, task: &TaskSpec, extensions: &LaunchExtensions) -> Environment {
     let caller = spec.base_env.clone().unwrap_or_default();
     let mut base = inherited(&caller);
     // Otherwise numerical libraries start a thread for each core of the machine. Inside a job, the caller's is that job's.
@@ -356,7 +358,7 @@ fn environment(
     if let Some(reserved) = Reserved::of(&task.resources, true).filter(|_| extensions.enforces && !is_chosen) {
         base.set(THREADS, reserved.threads().to_string());
     }
-    base.overlaid(&top)
+    base
 }
 
 /// The part of the caller's environment that a job starts from.

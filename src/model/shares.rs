@@ -143,7 +143,7 @@ impl RecentUse {
     /// As it stands after this much has been held until then.
     fn until(self, then: Timestamp, rate: u64) -> Self {
         let lifetime = HALF_LIFE.as_secs_f64() / std::f64::consts::LN_2;
-        let faded = -(-then.since(self.at).as_secs_f64() / lifetime).exp_m1();
+        let faded = -libm::expm1(-then.since(self.at).as_secs_f64() / lifetime);
         Self { amount: self.amount + (rate as f64 * lifetime - self.amount) * faded, at: then }
     }
 }

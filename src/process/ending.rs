@@ -75,7 +75,7 @@ impl Ending {
             ending.ask_programs(tree, job, main.map_or(children, |main| vec![main]));
         } else if !grace.is_zero() {
             // Listing comes first, so that what a TERM handler starts is left to do its work.
-            let everyone = tree.descendants(me);
+            let everyone = tree.own_descendants();
             ending.told.extend(everyone.iter().map(|process| process.pid));
             let whole = job.signallable();
             let apart: Vec<_> = everyone
@@ -159,6 +159,15 @@ impl Ending {
     /// When [`escalate`](Self::escalate) must be called even if no child ends.
     pub fn due(&self) -> Instant {
         self.look_at.map_or(self.due, |look_at| look_at.min(self.due))
+    }
+
+    /// Whether the grace period is running and every child has had its TERM, so that a look at the rest would be wasted.
+    pub fn only_waits(&self) -> bool {
+        let has_been_told = |child: &Descendant| self.told.contains(&child.pid);
+        Instant::now() < self.due
+            && !self.needed_kill()
+            && self.look_at.is_none()
+            && Tree::now().children(self.me).iter().all(has_been_told)
     }
 
     pub fn needed_kill(&self) -> bool {

@@ -51,13 +51,12 @@ impl Guests {
 
     /// The calling process's tree as it is now, without the guests. `own` is the task's sessions.
     pub fn tree_without_them(&mut self, own: &[i32]) -> Tree {
-        let me = std::process::id() as i32;
-        let tree = Tree::now();
+        let mut tree = Tree::now();
         // What has gone is forgotten, since its id may be reused.
         let known = std::mem::take(&mut self.sessions);
         let ordinary = std::mem::take(&mut self.ordinary);
         // An agent detaches, but a subreaper within the task keeps it further down.
-        for pid in tree.descendants(me).into_iter().map(|process| process.pid) {
+        for pid in tree.list_own_descendants().iter().map(|process| process.pid) {
             let Some(session) = identity::session_of(pid).filter(|session| !own.contains(session)) else { continue };
             let is_marked = || self.mark.as_ref().is_some_and(|mark| identity::is_marked(pid, mark));
             let is_admitted = self.admits_all || known.contains(&session);

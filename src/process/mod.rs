@@ -45,12 +45,17 @@ pub mod users;
 pub mod watch;
 mod worker;
 
+use std::time::Duration;
+
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use program::is_shortage;
 pub use worker::REBIND;
 
 /// Every process of a task carries its worker's name in this variable, unless it drops it.
 pub const MARKER: &str = "HEADLET_WORKER";
+
+/// A process that has had nothing to do for this long calls [`sys::release_memory`].
+pub const REST_AFTER: Duration = Duration::from_millis(400);
 
 /// Raises this process's limit on open files as far as it may, and returns what it was.
 pub fn raise_open_files() -> Option<u64> {

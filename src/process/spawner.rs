@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::poll::PollFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use serde::Serialize;
@@ -163,7 +164,10 @@ impl<'a> Spawner<'a> {
         while self.reap() || self.agent.is_some() {
             let reports_due = self.sweeping_until.filter(|_| !self.dead.is_empty());
             let timeout = reports_due.map(|due| due.saturating_duration_since(Instant::now()));
-            let [asked, _] = sys::readable([self.agent.as_ref().map(AsFd::as_fd), Some(self.signals.fd())], timeout);
+            let sources = [self.agent.as_ref().map(AsFd::as_fd), Some(self.signals.fd())];
+            let sources = sources.map(|fd| Some((fd?, PollFlags::POLLIN)));
+            let [asked, _] =
+                if timeout.is_some() { sys::ready(sources, timeout) } else { sys::rest_until_ready(sources) };
             self.signals.next();
             if asked && self.fork_worker().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
                 self.agent = None;

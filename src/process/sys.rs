@@ -122,6 +122,16 @@ pub fn any_readable<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, timeout: Opti
     any_ready(fds.map(|fd| (fd, PollFlags::POLLIN)), timeout)
 }
 
+/// As [`ready`] with no timeout, for a process that has nothing to do meanwhile.
+pub fn rest_until_ready<const N: usize>(fds: [Option<(BorrowedFd<'_>, PollFlags)>; N]) -> [bool; N] {
+    let soon = ready(fds, Some(super::REST_AFTER));
+    if soon.contains(&true) {
+        return soon;
+    }
+    release_memory();
+    ready(fds, None)
+}
+
 /// An interruption looks like a timeout; callers loop.
 fn any_ready<'a>(fds: impl Iterator<Item = (BorrowedFd<'a>, PollFlags)>, timeout: Option<Duration>) -> Vec<bool> {
     let mut polled: Vec<PollFd> = fds.map(|(fd, events)| PollFd::new(fd, events)).collect();
@@ -242,6 +252,44 @@ pub fn spawn(_: SingleThreaded, exec: &Exec<'_>) -> io::Result<i32> {
         return Err(io::Error::from_raw_os_error(child.errno));
     }
     Ok(pid)
+}
+
+/// Gives all threads one heap with no lists of small blocks. glibc grows a thread's own heap by a system call for each
+/// page, and those lists make it slow to allocate and free many records.
+pub fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: both settings may change at any time.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MXFAST, 0);
+    }
+}
+
+/// Returns the heap's free pages, and unmaps the program's code and constants. Those stay in the page cache for as
+/// long as nothing else needs the room, and are mapped again when they are used.
+pub fn release_memory() {
+    extern "C" fn unmap_program(object: *mut libc::dl_phdr_info, _: usize, _: *mut libc::c_void) -> c_int {
+        // SAFETY: the loader passes a loaded object with that many headers. A segment that was never writable equals
+        // its file, from which it is read again. Only whole pages within it are named.
+        unsafe {
+            let page = procfs::page_size() as usize;
+            let segments = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            for segment in segments.iter().filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0) {
+                let start = ((*object).dlpi_addr + segment.p_vaddr) as usize;
+                let (start, end) = (start.next_multiple_of(page), (start + segment.p_filesz as usize) / page * page);
+                libc::madvise(start as *mut libc::c_void, end.saturating_sub(start), libc::MADV_DONTNEED);
+            }
+        }
+        // The program comes first, and its libraries are left alone.
+        1
+    }
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+    // SAFETY: the callback does not use its last argument.
+    unsafe { libc::dl_iterate_phdr(Some(unmap_program), std::ptr::null_mut()) };
 }
 
 /// Undoes `chrt` and `ionice` for this thread, where it may.

@@ -43,13 +43,15 @@ pub struct Tree {
     /// Every process by parent, on kernels built without `/proc/PID/task/TID/children`.
     scanned: Option<HashMap<i32, Vec<i32>>>,
     hidden_sessions: HashSet<i32>,
+    /// All below the calling process, if they were listed a moment ago and nothing has been hidden since.
+    listed: Option<Vec<Descendant>>,
 }
 
 impl Tree {
     pub fn now() -> Self {
         static LISTS_CHILDREN: OnceLock<bool> = OnceLock::new();
         match LISTS_CHILDREN.get_or_init(|| std::path::Path::new("/proc/thread-self/children").exists()) {
-            true => Self { scanned: None, hidden_sessions: HashSet::new() },
+            true => Self { scanned: None, hidden_sessions: HashSet::new(), listed: None },
             false => Self::scanned(),
         }
     }
@@ -59,13 +61,24 @@ impl Tree {
         for stat in all_processes() {
             by_parent.entry(stat.ppid).or_default().push(stat.pid);
         }
-        Self { scanned: Some(by_parent), hidden_sessions: HashSet::new() }
+        Self { scanned: Some(by_parent), hidden_sessions: HashSet::new(), listed: None }
     }
 
     /// Hides the members of these sessions, and all that is below them.
     pub fn without_sessions(mut self, sessions: HashSet<i32>) -> Self {
+        self.listed.take_if(|_| !sessions.is_empty());
         self.hidden_sessions.extend(sessions);
         self
+    }
+
+    /// Lists all below the calling process, and keeps the list for [`Self::own_descendants`].
+    pub fn list_own_descendants(&mut self) -> &[Descendant] {
+        self.listed.insert(self.descendants(std::process::id() as i32))
+    }
+
+    /// As they were listed, if they were.
+    pub fn own_descendants(&self) -> Vec<Descendant> {
+        self.listed.clone().unwrap_or_else(|| self.descendants(std::process::id() as i32))
     }
 
     pub fn children(&self, parent: i32) -> Vec<Descendant> {
@@ -105,7 +118,7 @@ fn threads(pid: i32) -> Vec<i32> {
 }
 
 fn children_of_thread(pid: i32, thread: i32) -> Vec<i32> {
-    let mut list = String::new();
+    let mut list = String::with_capacity(4096);
     if let Ok(file) = std::fs::File::open(format!("/proc/{pid}/task/{thread}/children")) {
         // Through `take`, the read does not first ask for the file's size.
         let _ = file.take(u64::MAX).read_to_string(&mut list);

@@ -167,7 +167,8 @@ impl<'a> WorkerProcess<'a> {
                 self.run.as_ref().and_then(RunningTask::output).map(reading),
                 self.run.as_ref().and_then(RunningTask::input),
             ];
-            let [ordered, answered, signalled, called, printed, fed] = sys::ready(sources, timeout);
+            let [ordered, answered, signalled, called, printed, fed] =
+                if self.run.is_some() { sys::ready(sources, timeout) } else { sys::rest_until_ready(sources) };
             if fed && let Some(run) = &mut self.run {
                 run.pass_input_on();
             }

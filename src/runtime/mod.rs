@@ -7,6 +7,7 @@ mod events;
 mod init;
 mod port;
 mod prepare;
+pub mod rest;
 pub mod settings;
 mod threads;
 

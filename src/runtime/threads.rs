@@ -49,6 +49,7 @@ pub fn start(builder: AgentBuilder) -> Result<Agent> {
 fn runtime() -> Result<tokio::runtime::Runtime> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.thread_name("headlet-blocking").max_blocking_threads(BLOCKING_THREADS).thread_keep_alive(Duration::MAX);
+    builder.on_thread_unpark(super::rest::note_activity);
     let runtime = builder.enable_all().build().doing("start a runtime")?;
     runtime.spawn_blocking(|| {});
     Ok(runtime)

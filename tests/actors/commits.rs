@@ -1,6 +1,8 @@
 //! Nothing is acknowledged, launched or shown before it is stored.
 
 use headlet::internal::actors::reaper::{Order, TaskEvent};
+use headlet::internal::clock;
+use headlet::internal::model::time::Now;
 use headlet::{Error, JobId, JobState};
 
 use crate::rig::{Rig, exited, job, worker_id};
@@ -43,6 +45,22 @@ async fn changes_made_during_a_slow_commit_share_the_next() {
     let shared = rig.commits.next().await;
     rig.store(shared).await;
     futures::future::try_join_all(later).await.unwrap();
+}
+
+#[actix::test]
+async fn an_end_just_after_a_submit_is_stored_with_the_next_submit_or_soon_by_itself() {
+    tokio::time::pause();
+    let mut rig = Rig::with_clock(|| Now { uptime: Default::default(), ..clock::now() });
+    let (first, reaper) = rig.run(job()).await;
+    reaper.report(TaskEvent::Finished(exited(0)));
+    assert!(rig.commits.is_quiet().await);
+    let (second, reaper) = rig.run(job()).await;
+    assert_eq!(rig.stored_state(first), JobState::Succeeded);
+
+    reaper.report(TaskEvent::Finished(exited(0)));
+    let alone = rig.commits.next().await;
+    rig.store(alone).await;
+    assert_eq!(rig.stored_state(second), JobState::Succeeded);
 }
 
 #[actix::test]

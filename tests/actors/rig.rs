@@ -88,6 +88,10 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Self {
+        Self::with_clock(clock::now)
+    }
+
+    pub fn with_clock(clock: clock::Clock) -> Self {
         let (started, reapers) = Inbox::channel();
         let home = Home::at("/nowhere".as_ref());
         let view = Arc::new(View::default());
@@ -106,7 +110,7 @@ impl Rig {
                 rewriters: Vec::new(),
                 enforces: false,
             },
-            clock: clock::now,
+            clock,
             view: Arc::clone(&view),
             events: broadcast::Sender::new(1),
         };

@@ -162,6 +162,17 @@ fn idle_workers_exit_when_their_agent_is_killed() {
 }
 
 #[test]
+fn an_idle_agent_gives_memory_back_and_still_works() {
+    let sandbox = Sandbox::new();
+    for _ in 0..2 {
+        sandbox.headlet(&["run", "--", "true"]).ok();
+        let mapped = |process: &Process| procfs::process::Process::new(process.pid).ok()?.status().ok()?.rssfile;
+        let peak = sandbox.agent().peak_memory() / 1024;
+        eventually("all have rested", || sandbox.processes().iter().filter_map(mapped).all(|kib| kib < peak / 2));
+    }
+}
+
+#[test]
 fn workers_are_reused() {
     let sandbox = Sandbox::new().with("HEADLET_CPUS", "1");
     let parents = sandbox.headlet(&["run", "--array", "1-20", "-c", "echo $PPID"]).ok();

@@ -25,6 +25,8 @@ use crate::model::text::OsText;
 use crate::store::{Batch, Database, Duplicates, RecordKey};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// For this long after a submit another is expected, as from a shell's loop.
+const NEXT_SUBMIT_WITHIN: Duration = Duration::from_millis(10);
 
 pub struct Submission {
     pub id: JobId,
@@ -96,9 +98,32 @@ impl Supervisor {
     /// Commits once the actors have nothing more to say, so that a job's end, the next one's start
     /// and its lease of a worker all share one sync.
     pub(super) fn commit_soon(&mut self, ctx: &mut Context<Self>) {
-        if self.committing.is_none() && !self.outbox.is_empty() && !std::mem::replace(&mut self.commit_is_due, true) {
+        if self.committing.is_some() || self.outbox.is_empty() || self.commit_is_due {
+            return;
+        }
+        if let Some(timer) = self.commit_timer.take() {
+            ctx.cancel_future(timer);
+        }
+        let left = self.expects_submit_until.saturating_sub(self.now().uptime);
+        if !left.is_zero() && self.outbox_can_wait() {
+            // A sync for this alone would only keep that submit waiting.
+            self.commit_timer = Some(ctx.run_later(left, |supervisor, ctx| {
+                supervisor.commit_timer = None;
+                supervisor.expects_submit_until = Duration::ZERO;
+                supervisor.commit_soon(ctx);
+            }));
+        } else {
+            self.commit_is_due = true;
             ctx.spawn(tokio::task::yield_now().into_actor(self).map(|(), supervisor, ctx| supervisor.commit(ctx)));
         }
+    }
+
+    /// Whether it holds only news of jobs, for which nobody is waiting.
+    fn outbox_can_wait(&self) -> bool {
+        let Outbox { rows, records, submissions, launches, releases: _, callbacks, ends, acknowledgements } =
+            &self.outbox;
+        let holds_up = [submissions.len(), launches.len(), callbacks.len(), ends.len(), acknowledgements.len()];
+        holds_up == [0; 5] && records.is_empty() && !rows.keys().any(|&job| self.watchers.include(job))
     }
 
     fn commit(&mut self, ctx: &mut Context<Self>) {
@@ -146,6 +171,9 @@ impl Supervisor {
             reaper.do_send(Order::Release);
         }
         self.publish(&outbox, true);
+        if !outbox.submissions.is_empty() {
+            self.expects_submit_until = self.now().uptime + NEXT_SUBMIT_WITHIN;
+        }
         for Submission { id, reply, .. } in outbox.submissions {
             let _ = reply.send(Ok(duplicates.get(&id).copied().unwrap_or(id)));
         }

@@ -85,6 +85,9 @@ pub struct Supervisor {
     outbox: Outbox,
     committing: Option<Outbox>,
     commit_is_due: bool,
+    /// While the outbox waits for the next submit.
+    commit_timer: Option<SpawnHandle>,
+    expects_submit_until: Duration,
     storage_problem: Option<String>,
     timer: Option<(Duration, SpawnHandle)>,
     gate_is_closed: bool,
@@ -133,6 +136,8 @@ impl Supervisor {
             outbox: Outbox::default(),
             committing: None,
             commit_is_due: false,
+            commit_timer: None,
+            expects_submit_until: Duration::ZERO,
             storage_problem: None,
             timer: None,
             gate_is_closed: false,
@@ -425,7 +430,7 @@ impl Handler<GpusChecked> for Supervisor {
 impl Handler<WatchJob> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, WatchJob { job, until, reply }: WatchJob, _: &mut Context<Self>) {
+    fn handle(&mut self, WatchJob { job, until, reply }: WatchJob, ctx: &mut Context<Self>) {
         match self.peers.view.row(job) {
             Some(row) if until.is_met(&row.job) => _ = reply.send(Ok(Some(row.job.clone()))),
             Some(_) => self.watchers.add(job, until, reply),
@@ -434,17 +439,19 @@ impl Handler<WatchJob> for Supervisor {
             None if self.is_uncommitted(job) => self.acknowledge(reply, None),
             None => _ = reply.send(Ok(None)),
         }
+        self.commit_soon(ctx);
     }
 }
 
 impl Handler<WatchQueue> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, WatchQueue(reply): WatchQueue, _: &mut Context<Self>) {
+    fn handle(&mut self, WatchQueue(reply): WatchQueue, ctx: &mut Context<Self>) {
         self.watchers.add_for_idle(reply);
         if self.table.is_idle() && self.committing.is_none() && self.outbox.is_empty() {
             self.watchers.queue_is_idle();
         }
+        self.commit_soon(ctx);
     }
 }
 

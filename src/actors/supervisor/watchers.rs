@@ -30,6 +30,11 @@ impl Watchers {
         self.for_idle.push(reply);
     }
 
+    /// Whether anyone waits for this job, or for the queue to empty.
+    pub fn include(&self, job: JobRef) -> bool {
+        !self.for_idle.is_empty() || self.by_job.contains_key(&job) || self.by_job.contains_key(&job.id.into())
+    }
+
     pub fn job_changed(&mut self, job: &Job) {
         if let Some(watchers) = self.by_job.get_mut(&job.reference()) {
             for (_, reply) in watchers.extract_if(.., |(until, _)| until.is_met(job)) {

@@ -1,10 +1,12 @@
 //! One task inside a worker, from its first process until its tree is empty.
 
 mod cleanups;
+mod oom;
+mod overlooked;
 mod reservation;
 mod streams;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::ffi::CString;
 use std::io::PipeReader;
 use std::os::fd::AsFd;
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
+pub use self::oom::OomCounter;
 use super::controllers::TaskGroup;
 use super::ending::{Ending, JobGroup};
 use super::guests::Guests;
@@ -27,8 +30,8 @@ use super::port::ReservedPort;
 use super::program::{self, Start};
 use super::protocol::FromWorker;
 use super::sys::{self, Reaped, SingleThreaded, Status};
-use super::tree::{Descendant, Tree};
-use super::{attendant, clock, protocol, user_program};
+use super::tree::Descendant;
+use super::{clock, protocol, user_program};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::job::Usage;
@@ -63,25 +66,6 @@ pub struct WorkerContext {
 impl WorkerContext {
     fn umask_of(&self, programs: &Programs) -> Mode {
         programs.umask.map_or(self.umask, Mode::from_bits_truncate)
-    }
-}
-
-/// Tells the kernel's out-of-memory killer from any other sender of KILL, by its count of kills.
-#[derive(Default)]
-pub struct OomCounter(Option<(Instant, u64)>);
-
-impl OomCounter {
-    /// Reading the count would be a tenth of a short job's cost, so a recent reading serves.
-    pub fn note(&mut self) {
-        if self.0.is_none_or(|(read_at, _)| read_at.elapsed() > Duration::from_secs(1)) {
-            self.has_risen();
-        }
-    }
-
-    fn has_risen(&mut self) -> bool {
-        let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-        let kills = vmstat.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0);
-        self.0.replace((Instant::now(), kills)).is_some_and(|(_, before)| kills > before)
     }
 }
 
@@ -396,32 +380,16 @@ impl RunningTask {
         if self.ending.is_none() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
         }
-        let tree = self.ending.is_some().then(|| self.tree())?;
+        if self.ending.as_ref()?.only_waits() && self.hang_up_due().is_none() {
+            return None;
+        }
+        let tree = self.tree();
         self.hang_up_on_a_lone_shell(&tree);
         let cgroup = self.cgroup.as_ref().map(|group| group.path.as_path()).or(context.cgroup.as_deref());
         let cgroup = cgroup.filter(|_| !self.overlooks_any());
         let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup);
         self.news.extend(survivors.map(FromWorker::Stalled));
         None
-    }
-
-    fn tree(&mut self) -> Tree {
-        // On a shared machine, no job's word lets a process outlive it.
-        let is_shared = self.task.work.account().is_some();
-        let tree = if is_shared { Tree::now() } else { self.guests.tree_without_them(&self.sessions) };
-        let attendants = if self.spares_attendants { attendant::sessions(&tree) } else { HashSet::new() };
-        self.has_attendants = !attendants.is_empty();
-        tree.without_sessions(attendants)
-    }
-
-    /// Whether the last look at the tree left anything out.
-    fn overlooks_any(&self) -> bool {
-        self.guests.any() || self.has_attendants
-    }
-
-    fn has_only_overlooked(&mut self) -> bool {
-        let tree = self.tree();
-        self.overlooks_any() && tree.children(std::process::id() as i32).is_empty()
     }
 
     /// Says whether the tree is empty, guests and attendants aside.
