@@ -125,6 +125,7 @@ impl Session {
             match call(self.client().await?).await {
                 // A port that takes connections and is no agent's would keep this going forever.
                 Err(Error::Unavailable { .. }) if self.remote.is_none() || pause < LONGEST_PAUSE => {
+                    self.check_owner()?;
                     // An agent that is shutting down still takes connections for a moment.
                     tokio::time::sleep(pause).await;
                     pause = (pause * 2).clamp(Duration::from_millis(5), LONGEST_PAUSE);
@@ -148,6 +149,21 @@ impl Session {
         }
     }
 
+    /// Another user's agent hangs up without a word, which looks like a restart that never ends.
+    fn check_owner(&self) -> Result<()> {
+        let me = nix::unistd::geteuid();
+        let is_personal = self.remote.is_none() && !self.home.is_shared() && !me.is_root();
+        require(
+            !is_personal || self.home.socket().metadata().ok().is_none_or(|socket| socket.uid() == me.as_raw()),
+            || {
+                format!(
+                    "the agent in {} is another user's; set HEADLET_HOME to a folder of yours",
+                    self.home.path().display()
+                )
+            },
+        )
+    }
+
     /// In a new database, the ids that this command waits for are those of other jobs.
     fn check_database(&self) -> Result<()> {
         let database =
@@ -159,6 +175,7 @@ impl Session {
     }
 
     async fn await_agent(&self) -> Result<()> {
+        self.check_owner()?;
         let lost_at = Instant::now();
         let mut pause = Duration::from_millis(5);
         // Several calls of one command may be waiting.

@@ -1,7 +1,9 @@
 //! A real supervisor, with a store that serves only when the test says so.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{Addr, Recipient};
 use headlet::internal::actors::reaper::{Order, Reapers, TaskEvent, TaskNews, WorkerSource};
@@ -12,6 +14,7 @@ use headlet::internal::actors::{ask, watched};
 use headlet::internal::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
 use headlet::internal::model::launch::LaunchExtensions;
 use headlet::internal::model::task::{End, Outcome, Phase, Progress, Stop};
+use headlet::internal::model::time::Now;
 use headlet::internal::{Database, Home, Ray, Recovered, clock};
 use headlet::{Capacity, Environment, JobId, JobRef, JobSpec, JobState, Operation, Result};
 use tokio::sync::{broadcast, mpsc};
@@ -78,6 +81,14 @@ pub fn cancel_of(id: JobId) -> Operation {
     serde_json::from_value(serde_json::json!({"operation": "jobs.cancel", "jobs": [id.to_string()]})).unwrap()
 }
 
+/// Each reading is a further 20 ms ahead, so no end is soon enough after a submit to wait for the next one.
+fn hurried() -> Now {
+    thread_local!(static AHEAD: Cell<Duration> = const { Cell::new(Duration::ZERO) });
+    AHEAD.set(AHEAD.get() + Duration::from_millis(20));
+    let now = clock::now();
+    Now { uptime: now.uptime + AHEAD.get(), ..now }
+}
+
 pub struct Rig {
     pub supervisor: Addr<Supervisor>,
     pub commits: Inbox<Query>,
@@ -88,7 +99,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Self {
-        Self::with_clock(clock::now)
+        Self::with_clock(hurried)
     }
 
     pub fn with_clock(clock: clock::Clock) -> Self {

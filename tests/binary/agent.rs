@@ -219,7 +219,7 @@ fn another_user_cannot_use_the_agent() {
         command.args(["submit", "--", "true"]).env_clear().env("HEADLET_HOME", sandbox.state());
         sandbox.spawn(command.current_dir(sandbox.path("")).uid(user).gid(user)).finish()
     };
-    submit_as(NOBODY - 1).refused(&[]);
+    submit_as(NOBODY - 1).refused(&["another user's"]);
     assert_eq!(sandbox.jobs(), json!([]));
     submit_as(0).ok();
 }

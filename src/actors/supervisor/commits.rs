@@ -118,12 +118,14 @@ impl Supervisor {
         }
     }
 
-    /// Whether it holds only news of jobs, for which nobody is waiting.
+    /// Whether it holds the end of an attempt, and nothing that anyone is waiting for.
     fn outbox_can_wait(&self) -> bool {
-        let Outbox { rows, records, submissions, launches, releases: _, callbacks, ends, acknowledgements } =
-            &self.outbox;
+        let Outbox { rows, records, submissions, launches, releases, callbacks, ends, acknowledgements } = &self.outbox;
         let holds_up = [submissions.len(), launches.len(), callbacks.len(), ends.len(), acknowledgements.len()];
-        holds_up == [0; 5] && records.is_empty() && !rows.keys().any(|&job| self.watchers.include(job))
+        !releases.is_empty()
+            && holds_up == [0; 5]
+            && records.is_empty()
+            && !rows.keys().any(|&job| self.watchers.include(job))
     }
 
     fn commit(&mut self, ctx: &mut Context<Self>) {
