@@ -42,16 +42,21 @@ impl FileResolver for Renaming {
 /// list. A name that is out of date costs only time.
 fn put_hot_code_together(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=hot_code.txt");
-    // The usual linkers read such a script, but gold, mold and Zig's do not.
-    let has_own_linker = var("RUSTC_LINKER").is_ok() || var("CARGO_ENCODED_RUSTFLAGS")?.contains("link");
-    if var("PROFILE")? != "release" || var("CARGO_CFG_TARGET_ARCH")? != "x86_64" || has_own_linker {
+    if var("PROFILE")? != "release" || var("RUSTC_LINKER").is_ok() {
         return Ok(());
     }
     let names = std::fs::read_to_string("hot_code.txt")?;
     let sections: String = names.lines().map(|name| format!("*(.text.{name} .text.unlikely.{name})\n")).collect();
     let script = out.join("hot_code.ld");
     std::fs::write(&script, format!("SECTIONS {{ .text.hot : {{\n{sections}}} }} INSERT BEFORE .text;\n"))?;
-    println!("cargo:rustc-link-arg-bins=-T{}", script.display());
+    let argument = format!("-T{}", script.display());
+    // lld and GNU ld read such a script, but gold and mold do not.
+    std::fs::write(out.join("trial.rs"), "fn main() {}")?;
+    let mut trial = Command::new(var("RUSTC")?);
+    trial.current_dir(out).args(var("CARGO_ENCODED_RUSTFLAGS")?.split_terminator('\x1f'));
+    if trial.args(["trial.rs", &format!("-Clink-arg={argument}")]).output()?.status.success() {
+        println!("cargo:rustc-link-arg-bins={argument}");
+    }
     Ok(())
 }
 

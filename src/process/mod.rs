@@ -55,7 +55,7 @@ pub use worker::REBIND;
 pub const MARKER: &str = "HEADLET_WORKER";
 
 /// A process that has had nothing to do for this long calls [`sys::release_memory`].
-pub const REST_AFTER: Duration = Duration::from_millis(400);
+pub const REST_AFTER: Duration = Duration::from_millis(250);
 
 /// Raises this process's limit on open files as far as it may, and returns what it was.
 pub fn raise_open_files() -> Option<u64> {

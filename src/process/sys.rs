@@ -11,6 +11,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::ForkResult;
+use procfs::process::{MMPermissions, MemoryMap};
 
 use super::inheritance::ChildSettings;
 use crate::model::environment::Environment;
@@ -268,28 +269,25 @@ pub fn tune_allocator() {
 /// Returns the heap's free pages, and unmaps the program's code and constants. Those stay in the page cache for as
 /// long as nothing else needs the room, and are mapped again when they are used.
 pub fn release_memory() {
-    extern "C" fn unmap_program(object: *mut libc::dl_phdr_info, _: usize, _: *mut libc::c_void) -> c_int {
-        // SAFETY: the loader passes a loaded object with that many headers. A segment that was never writable equals
-        // its file, from which it is read again. Only whole pages within it are named.
-        unsafe {
-            let page = procfs::page_size() as usize;
-            let segments = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
-            for segment in segments.iter().filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0) {
-                let start = ((*object).dlpi_addr + segment.p_vaddr) as usize;
-                let (start, end) = (start.next_multiple_of(page), (start + segment.p_filesz as usize) / page * page);
-                libc::madvise(start as *mut libc::c_void, end.saturating_sub(start), libc::MADV_DONTNEED);
-            }
-        }
-        // The program comes first, and its libraries are left alone.
-        1
-    }
+    let maps = procfs::process::Process::myself().and_then(|me| me.smaps()).map(|maps| maps.0).unwrap_or_default();
+    let here = release_memory as fn() as usize as u64;
+    let program = maps.iter().find(|map| (map.address.0..map.address.1).contains(&here) && map.inode != 0);
+    let is_as_in_the_file = |map: &&MemoryMap| {
+        program.is_some_and(|program| (program.dev, program.inode) == (map.dev, map.inode))
+            && !map.perms.contains(MMPermissions::WRITE)
+            && map.extension.map.get("Anonymous") == Some(&0)
+    };
+    let unused: Vec<(u64, u64)> = maps.iter().filter(is_as_in_the_file).map(|map| map.address).collect();
+    drop(maps);
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no preconditions.
     unsafe {
         libc::malloc_trim(0);
     }
-    // SAFETY: the callback does not use its last argument.
-    unsafe { libc::dl_iterate_phdr(Some(unmap_program), std::ptr::null_mut()) };
+    for (start, end) in unused {
+        // SAFETY: the program stays mapped, and these pages are its file's, from which they are read again.
+        unsafe { libc::madvise(start as *mut libc::c_void, (end - start) as usize, libc::MADV_DONTNEED) };
+    }
 }
 
 /// Undoes `chrt` and `ionice` for this thread, where it may.

@@ -24,8 +24,8 @@ impl RunningTask {
 
     pub(super) fn has_only_overlooked(&mut self) -> bool {
         let me = std::process::id() as i32;
-        // No guest or attendant is in a step's session, and this spares a walk of the whole tree.
-        let is_own = |child: &Descendant| session_of(child.pid).is_some_and(|id| self.sessions.contains(&id));
+        // No guest or attendant is in the last step's session, and this spares a walk of the whole tree.
+        let is_own = |child: &Descendant| session_of(child.pid).is_some_and(|id| self.sessions.last() == Some(&id));
         if Tree::now().children(me).iter().any(is_own) {
             return false;
         }
