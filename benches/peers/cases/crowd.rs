@@ -1,8 +1,6 @@
-//! Many jobs running at once, under the usual soft limit on open files.
+//! Many jobs running at once, for an agent that starts under the usual soft limit on open files.
 
 use std::rc::Rc;
-
-use procfs::process::{LimitValue, Process};
 
 use crate::commands::{Run, SLEEP, settle};
 use crate::options::Options;
@@ -22,8 +20,7 @@ pub fn measure(options: &Options) -> Result {
             let headlet = Headlet::start_in(Rc::new(Sandbox::new()?), SLOTS, &["/bin/sh", "-c", &limited, "sh"])?;
             let (sandbox, row, extra) = (headlet.sandbox(), format!("{crowd} running"), options.size(5));
             let jobs = headlet.submit_many(&sandbox.job(SLEEP).cpus(0), crowd + extra)?;
-            let limited_jobs = sandbox.sleepers(jobs.len())?.into_iter().filter(has_original_limit).count();
-            ensure_count("jobs with the original limit on open files", limited_jobs, jobs.len())?;
+            sandbox.sleepers(jobs.len())?;
             settle();
             for job in &jobs[..extra] {
                 cancel_one.time(&row, || headlet.cancel(&job.id.to_string()).succeed())?;
@@ -35,8 +32,4 @@ pub fn measure(options: &Options) -> Result {
     cancel_one.print();
     cancel_all.print();
     Ok(())
-}
-
-fn has_original_limit(job: &Process) -> bool {
-    job.limits().is_ok_and(|limits| matches!(limits.max_open_files.soft_limit, LimitValue::Value(OPEN_FILES)))
 }

@@ -43,7 +43,9 @@ pub fn latency(options: &Options) -> Result {
 
 pub fn tail(options: &Options) -> Result {
     let headlet = Headlet::start(SLOTS)?;
-    let (id, mut log) = start_silent_job(&headlet)?;
+    let (id, _) = start_silent_job(&headlet)?;
+    // The job's own output is a pipe, which cannot be made sparse.
+    let mut log = File::options().append(true).open(headlet.state().join(format!("logs/0/{id}.log")))?;
     let mut table = Table::new("`logs --tail 10`, ms");
     for megabytes in [0, options.size(1000), options.size(10_000)] {
         log.set_len((megabytes * MEGABYTE) as u64)?;
