@@ -12,6 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
@@ -141,6 +142,7 @@ impl<'a> Spawner<'a> {
             process: identity::stat(std::process::id() as i32).map(|stat| identity::id_of(&stat)),
         };
         protocol::send(&agent, &ready)?;
+        LazyLock::force(&sys::UNCHANGED_PAGES);
         // A stopped agent must not stop the spawner too.
         agent.set_nonblocking(true)?;
         let home = Home::at(setup.home.as_path());

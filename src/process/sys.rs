@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -266,9 +267,9 @@ pub fn tune_allocator() {
     }
 }
 
-/// Returns the heap's free pages, and unmaps the program's code and constants. Those stay in the page cache for as
-/// long as nothing else needs the room, and are mapped again when they are used.
-pub fn release_memory() {
+/// Where the program's code and constants are mapped, as they are in its file. Finding out takes half a millisecond,
+/// so a process that forks many does it first.
+pub static UNCHANGED_PAGES: LazyLock<Vec<(u64, u64)>> = LazyLock::new(|| {
     let maps = procfs::process::Process::myself().and_then(|me| me.smaps()).map(|maps| maps.0).unwrap_or_default();
     let here = release_memory as fn() as usize as u64;
     let program = maps.iter().find(|map| (map.address.0..map.address.1).contains(&here) && map.inode != 0);
@@ -277,14 +278,19 @@ pub fn release_memory() {
             && !map.perms.contains(MMPermissions::WRITE)
             && map.extension.map.get("Anonymous") == Some(&0)
     };
-    let unused: Vec<(u64, u64)> = maps.iter().filter(is_as_in_the_file).map(|map| map.address).collect();
-    drop(maps);
+    maps.iter().filter(is_as_in_the_file).map(|map| map.address).collect()
+});
+
+/// Returns the heap's free pages, and unmaps the program's code and constants. Those stay in the page cache for as
+/// long as nothing else needs the room, and are mapped again when they are used.
+pub fn release_memory() {
+    let unchanged = &*UNCHANGED_PAGES;
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no preconditions.
     unsafe {
         libc::malloc_trim(0);
     }
-    for (start, end) in unused {
+    for &(start, end) in unchanged {
         // SAFETY: the program stays mapped, and these pages are its file's, from which they are read again.
         unsafe { libc::madvise(start as *mut libc::c_void, (end - start) as usize, libc::MADV_DONTNEED) };
     }
