@@ -38,7 +38,7 @@ impl FileResolver for Renaming {
     }
 }
 
-/// A command runs a twentieth of the code, and faults in most of it if that is spread out. `benches/hot-code` makes the
+/// A command runs little of the code, and faults in most of it if that is spread out. `benches/hot-code` makes the
 /// list. A name that is out of date costs only time.
 fn put_hot_code_together(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=hot_code.txt");
@@ -60,7 +60,7 @@ fn put_hot_code_together(out: &Path) -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-/// Most of a command's time is the loader's. A fixed address spares it the relocations, and a
+/// Much of a command's time is the loader's. A fixed address spares it the relocations, and a
 /// built-in unwinder one library. libc stays shared, because NVIDIA's library is loaded beside it.
 /// This is done here, and not in Cargo's configuration, so that `cargo install` does it too.
 fn link_for_a_fast_start() {

@@ -1,4 +1,4 @@
-//! Parsing the commands that scripts run in loops. Building the whole parser would be a tenth of their time.
+//! Parsing the commands that scripts run in loops. Building the whole parser would fault in dozens of pages.
 
 use std::ffi::OsString;
 
