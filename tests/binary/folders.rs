@@ -35,7 +35,7 @@ fn a_checkpoint_survives_a_retry_the_next_job_and_a_prune_until_it_is_deleted() 
     let first = "file_mounts: {/headlet-test/ckpt: {name: runs, source: seed}}\n\
                  run: echo $HEADLET_ATTEMPT >> /headlet-test/ckpt/log; [ $HEADLET_ATTEMPT = 2 ]";
     run(&sandbox, &["--retries", "1", "--retry-delay", "0s"], first);
-    sandbox.headlet(&["prune", "--snapshots"]).ok();
+    sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
     assert_eq!(
         run(&sandbox, &[], "volumes: {/v: runs}\nrun: cat /v/log; ! mkdir /beside 2>/dev/null"),
         "seeded\n1\n2\n"

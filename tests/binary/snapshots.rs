@@ -60,9 +60,9 @@ fn the_user_is_told_where_outputs_are_and_pruning_keeps_them_unless_asked() {
     let result = PathBuf::from(job["cwd"].as_str().unwrap()).join("result");
     assert!(!sandbox.exists("result"));
 
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
     assert!(result.exists());
-    sandbox.headlet(&["prune", "--snapshots"]).ok();
+    sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
     assert!(!result.exists());
 }
 
@@ -112,7 +112,7 @@ fn read_only_files_are_copied_placed_again_and_pruned_without_root() {
     sandbox.headlet(&["submit", "--after", "99", "task.yaml"]).refused(&["99"]);
     let snapshots = || std::fs::read_dir(sandbox.state().join("snapshots")).unwrap().count();
     assert_eq!(snapshots(), 2);
-    sandbox.headlet(&["prune", "--snapshots"]).ok();
+    sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
     assert_eq!(snapshots(), 0);
     sandbox.shell("chmod -R u+w . ~").ok();
 }
@@ -150,14 +150,14 @@ fn elements_that_place_one_mount_at_once_all_see_whole_files() {
     let id = sandbox.submit(&["--array", "1-12", "task.yaml"]);
     assert_eq!((sandbox.wait(&id)["state"].as_str(), sandbox.log(&id)), (Some("succeeded"), "400000\n".repeat(12)));
     sandbox.shell("chmod -R u+w data").ok();
-    sandbox.headlet(&["prune", "--snapshots"]).ok();
+    sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
 }
 
 #[test]
 fn a_recent_output_is_not_pruned_as_old_once_its_job_is_forgotten() {
     let sandbox = Sandbox::new();
     sandbox.headlet(&["run", "--snapshot", "-c", "echo result >out"]).ok();
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
     let prune = || sandbox.headlet(&["prune", "--snapshots", "--older-than", "7d"]).exits(0).stderr;
 
     sandbox.shell("find ../state/snapshots ! -name out -exec touch -d '8 days ago' {} +").ok();

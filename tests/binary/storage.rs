@@ -36,7 +36,7 @@ fn prune_removes_finished_jobs_and_their_ids_are_never_reused() {
     sandbox.headlet(&["prune", "--older-than", "1h"]).ok();
     assert_eq!(sandbox.log("2"), "FINISHED\n");
 
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
 
     sandbox.headlet(&["status", "2"]).refused(&["no job 2"]);
     sandbox.shell("grep -r FINISHED $HEADLET_HOME/logs").exits(1);
@@ -50,7 +50,7 @@ fn a_prune_between_a_submit_and_its_wait_does_not_hide_the_exit_code() {
     let sandbox = Sandbox::new();
     let id = sandbox.submit(&["-c", "exit 7"]);
     sandbox.wait(&id);
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
     sandbox.headlet(&["wait", &id]).exits(7);
     sandbox.headlet(&["wait", "2"]).refused(&["no job 2"]);
 }
@@ -64,7 +64,7 @@ fn run_gives_the_code_of_a_job_that_was_pruned_before_it_found_the_next_agent() 
     sandbox.kill_agent();
     sandbox.release("go");
     sandbox.wait("1");
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
 
     run.signal(Signal::SIGCONT);
 
@@ -81,7 +81,7 @@ fn thousands_of_jobs_leak_no_descriptors() {
     let id = sandbox.submit(&["--array", "1-2000", "--", "echo"]);
     assert_eq!(sandbox.headlet(&["logs", &id, "--follow"]).ok().len(), 2000);
     assert_eq!(list(&sandbox.members(&id)).len(), 2000);
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
 
     eventually("the descriptors to be closed", || agent.open_files() <= before + 4);
     assert_eq!(sandbox.shell("find $HEADLET_HOME/logs -type f").ok(), "");
@@ -106,7 +106,7 @@ fn a_full_disk_refuses_submits_and_is_recovered_from_without_a_restart() {
     assert_eq!(sandbox.state_of(&id), "running");
     sandbox.headlet(&["cancel", &id]).ok();
     main.assert_gone();
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
     assert_eq!(sandbox.headlet(&["run", "--", "echo", "recovered"]).ok(), "recovered\n");
     assert_eq!(sandbox.agent(), agent);
 }

@@ -55,7 +55,7 @@ fn an_agent_starts_on_a_disk_that_filled_while_there_was_none() {
     }
     sandbox.headlet(&["cancel", &id]).ok();
     main.assert_gone();
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
     assert_eq!(sandbox.jobs(), json!([]));
 }
 
@@ -129,7 +129,7 @@ fn wait_knows_how_a_job_ended_that_was_pruned_while_it_waited_for_another() {
     eventually("it to wait", || wait.stderr().contains(&format!("job {probe} ")));
     sandbox.release("quick");
     eventually("it to tell of the failure", || wait.stderr().contains(&format!("job {quick} ")));
-    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
     sandbox.release("slow");
     assert!(!wait.finish().exits(1).stderr.contains("no job"));
 }

@@ -89,7 +89,7 @@ def test_prune_removes_the_files_of_pruned_calls_only(state):
     cli("prune", first.id)
     assert len(list(state.glob("calls/call-*"))) == 1
     assert headlet.result(second.id) == 2
-    cli("prune")
+    cli("prune", "--yes")
     assert list(state.glob("calls/call-*")) == []
 
 

@@ -60,5 +60,5 @@ def test_a_call_runs_as_its_caller_and_its_result_is_theirs_alone(homes):
     assert run_as(ALICE, homes, "print(headlet.result(1))") == f"{ALICE}\n"
     (folder,) = homes.rglob("call-*")
     assert folder.stat().st_mode & 0o077 == 0
-    run_as(ALICE, homes, "assert os.system('headlet prune') == 0")
+    run_as(ALICE, homes, "assert os.system('headlet prune --yes') == 0")
     assert not folder.exists()

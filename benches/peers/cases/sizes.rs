@@ -124,5 +124,5 @@ fn history(headlet: &Headlet, size: usize) -> Result<Work<'_>> {
         headlet.submit_many(&headlet.sandbox().job(TRUE), size / 10)?;
         headlet.command(&["cancel", "--all"]).succeed()?;
     }
-    Ok(Box::new(|| headlet.command(&["prune"]).succeed()))
+    Ok(Box::new(|| headlet.command(&["prune", "--yes"]).succeed()))
 }

@@ -58,7 +58,7 @@ fn one_user_cannot_fill_the_disk_and_the_count_outlasts_the_agent() {
 
     lab.alice.headlet(&["submit", "--", "true"]).refused(&["headlet prune"]);
     lab.bob.headlet(&["run", "--", "true"]).ok();
-    lab.alice.shell("headlet prune && headlet run -- true").ok();
+    lab.alice.shell("headlet prune --yes && headlet run -- true").ok();
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn every_step_and_every_copy_is_the_users() {
     }
     let snapshot = lab.alice.status("1")["snapshot"].as_str().unwrap().to_owned();
     lab.bob.shell(&format!("ls {snapshot}")).exits(2);
-    lab.alice.shell(&format!("headlet prune --snapshots && ! test -e {snapshot}")).ok();
+    lab.alice.shell(&format!("headlet prune --snapshots --yes && ! test -e {snapshot}")).ok();
 }
 
 #[test]
@@ -48,11 +48,11 @@ fn keys_names_and_all_are_each_users_own() {
     assert_eq!([&lab.alice.status("train")["id"], &lab.bob.status("train")["id"]], [1, 2]);
 
     lab.carol.shell("headlet cancel --all && headlet wait --all").ok();
-    lab.bob.shell("headlet cancel --all && headlet prune && headlet wait --all").ok();
+    lab.bob.shell("headlet cancel --all && headlet prune --yes && headlet wait --all").ok();
     assert_eq!(column(&lab.bob.jobs(), "user"), ["alice"]);
     lab.alice.await_state("1", "running");
     lab.alice.headlet(&["cancel", "train"]).ok();
-    lab.bob.headlet(&["prune"]).ok();
+    lab.bob.headlet(&["prune", "--yes"]).ok();
     assert_eq!(column(&lab.bob.jobs(), "user"), ["alice"]);
 }
 
