@@ -1,25 +1,25 @@
-import os
-from collections.abc import Iterator
-from pathlib import Path
-
 import pytest
 
-from harness import ROOT, Sandbox, Version
-
-RELEASES = [Path(folder) for folder in os.environ["HEADLET_RELEASES"].split(":")]
+from harness import RELEASES, Shell, empty_lab, eventually, processes, version
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name[:7])
-def release(request: pytest.FixtureRequest) -> Version:
-    return Version(source=request.param / request.param.name, built=request.param)
-
-
-@pytest.fixture
-def today() -> Version:
-    return Version(source=ROOT, built=Path(os.environ["HEADLET_TODAY"]))
+@pytest.fixture(autouse=True)
+def _lab():
+    with empty_lab():
+        yield
 
 
 @pytest.fixture
-def sandbox(today: Version) -> Iterator[Sandbox]:
-    with Sandbox(today) as sandbox:
-        yield sandbox
+def new():
+    """Today's version. Its shutdown must leave no process."""
+    version("today").install_package()
+    shell = Shell(version("today"))
+    yield shell
+    shell("queue")
+    shell("shutdown --cancel")
+    eventually("every process to end", lambda: not processes())
+
+
+@pytest.fixture(params=RELEASES)
+def old(request):
+    return Shell(version(request.param))

@@ -1,71 +1,51 @@
-"""Two versions of headlet, taking turns in one state directory."""
+"""Versions of headlet, which take turns on the machine that `run` makes."""
 
 import contextlib
+import functools
 import json
 import os
-import shlex
+import pwd
 import shutil
 import signal
 import subprocess
-import sys
-import tempfile
 import time
 import urllib.request
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+import cloudpickle
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 60
-
-FILES = {
-    "task.yaml": """
-name: task
-workdir: project
-file_mounts: {~/mounted: project/data}
-envs: {WORD: plain}
-secrets: {TOKEN: null}
-resources:
-  cpus: 1
-  memory: 1
-  accelerators: A100:1
-  labels: {team: vision}
-  job_recovery: {max_restarts_on_errors: 1}
-setup: echo prepared > prepared
-run: echo $WORD $TOKEN $(cat prepared data ~/mounted)
-""",
-    "pipeline.yaml": "name: pipeline\n---\nname: first\nrun: echo one\n---\nname: second\nrun: echo two\n",
-    "pool.yaml": "name: warm\npool: {workers: 1}\nenvs: {MODEL: tiny}\nsetup: echo loaded\n",
-    "service.yaml": f"""
-name: web
-service: {{replicas: 1, readiness_probe: /}}
-envs: {{GREETING: hello}}
-run: |
-  mkdir site$HEADLET_REPLICA_ID && cd site$HEADLET_REPLICA_ID
-  echo $GREETING | tee index.html
-  setsid sleep 300 & echo $! > ../replica$HEADLET_REPLICA_ID.pid
-  {sys.executable} -m http.server --bind 127.0.0.1 $HEADLET_PORT
-""",
-    "project/data": "copied\n",
-}
-# Quoted scripts. One waits for the file `go`; the other leaves a process outside its session, and stays.
-GATED = "'echo before; until [ -e go ]; do sleep 0.05; done; echo after; exit 3'"
-LINGERING = "'setsid sleep 300 & echo $! > job$HEADLET_JOB_ID.pid; sleep 300'"
+BUILT = ROOT / "target/released"
+RELEASES = os.environ["HEADLET_RELEASES"].split()
+FROZEN = ROOT / f"tests/fixtures/state-{RELEASES[-1]}.tar.xz"
+# Every user's home, and so all that is stored.
+LAB = Path("/run/lab")
+# The Python package of the version that is in use.
+SITE = Path("/run/site")
+PATIENCE = 120
 
 
 @dataclass(frozen=True)
 class Version:
     source: Path
-    built: Path
+    binary: Path
 
-    @property
-    def binary(self) -> Path:
-        return self.built / "debug/headlet"
+    def install_package(self) -> None:
+        shutil.rmtree(SITE, ignore_errors=True)
+        shutil.copytree(self.source / "python", SITE)
+        shutil.copytree(Path(cloudpickle.__file__).parent, SITE / "cloudpickle")
 
-    @property
-    def api(self) -> Path:
-        return self.built / "doc/headlet.json"
+
+@functools.cache
+def version(name: str) -> Version:
+    """A release, or "today". Its binary is copied, since other users may be unable to reach the checkout."""
+    source, target = (ROOT, ROOT / "target") if name == "today" else (BUILT / name / name, BUILT / name)
+    folder = Path("/run/versions") / name
+    folder.mkdir(parents=True)
+    return Version(source, Path(shutil.copy(target / "debug/headlet", folder)))
 
 
 def eventually(what: str, look: Callable[[], Any]) -> Any:
@@ -76,97 +56,102 @@ def eventually(what: str, look: Callable[[], Any]) -> Any:
     return found
 
 
-def fetch(url: str, token: str | None = None, method: str = "GET") -> str:
-    request = urllib.request.Request(url, method=method, headers={"Authorization": f"Bearer {token}"} if token else {})
-    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxies.open(request, timeout=PATIENCE) as answer:
-        return answer.read().decode()
+def fetch(url: str) -> str:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as answer:
+        return str(answer.read().decode())
 
 
 def program_of(pid: int) -> Path:
     return Path(f"/proc/{pid}/exe").readlink()
 
 
-class Sandbox:
-    """A home, a state directory and a working directory that holds `FILES`. No process may outlive it."""
+def processes() -> set[int]:
+    """The living ones. The suite has a process table of its own, so it started them all."""
+    assert os.getppid() == 1, "use tests/release/run"
+    found = set()
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if stat.read_text().rpartition(")")[2].split()[0] != "Z":
+                found.add(int(stat.parent.name))
+    return found - {1, os.getpid()}
 
-    def __init__(self, owner: Version) -> None:
-        self.owner = owner
-        self.root = Path(tempfile.mkdtemp(prefix="headlet-release-"))
-        self.work = self.root / "work"
-        for name, text in FILES.items():
-            (self.work / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.work / name).write_text(text)
-        self.env = {
-            "PATH": "/usr/local/bin:/usr/bin:/bin",
-            "HOME": str(self.root),
-            "HEADLET_HOME": str(self.root / "state"),
-            "HEADLET_CPUS": "16",
-            "HEADLET_MEMORY": "16GB",
-            "HEADLET_GPUS": "0=A100,1=A100",
-        }
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self.cli(self.owner).attempt("queue")
-            self.cli(self.owner)("shutdown --cancel")
-            eventually("every process to end", lambda: not self.processes())
-        finally:
-            for pid in self.processes():
+def cut_power() -> None:
+    """Ends everything at once, so that nothing can record what happened."""
+    while left := processes():
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in left:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            shutil.rmtree(self.root, ignore_errors=True)
+                    os.kill(pid, number)
 
-    def cli(self, version: Version) -> "Cli":
-        return Cli(self, version)
 
-    def processes(self) -> list[int]:
-        """Those that were started from here, by the home that they inherited."""
-        found = []
-        for environment in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if f"HOME={self.root}".encode() in environment.read_bytes().split(b"\0"):
-                    found.append(int(environment.parent.name))
-        return found
-
-    def announced(self, name: str) -> int:
-        """The living process that wrote its pid to NAME.pid."""
-        file = self.work / f"{name}.pid"
-        pid = int(eventually(file.name, lambda: file.exists() and file.read_text()))
-        eventually(f"process {pid}", lambda: pid in self.processes())
-        return pid
+@contextlib.contextmanager
+def empty_lab() -> Iterator[None]:
+    for user in pwd.getpwall():
+        (LAB / user.pw_name / "work").mkdir(parents=True)
+        subprocess.run(["chown", "-R", f"{user.pw_name}:", user.pw_dir], check=True)
+    try:
+        yield
+    finally:
+        cut_power()
+        for folder in (LAB, "/run/headlet"):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)
-class Cli:
-    """One version's command line. Commands are split into words as by a shell."""
+class Shell:
+    """A user's shell, in which `headlet` is one version."""
 
-    sandbox: Sandbox
     version: Version
+    user: str = "alice"
+    env: dict[str, str] = field(default_factory=dict)
 
-    def start(self, command: str) -> subprocess.Popen[str]:
+    @property
+    def work(self) -> Path:
+        return LAB / self.user / "work"
+
+    def write(self, files: dict[str, str]) -> None:
+        for name, text in files.items():
+            (self.work / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.work / name).write_text(text)
+        subprocess.run(["chown", "-R", f"{self.user}:", self.work], check=True)
+
+    def start(self, script: str) -> subprocess.Popen[str]:
+        env = {
+            "PATH": f"{LAB / self.user}/bin:{self.version.binary.parent}:/usr/bin:/bin",
+            "HOME": str(LAB / self.user),
+            "PYTHONPATH": str(SITE),
+            "HEADLET_CPUS": "16",
+            "HEADLET_MEMORY": "64GB",
+            "HEADLET_GPUS": "0-3=A100",
+            # The frozen jobs get older every day.
+            "HEADLET_KEEP_FINISHED": "3650d",
+        }
         return subprocess.Popen(
-            [self.version.binary, *shlex.split(command)],
-            cwd=self.sandbox.work,
-            env=self.sandbox.env,
+            ["bash", "-ec", script],
+            cwd=self.work,
+            env=env | self.env,
+            user=self.user,
+            group=self.user,
+            extra_groups=[],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
 
-    def attempt(self, command: str) -> subprocess.CompletedProcess[str]:
-        process = self.start(command)
+    def attempt(self, script: str) -> subprocess.CompletedProcess[str]:
+        process = self.start(script)
         stdout, stderr = process.communicate(timeout=PATIENCE)
-        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+        return subprocess.CompletedProcess(script, process.returncode, stdout, stderr)
 
-    def __call__(self, command: str, code: int = 0) -> str:
-        done = self.attempt(command)
-        assert done.returncode == code, f"`{self.version.binary} {command}` exited {done.returncode}: {done.stderr}"
+    def run(self, script: str, code: int = 0) -> str:
+        done = self.attempt(script)
+        assert done.returncode == code, f"`{script}` exited with {done.returncode}:\n{done.stdout}{done.stderr}"
         return done.stdout.strip()
+
+    def __call__(self, arguments: str, code: int = 0) -> str:
+        return self.run(f"headlet {arguments}", code)
 
     def json(self, command: str) -> Any:
         return json.loads(self(f"{command} --json"))
@@ -183,3 +168,10 @@ class Cli:
     def await_ready(self, kind: str, name: str) -> Any:
         eventually(f"{name} to be ready", lambda: self.json(f"{kind} status {name}")["ready"])
         return self.json(f"{kind} status {name}")
+
+    def announced(self, name: str) -> int:
+        """The living process that wrote its pid to NAME.pid."""
+        file = self.work / f"{name}.pid"
+        pid = int(eventually(file.name, lambda: file.exists() and file.read_text()))
+        assert pid in processes()
+        return pid

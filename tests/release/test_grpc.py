@@ -1,4 +1,4 @@
-"""Clients that were generated from a release's definitions still fit."""
+"""Clients that were generated from the last release's definitions still fit."""
 
 import subprocess
 import sys
@@ -8,15 +8,15 @@ from typing import Any
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
-from harness import Version
+import manual
+from harness import Version, version
 
 
-def declarations(version: Version, scratch: Path) -> set[str]:
+def declarations(tree: Version, scratch: Path) -> set[str]:
     """Each message, field, enum value and RPC, as a line that has all that a client depends on."""
-    folder = version.source / "proto"
+    folder = tree.source / "proto"
     found = set()
-    # One at a time, since SkyPilot's files need not agree with each other.
-    for path in folder.rglob("*.proto"):
+    for path in folder.glob("headlet/v1/*.proto"):
         out = scratch / "descriptors"
         subprocess.run([sys.executable, "-m", "grpc_tools.protoc", f"-I{folder}", f"-o{out}", path], check=True)
         [file] = FileDescriptorSet.FromString(out.read_bytes()).file
@@ -44,7 +44,7 @@ def types(scope: str, messages: Any, enums: Any) -> Iterator[str]:
         yield from types(name, message.nested_type, message.enum_type)
 
 
-def test_every_message_field_and_rpc_is_kept(release, today, tmp_path):
-    released = declarations(release, tmp_path)
+def test_every_message_field_and_rpc_is_kept(tmp_path):
+    released = declarations(manual.RELEASE, tmp_path)
     assert "message headlet.v1.JobSpec" in released
-    assert sorted(released - declarations(today, tmp_path)) == []
+    assert sorted(released - declarations(version("today"), tmp_path)) == []
