@@ -1,4 +1,4 @@
-//! Help for a command line that leaves out the `--` before its program, or the `--tty` for its shell.
+//! Help for a command line that leaves out the `--` before its program or the `--tty` for its shell, or splits a list.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -24,6 +24,9 @@ pub fn with_likely_meaning(error: clap::Error) -> clap::Error {
 pub fn meant_a_program() -> Option<String> {
     let words: Vec<OsString> = std::env::args_os().skip(1).collect();
     let (ours, program) = words.split_at(first_operand(&words)?);
+    if let Some(advice) = meant_more_values(ours, program) {
+        return Some(advice);
+    }
     let name = Path::new(program.first()?);
     let way_to_run = match name.extension().and_then(|extension| extension.to_str()) {
         Some("yaml" | "yml") => return None,
@@ -44,6 +47,31 @@ pub fn meant_a_program() -> Option<String> {
         shell_word(name.display()),
         join(ours),
         join(program)
+    ))
+}
+
+/// A shell makes several words of `seed={1..3}`, of `lr=1, 2` and of `file=$(ls)`, and `--each` gets only the first.
+fn meant_more_values(ours: &[OsString], rest: &[OsString]) -> Option<String> {
+    let [.., flag, axis] = ours else { return None };
+    let (name, first) = axis.to_str().filter(|_| flag == "--each")?.split_once('=')?;
+    let end = rest.iter().position(|word| word == "--" || word == "-c");
+    let is_stray = |word: &&str| {
+        let is_task_file = word.ends_with(".yaml") || word.ends_with(".yml");
+        // Without a `--` or a `-c` further on, a bare word is more likely the program.
+        !word.starts_with("--") && (end.is_some() || !is_task_file && (word.contains('=') || first.ends_with(',')))
+    };
+    let words = rest[..end.unwrap_or(rest.len())].iter().map_while(|word| word.to_str());
+    let strays: Vec<&str> = words.take_while(is_stray).collect();
+    let own = format!("{name}=");
+    let next = strays.first()?;
+    if next.contains('=') && !next.starts_with(&own) {
+        return Some(format!("each name needs an --each of its own: --each {}", shell_word(next)));
+    }
+    let values = strays.iter().map(|word| word.strip_prefix(&own).unwrap_or(word));
+    let values: Vec<&str> = [first].into_iter().chain(values).map(|value| value.trim_matches(',')).collect();
+    Some(format!(
+        "--each takes its values as one word, and the shell made several of them; write --each {}",
+        shell_word(own + &values.join(","))
     ))
 }
 

@@ -280,7 +280,7 @@ impl JobArgs {
             }
         }
         warn_of_files_elsewhere(session, &spec).await?;
-        Ok(JobSpec {
+        let spec = JobSpec {
             stdin: self.tty.then(|| Stdin::Terminal(attach::window_size().unwrap_or_default())),
             on_end: self.on_end.map(Into::into),
             output: self.output.map(Into::into),
@@ -298,7 +298,8 @@ impl JobArgs {
                 self.key.filter(|key| !key.is_empty()).unwrap_or_else(|| uuid::Uuid::now_v7().to_string()),
             ),
             ..spec
-        })
+        };
+        self.sweep.confirm_names(&spec).map(|()| spec)
     }
 
     fn work(&mut self, options: &TaskFileOptions) -> Result<JobSpec> {

@@ -57,6 +57,7 @@ fn whole_job_options(spec: &JobSpec) -> Result<(), Error> {
         require(matches!(&spec.layout, Layout::Array(array) if array.first_from(beyond).is_none()), || {
             format!("a sweep is an array, with indexes below its {beyond} choices")
         })?;
+        sweep::check_placeholders(spec)?;
     }
     let runs_once = |task: &TaskSpec| task.nodes == 1 && task.retry.retries == 0 && task.retry.always_on.is_empty();
     let is_plain = spec.layout == Layout::Single && !spec.preemptible && spec.tasks.iter().all(runs_once);
@@ -73,11 +74,7 @@ fn whole_job_options(spec: &JobSpec) -> Result<(), Error> {
     }
     let Some(path) = &spec.output else { return Ok(()) };
     at_most("the length of a path", path.as_bytes().len(), 4096)?;
-    require(!path.as_bytes().ends_with(b"/"), || format!("--output names a file, such as {path}{{id}}.log"))?;
-    let names_values = spec.sweep.iter().flat_map(|axis| &axis.names).any(|name| sweep::mentions(path, name));
-    require(!names_values || sweep::mentions(path, "id") || sweep::tells_apart(path, &spec.sweep), || {
-        format!("several elements would write to {path}; add the other names to it, or {{id}}")
-    })
+    require(!path.as_bytes().ends_with(b"/"), || format!("--output names a file, such as {path}{{id}}.log"))
 }
 
 fn size_in_exec(variables: &Environment, prefix: &str) -> usize {
@@ -261,8 +258,7 @@ pub fn notes(spec: &JobSpec, capacity: &Capacity) -> Vec<String> {
              use this job's id, or a name with a letter in it"
         ));
     }
-    let command = spec.tasks.first().and_then(|task| task.run.as_ref()).filter(|_| !spec.sweep.is_empty());
-    notes.extend(command.and_then(|command| sweep::note(command, &spec.sweep)));
+    notes.extend(sweep::note(spec));
     if !capacity.gpus.is_empty()
         && spec.pool.is_none()
         && spec.tasks.iter().all(|task| task.resources.gpus.is_none() && task.nodes == 1)

@@ -107,7 +107,7 @@ pub fn attempt(
     let task = spec.task_of(id.job.member).ok_or(Error::UnknownJob { job: id.job })?;
     let snapshot = placement.snapshot;
     let values = sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0));
-    let task = &*with_values(placed(task, placement), &values);
+    let task = &*with_values(placed(task, placement), spec, &values);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
     let own_env = own_environment(spec, task, id, gpu_count, extensions);
     let setup_env = base_environment(spec, task, extensions).overlaid(&own_env);
@@ -187,20 +187,12 @@ pub fn placing(Mount { source, destination }: &Mount) -> Vec<OsText> {
     vec!["sh".into(), "-c".into(), PLACE_MOUNT.into(), "file_mounts".into(), source.clone(), destination.clone()]
 }
 
-/// Values become variables and exact arguments. They are never put in a script.
-fn with_values<'a>(mut task: Cow<'a, TaskSpec>, values: &Values) -> Cow<'a, TaskSpec> {
+/// The task of one element of a sweep.
+fn with_values<'a>(mut task: Cow<'a, TaskSpec>, spec: &JobSpec, values: &Values) -> Cow<'a, TaskSpec> {
     if !values.is_empty() {
         let task = task.to_mut();
-        task.env = task.env.overlaid(&values.iter().collect());
-        for storage in &mut task.storage {
-            storage.source = sweep::filled(&storage.source.as_str().into(), values).to_string();
-        }
-        if let Some(Command::Argv(argv)) = &mut task.run {
-            let script = sweep::script_among(argv);
-            for (_, argument) in argv.iter_mut().enumerate().filter(|(at, _)| Some(*at) != script) {
-                *argument = sweep::filled(argument, values);
-            }
-        }
+        task.cwd = Some(directory(spec, task));
+        sweep::fill_task(task, values);
     }
     task
 }
@@ -248,7 +240,7 @@ pub fn callback(
     extensions: &LaunchExtensions,
 ) -> Option<Work> {
     let task = placed(spec.task_of(id.job.member)?, Placement { pool_variables, ..Placement::default() });
-    let task = &*with_values(task, &sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0)));
+    let task = &*with_values(task, spec, &sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0)));
     let event = [
         ("JOB_ID", id.job.id.to_string()),
         ("JOB_STATUS", status.into()),

@@ -212,6 +212,7 @@ impl Row {
             state if state.is_final() => (JobState::Skipped, Some("an earlier task did not succeed")),
             _ => (JobState::Pending, None),
         };
+        let values = sweep::values_of(&plan.sweep, index);
         Some(Job {
             id: whole.id,
             member: Some(index),
@@ -219,7 +220,7 @@ impl Row {
             state,
             reason: reason.map(Into::into),
             command: task.command.clone(),
-            cwd: task.cwd.clone(),
+            cwd: sweep::filled_directory(&task.cwd, &values),
             snapshot: whole.snapshot.clone(),
             user: whole.user.clone(),
             uid: whole.uid,
@@ -228,7 +229,7 @@ impl Row {
             resources: task.resources.clone(),
             nodes: task.nodes,
             timeout: task.timeout,
-            values: sweep::values_of(&plan.sweep, index),
+            values,
             submitted_at: whole.submitted_at,
             ended_at: whole.ended_at,
             ..Job::default()

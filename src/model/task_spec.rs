@@ -182,7 +182,7 @@ impl TaskSpec {
             })?;
         }
         if let Some(image) = &self.image {
-            let is_name = image.starts_with(|c: char| c.is_ascii_alphanumeric()) && image.len() <= 1024;
+            let is_name = image.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '{') && image.len() <= 1024;
             require(is_name && image.bytes().all(|byte| byte.is_ascii_graphic()), || {
                 format!("{:?} cannot name an image; write one such as ubuntu:24.04", shorten(image, 100))
             })?;

@@ -93,7 +93,9 @@ fn is_same_place(one: &Path, other: &Path, real: RealPath<'_>) -> bool {
 fn within(copy: Option<&Path>, mount: &Mount, storage: &[Storage]) -> Option<PathBuf> {
     let destination = mount.destination.as_path();
     let inside = destination.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    copy.filter(|_| inside && !is_covered(destination, storage))
+    // Each element of a sweep may fill in another place.
+    let is_settled = !mount.destination.as_bytes().contains(&b'{');
+    copy.filter(|_| inside && is_settled && !is_covered(destination, storage))
         .map(|copy| copy.join(destination).components().collect())
 }
 

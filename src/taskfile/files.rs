@@ -12,7 +12,9 @@ use crate::model::text::OsText;
 
 impl TaskReader<'_> {
     pub fn files(&mut self, document: &YamlNode, task: &mut TaskSpec) -> Parsed<()> {
-        let (env, secrets) = (task.env.clone(), task.secrets.clone());
+        // A sweep's variables become `{NAME}`, which each element fills in.
+        let swept = self.options.swept.iter().map(|name| (name, format!("{{{name}}}"))).collect();
+        let (env, secrets) = (task.env.overlaid(&swept), task.secrets.clone());
         let values = &values(&env, &secrets);
         task.workdir = document.get("workdir").map(|node| self.workdir(node, values)).transpose()?;
         for entry in document.get("file_mounts").map_or(Ok(&[][..]), YamlNode::entries)? {

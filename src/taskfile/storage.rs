@@ -41,11 +41,8 @@ fn add(at: &YamlNode, storage: Storage, task: &mut TaskSpec) -> Parsed<()> {
 }
 
 impl TaskReader<'_> {
-    /// A name or a URL. A sweep's variables become `{NAME}`, which each element fills in.
+    /// A name or a URL.
     fn source(&self, node: &YamlNode, values: &Values) -> Parsed<String> {
-        let marks: Vec<String> = self.options.swept.iter().map(|name| format!("{{{name}}}")).collect();
-        let mut values = values.clone();
-        values.extend(self.options.swept.iter().zip(&marks).map(|(name, mark)| (OsStr::new(name), OsStr::new(mark))));
         let text = node.text()?;
         let mut names = text.split('$').skip(1).map(|rest| leading_name(rest.trim_start_matches('{')));
         let is_unset = |name: &&str| !name.is_empty() && !values.contains_key(OsStr::new(name));
@@ -54,7 +51,7 @@ impl TaskReader<'_> {
             Some(name) => {
                 Err(node.problem(format_args!("${name} in {} has no value; pass --env {name}=VALUE", node.name())))
             }
-            None => filled(node, &values),
+            None => filled(node, values),
         }
     }
 

@@ -23,17 +23,62 @@ fn a_grid_gives_its_values_as_variables_and_exact_arguments_and_shows_which_fail
 }
 
 #[test]
-fn no_value_is_ever_read_by_a_shell() {
+fn a_value_is_text_wherever_a_script_has_its_placeholder() {
     let sandbox = Sandbox::new();
-    sandbox.write("items", "\u{feff}$(touch made)\r\n\r\na b; touch made\r\n");
-    let ran = sandbox.headlet(&["run", "--each-line", "items", "-c", r#"echo "$HEADLET_ITEM" {HEADLET_ITEM}"#]);
-    assert_contains(&ran.stderr, "only in exact arguments");
-    assert_eq!(ran.ok(), "$(touch made) {HEADLET_ITEM}\na b; touch made {HEADLET_ITEM}\n");
-    let script = "echo {HEADLET_ITEM} ${HEADLET_ITEM}";
-    let ran = sandbox.headlet(&["run", "--each-line", "items", "--", "env", "bash", "-ec", script]);
-    assert_contains(&ran.stderr, "only in exact arguments");
-    assert_contains(&ran.ok(), "{HEADLET_ITEM} $(touch made)\n");
+    let items = ["$(touch made) `touch made`", "a  b'; touch made; \" * \\"];
+    sandbox.write("items", format!("\u{feff}{}\r\n\r\n{}\r\n", items[0], items[1]));
+    let script = "printf '%s\\n' {HEADLET_ITEM} \"{HEADLET_ITEM}\" '{HEADLET_ITEM}' \"$HEADLET_ITEM\"\n\
+                  cat <<END\n{HEADLET_ITEM}\nEND";
+    for command in [&["-c", script][..], &["--", "env", "-u", "HOME", "sh", "-ec", script]] {
+        let ran = sandbox.headlet(&[&["run", "--each-line", "items"], command].concat());
+        assert_eq!(ran.ok(), items.map(|item| format!("{item}\n").repeat(5)).concat());
+    }
+    for script in ["eval echo {HEADLET_ITEM}", "sh -c 'echo {HEADLET_ITEM}'", "echo $(({HEADLET_ITEM}))"] {
+        sandbox.headlet(&["run", "--each-line", "items", "-c", script]).refused(&["read as code", "touch made"]);
+    }
     assert!(!sandbox.exists("made"));
+    let script = "sh -c 'echo {n}' && echo $(({n} + 1)) {{n}} | awk '{print}'";
+    assert_eq!(sandbox.headlet(&["run", "--each", "n=1", "-c", script]).ok(), "1\n2 {n}\n");
+}
+
+#[test]
+fn a_name_is_filled_into_variables_the_directory_and_each_step() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("mkdir '[1,2]' 'a b'").ok();
+    let steps = "--setup 'echo {x} >seen' --cleanup 'echo {x} >>seen' -c 'echo \"$OUT\" >>seen'";
+    sandbox.shell(&format!("headlet run --each 'x=[1,2], a b' --cwd {{x}} --env OUT=out/{{x}} {steps}")).ok();
+    for value in ["[1,2]", "a b"] {
+        assert_eq!(sandbox.read(&format!("{value}/seen")), format!("{value}\nout/{value}\n{value}\n"));
+    }
+    assert_eq!(sandbox.status("1.1")["cwd"], sandbox.path("a b").to_str().unwrap());
+
+    sandbox.write("task.yaml", "envs: {OUT: 'out/{lr}'}\nrun: echo {lr} $OUT");
+    assert_eq!(sandbox.headlet(&["run", "--each", "lr=1,2", "task.yaml"]).ok(), "1 out/1\n2 out/2\n");
+    // Its default would have been mounted for every run.
+    sandbox.write("task.yaml", "envs: {lr: 9}\nfile_mounts: {~/config: $lr.yaml}\nrun: cat ~/config");
+    sandbox.headlet(&["run", "--each", "lr=1,2", "task.yaml"]).refused(&["{lr}", "copied once"]);
+}
+
+#[test]
+fn a_file_whose_first_row_is_not_the_names_is_refused_unless_that_is_plainly_a_title() {
+    let sandbox = Sandbox::new();
+    let run = |rows: &str| {
+        sandbox.write("runs.csv", rows);
+        sandbox.headlet(&["run", "--each-row", "runs.csv", "--", "echo", "{model}/"])
+    };
+    assert_eq!(run("Runs for May\n\nlr, model\n1, bert \n2, \"a, b\"\n").ok(), "bert/\na, b/\n");
+    run("bert,cifar\ngpt,mnist\n").refused(&["runs.csv", "{model}", "first row must have the names"]);
+    run("Models to try\nmodel\nbert\n").refused(&["runs.csv", "title"]);
+    run("May, second try\nlr,model\n1,bert\n").refused(&["runs.csv", "title"]);
+}
+
+#[test]
+fn a_list_that_the_shell_took_apart_is_shown_as_one_word() {
+    let sandbox = Sandbox::new();
+    for rest in [&["s=1", "s=2", "s=3", "--", "true"][..], &["s=1,", "2,", "3", "-c", ":"], &["s=1,2", "s=3", "t.yaml"]]
+    {
+        assert_contains(&sandbox.headlet(&[&["run", "--each"], rest].concat()).stderr, "write --each s=1,2,3");
+    }
 }
 
 #[test]
@@ -61,6 +106,9 @@ fn a_sweep_that_makes_no_sense_is_refused() {
         (&["--each-line", "/dev/zero"], "its size"),
         (&["--each", &format!("a{many}"), "--each", &format!("b{many}")], "elements"),
         (&["--each", "a=1,2", "--each", "b=1,2", "--output", "{a}.log"], "several elements"),
+        (&["--each", "lr=1,2", "--env", "OUT={lrr}"], "did you mean {lr}"),
+        (&["--each", "lr=1,2", "--output", "{rate}.log"], "{rate}"),
+        (&["--each", "lr=1,2", "--on-end", "echo {lr}"], "runs once"),
         (&["--max-running", "2"], "for an array"),
     ] {
         sandbox.headlet(&[&["submit"], options, &["--", "true"]].concat()).refused(&[part]);

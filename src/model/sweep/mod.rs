@@ -1,14 +1,21 @@
 //! Sweeps: arrays whose elements differ by named values.
 
+mod fill;
+mod script;
+mod spelling;
+mod usage;
+
 use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::fill::{fill_task, filled, filled_directory};
+#[cfg(feature = "cli")]
+pub use self::usage::NameUsage;
+pub use self::usage::{check_placeholders, note};
 use super::error::{Result, at_most, require};
 use super::limits;
-use super::shell::SHELLS;
-use super::task_spec::Command;
-use super::text::{OsText, shorten, some_of};
+use super::text::{OsText, shorten};
 
 /// One element's, by name.
 pub type Values = BTreeMap<String, String>;
@@ -88,59 +95,8 @@ pub fn validate(axes: &[Axis]) -> Result<()> {
     at_most("the number of a sweep's elements", count(axes) as usize, limits::ARRAY_ELEMENTS as usize)
 }
 
-/// Replaces each `{name}` that has a value. What is put in is not read again.
-pub fn filled(text: &OsText, values: &Values) -> OsText {
-    let mut pieces = text.as_bytes().split(|&byte| byte == b'{');
-    let mut out = pieces.next().unwrap_or_default().to_vec();
-    for piece in pieces {
-        let known = |end: usize| Some((values.get(str::from_utf8(&piece[..end]).ok()?)?, &piece[end + 1..]));
-        // `${name}` is a shell's own.
-        match memchr::memchr(b'}', piece).filter(|_| !out.ends_with(b"$")).and_then(known) {
-            Some((value, rest)) => out.extend([value.as_bytes(), rest].concat()),
-            None => out.extend([b"{", piece].concat()),
-        }
-    }
-    OsText::from_bytes(out)
-}
-
-/// Which argument is a script, as in `bash -lc SCRIPT`. No value is put in there.
-pub fn script_among(argv: &[OsText]) -> Option<usize> {
-    let is_shell =
-        |word: &OsText| word.as_path().file_name().is_some_and(|name| SHELLS.iter().any(|shell| name == *shell));
-    let asks_for_script = |word: &OsText| matches!(word.as_bytes(), [b'-', flags @ ..] if flags.contains(&b'c') && flags.iter().all(u8::is_ascii_alphabetic));
-    let shell = argv.iter().position(is_shell)?;
-    let flag = shell + argv[shell..].iter().position(asks_for_script)?;
-    (flag..argv.len()).find(|&at| !argv[at].as_bytes().starts_with(b"-"))
-}
-
 pub fn mentions(text: &OsText, name: &str) -> bool {
-    filled(text, &[(name.into(), String::new())].into()) != *text
-}
-
-/// Whether no two elements would have the same text, once it is filled in.
-pub fn tells_apart(text: &OsText, axes: &[Axis]) -> bool {
-    axes.iter().all(|axis| {
-        let columns: Vec<usize> = (0..axis.names.len()).filter(|&at| mentions(text, &axis.names[at])).collect();
-        let mut seen = HashSet::new();
-        axis.choices().all(|choice| seen.insert(Vec::from_iter(columns.iter().map(|&at| &choice[at]))))
-    })
-}
-
-/// What the submitter may not expect of the placeholders in a command.
-pub fn note(command: &Command, axes: &[Axis]) -> Option<String> {
-    let (script, arguments) = match command {
-        Command::Shell(script) => (Some(script), &[][..]),
-        Command::Argv(argv) => (script_among(argv).map(|at| &argv[at]), &argv[..]),
-    };
-    let names: Vec<&String> = axes.iter().flat_map(|axis| &axis.names).take(100).collect();
-    if let Some(name) = names.iter().find(|name| script.is_some_and(|script| mentions(script, name))) {
-        return Some(format!("{{{name}}} is filled in only in exact arguments; in a script, write \"${name}\""));
-    }
-    let has_braces = script.is_none() && arguments.iter().any(|word| word.as_bytes().contains(&b'{'));
-    let uses_one = arguments.iter().any(|word| names.iter().any(|name| mentions(word, name)));
-    let known = some_of(names.iter().map(|name| format!("{{{name}}}")));
-    (has_braces && !uses_one && !names.is_empty())
-        .then(|| format!("no argument names a value of the sweep, which has {known}"))
+    fill::placeholders(text.as_bytes()).any(|found| found.word == name && !found.is_doubled)
 }
 
 /// As in `lr=1e-3 seed=2`.
@@ -158,11 +114,5 @@ mod tests {
         assert_eq!(count(&axes), 6);
         let found = [0, 1, 3, 5].map(|index| described(&values_of(&axes, index)));
         assert_eq!(found, ["lr=a x=1 y=2", "lr=a x=3 y=4", "lr=b x=1 y=2", "lr=b x=5 y=6"]);
-    }
-
-    #[test]
-    fn other_braces_stay_and_values_are_not_read_again() {
-        let values = [("a".into(), "{b}".into()), ("b".into(), "2".into())].into();
-        assert_eq!(filled(&"{a}-{b} {} {c} {{b}} ${b} {b".into(), &values), "{b}-2 {} {c} {2} ${b} {b".into());
     }
 }
