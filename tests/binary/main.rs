@@ -24,6 +24,7 @@ mod docs;
 mod edits;
 mod enforcement;
 mod faults;
+mod file_mounts;
 mod fit;
 mod folders;
 mod gangs;
