@@ -24,9 +24,9 @@ def build(program, source, folder, *options):
     for report in map(json.loads, (BUILT / "today.json").read_text().splitlines()):
         if report["reason"] == "build-script-executed":
             libraries += [f"-L{path}" for path in report["linked_paths"]]
-        elif report["reason"] == "compiler-artifact" and report["target"]["name"] in ("headlet", "tempfile"):
-            crates |= {report["target"]["name"]: file for file in report["filenames"] if file.endswith(".rlib")}
-    libraries += [f"--extern={name}={file}" for name, file in crates.items()]
+        elif report["reason"] == "compiler-artifact" and report["target"]["kind"] == ["lib"]:
+            crates[report["target"]["name"]] = report["filenames"][0]
+    libraries += [f"--extern={name}={crates[name]}" for name in ("headlet", "tempfile")]
     (folder / "program.rs").write_text(source)
     subprocess.run([program, "--edition=2024", "program.rs", *libraries, *options], cwd=folder, check=True)
 
