@@ -70,8 +70,6 @@ named_enum! {
         JobsHost = "jobs.host",
         /// Letting a held job start.
         JobsRelease = "jobs.release",
-        /// Finding out whether the admin policy refuses whatever it does not know.
-        PolicyProbe = "policy.probe",
         /// Giving a pool's variables to its jobs.
         JobsVariables = "jobs.variables",
         /// Looking at a user's files, or deleting their snapshots, as that user.
@@ -227,10 +225,6 @@ pub enum Operation {
         /// The job.
         job: JobId,
     },
-    /// Nothing happens. A policy that refuses this is taken to refuse whatever it does not know.
-    #[serde(rename = "policy.probe")]
-    #[non_exhaustive]
-    Probe {},
     /// The jobs of a pool get these variables from now on. Its secrets are withheld.
     #[serde(rename = "jobs.variables")]
     #[non_exhaustive]
@@ -292,16 +286,8 @@ impl Operation {
             Self::Hold { .. } => OperationName::JobsHold,
             Self::Scale { .. } => OperationName::ServeScale,
             Self::HandOver { .. } => OperationName::JobsHandOver,
-            Self::Probe { .. } => OperationName::PolicyProbe,
             Self::Variables { .. } => OperationName::JobsVariables,
         }
-    }
-
-    /// Whether the first release already asked the policy about it, so that every policy knows it.
-    pub(crate) fn is_known_to_every_policy(&self) -> bool {
-        use OperationName::{AutostopSet, JobsCancel, JobsLaunch, JobsPriority, QueuePause, RequestsSubmit, ServeDown};
-        [JobsLaunch, JobsCancel, JobsPriority, QueuePause, ServeDown, RequestsSubmit, AutostopSet]
-            .contains(&self.name())
     }
 
     /// Carries out one that concerns only the table. Returns the jobs that were cancelled.

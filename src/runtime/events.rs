@@ -93,7 +93,9 @@ async fn reconcile(agent: &Agent) -> Result<()> {
 }
 
 async fn heartbeat(agent: &Agent, command: Option<&str>) -> Result<()> {
-    let info = if command.is_some() { agent.info().await? } else { agent.info_without_gpu_use().await? };
+    let mut info = if command.is_some() { agent.info().await? } else { agent.info_without_gpu_use().await? };
+    // It holds the token, and a heartbeat is made to be sent elsewhere.
+    info.dashboard_url = None;
     let load = &info.load;
     let operation = OperationName::Heartbeat;
     tracing::info!(%operation, load.unfinished, load.running, free_cpus = %load.free_cpus, load.free_memory, free_gpus = %load.free_gpus, "heartbeat");

@@ -87,3 +87,12 @@ fn a_policy_that_hangs_delays_neither_a_preemption_nor_the_cancel_of_its_own_rev
     sandbox.headlet(&["autostop", "--preempted"]).ok();
     sandbox.await_file("hook");
 }
+
+#[test]
+fn a_policy_that_allows_only_launches_is_obeyed_in_all_else() {
+    let sandbox = with_policy("grep -q jobs.launch || { echo 'ask an admin' >&2; exit 1; }");
+    let sandbox = sandbox.with("HEADLET_STOP_COMMAND", "true");
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    sandbox.headlet(&["prune", "1"]).refused(&["jobs.prune", "ask an admin"]);
+    assert_eq!(column(&sandbox.jobs(), "state"), ["succeeded"]);
+}

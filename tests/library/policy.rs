@@ -82,7 +82,7 @@ async fn a_policy_that_hangs_refuses_and_does_not_hold_up_shutdown() {
 }
 
 /// Takes a pool up and down, cancels a request and prunes. Returns the answers that the policy may change.
-async fn use_what_the_first_release_did_not_ask_about(agent: &Embedded) -> [Option<Error>; 2] {
+async fn use_a_pool_then_cancel_and_prune(agent: &Embedded) -> [Option<Error>; 2] {
     in_time(agent.serve("pool", ServiceSpec::pool(JobSpec::shell("").each_task(|task| task.run = None))))
         .await
         .unwrap();
@@ -100,12 +100,12 @@ async fn a_policy_sees_every_change_and_decides_those_that_users_ask_for() {
     let policy = move |operation: &mut Operation| {
         let _ = note.send(operation.name().as_str());
         match operation {
-            Operation::Launch { .. } | Operation::TakeDown { .. } | Operation::Probe { .. } => Ok(()),
+            Operation::Launch { .. } | Operation::TakeDown { .. } => Ok(()),
             _ => Err("no".into()),
         }
     };
     let agent = Embedded::with(|builder| builder.policy(policy));
-    for refusal in use_what_the_first_release_did_not_ask_about(&agent).await {
+    for refusal in use_a_pool_then_cancel_and_prune(&agent).await {
         assert!(matches!(refusal, Some(Error::Rejected { .. })), "{refusal:?}");
     }
     let mut unseen = vec!["serve.replica", "jobs.host", "requests.cancel", "autostop.preempted", "jobs.prune"];
@@ -113,15 +113,4 @@ async fn a_policy_sees_every_change_and_decides_those_that_users_ask_for() {
         let name = in_time(seen.recv()).await.unwrap();
         unseen.retain(|&other| other != name);
     }
-}
-
-#[tokio::test]
-async fn a_policy_that_refuses_whatever_it_does_not_know_works_as_it_did() {
-    let policy = |operation: &mut Operation| match operation {
-        Operation::Launch { .. } | Operation::TakeDown { .. } => Ok(()),
-        _ => Err("unknown operation".to_owned()),
-    };
-    let agent = Embedded::with(|builder| builder.policy(policy));
-    assert_eq!(use_what_the_first_release_did_not_ask_about(&agent).await, [None, None]);
-    assert!(agent.set_paused(true).await.is_err());
 }

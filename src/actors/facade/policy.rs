@@ -1,6 +1,6 @@
 //! The admin policy: sees each operation, and decides on those that users ask for.
 
-use std::ffi::OsStr;
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -15,6 +15,7 @@ use tokio::sync::{Mutex, Semaphore};
 use crate::actors::allowance::Allowance;
 use crate::actors::requests::{NewRequest, RequestOrder};
 use crate::actors::watched;
+use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::lanes::Lane;
 use crate::model::operation::{Operation, OperationName};
@@ -93,8 +94,7 @@ impl Reviewer {
         let name = operation.name();
         let decided = match operation {
             Operation::Launch { job } => self.decide_launch(job, user).await,
-            _ if operation.is_known_to_every_policy() => self.decide(operation, user).await,
-            _ => self.decide_newer(operation, user).await,
+            _ => self.decide(operation, user).await,
         };
         decided.map_err(|(Refusal::Said(message) | Refusal::NoAnswer(message))| Error::Rejected {
             operation: name,
@@ -116,18 +116,6 @@ impl Reviewer {
         });
     }
 
-    /// An older policy may refuse every operation that it does not know. If it refuses the probe too, it is one.
-    async fn decide_newer(&self, operation: Operation, user: Option<&User>) -> Result<Operation, Refusal> {
-        let decided = self.decide(operation.clone(), user).await;
-        if matches!(decided, Err(Refusal::Said(_)))
-            && matches!(self.decide(Operation::Probe {}, user).await, Err(Refusal::Said(_)))
-        {
-            tracing::warn!(operation = %operation.name(), "going ahead: the policy refuses policy.probe too");
-            return Ok(operation);
-        }
-        decided
-    }
-
     /// Hides the secrets' values, the controller's options, the owner and the caller's limits from the policy, then
     /// restores them.
     async fn decide_launch(&self, mut job: JobSpec, user: Option<&User>) -> Result<Operation, Refusal> {
@@ -141,10 +129,15 @@ impl Reviewer {
             job.controller = controller;
             job.caller = caller;
             job.owner = owner;
-            for (task, values) in job.tasks.iter_mut().zip(secrets) {
-                let left = task.secrets.by_name();
-                let is_dropped_or_set = |name: &OsStr| left.get(name).is_none_or(|value| !value.is_empty());
-                task.secrets = task.secrets.overlaid(&values.without(is_dropped_or_set));
+            let of_any_task: HashMap<_, _> = secrets.iter().flat_map(Environment::iter).collect();
+            for (position, task) in job.tasks.iter_mut().enumerate() {
+                // The policy may have added or moved tasks.
+                let own = secrets.get(position).map(Environment::by_name).unwrap_or_default();
+                let filled = task.secrets.iter().map(|(name, set)| match set.is_empty() {
+                    true => (name, own.get(name).or(of_any_task.get(name)).copied().unwrap_or(set)),
+                    false => (name, set),
+                });
+                task.secrets = filled.collect();
             }
         }
         Ok(amended)
