@@ -129,7 +129,7 @@ def submission(command: Command, options: Mapping[str, Any]) -> tuple[list[str],
     """The arguments and the stdin of `headlet python submit`."""
     check_names(options, JobOptions.__annotations__)
     rest = {name: value for name, value in options.items() if value is not None}
-    secrets = rest.pop("secret") if isinstance(rest.get("secret"), Mapping) else {}
+    secret = rest.pop("secret", [])
     sweep = [_column(name, values) for name, values in rest.pop("each", {}).items()]
     if _is_several(rest.get("each_line")):
         sweep.append(_column("HEADLET_ITEM", rest.pop("each_line")))
@@ -138,7 +138,7 @@ def submission(command: Command, options: Mapping[str, Any]) -> tuple[list[str],
     if options.get("each") == {} or not all(axis["values"] for axis in sweep):
         raise InvalidInput("the sweep has no values, so nothing would run; write each={'lr': [0.1, 0.01]}")
     extras = {
-        "secrets": {name: _text(value) for name, value in secrets.items()},
+        "secrets": _values("secret", secret),
         "sweep": sweep,
         "tied": bool(rest.pop("tied", False)),
     }

@@ -58,6 +58,14 @@ struct StoreActor {
     _closed: mpsc::Sender<()>,
 }
 
+impl Drop for StoreActor {
+    fn drop(&mut self) {
+        if self.database.has_remains() && !std::thread::panicking() {
+            self.database.erase_remains();
+        }
+    }
+}
+
 impl Actor for StoreActor {
     type Context = SyncContext<Self>;
 }

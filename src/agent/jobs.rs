@@ -24,7 +24,7 @@ use crate::model::user::Asker;
 pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
     let cwd = spec.cwd.as_ref().map_or_else(std::env::current_dir, |cwd| std::path::absolute(cwd.as_path()));
     spec.cwd = Some(cwd.doing("find the current directory")?.into());
-    spec.base_env.get_or_insert_with(crate::process::machine::environment);
+    spec.base_env.get_or_insert_with(crate::process::machine::environment_for_jobs);
     Ok(spec)
 }
 
@@ -36,8 +36,11 @@ impl Agent {
     }
 
     /// Queues a finished job, or one member of it, again, as a new job in the same directory.
-    pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
-        self.perform(Resubmit { job: job.into(), how, owner: None }).await
+    pub async fn rerun(&self, job: impl Into<JobRef>, mut how: Rerun) -> Result<Submitted> {
+        if self.asker().is_none() {
+            how.base_env.get_or_insert_with(crate::process::machine::environment_for_jobs);
+        }
+        self.perform(Resubmit { job: job.into(), how, owner: None, note: None }).await
     }
 
     /// How a job stands.

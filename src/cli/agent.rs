@@ -40,7 +40,10 @@ pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
     }
     let builder = Agent::builder().home(home.path());
     match background {
-        true => daemon::in_background(alone, |ready| serve(builder, background_settings(&home)?, ready)),
+        true => daemon::in_background(alone, |ready| {
+            machine::keep_environment_from_jobs(home.path());
+            serve(builder, background_settings(&home)?, ready)
+        }),
         false => daemon::in_foreground(alone, || {
             serve(builder, flags.settings()?, &|| {
                 flags.remember(&home);

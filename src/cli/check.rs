@@ -33,7 +33,7 @@ struct Understood<'a> {
 }
 
 pub fn run(Args { file, variables, json }: Args) -> CommandResult {
-    let TaskFile { spec, service, notes } =
+    let TaskFile { mut spec, service, notes } =
         TaskFile::read(&file, &TaskFileOptions { check_only: true, ..variables.task_file_options()? })?;
     admission::validate(&spec)?;
     for text in &notes {
@@ -42,6 +42,7 @@ pub fn run(Args { file, variables, json }: Args) -> CommandResult {
     for text in service.iter().filter_map(|service| service.validate().err()) {
         note(text);
     }
+    crate::model::secrets::show_by_name(&mut spec);
     let spec = spec.each_task(hide_secrets);
     if json {
         return output::json(&Understood { job: &spec, service: service.as_ref().map(shown) });

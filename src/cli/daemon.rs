@@ -169,6 +169,8 @@ pub fn in_background(alone: SingleThreaded, serve: impl FnOnce(&dyn Fn()) -> Res
     alone.close_all_but(None);
     let detached = alone.fork_detached(|| {
         inheritance::shed();
+        alone.reset_signals();
+        sys::ignore_closed_pipes();
         let detached = sys::unblock_signals().and_then(|()| std::env::set_current_dir("/")).doing("detach");
         detached.and_then(|()| serve(&|| report(Ok(())))).map_err(|error| report(Err(error))).map_or(1, |()| 0)
     });

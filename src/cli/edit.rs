@@ -129,6 +129,7 @@ pub async fn rerun(session: &Session, args: RerunArgs) -> CommandResult {
         fresh_snapshot: snapshot,
         secrets: environment("--secret", &secret)?,
         env: environment("--env", &env)?,
+        base_env: None,
         edit: changes.into_edit(session).await?,
         name,
         priority,

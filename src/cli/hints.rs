@@ -22,7 +22,7 @@ pub fn with_likely_meaning(error: clap::Error) -> clap::Error {
 
 /// For a `run` or a `submit` that was refused: the command to give, if its file looks like a program.
 pub fn meant_a_program() -> Option<String> {
-    let words: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let words = super::arguments::without_secrets();
     let (ours, program) = words.split_at(first_operand(&words)?);
     if let Some(advice) = meant_more_values(ours, program) {
         return Some(advice);

@@ -3,6 +3,7 @@
 //! Results and job output go to stdout; headlet's own messages go to stderr.
 
 mod agent;
+mod arguments;
 mod attach;
 mod autostop;
 mod bar;
@@ -32,6 +33,7 @@ mod session;
 mod shortcuts;
 #[cfg(feature = "skypilot")]
 mod skylet;
+mod starter;
 mod status;
 mod storage;
 mod submit;
@@ -138,9 +140,11 @@ enum Command {
 
 /// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
-    let cli = match shortcuts::parse(&Vec::from_iter(std::env::args_os().skip(1))) {
+    let words = arguments::take();
+    crate::process::sys::keep_ended_children();
+    let cli = match shortcuts::parse(words.get(1..).unwrap_or_default()) {
         Some(command) => Cli { json_errors: false, command },
-        None => parse_in_full(),
+        None => parse_in_full(words),
     };
     match dispatch(cli.command) {
         Ok(code) => code.into(),
@@ -158,8 +162,8 @@ pub fn main() -> ExitCode {
 
 // Here and below, inlining would add up the stack frames of all commands, and each would fault in those pages.
 #[inline(never)]
-fn parse_in_full() -> Cli {
-    Cli::try_parse().unwrap_or_else(|error| hints::with_likely_meaning(error).exit())
+fn parse_in_full(words: Vec<std::ffi::OsString>) -> Cli {
+    Cli::try_parse_from(words).unwrap_or_else(|error| hints::with_likely_meaning(error).exit())
 }
 
 fn dispatch(command: Command) -> CommandResult {

@@ -1,7 +1,7 @@
 //! A command's way to its agent: starting one if there is none, and riding through a restart.
 
 use std::cell::{OnceCell, RefCell};
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 use super::daemon::{self, Flags};
 use super::output::note;
 use super::systemd::Unit;
+use super::{control, starter};
 use crate::User;
 use crate::agent::info::Info;
 use crate::client::{Client, Remote};
+use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result, require};
-use crate::process::{MARKER, guests, sweep};
+use crate::process::{guests, machine, sweep};
 use crate::store::home::Home;
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
@@ -113,9 +115,39 @@ impl Session {
             Some(client) => Ok(client),
             None => match self.running().await {
                 Err(Error::Unavailable { .. }) if self.remote.is_none() => self.start_agent().await,
+                Ok(client) if self.is_cramped(&client) => Box::pin(self.replace_agent(client)).await,
                 connected => connected,
             },
         }
+    }
+
+    fn is_cramped(&self, agent: &Client) -> bool {
+        !self.home.is_shared()
+            && agent.agents_pid().is_some_and(starter::could_do_better_than)
+            && !sweep::is_beneath_an_old_worker(&self.home)
+    }
+
+    /// Only a new process can have the limits that the last one's starter had given up. Running jobs go on.
+    async fn replace_agent(&self, seen: Client) -> Result<Client> {
+        // An agent that stops waits for its connections, and another command may be stopping this one.
+        drop(seen);
+        self.forget();
+        let _only_this_call = self.starting.lock().await;
+        let turn = self.home.open_private("start.lock")?;
+        // Without blocking, so that the connection is closed meanwhile.
+        while matches!(turn.try_lock(), Err(TryLockError::WouldBlock)) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        let mut environment = machine::environment();
+        match self.running().await {
+            Ok(client) if self.is_cramped(&client) => {
+                environment = client.agents_pid().map_or(environment, starter::environment_of);
+                control::stop_agent(self, client).await?;
+            }
+            Err(Error::Unavailable { .. }) => {}
+            connected => return connected,
+        }
+        self.reach_or_spawn(&environment).await
     }
 
     /// For a call that is safe to repeat: repeats it on a new agent if this one goes away.
@@ -245,13 +277,18 @@ impl Session {
             }
             turn.lock().doing("wait for another command to start the agent")?;
         }
+        self.reach_or_spawn(&machine::environment()).await
+    }
+
+    /// For the holder of `start.lock`.
+    async fn reach_or_spawn(&self, environment: &Environment) -> Result<Client> {
         let give_up = Instant::now() + START_PATIENCE;
         loop {
             match self.running().await {
                 Err(Error::Unavailable { .. }) => {}
                 connected => return connected,
             }
-            match self.spawn_agent() {
+            match self.spawn_agent(environment) {
                 Err(Error::AlreadyRunning { .. }) if Instant::now() < give_up => {
                     tokio::time::sleep(Duration::from_millis(20)).await
                 }
@@ -288,14 +325,15 @@ impl Session {
     }
 
     /// Returns once the agent listens.
-    fn spawn_agent(&self) -> Result<()> {
+    fn spawn_agent(&self, environment: &Environment) -> Result<()> {
         let mut command = Command::new(self.program.clone()?);
         let log = self.home.path().join("agent.log");
         if log.metadata().is_ok_and(|log| log.len() > LARGEST_LOG) {
             let _ = std::fs::rename(&log, log.with_extension("log.old"));
         }
+        command.env_clear().envs(starter::agents_part(environment).iter());
         // If this command is part of a job, the agent is not.
-        command.env_remove(MARKER).envs(guests::variable_to_outlive_tasks());
+        command.envs(guests::variable_to_outlive_tasks());
         command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
         daemon::await_background(command, &log)
     }

@@ -23,6 +23,9 @@ const MOST_GATHERED: usize = 256 * 1024;
 pub struct Connection {
     sender: SendRequest<Body>,
     bearer: Option<HeaderValue>,
+    /// The agent's process, if this one can see it.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub agent: Option<i32>,
 }
 
 pub fn origin() -> Uri {
@@ -35,10 +38,11 @@ impl Connection {
             .set_nonblocking(true)
             .and_then(|()| tokio::net::UnixStream::from_std(socket))
             .doing("use a socket")?;
+        let agent = socket.peer_cred().ok().and_then(|peer| peer.pid()).filter(|&pid| pid > 0);
         let (answers, socket) = socket.into_split();
         let (requests, gathered) = tokio::io::duplex(MOST_GATHERED);
         tokio::spawn(send_together(gathered, socket));
-        Self::through(tokio::io::join(answers, requests)).await
+        Ok(Self { agent, ..Self::through(tokio::io::join(answers, requests)).await? })
     }
 
     pub async fn through(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
@@ -46,7 +50,7 @@ impl Connection {
         let (sender, connection) =
             handshake.await.map_err(|error| Error::Unavailable { problem: format!("the agent hung up: {error}") })?;
         tokio::spawn(connection);
-        Ok(Self { sender, bearer: None })
+        Ok(Self { sender, bearer: None, agent: None })
     }
 
     /// Sends this as each call's authorization.

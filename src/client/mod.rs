@@ -83,6 +83,11 @@ impl Client {
         }
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn agents_pid(&self) -> Option<i32> {
+        self.0.agent
+    }
+
     fn jobs(&self) -> JobsClient<Connection> {
         JobsClient::with_origin(self.0.clone(), connection::origin()).max_decoding_message_size(LARGEST_ANSWER)
     }
@@ -192,11 +197,12 @@ impl Client {
     }
 
     /// Queues a finished job again.
-    pub async fn rerun(&self, job: impl Into<JobRef>, how: Rerun) -> Result<Submitted> {
+    pub async fn rerun(&self, job: impl Into<JobRef>, mut how: Rerun) -> Result<Submitted> {
         self.check_level(
             how != Rerun { failed_only: how.failed_only, secrets: how.secrets.clone(), ..Rerun::default() },
         )
         .await?;
+        how.base_env.get_or_insert_with(crate::process::machine::environment);
         let request = proto::RerunRequest { job: Some(wire(job)), ..how.encode() };
         decoded(self.jobs().rerun(request).await)
     }

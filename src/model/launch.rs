@@ -344,7 +344,7 @@ fn environment_beside_job(
 
 fn base_environment(spec: &JobSpec, task: &TaskSpec, extensions: &LaunchExtensions) -> Environment {
     let caller = spec.base_env.clone().unwrap_or_default();
-    let mut base = inherited(&caller);
+    let mut base = inherited(&caller).overlaid(&spec.pool_secrets);
     // Otherwise numerical libraries start a thread for each core of the machine. Inside a job, the caller's is that job's.
     let is_chosen = caller.get(THREADS).is_some() && caller.get("HEADLET_JOB_ID").is_none();
     if let Some(reserved) = Reserved::of(&task.resources, true).filter(|_| extensions.enforces && !is_chosen) {

@@ -256,6 +256,7 @@ impl TaskPlan {
             (None, Some(setup)) => setup.to_string().trim().into(),
             (None, None) => String::new(),
         };
+        let command = super::secrets::masked(&command, &task.secrets);
         let has_cleanup = task.cleanup.is_some() || task.has_own_files();
         let cleanup = if has_cleanup { super::limits::CLEANUP_LIMIT } else { Duration::ZERO };
         Self {

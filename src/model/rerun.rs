@@ -8,6 +8,7 @@ use super::environment::Environment;
 use super::error::Error;
 use super::ids::JobRef;
 use super::input::Stdin;
+use super::lasting_env;
 use super::spec::{JobSpec, Layout};
 use super::task_spec::Workdir;
 
@@ -19,6 +20,8 @@ pub struct Rerun {
     pub failed_only: bool,
     /// The values of the job's secrets, which were erased when it ended.
     pub secrets: Environment,
+    /// Where the variables come from that were not kept once the job was over; by default, the caller's.
+    pub base_env: Option<Environment>,
     /// Changes to what it reserves and waits for.
     pub edit: Edit,
     /// Another name.
@@ -73,6 +76,7 @@ pub fn respec(mut spec: JobSpec, job: JobRef, members: Option<Vec<u32>>, how: &R
         };
         task.secrets = task.secrets.iter().map(|(name, _)| value_of(name)).collect::<Result<_, _>>()?;
     }
+    super::secrets::put_back(&mut spec);
     if let Some(name) = spec.sweep.iter().flat_map(|axis| &axis.names).find(|name| how.env.get(name).is_some()) {
         return Err(Error::WrongState {
             job,
@@ -85,6 +89,15 @@ pub fn respec(mut spec: JobSpec, job: JobRef, members: Option<Vec<u32>>, how: &R
     spec = how.grace.into_iter().fold(spec, JobSpec::grace);
     spec = spec.each_task(|task| task.env = task.env.overlaid(&how.env));
     how.edit.apply(spec.without_one_time_parts())
+}
+
+/// Gives the job the variables that were not kept, from whoever reruns it. Returns a note on any that they lack.
+pub fn complete_environment(spec: &mut JobSpec, how: &Rerun) -> Option<String> {
+    let callers = how.base_env.clone().unwrap_or_default();
+    let (whole, mut missing) = lasting_env::completed(&spec.base_env.take().unwrap_or_default(), &callers);
+    spec.base_env = Some(whole);
+    missing.retain(|name| spec.tasks.iter().any(|task| task.env.get(name).or(task.secrets.get(name)).is_none()));
+    lasting_env::note_on(&missing)
 }
 
 fn keep<T>(items: &mut Vec<T>, needed: &[bool]) {

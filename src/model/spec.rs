@@ -80,6 +80,9 @@ pub struct JobSpec {
     /// A file to append the log to as well. `{id}` and a sweep's names are filled in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<OsText>,
+    /// Its pool's secrets at submit, for the hooks and clean-ups that may outlast that pool.
+    #[serde(skip)]
+    pub(crate) pool_secrets: Environment,
     /// A client is not to fill in its own environment.
     #[serde(skip)]
     pub(crate) has_clean_env: bool,

@@ -2,6 +2,8 @@
 //!
 //! Here "this process" is strictly its calling thread, which Linux gives a niceness and cores of its own.
 
+use std::cmp::Ordering;
+
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
@@ -84,6 +86,23 @@ pub fn ceiling(is_shared: bool) -> Ceiling {
         least_niceness: if has(CAP_SYS_NICE) { -20 } else { own.niceness.min(lowest_allowed) },
         limits: limits.filter(|_| !has(CAP_SYS_RESOURCE)).collect(),
     }
+}
+
+/// Whether an agent that this process started could give its jobs more than that one can, and nothing less.
+pub fn has_more_room_than(agent: i32) -> bool {
+    let compared = |&name: &LimitName| Some(limit(name)?.hard.cmp(&sys::hard_limit_of(agent, resource(name))?));
+    let Some(mut own) = LimitName::ALL.iter().map(compared).collect::<Option<Vec<_>>>() else { return false };
+    let Ok(agents) = getpriority_process(rustix::process::Pid::from_raw(agent)) else { return false };
+    if agents <= 0 && !own.contains(&Ordering::Greater) {
+        return false;
+    }
+    let ceiling = ceiling(false);
+    if ceiling.limits.is_empty() {
+        // This user may raise any.
+        own.clear();
+    }
+    own.push(agents.max(0).cmp(&ceiling.least_niceness.max(0)));
+    own.contains(&Ordering::Greater) && !own.contains(&Ordering::Less)
 }
 
 /// Gives up what this process inherited from whoever started it, as far as it may. Call it before

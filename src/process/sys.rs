@@ -1,6 +1,6 @@
 //! The system calls that no crate offers safely.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, OsString, c_char, c_int};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -323,6 +323,40 @@ pub fn unblock_signals() -> io::Result<()> {
 pub fn ignore_closed_pipes() {
     // SAFETY: ignoring a signal runs no code of ours.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
+/// Undoes an ignored SIGCHLD, under which the kernel reaps children before they can be waited for.
+pub fn keep_ended_children() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
+/// Another process's hard limit, if it is this user's.
+pub fn hard_limit_of(pid: i32, resource: nix::sys::resource::Resource) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: no new limit is given, and the old one is written to live memory of the right type.
+    (unsafe { libc::prlimit(pid, resource as _, std::ptr::null(), &mut limit) } == 0).then_some(limit.rlim_max)
+}
+
+/// Zeroes the end of each of this process's arguments, where `ps` reads them, so that it is as long as its match in `cut`.
+pub fn shorten_arguments(_: SingleThreaded, cut: &[OsString]) {
+    unsafe extern "C" {
+        static program_invocation_name: *mut c_char;
+    }
+    // SAFETY: the C library points it at the first argument before `main`.
+    let mut next = unsafe { program_invocation_name };
+    for (word, cut) in std::env::args_os().zip(cut) {
+        // SAFETY: the kernel puts the arguments one after the other in writable memory, each with its NUL. Only bytes
+        // that were just found to be this argument are written, and there is no other thread to read them meanwhile.
+        unsafe {
+            if CStr::from_ptr(next).to_bytes() != word.as_encoded_bytes() {
+                return;
+            }
+            let kept = cut.len().min(word.len());
+            next.add(kept).write_bytes(0, word.len() - kept);
+            next = next.add(word.len() + 1);
+        }
+    }
 }
 
 /// Takes an empty session keyring, since whoever holds root's can read its keys. A sandbox may have no keyrings.

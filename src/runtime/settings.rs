@@ -32,7 +32,7 @@ macro_rules! settings {
         }
 
         impl Settings {
-            const KEYS: &[&str] = &[$(stringify!($name)),+];
+            pub(crate) const KEYS: &[&str] = &[$(stringify!($name)),+];
 
             /// Whether any text would do, so that a value of another type would pass unnoticed.
             fn takes_text(key: &str) -> bool {

@@ -8,23 +8,35 @@ use std::{env, fs};
 
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
+use crate::model::secrets::masked;
 use crate::model::text::{printable, shorten};
 
 /// Clones into `target`, at a branch, tag or commit if one is given.
-pub fn clone(url: &str, reference: Option<&str>, target: &Path, variables: &Environment) -> Result<()> {
-    let git = || git_with(variables);
+pub fn clone(
+    url: &str,
+    reference: Option<&str>,
+    target: &Path,
+    variables: &Environment,
+    secrets: &Environment,
+) -> Result<()> {
+    let git = || {
+        let mut git = git_with(variables);
+        log_in(&mut git, url);
+        git
+    };
     if let Some(odd) = reference.filter(|name| name.is_empty() || name.starts_with('-')) {
         return Err(Error::invalid(format_args!("{odd:?} is not a git ref; name a branch, tag or commit")));
     }
     let credentials = credentials(url);
     let hide = |text: &str| credentials.map_or_else(|| text.into(), |secret| text.replace(secret, ""));
+    let url = &hide(url);
     let run = |command: &mut Command| {
         let output = command.output().doing("run git for the workdir")?;
         if output.status.success() {
             return Ok(());
         }
         let said = hide(&String::from_utf8_lossy(&output.stderr)).split_whitespace().collect::<Vec<_>>().join(" ");
-        let url = hide(url);
+        let said = masked(&said, secrets);
         let said = shorten(&said, 400);
         Err(Error::invalid(printable(&format!("cannot get the workdir from {url} ({said}); check its url and ref"))))
     };
@@ -32,11 +44,25 @@ pub fn clone(url: &str, reference: Option<&str>, target: &Path, variables: &Envi
     if let Some(reference) = reference {
         run(git().current_dir(target).args(["checkout", "--quiet", reference, "--"]))?;
     }
-    if credentials.is_some() {
-        // The copy outlives the job, and its secrets must not.
-        run(git().current_dir(target).args(["remote", "set-url", "origin", &hide(url)]))?;
+    let to_keep = masked(url, secrets);
+    if to_keep != *url {
+        // The copy outlives the job, and its secrets must not. Git's log of refs names the address too.
+        run(git().current_dir(target).args(["remote", "set-url", "origin", &to_keep]))?;
+        let _ = fs::remove_dir_all(target.join(".git/logs"));
     }
     Ok(())
+}
+
+/// Gives git the credentials in a web address by way of a variable, since anyone can read its arguments.
+fn log_in(git: &mut Command, url: &str) {
+    let Some((login, (scheme, rest))) = credentials(url).zip(url.split_once("://")) else { return };
+    let host = rest[login.len()..].split(['/', '?']).next().unwrap_or_default();
+    let login = login.trim_end_matches('@');
+    let no_password = if login.contains(':') { "" } else { ":" };
+    git.env("HEADLET_GIT_LOGIN", format!("url={scheme}://{login}{no_password}@{host}"));
+    // The empty helper turns off the user's own, which may store what they are told.
+    let helper = format!("credential.{scheme}://{host}.helper=!printenv HEADLET_GIT_LOGIN; :");
+    git.args(["-c", "credential.helper=", "-c", &helper]);
 }
 
 /// The `user:token@` of a web address.

@@ -63,9 +63,12 @@ pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(Job
         task.workdir = None;
         task.cwd = copy.map(Into::into).or(task.cwd.take());
     }
-    let workdirs = workdirs.iter().enumerate().map(|(at, workdir)| (workdir.clone(), place(at).into())).collect();
-    let git_env = spec.base_env.clone().filter(|_| spec.owner.is_some()).unwrap_or_default();
-    Some((spec, Snapshot { root: root.into(), workdirs, mounts, git_env }))
+    let workdirs: Vec<_> =
+        workdirs.iter().enumerate().map(|(at, workdir)| (workdir.clone(), place(at).into())).collect();
+    let clones = workdirs.iter().any(|(workdir, _)| matches!(workdir, Workdir::Git { .. }));
+    let git_env = spec.base_env.clone().filter(|_| clones).unwrap_or_default();
+    let secrets = spec.tasks.iter().flat_map(|task| task.secrets.iter()).collect();
+    Some((spec, Snapshot { root: root.into(), workdirs, mounts, git_env, secrets }))
 }
 
 /// Makes the task's sources absolute, and drops mounts that are in place already.

@@ -32,6 +32,7 @@ pub use self::pattern::Pattern;
 use self::progress::CopyProgress;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
+use crate::model::secrets::masked;
 use crate::model::task_spec::Workdir;
 use crate::model::text::OsText;
 use crate::store::home::create_private;
@@ -44,9 +45,12 @@ pub struct Snapshot {
     workdirs: Vec<(Workdir, OsText)>,
     /// Each source, with the place of its copy. They come second, as they may land in a workdir.
     mounts: Vec<(OsText, OsText)>,
-    /// What git needs to reach a repository, where the agent's own variables are not its user's.
+    /// The caller's variables, which git may need to reach a repository.
     #[serde(default, skip_serializing_if = "Environment::is_empty")]
     git_env: Environment,
+    /// They may have been filled into its paths, and must not be into its notes or errors.
+    #[serde(default, skip_serializing_if = "Environment::is_empty")]
+    secrets: Environment,
 }
 
 /// Makes the copies and syncs them, printing progress if that is slow. A failure leaves nothing.
@@ -61,7 +65,10 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     create_private(root.parent().unwrap_or(root))
         .and_then(|()| fs::create_dir_all(root))
         .doing(format_args!("create {root:?}"))?;
-    progress::reporting(std::io::stdout(), |progress| fill(&snapshot, root, progress)).inspect_err(|_| {
+    let hidden = |text: &String| masked(text, &snapshot.secrets);
+    let filled = progress::reporting(std::io::stdout(), |progress| fill(&snapshot, root, progress));
+    let filled = filled.map(|notes| notes.iter().map(hidden).collect());
+    filled.map_err(|error| Error::invalid(hidden(&error.to_string()))).inspect_err(|_| {
         if let Err(error) = remove(root) {
             tracing::warn!("cannot remove {root:?}: {error}");
         }
@@ -76,7 +83,7 @@ fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec
         match workdir {
             Workdir::Path(source) => copier.workdir(source.as_path(), copy.as_path())?,
             Workdir::Git { url, reference } => {
-                git::clone(url, reference.as_deref(), copy.as_path(), &snapshot.git_env)?
+                git::clone(url, reference.as_deref(), copy.as_path(), &snapshot.git_env, &snapshot.secrets)?
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The SQLite database. One connection, used by one thread.
 
 pub mod crash;
+mod erasable;
 pub mod home;
 pub mod logs;
 mod open_files;
@@ -53,7 +54,7 @@ pub struct Database {
     home: Home,
     /// After the connection, so that it is dropped after it.
     reserve: Reserve,
-    log_holds_secrets: bool,
+    remains: erasable::Remains,
     tally: Tally,
     tally_file: TallyFile,
     just_pruned: VecDeque<Job>,
@@ -102,6 +103,7 @@ impl Database {
             let save = |connection: &Connection| write::save_setting(connection, Setting::HIGHEST_PRUNED_ID, &highest);
             database.transact(save).doing(database.action("write"))?;
         }
+        database.erase_earlier_remains().doing(&action)?;
         database.reserve.take();
         Ok(database)
     }
@@ -120,7 +122,7 @@ impl Database {
             connection,
             home: home.clone(),
             reserve,
-            log_holds_secrets: false,
+            remains: erasable::Remains::default(),
             tally,
             tally_file,
             just_pruned: VecDeque::new(),

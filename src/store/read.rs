@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 
-use super::{Database, Setting, decode};
+use super::{Database, Setting, decode, erasable};
 use crate::model::calls::Filter;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
@@ -178,21 +178,30 @@ impl Database {
         )
     }
 
-    /// The job's spec. Once the job is final, its secrets have names but no values.
+    /// The job's spec. Once the job is final, its secrets and most of its caller's variables have names but no values.
     pub fn spec(&self, id: JobId) -> Result<JobSpec> {
+        let mut spec = self.lasting_spec(id)?;
+        let query = self.connection.prepare_cached("SELECT 1 FROM jobs WHERE id = ? AND standing = 0");
+        if query.and_then(|mut query| query.exists([key(id)])).doing(self.action("read"))? {
+            erasable::restore(&self.connection, id, &mut spec).doing(self.action("read"))?;
+        }
+        Ok(spec)
+    }
+
+    /// The whole spec of a job whose `on_end` has yet to run. `None` if the first format had erased its secrets by then.
+    pub fn spec_for_on_end(&self, id: JobId) -> Result<Option<JobSpec>> {
+        let mut spec = self.lasting_spec(id)?;
+        Ok(erasable::restore(&self.connection, id, &mut spec).doing(self.action("read"))?.then_some(spec))
+    }
+
+    fn lasting_spec(&self, id: JobId) -> Result<JobSpec> {
         let sql = "SELECT spec, block FROM specs JOIN environments ON environments.id = environment WHERE specs.id = ?";
         let read = |row: &rusqlite::Row<'_>| {
             Ok(JobSpec { base_env: Some(Environment::from_block(&row.get::<_, Vec<u8>>(1)?)), ..decode(row, 0)? })
         };
         let found =
             self.connection.prepare_cached(sql).and_then(|mut query| query.query_row([key(id)], read).optional());
-        let mut spec = found.doing(self.action("read"))?.ok_or(Error::UnknownJob { job: id.into() })?;
-        let secrets: Vec<Environment> =
-            self.select("SELECT secrets FROM secrets WHERE id = ?", [key(id)])?.pop().unwrap_or_default();
-        for (task, secrets) in spec.tasks.iter_mut().zip(secrets) {
-            task.secrets = secrets;
-        }
-        Ok(spec)
+        found.doing(self.action("read"))?.ok_or(Error::UnknownJob { job: id.into() })
     }
 
     pub(super) fn select<T: DeserializeOwned>(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<T>> {

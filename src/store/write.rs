@@ -6,8 +6,7 @@ use std::sync::Arc;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::tally::Tally;
-use super::{Database, Setting, crash, encode, unencodable};
-use crate::model::environment::Environment;
+use super::{Database, Setting, crash, encode, erasable, unencodable};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
@@ -55,17 +54,25 @@ impl Database {
                 duplicates
                     .extend(insert_spec(connection, *id, spec, snapshot.as_ref())?.map(|original| (*id, original)));
             }
+            // First, since a job keeps its secrets for as long as a record says that its `on_end` has yet to run.
+            let mut over = Vec::new();
             let mut erased = false;
-            for row in batch.rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
-                erased |= save_row(connection, row)?;
-            }
             for (key, value) in &batch.records {
                 save_record(connection, key, value.as_deref())?;
-                erased |= value.is_none() && !matches!(key, RecordKey::EndToTell(_));
+                match (key, value) {
+                    (RecordKey::EndToTell(id), None) => over.push(*id),
+                    (_, value) => erased |= value.is_none(),
+                }
             }
-            Ok((duplicates, erased))
+            for row in batch.rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
+                save_row(connection, row)?;
+                over.extend((row.job.member.is_none() && row.job.state.is_final()).then_some(row.job.id));
+            }
+            let released = over.into_iter().filter_map(|id| erasable::release(connection, id).transpose());
+            Ok((duplicates, released.collect::<rusqlite::Result<Vec<_>>>()?, erased))
         });
-        let (duplicates, erased) = committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
+        let (duplicates, released, erased) =
+            committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
         crash::point("after-commit");
         if self.files.are_gone() {
             self.when_gone.cancel();
@@ -73,20 +80,8 @@ impl Database {
         }
         self.tally = tally;
         self.tally_file.write(tally);
-        if erased || self.log_holds_secrets {
-            self.forget_erased_pages();
-        }
+        self.note_released(&released, erased);
         Ok(duplicates)
-    }
-
-    /// Earlier copies of what was erased are still in the write-ahead log.
-    fn forget_erased_pages(&mut self) {
-        let was_known = std::mem::replace(&mut self.log_holds_secrets, true);
-        match self.checkpoint("truncate") {
-            Ok(()) => self.log_holds_secrets = false,
-            Err(_) if was_known => {}
-            Err(error) => tracing::warn!(%error, "erased secrets stay in the write-ahead log until a later commit"),
-        }
     }
 }
 
@@ -100,7 +95,7 @@ fn save_record(connection: &Connection, key: &RecordKey, value: Option<&[u8]>) -
             connection.execute("DELETE FROM settings WHERE name = 'on_end:' || ?", [id.0]).map(drop)
         }
         (RecordKey::Named(name), Some(value)) => {
-            connection.execute("REPLACE INTO services VALUES (?, ?)", params![name, value]).map(drop)
+            connection.execute("REPLACE INTO services (name, record) VALUES (?, ?)", params![name, value]).map(drop)
         }
         (RecordKey::Named(name), None) => connection.execute("DELETE FROM services WHERE name = ?", [name]).map(drop),
     }
@@ -130,15 +125,7 @@ fn insert_spec(
     if let Some(original) = key.as_deref().map_or(Ok(None), |key| job_with_key(connection, key))? {
         return Ok(Some(original));
     }
-    let mut kept = spec.clone();
-    let environment = intern(connection, &kept.base_env.take().unwrap_or_default())?;
-    let secrets: Vec<&Environment> = spec.tasks.iter().map(|task| &task.secrets).collect();
-    if secrets.iter().any(|secrets| !secrets.is_empty()) {
-        for task in &mut kept.tasks {
-            task.secrets = task.secrets.blanked();
-        }
-        connection.prepare_cached("INSERT INTO secrets VALUES (?, ?)")?.execute(params![id.0, encode(&secrets)?])?;
-    }
+    let (kept, environment) = erasable::set_aside(connection, id, spec, snapshot)?;
     let values = params![id.0, environment, snapshot.map(OsText::as_bytes), key, encode(&kept)?];
     connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)
 }
@@ -150,24 +137,14 @@ pub(super) fn job_with_key(connection: &Connection, key: &str) -> rusqlite::Resu
         .optional()
 }
 
-fn intern(connection: &Connection, environment: &Environment) -> rusqlite::Result<i64> {
-    let values = params![crc32fast::hash(environment.block()), environment.block()];
-    let mut find = connection.prepare_cached("SELECT id FROM environments WHERE checksum = ? AND block = ?")?;
-    match find.query_row(values, |row| row.get(0)).optional()? {
-        Some(id) => Ok(id),
-        None => connection.prepare_cached("INSERT INTO environments VALUES (NULL, ?, ?)")?.insert(values),
-    }
-}
-
-/// Says whether secrets were erased.
-fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
+fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<()> {
     let job = &row.job;
     let blob = encode(row)?;
     if let Some(member) = job.member {
         return connection
             .prepare_cached("INSERT INTO members VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET row = ?3")?
             .execute(params![job.id.0, member, blob])
-            .map(|_| false);
+            .map(drop);
     }
     let standing = match job.state {
         state if !state.is_final() => 0,
@@ -179,9 +156,5 @@ fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<bool> {
     let values = params![job.id.0, standing, job.ended_at.map(|at| at.as_micros()), summary, blob, job.name];
     let sql = "INSERT INTO jobs VALUES (?1, ?2, ?3, ?6, ?4, ?5)
                ON CONFLICT DO UPDATE SET standing = ?2, ended_at = ?3, summary = ?4, row = ?5";
-    connection.prepare_cached(sql)?.execute(values)?;
-    if !job.state.is_final() || !connection.prepare_cached("SELECT 1 FROM secrets WHERE id = ?")?.exists([job.id.0])? {
-        return Ok(false);
-    }
-    connection.execute("DELETE FROM secrets WHERE id = ?", [job.id.0]).map(|_| true)
+    connection.prepare_cached(sql)?.execute(values).map(drop)
 }

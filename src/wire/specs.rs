@@ -39,7 +39,7 @@ message!(Edit as Edit = Self::default(); cpus, memory, gpus, timeout_us: timeout
 message!(Dependencies as Dependencies = Self::default(); after, after_any);
 message! {
     Rerun as RerunRequest = Self::default();
-    failed_only, name, priority, retries, grace_us: grace, fresh_snapshot;
+    failed_only, name, priority, retries, grace_us: grace, base_env, fresh_snapshot;
     optional secrets, edit, env;
     with without_job, ignore_job
 }

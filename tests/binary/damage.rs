@@ -7,6 +7,8 @@ fn a_torn_write_ahead_log_is_noticed_kept_and_makes_nothing_run_twice() {
     let sandbox = Sandbox::new();
     sandbox.headlet(&["pause"]).ok();
     let first = sandbox.submit(&["-c", "echo ran >> runs"]);
+    // While a job has this environment, there is nothing to erase that would empty the log.
+    sandbox.headlet(&["hold", &sandbox.submit(&["--", "true"])]).ok();
     let intact = std::fs::metadata(sandbox.state().join("headlet.db-wal")).unwrap().len();
     sandbox.headlet(&["resume"]).ok();
     sandbox.headlet(&["run", "--after", &first, "--", "true"]).ok();
@@ -18,7 +20,7 @@ fn a_torn_write_ahead_log_is_noticed_kept_and_makes_nothing_run_twice() {
     assert_contains(&sandbox.headlet(&["queue"]).exits(0).stderr, "has lost its last");
     assert_reason(&sandbox.status(&first), "may have run");
     sandbox.shell("test -s $HEADLET_HOME/damaged-*.db-wal").ok();
-    assert_eq!((sandbox.submit(&["--", "true"]), sandbox.read("runs")), ("3".into(), "ran\n".into()));
+    assert_eq!((sandbox.submit(&["--", "true"]), sandbox.read("runs")), ("4".into(), "ran\n".into()));
     sandbox.kill_agent();
     assert_eq!(sandbox.headlet(&["queue"]).exits(0).stderr, "");
     sandbox.headlet(&["resume"]).ok();

@@ -150,6 +150,20 @@ fn a_waiting_job_gets_the_pools_newest_variables_and_can_be_run_again() {
 }
 
 #[test]
+fn a_hook_has_the_pools_secrets_even_once_the_pool_has_gone() {
+    let sandbox = Sandbox::new();
+    apply(&sandbox, "workers: 1", "secrets: {TOKEN: of-the-pool}");
+    let hook = "fixture await go; echo $TOKEN >told";
+    sandbox.headlet(&["run", "--pool", "p", "--on-end", hook, "--", "true"]).ok();
+    sandbox.headlet(&["pool", "down", "p"]).ok();
+    sandbox.shut_down();
+    sandbox.release("go");
+    sandbox.ensure_agent();
+    sandbox.await_text("told", "of-the-pool\n");
+    eventually("the erasing", || sandbox.shell("grep -rl of-the-pool $HEADLET_HOME").stdout.is_empty());
+}
+
+#[test]
 fn a_job_that_needs_another_kind_of_gpu_is_refused_or_takes_its_fallback() {
     let sandbox = Sandbox::new().with("HEADLET_GPUS", "0=A100,1=V100");
     apply(&sandbox, "workers: 1", "resources: {accelerators: V100}");

@@ -4,6 +4,13 @@ use crate::harness::*;
 
 const SECRET: &str = "swordfish-4242";
 
+#[track_caller]
+fn await_erasing(sandbox: &Sandbox, value: &str) {
+    eventually(format!("{value} to leave the state directory"), || {
+        sandbox.shell(&format!("grep -rl {value} $HEADLET_HOME")).stdout.is_empty()
+    });
+}
+
 #[test]
 fn values_are_never_shown_or_logged() {
     let sandbox = Sandbox::new().with("RUST_LOG", "headlet=trace").with("INHERITED", "swordfish-inherited");
@@ -35,9 +42,7 @@ fn a_secret_survives_a_restart_and_is_erased_once_the_job_is_final() {
     sandbox.headlet(&["resume"]).ok();
     sandbox.headlet(&["wait", "1"]).ok();
     assert_eq!(sandbox.read("seen").trim(), SECRET);
-    eventually("the secret to leave the state directory", || {
-        sandbox.shell(&format!("grep -rl {SECRET} $HEADLET_HOME")).stdout.is_empty()
-    });
+    await_erasing(&sandbox, SECRET);
 }
 
 #[test]
@@ -62,4 +67,87 @@ fn an_outside_reader_only_puts_off_the_erasing() {
     drop(reader);
     sandbox.headlet(&["run", "--", "true"]).ok();
     assert!(sandbox.shell(&format!("grep -rl {SECRET} $HEADLET_HOME")).stdout.is_empty());
+}
+
+#[test]
+fn no_process_has_a_secret_in_its_arguments() {
+    let sandbox = Sandbox::new();
+    sandbox.write("task.yaml", "secrets: {C: null}\nrun: echo $A $B $C; fixture await go");
+    let run = sandbox.start(&["run", "--secret", "A=pike=1", "--secret=B=pike2", "--env", "C=pike3", "task.yaml"]);
+    run.await_output("pike=1 pike2 pike3\n");
+    let lines = Vec::from_iter(sandbox.processes().into_iter().map(Process::command_line)).join("\n");
+    assert!(lines.contains("--secret=B") && !lines.contains("pike"), "{lines}");
+    sandbox.release("go");
+    run.finish().ok();
+}
+
+#[test]
+fn a_callers_variables_go_with_their_last_job_and_a_rerun_takes_its_own_callers() {
+    let sandbox = Sandbox::new();
+    let first = "export ODD_NAME=pike-first GONE=pike-gone LR=0.01 VIRTUAL_ENV=/venv PATH=/venv/bin:$PATH";
+    let submit = "headlet submit -c 'echo $ODD_NAME ${GONE-unset} ${NEW-unset} $LR $VIRTUAL_ENV ${PATH%%:*} >>seen'";
+    sandbox.shell(&format!("{first}; headlet pause; {submit}; {submit}; headlet hold 2; headlet resume")).ok();
+    sandbox.wait("1");
+    sandbox.shut_down();
+    sandbox.headlet(&["release", "2"]).ok();
+    sandbox.wait("2");
+    await_erasing(&sandbox, "pike-");
+
+    let again = sandbox.shell("ODD_NAME=pike-second NEW=x LR=5 headlet rerun 1").exits(0);
+
+    assert_contains(&again.stderr, "without GONE,");
+    sandbox.wait("3");
+    let firsts = "pike-first pike-gone unset 0.01 /venv /venv/bin\n".repeat(2);
+    assert_eq!(sandbox.read("seen"), firsts + "pike-second unset unset 0.01 /venv /venv/bin\n");
+    sandbox.kill_agent();
+    sandbox.ensure_agent();
+    await_erasing(&sandbox, "pike-");
+}
+
+#[test]
+fn secrets_that_are_erased_out_of_order_leave_no_copy_between_rows() {
+    let sandbox = Sandbox::new();
+    let submit = "headlet submit --secret T=$(printf \"pike-$i-%.0s\" $(seq $((i * 7 % 50 + 9)))) -- true";
+    let cancel = "for step in 7 5 3 2; do headlet cancel $(seq $step $step 90); done";
+    sandbox.shell(&format!("headlet pause; for i in $(seq 90); do {submit}; done; {cancel}")).ok();
+    let left = sandbox.shell("grep -rhaoE 'pike-[0-9]+-' $HEADLET_HOME | tr -dc '0-9\\n' | sort -nu").ok();
+    let unfinished = (1..=90).filter(|id| [2, 3, 5, 7].iter().all(|step| id % step != 0));
+    assert_eq!(left, unfinished.map(|id| format!("{id}\n")).collect::<String>());
+}
+
+#[test]
+fn a_secret_in_a_path_is_erased_and_a_rerun_fills_in_the_new_one() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("mkdir code; echo one >pike-first; echo two >pike-second").ok();
+    sandbox.write("task.yaml", "secrets: {T: null}\nworkdir: code\nfile_mounts: {data: ./$T}\nrun: cat data");
+    assert_eq!(sandbox.headlet(&["run", "--secret", "T=pike-first", "task.yaml"]).exits(0).text(), "one\n");
+    await_erasing(&sandbox, "pike-");
+    sandbox.headlet(&["rerun", "1", "--snapshot", "--secret", "T=pike-second"]).exits(0);
+    assert_eq!(sandbox.headlet(&["logs", "2", "--follow"]).ok(), "two\n");
+    await_erasing(&sandbox, "pike-");
+}
+
+#[test]
+fn the_environments_of_jobs_that_ended_under_the_first_format_are_erased() {
+    let sandbox = Sandbox::new();
+    sandbox.shell(&format!("cp -r {}/tests/fixtures/state-1 $HEADLET_HOME", env!("CARGO_MANIFEST_DIR"))).ok();
+    let old = rusqlite::Connection::open(sandbox.state().join("headlet.db")).unwrap();
+    old.execute("INSERT INTO environments VALUES (99, 0, ?)", [b"PATH=/usr/bin\0OLD=pike-old\0"]).unwrap();
+    old.execute("UPDATE specs SET environment = 99 WHERE id = (SELECT id FROM jobs WHERE name = 'done')", []).unwrap();
+    drop(old);
+    sandbox.ensure_agent();
+    await_erasing(&sandbox, "pike-");
+    assert_contains(&sandbox.headlet(&["rerun", "done"]).exits(0).stderr, "without OLD,");
+}
+
+#[cfg(feature = "dashboard")]
+#[test]
+fn a_heartbeat_has_no_token() {
+    let sandbox = Sandbox::new().with("HEADLET_HTTP", "127.0.0.1:0").with("HEADLET_HEARTBEAT_INTERVAL", "50ms");
+    let command = format!("cd {}; env >next; mv next beat", sandbox.quoted(""));
+    let sandbox = sandbox.with("HEADLET_HEARTBEAT_COMMAND", command);
+    sandbox.ensure_agent();
+    sandbox.await_file("beat");
+    let (beat, token) = (sandbox.read("beat"), sandbox.read("../state/dashboard.token"));
+    assert!(beat.contains("HEADLET_HEARTBEAT={") && !beat.contains(token.trim()), "{beat}");
 }

@@ -40,11 +40,45 @@ fn an_agent_sheds_the_state_of_the_command_that_started_it() {
 }
 
 #[test]
+fn an_agent_that_cannot_shed_them_makes_way_and_keeps_its_jobs_and_settings() {
+    let sandbox = Sandbox::new().unprivileged();
+    let limited = "ulimit -n 300 -t 900 -f 90000; HEADLET_CPUS=7 nice -n 1 headlet submit";
+    sandbox.shell(&format!("{limited} -c 'echo up; fixture await go; ulimit -Hn'")).ok();
+    sandbox.await_log("1", "up\n");
+    let show = "echo $(nice) $(ulimit -Hn) $(ulimit -Ht) $(ulimit -Hf)";
+
+    let at_once = sandbox.shell(&format!("for i in 1 2 3; do headlet run -c '{show}' & done; wait")).ok();
+
+    assert_eq!(at_once, sandbox.shell(show).ok().repeat(3));
+    assert_eq!(sandbox.info()["capacity"]["cpus"].as_f64(), Some(7.0));
+    sandbox.shell(&format!("{limited} -- true")).ok();
+    assert_eq!(sandbox.agent_log().matches("agent is running").count(), 2);
+    sandbox.release("go");
+    assert_ended(&sandbox.wait("1"), "succeeded", 0);
+    assert_eq!(sandbox.log("1"), "up\n300\n");
+}
+
+#[test]
+fn no_variable_signal_or_descriptor_of_the_first_command_reaches_a_later_job() {
+    let sandbox = Sandbox::new();
+    let first = "env --ignore-signal=CHLD,USR1,TERM --block-signal=USR2 FIRST=only-first PATH=/only-first:$PATH";
+    assert_eq!(sandbox.shell(&format!("{first} headlet run -- echo ran 7>only-first")).ok(), "ran\n");
+
+    let seen = sandbox.headlet(&["run", "--clean-env", "-c", "env; ls -l /proc/self/fd"]).ok();
+    assert!(seen.contains("HOME=") && !seen.contains("only-first"), "{seen}");
+    let signals = sandbox.headlet(&["run", "--", "grep", "-cE", "^Sig(Blk|Ign):.*0{7}$", "/proc/self/status"]);
+    assert_eq!(signals.ok(), "2\n");
+    let agents = std::fs::read(format!("/proc/{}/environ", sandbox.agent().pid)).unwrap();
+    assert!(!String::from_utf8_lossy(&agents).contains("FIRST="));
+}
+
+#[test]
 fn what_cannot_be_given_is_said_at_submit() {
     let sandbox = Sandbox::new().unprivileged();
     let niceness: i32 = sandbox.shell("nice").ok().trim().parse().unwrap();
     require!((niceness < 19).then_some(()).ok_or("room to be nicer"));
-    sandbox.shell("ulimit -n 300 -e 0; nice -n 1 headlet queue").ok();
+    sandbox.keep(sandbox.start_shell("ulimit -n 300 -e 0; exec nice -n 1 headlet agent"));
+    eventually("the agent", || sandbox.state().join("agent.sock").exists());
     let run = sandbox.shell("ulimit -Sn 400; headlet run -c 'echo $(nice) $(ulimit -Sn)'").exits(0);
     assert_eq!(run.text(), format!("{} 300\n", niceness + 1));
     assert_contains(&run.stderr, &format!("niceness {}, not your {niceness}", niceness + 1));

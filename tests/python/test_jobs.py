@@ -44,9 +44,10 @@ def test_a_secret_is_in_no_argument_and_is_not_given_to_the_agent_that_it_starts
     started = []
     real = headlet._binary.start
     monkeypatch.setattr(headlet._binary, "start", lambda words, **rest: started.append(words) or real(words, **rest))
-    job = headlet.submit("echo $TOKEN", secret={"TOKEN": "hunter2"})
-    job.wait()
-    assert job.logs() == "hunter2\n"
+    for secret in ({"TOKEN": "hunter2"}, ["TOKEN=hunter2"]):
+        job = headlet.submit("echo $TOKEN", secret=secret)
+        job.wait()
+        assert job.logs() == "hunter2\n"
     assert "hunter2" not in str(started)
     assert b"hunter2" not in Path(f"/proc/{agent_pid()}/environ").read_bytes()
 

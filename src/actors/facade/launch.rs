@@ -13,7 +13,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{JobKind, JobState};
 use crate::model::operation::Operation;
 use crate::model::plan::Plan;
-use crate::model::rerun::{Rerun, copy_afresh, respec};
+use crate::model::rerun::{Rerun, complete_environment, copy_afresh, respec};
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
 use crate::model::user::{Account, Asker};
@@ -145,6 +145,8 @@ pub struct Resubmit {
     pub how: Rerun,
     /// Its owner as they are now, if it is they who ask.
     pub owner: Option<Account>,
+    /// Filled in by `describe`.
+    pub note: Option<String>,
 }
 
 impl Mutation for Resubmit {
@@ -171,8 +173,13 @@ impl Mutation for Resubmit {
             None => None,
         };
         let (mut spec, _) = core.current_spec(target.id).await?;
+        if spec.owner.is_some() && self.owner.is_none() {
+            // An admin's variables are not for another user's job.
+            self.how.base_env = None;
+        }
         spec.owner = self.owner.take().or(spec.owner);
         let mut spec = respec(spec, target, members, &self.how)?;
+        self.note = complete_environment(&mut spec, &self.how);
         if self.how.fresh_snapshot {
             copy_afresh(&mut spec, target, job.snapshot.is_some())?;
         }
@@ -180,12 +187,14 @@ impl Mutation for Resubmit {
     }
 
     async fn perform(self, mut approved: Operation, core: &Core) -> Result<Submitted> {
-        let Self { job: target, how, .. } = self;
+        let Self { job: target, how, note, .. } = self;
         if let Operation::Launch { job } = &mut approved {
             job.rerun_of = Some(target);
         }
         let snapshot = core.store.read(move |database| database.job(target)).await?.snapshot;
-        core.launch(approved, snapshot.filter(|_| !how.fresh_snapshot)).await
+        let mut submitted = core.launch(approved, snapshot.filter(|_| !how.fresh_snapshot)).await?;
+        submitted.notes.extend(note);
+        Ok(submitted)
     }
 }
 

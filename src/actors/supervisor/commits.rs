@@ -38,6 +38,7 @@ pub struct Submission {
 #[derive(Default)]
 struct Committed {
     duplicates: Duplicates,
+    has_remains: bool,
     specs: HashMap<JobId, Result<Arc<JobSpec>>>,
 }
 
@@ -137,8 +138,7 @@ impl Supervisor {
             records: outbox.records.clone(),
         };
         let attempts = outbox.launches.iter().chain(outbox.callbacks.iter().map(|(attempt, _)| attempt));
-        let needed: HashSet<JobId> =
-            attempts.map(|attempt| attempt.job.id).chain(outbox.ends.iter().copied()).collect();
+        let needed: HashSet<JobId> = attempts.map(|attempt| attempt.job.id).collect();
         // An array's elements share one spec, which need not be read for each of them.
         self.specs.retain(|id, _| needed.contains(id));
         let specs_for: HashSet<JobId> = needed.into_iter().filter(|id| !self.specs.contains_key(id)).collect();
@@ -152,6 +152,9 @@ impl Supervisor {
             match answer {
                 Ok(committed) => {
                     supervisor.storage_problem = None;
+                    if committed.has_remains {
+                        supervisor.erase_soon(ctx);
+                    }
                     supervisor.committed(outbox, committed, ctx);
                 }
                 Err(error) => supervisor.commit_failed(outbox, &error, ctx),
@@ -159,7 +162,12 @@ impl Supervisor {
         }));
     }
 
-    fn committed(&mut self, mut outbox: Outbox, Committed { duplicates, specs }: Committed, ctx: &mut Context<Self>) {
+    fn committed(
+        &mut self,
+        mut outbox: Outbox,
+        Committed { duplicates, specs, .. }: Committed,
+        ctx: &mut Context<Self>,
+    ) {
         for &id in duplicates.keys() {
             self.withdraw(id, &mut outbox);
         }
@@ -190,7 +198,7 @@ impl Supervisor {
             }
         }
         for id in outbox.ends {
-            self.tell_end(id, known.get(&id).cloned().and_then(Result::ok), ctx);
+            self.tell_end(id, ctx);
         }
         known.retain(|id, spec| spec.is_ok() && self.table.is_unfinished((*id).into()));
         self.specs = known;
@@ -302,5 +310,5 @@ fn store_batch(database: &mut Database, batch: &Batch, specs_for: HashSet<JobId>
         None => database.spec(id).map(Arc::new),
     };
     let specs = specs_for.into_iter().map(|id| (id, spec(id))).collect();
-    Ok(Committed { duplicates: database.commit(batch)?, specs })
+    Ok(Committed { duplicates: database.commit(batch)?, has_remains: database.has_remains(), specs })
 }

@@ -6,6 +6,7 @@
 
 mod cleanup;
 mod commits;
+mod erasing;
 mod messages;
 mod on_end;
 mod watchers;
@@ -88,6 +89,8 @@ pub struct Supervisor {
     /// While the outbox waits for the next submit.
     commit_timer: Option<SpawnHandle>,
     expects_submit_until: Duration,
+    /// While the store has something to erase: by when at the latest.
+    erasing: Option<(Duration, SpawnHandle)>,
     storage_problem: Option<String>,
     timer: Option<(Duration, SpawnHandle)>,
     gate_is_closed: bool,
@@ -100,7 +103,7 @@ impl Actor for Supervisor {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         for id in self.ends_to_tell.clone() {
-            self.tell_end(id, None, ctx);
+            self.tell_end(id, ctx);
         }
         // Controllers wait for the first commit, even if there is nothing to put in it.
         self.outbox.acknowledgements.push(Acknowledgement::unwanted());
@@ -138,6 +141,7 @@ impl Supervisor {
             commit_is_due: false,
             commit_timer: None,
             expects_submit_until: Duration::ZERO,
+            erasing: None,
             storage_problem: None,
             timer: None,
             gate_is_closed: false,

@@ -5,7 +5,6 @@
 pub mod calls;
 mod watch;
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -47,7 +46,8 @@ pub enum Command {
 /// What arguments cannot carry: secrets would show in `ps`, and a sweep's value may hold a comma.
 #[derive(Deserialize)]
 struct Extras {
-    secrets: BTreeMap<String, String>,
+    /// Each is `NAME=value`, or a name.
+    secrets: Vec<String>,
     sweep: Vec<Axis>,
     tied: bool,
 }
@@ -74,7 +74,7 @@ async fn submit_with_extras(session: &Session, mut args: JobArgs) -> CommandResu
     let mut line = String::new();
     std::io::stdin().read_line(&mut line).doing("read stdin")?;
     let Extras { secrets, sweep, tied } = serde_json::from_str(&line).map_err(Error::invalid)?;
-    args.add(secrets.iter().map(|(name, value)| format!("{name}={value}").into()), sweep);
+    args.add(secrets.into_iter().map(Into::into), sweep);
     let mut spec = args.into_spec(session).await?;
     spec.tied = tied;
     hints::note_a_missing_terminal(&spec);

@@ -3,6 +3,7 @@
 pub mod nvml;
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use procfs::Current;
 
@@ -27,6 +28,23 @@ pub fn boot_id() -> Result<String> {
 /// This process's environment, without what is meant for it alone.
 pub fn environment() -> Environment {
     std::env::vars_os().filter(|(name, _)| name != TOKEN_VARIABLE && name != "NOTIFY_SOCKET").collect()
+}
+
+static FOR_JOBS: OnceLock<Environment> = OnceLock::new();
+
+/// For a job that brings none of its own.
+pub fn environment_for_jobs() -> Environment {
+    FOR_JOBS.get().cloned().unwrap_or_else(environment)
+}
+
+/// For an agent that some command happened to start: such jobs get what a login would, and the way to this agent.
+pub fn keep_environment_from_jobs(home: &Path) {
+    let user = super::users::name_of(nix::unistd::geteuid().as_raw());
+    let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let mut plain = Environment::from_iter([("USER", &*user), ("LOGNAME", &user), ("PATH", path)]);
+    plain.set("HOME", std::env::home_dir().unwrap_or_else(|| "/".into()));
+    plain.set("HEADLET_HOME", home);
+    FOR_JOBS.get_or_init(|| plain);
 }
 
 /// The CPUs in this process's affinity mask, or its cgroups' quota if that is less.

@@ -4,6 +4,7 @@ use super::ServiceSpec;
 use crate::model::error::{Error, require};
 use crate::model::ledger::Ledger;
 use crate::model::resources::{Capacity, Resources};
+use crate::model::secrets;
 use crate::model::spec::JobSpec;
 use crate::model::task_spec::{Mount, TaskSpec};
 
@@ -41,8 +42,16 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec, capacity: &Capacity) -> 
             "neither gangs nor auxiliary tasks can run in a pool; leave out --pool".into()
         })?;
     }
-    // The caller's environment is stored for good, and may be where the pool's secrets came from.
+    // The caller's environment may be where the pool's secrets came from.
     spec.base_env = spec.base_env.take().map(|base| base.without_those_of(&worker.secrets));
+    let needs_them_later = |task: &TaskSpec| {
+        task.cleanup.is_some() || task.event_callback.is_some() || task.has_own_files() || !task.mounts.is_empty()
+    };
+    if spec.on_end.is_some() || spec.tasks.iter().any(needs_them_later) {
+        spec.pool_secrets = worker.secrets.clone();
+        // A rerun has marks where they were.
+        secrets::put_back(spec);
+    }
     Ok(())
 }
 

@@ -33,7 +33,7 @@ fn all_means_those_that_are_found_whatever_the_file_says() {
 
 #[test]
 fn a_card_in_mig_mode_is_handed_out_as_its_slices() {
-    let sandbox = with_driver().with("FAULT", "sliced");
+    let sandbox = with_driver().with("NVIDIA_FAULT", "sliced");
     let answers = ["T4", "1g.10gb", "40GB+", "MIG:2"].map(|request| given(&sandbox, request));
     assert_eq!(answers, ["GPU-1a\n", "MIG-4a\n", "MIG-3a\n", "MIG-3a,MIG-4a\n"]);
     for request in ["A100", "2"] {
@@ -43,7 +43,7 @@ fn a_card_in_mig_mode_is_handed_out_as_its_slices() {
 
 #[test]
 fn a_failing_driver_is_named_wherever_its_gpus_are_missed() {
-    let sandbox = with_driver().with("FAULT", "mismatch");
+    let sandbox = with_driver().with("NVIDIA_FAULT", "mismatch");
     assert!(sandbox.headlet(&["doctor"]).ok().contains("version mismatch"));
     sandbox.headlet(&["run", "--", "true"]).ok();
     sandbox.headlet(&["submit", "--gpus", "1", "--", "true"]).refused(&["0 GPUs", "version mismatch", "nvidia-smi"]);
@@ -57,7 +57,7 @@ fn a_lost_card_shifts_no_other_and_a_running_job_keeps_its_own() {
     sandbox.process("holder");
     sandbox.shut_down();
 
-    sandbox.set("FAULT", "lost");
+    sandbox.set("NVIDIA_FAULT", "lost");
     let next = sandbox.submit(&["--gpus", "1", "-c", "echo $CUDA_VISIBLE_DEVICES"]);
     assert_eq!(sandbox.headlet(&["status", &next, "--json"]).json()["reason"], "waiting for 1 GPU");
     sandbox.headlet(&["submit", "--gpus", "T4", "--", "true"]).refused(&["GPU 0 does not answer"]);
@@ -68,7 +68,7 @@ fn a_lost_card_shifts_no_other_and_a_running_job_keeps_its_own() {
 
 #[test]
 fn a_forbidden_card_is_not_counted() {
-    let sandbox = with_driver().with("FAULT", "forbidden").with("CUDA_VISIBLE_DEVICES", "0");
+    let sandbox = with_driver().with("NVIDIA_FAULT", "forbidden").with("CUDA_VISIBLE_DEVICES", "0");
     assert_eq!(given(&sandbox, "A100"), "0\n");
 }
 

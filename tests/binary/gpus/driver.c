@@ -1,5 +1,5 @@
 /* A stand-in for NVML, with a T4 and an A100. TAG ends their UUIDs, since agents claim cards across the whole machine.
- * $FAULT gives it a version mismatch, a lost or forbidden first card, or a sliced second one.
+ * $NVIDIA_FAULT gives it a version mismatch, a lost or forbidden first card, or a sliced second one.
  * In the folder WORK, the file `gpu0` holds a load and the pid of a process on the first card, and `looks` gets a byte
  * each time that processes are asked for. */
 #include <stdio.h>
@@ -14,7 +14,7 @@ static Device slices[7] = {
     [0] = {"MIG-3a" TAG, "NVIDIA A100-SXM4-80GB MIG 3g.40gb", 40192},
     [4] = {"MIG-4a" TAG, "NVIDIA A100-SXM4-80GB MIG 1g.10gb", 9728},
 };
-static int has(const char *fault) { return getenv("FAULT") && !strcmp(getenv("FAULT"), fault); }
+static int has(const char *fault) { return getenv("NVIDIA_FAULT") && !strcmp(getenv("NVIDIA_FAULT"), fault); }
 int nvmlInit_v2(void) { return has("mismatch") ? VERSION_MISMATCH : OK; }
 int nvmlShutdown(void) { return OK; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "580.82"); return OK; }

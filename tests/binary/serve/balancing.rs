@@ -104,7 +104,8 @@ fn connections_that_are_too_old_for_a_post_do_not_pile_up() {
 #[test]
 fn idle_clients_leave_the_agent_and_the_balancer_their_descriptors() {
     let sandbox = Sandbox::new();
-    sandbox.shell("ulimit -n 128; headlet queue").ok();
+    sandbox.keep(sandbox.start_shell("ulimit -n 128; exec headlet agent"));
+    eventually("the agent", || sandbox.state().join("agent.sock").exists());
     let address = up(&sandbox, "web", "replicas: 1");
     let idle: Vec<_> = (0..128).map(|_| std::net::TcpStream::connect(&address).unwrap()).collect();
     sandbox.headlet(&["run", "--cpus", "0", "--", "true"]).ok();

@@ -1,6 +1,7 @@
 //! What a user cannot reach, or have root reach for them.
 
 use super::Lab;
+use crate::harness::assert_contains;
 
 #[test]
 fn a_job_reaches_neither_a_worker_nor_anothers_job() {
@@ -82,4 +83,13 @@ fn a_job_that_reads_its_own_output_cannot_hang_its_worker() {
 fn an_id_that_is_no_users_gets_no_share() {
     let lab = require!(Lab::new());
     lab.root.shell("env -u HEADLET_HOME fixture become 100000 headlet queue").refused(&["no user with the id 100000"]);
+}
+
+#[test]
+fn an_admin_who_reruns_a_job_hands_over_no_variable() {
+    let lab = require!(Lab::new());
+    lab.alice.shell("TOKEN=of-alice headlet run -c 'echo ${TOKEN-unset}'").ok();
+    assert_contains(&lab.carol.shell("TOKEN=of-carol headlet rerun 1").exits(0).stderr, "without TOKEN,");
+    lab.alice.shell("TOKEN=renewed headlet rerun 1").ok();
+    assert_eq!(["2", "3"].map(|id| lab.alice.headlet(&["logs", id, "--follow"]).ok()), ["unset\n", "renewed\n"]);
 }
