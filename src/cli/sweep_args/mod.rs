@@ -93,5 +93,5 @@ fn read(file: &Path, parse: fn(&str) -> Result<Axis, Problem>) -> Result<Axis> {
 }
 
 fn lines(text: &str) -> Result<Axis, Problem> {
-    Ok(Axis::of("HEADLET_ITEM", text.lines().filter(|line| !line.trim().is_empty())))
+    Ok(Axis::of("HEADLET_ITEM", text.lines().map(str::trim_end).filter(|line| !line.is_empty())))
 }

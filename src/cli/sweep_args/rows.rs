@@ -120,6 +120,9 @@ fn table(rows: Vec<Row>) -> Result<Axis, Problem> {
         if fields == names {
             continue;
         }
+        if values.is_empty() && names.len() > 1 && fields.iter().all(|field| is_unit_or_rule(field)) {
+            return Err(Problem::new(line, "this row of units or dashes would be a run; delete it"));
+        }
         if width < names.len() {
             let advice = "look for a lost separator, a quote that is not closed, or a remark that is no run";
             return Err(Problem::new(line, format_args!("it has fewer fields than there are names; {advice}")));
@@ -147,6 +150,13 @@ fn table(rows: Vec<Row>) -> Result<Axis, Problem> {
     Ok(Axis { names: names.into_iter().filter(|name| !name.is_empty()).map(Into::into).collect(), values })
 }
 
+/// `(ms)` or `---`, as under the names of a table that is meant for reading.
+fn is_unit_or_rule(field: &str) -> bool {
+    let inside = field.strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
+    field.chars().all(|c| c == '-')
+        || inside.is_some_and(|unit| !unit.contains(|c: char| c == ',' || c.is_ascii_digit()))
+}
+
 /// Whether a field of the first row is a number, or a path like the one below it.
 fn is_value(field: &str, below: &str) -> bool {
     let [ending, ending_below] = [field, below].map(|path| Path::new(path).extension());
@@ -156,7 +166,11 @@ fn is_value(field: &str, below: &str) -> bool {
 /// Words look alike as a title, as names and as values, so only the job can tell which the first row held.
 pub fn doubt_about_names(axis: &Axis, usage: &NameUsage) -> Result<Option<String>> {
     if usage.has_any_of(axis) {
-        return Ok(None);
+        // It could as well be a list, as of GPUs.
+        let decimal = axis.values.iter().find(|value| value.contains(',') && is_number(value));
+        return Ok(
+            decimal.map(|value| format!("{value} is passed as it is; if it is one number, save it with a point"))
+        );
     }
     let names = some_of(axis.names.iter().map(|name| format!("{:?}", shorten(name, 40))));
     let mut top = axis.values.iter().take(TOP * axis.names.len()).take(200);
@@ -216,6 +230,7 @@ mod tests {
             (b"a\ncaf\xe9\n", 2, "UTF-8"),
             (b"adam,1e-3\nsgd,1e-2\n", 1, "\"1e-3\" is a value"),
             (b"a.txt\nb.txt\n", 1, "\"a.txt\" is a value"),
+            (b"a,b\n(ms),-\n1,2\n", 2, "units"),
             (b"a,b\n1,2\nTotal,2\n", 3, "totals"),
         ] {
             let problem = saved(bytes).unwrap_err();

@@ -222,7 +222,12 @@ pub fn note(spec: &JobSpec) -> Option<String> {
         return None;
     }
     let usage = NameUsage::of(spec);
-    let stray = usage.stray().filter(|_| !spec.sweep.iter().take(COMPARED).all(|axis| usage.has_any_of(axis)))?;
+    let has_all = || spec.sweep.iter().take(COMPARED).all(|axis| usage.has_any_of(axis));
+    let (stray, _) = usage
+        .unknown
+        .iter()
+        .find(|(_, is_in_format)| !is_in_format)
+        .or_else(|| usage.unknown.first().filter(|_| !has_all()))?;
     Some(format!("{{{stray}}} stays as it is, since the sweep has only {}", names_of(&spec.sweep)))
 }
 
