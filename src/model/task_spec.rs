@@ -45,7 +45,7 @@ pub struct TaskSpec {
     pub secrets: Environment,
     /// A directory to copy at submit, and run in.
     pub workdir: Option<Workdir>,
-    /// Files to copy at submit, and put in place before the task starts.
+    /// Files to copy at submit, which the task alone sees at their destinations.
     pub mounts: Vec<Mount>,
     /// Buckets and lasting folders to put in place before the task starts. A mount within one goes into it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -53,7 +53,7 @@ pub struct TaskSpec {
     /// The image of a container to run `setup` and `run` in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// It expects something at a path that only it can see, though it has no storage and no image.
+    /// It expects something at a path that only it can see, though it has no mounts, storage or image.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) needs_own_view: bool,
     /// Where this task runs, if not in the job's directory.
@@ -159,7 +159,7 @@ impl TaskSpec {
 
     /// Whether it sees other files than the machine's, which must be set up before it and taken down after it.
     pub(crate) fn has_own_files(&self) -> bool {
-        !self.storage.is_empty() || self.image.is_some() || self.needs_own_view
+        !self.mounts.is_empty() || !self.storage.is_empty() || self.image.is_some() || self.needs_own_view
     }
 
     /// Checks the options that have a range, or that depend on each other.

@@ -1,8 +1,5 @@
 //! What can be said at submit: whether the programs that a task needs are there, and whether it needs a view.
 
-use std::collections::HashSet;
-use std::path::Path;
-
 use async_trait::async_trait;
 
 use super::plan::mapping;
@@ -13,14 +10,13 @@ use crate::model::error::{Result, at_most, require};
 use crate::model::limits;
 use crate::model::spec::JobSpec;
 use crate::model::storage::{Storage, StorageMode};
-use crate::model::text::OsText;
 use crate::snapshot::FileWork;
 
 #[async_trait(?Send)]
 impl Extension for Mounts {
     async fn check(&self, spec: &mut JobSpec, core: &Core) -> Result<Option<String>> {
         require_programs(spec, self, core).await?;
-        note_views(spec, core).await?;
+        note_views(spec)?;
         let is_local = |storage: &Storage| !self.needs_rclone(storage);
         Ok(spec.tasks.iter().any(|task| task.nodes > 1 && task.storage.iter().any(is_local)).then(|| {
             let root = self.folders.of(spec.owner.as_ref());
@@ -60,23 +56,13 @@ async fn require_programs(spec: &JobSpec, settings: &Mounts, core: &Core) -> Res
     Ok(())
 }
 
-async fn note_views(spec: &mut JobSpec, core: &Core) -> Result<()> {
-    let destinations = spec.tasks.iter().flat_map(|task| &task.mounts).map(|mount| mount.destination.clone());
-    let absolute: Vec<OsText> = destinations.filter(|path| path.as_path().is_absolute()).collect();
-    let closed = match absolute.is_empty() {
-        true => Vec::new(),
-        false => FileWork::CannotCreate(absolute).run_as(spec.owner.as_ref(), core).await?,
-    };
-    let closed: HashSet<&Path> = closed.iter().flatten().map(OsText::as_path).collect();
+fn note_views(spec: &mut JobSpec) -> Result<()> {
     let has_hosts = !hosts::of(spec).is_empty();
     for task in &mut spec.tasks {
-        let has_closed = task.mounts.iter().any(|mount| closed.contains(mount.destination.as_path()));
-        task.needs_own_view = task.nodes == 1 && (has_hosts || has_closed);
-        if task.has_own_files() {
-            // The plan is one variable.
-            let size = serde_json::to_vec(&(&task.mounts, &task.storage)).map_or(0, |json| json.len());
-            at_most("the size of a task's list of mounts", size + 256 * task.mounts.len(), limits::ARGUMENT_BYTES / 2)?;
-        }
+        task.needs_own_view |= task.nodes == 1 && has_hosts;
+        // The plan is among the variables of a step.
+        let size = serde_json::to_vec(&(&task.mounts, &task.storage)).map_or(0, |json| json.len());
+        at_most("the size of a task's list of mounts", size + 256 * task.mounts.len(), 8 * limits::ARGUMENT_BYTES)?;
     }
     Ok(())
 }

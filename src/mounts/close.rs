@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use super::bucket::{ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, MOUNTED, Mounted};
 use super::cache::{self, Unsent};
-use super::claims;
 use super::plan::{MountPlan, PREPARED, Place, Source, read_json};
 use super::prepare::{HOLDER, folder_of};
 use super::remote::shown;
+use super::{claims, copies, points};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task::Closing;
 use crate::model::text::counted;
@@ -49,8 +49,8 @@ pub fn run() -> Result<i32> {
             problems += &format!("headlet: {problem}\n");
         }
     }
-    attendant::stop(&plan.in_work(HOLDER), PATIENCE);
-    claims::give_up_all(&plan);
+    give_back_paths(&plan);
+    copies::close_all(&plan);
     if !problems.is_empty() {
         eprint!("{problems}");
         let _ = fs::write(plan.in_work(INSTRUCTIONS), problems);
@@ -60,6 +60,22 @@ pub fn run() -> Result<i32> {
         eprintln!("headlet: cannot remove {}: {error}", work.display());
     }
     Ok(0)
+}
+
+/// A job that waits for its turn must not find this one's mount points, so those go before the locks do. Links can go
+/// only after them, and the folders that were made for links only after that.
+fn give_back_paths(plan: &MountPlan) {
+    let release = || {
+        if let Err(error) = points::release(plan) {
+            eprintln!("headlet: cannot remove the job's mount points: {error}");
+        }
+    };
+    if plan.prepared().is_ok_and(|prepared| !prepared.uses_links) {
+        release();
+    }
+    attendant::stop(&plan.in_work(HOLDER), PATIENCE);
+    claims::give_up_all(plan);
+    release();
 }
 
 fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Buckets, lasting folders, and whatever else a task expects at a path of its own.
+//! Copied files, buckets, lasting folders, and whatever else a task expects at a path of its own.
 //!
 //! Three steps do the work, each as the job's user. [`prepare`] fetches and mounts into a work folder, [`view`] wraps
 //! the task's own steps so that they see those at their destinations, and [`close`] delivers writes and tidies up.
@@ -8,11 +8,17 @@ mod bucket;
 mod cache;
 mod claims;
 pub mod close;
+mod copies;
 pub mod folders;
 pub mod hosts;
+mod locks;
+mod merging;
 pub mod plan;
+mod points;
 pub mod prepare;
 mod remote;
+mod showing;
+mod trees;
 pub mod view;
 
 use std::path::PathBuf;
@@ -61,6 +67,6 @@ impl StepRewriter for Mounts {
                 )
             }),
         }));
-        launching.added_env.set(plan::VARIABLE, serde_json::to_string(&plan).unwrap_or_default());
+        plan.write_to(&mut launching.added_env);
     }
 }

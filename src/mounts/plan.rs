@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{Mounts, hosts};
 use crate::model::environment::Environment;
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Doing, Error, Result, require};
+use crate::model::limits;
 use crate::model::rewriting::Launching;
 use crate::model::storage::{Storage, StorageMode};
 use crate::model::task_spec::{self, Mount, TaskSpec};
 use crate::model::text::OsText;
 
-pub const VARIABLE: &str = "HEADLET_MOUNT_PLAN";
+/// A long plan goes on in further variables, which add `_1`, `_2` and so on to this name.
+const VARIABLE: &str = "HEADLET_MOUNT_PLAN";
 /// Holds what is [`Prepared`].
 pub const PREPARED: &str = "prepared.json";
 /// What fails in a user namespace, where no file is root's and no program gains a right.
@@ -38,6 +40,15 @@ pub struct MountPlan {
     pub job: String,
     pub places: Vec<Place>,
     pub copies: Vec<Mount>,
+    /// So many of those, at the start, are its pool's.
+    #[serde(default)]
+    pub pools_copies: usize,
+    /// Its index, in an array.
+    #[serde(default)]
+    pub element: Option<u32>,
+    /// It is one of several jobs that keep running on the same files, or runs on such a one.
+    #[serde(default)]
+    pub is_standing: bool,
     /// Names for this machine.
     pub hosts: Vec<String>,
     pub is_for_container: bool,
@@ -103,6 +114,7 @@ impl MountPlan {
         };
         let callers = |name: &str| spec.base_env.as_ref().and_then(|env| env.get(name)).map(OsText::from);
         let overridden = NOT_FOR_TOOLS.into_iter().filter(|name| task.image.is_some() && task.env.get(name).is_some());
+        let is_own = |mount: &Mount| snapshot.is_some_and(|root| mount.source.as_path().starts_with(root.as_path()));
         if let Some(snapshot) = snapshot.filter(|_| task.nodes > 1) {
             launching.added_env.set(SNAPSHOT, snapshot.as_os_str());
         }
@@ -111,6 +123,9 @@ impl MountPlan {
             work: work_folders(&root).join(format!("{member}-{}", id.number)).into(),
             places: task.storage.iter().map(place).collect(),
             copies: task.mounts.clone(),
+            pools_copies: task.mounts.iter().take_while(|mount| spec.pool.is_some() && !is_own(mount)).count(),
+            element: id.job.member.filter(|_| !spec.layout.is_pipeline()),
+            is_standing: spec.controller.is_endless || spec.pool.is_some(),
             hosts: hosts::of(spec),
             is_for_container: task.image.is_some(),
             needs_machines_users: scripts(task).find_map(|script| unfit_for_namespace(&script)).map(Into::into),
@@ -121,9 +136,24 @@ impl MountPlan {
         }
     }
 
+    pub(super) fn write_to(&self, env: &mut Environment) {
+        let json = serde_json::to_string(self).unwrap_or_default();
+        let mut rest = json.as_str();
+        for name in variables() {
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(limits::ARGUMENT_BYTES / 2));
+            if piece.is_empty() {
+                break;
+            }
+            env.set(name, piece);
+            rest = after;
+        }
+    }
+
     /// In a step.
     pub fn read() -> Result<Self> {
-        let mut plan: Self = from_variable(VARIABLE)?;
+        let json: String = variables().map_while(|name| std::env::var(name).ok()).collect();
+        require(!json.is_empty(), || "only a job's worker runs this step".into())?;
+        let mut plan: Self = serde_json::from_str(&json).doing("read the step's plan")?;
         let Some((snapshot, home)) = plan.on_head.take() else { return Ok(plan) };
         let here = [(snapshot, SNAPSHOT), (home, "HOME")].map(|(head, name)| head.zip(std::env::var_os(name)));
         let mut paths = vec![&mut plan.root, &mut plan.work];
@@ -186,6 +216,10 @@ impl MountPlan {
     }
 }
 
+fn variables() -> impl Iterator<Item = String> {
+    [VARIABLE.into()].into_iter().chain((1..).map(|number| format!("{VARIABLE}_{number}")))
+}
+
 pub fn work_folders(root: &Path) -> PathBuf {
     root.join(".work")
 }
@@ -207,7 +241,9 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// The task's environment, without what was meant for headlet's steps.
 pub fn tasks_environment() -> Environment {
-    std::env::vars_os().filter(|(name, _)| name != VARIABLE && name != SNAPSHOT).collect()
+    std::env::vars_os()
+        .filter(|(name, _)| !name.as_encoded_bytes().starts_with(VARIABLE.as_bytes()) && name != SNAPSHOT)
+        .collect()
 }
 
 /// The folder that the longest of these sources stands for, and the rest of the path.

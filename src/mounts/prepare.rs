@@ -5,18 +5,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::bucket::{Bucket, MOUNT_POINT};
-use super::claims::{self, Wanted};
+use super::copies::JobsCopy;
 use super::folders::name_after;
-use super::plan::{Bind, MountPlan, PREPARED, Place, Prepared, Source, write_json};
+use super::hosts;
+use super::plan::{Bind, MountPlan, PREPARED, Place, Source, write_json};
 use super::remote::is_web_file;
-use super::{hosts, view};
+use super::showing::{Means, Showing};
+use super::trees::{self, Placing};
 use crate::model::error::{Doing, Error, Result, require};
-use crate::model::launch::placing;
 use crate::model::storage::StorageMode;
 use crate::model::task_spec::Mount;
 use crate::model::text::OsText;
 use crate::process::attendant::Attendant;
-use crate::snapshot::cannot_write;
 use crate::store::home::create_private;
 
 /// Names the attendant that holds the attempt's locks.
@@ -29,40 +29,52 @@ pub fn folder_of(place: usize, plan: &MountPlan) -> PathBuf {
 
 struct Preparation<'a> {
     plan: &'a MountPlan,
-    directory: PathBuf,
+    showing: Showing<'a>,
     binds: Vec<Bind>,
-    locks: Vec<File>,
+    ingredients: Vec<Ingredient>,
+}
+
+/// Files that the task gets a copy of.
+struct Ingredient {
+    source: PathBuf,
+    destination: PathBuf,
+    how: Placing,
+    /// Where that copy is, unless it is part of one around it.
+    folder: PathBuf,
 }
 
 pub fn run() -> Result<i32> {
     let plan = &MountPlan::read()?;
     create_work_folder(plan)?;
+    // Each destination has a lock.
+    crate::process::raise_open_files();
     let directory = std::env::current_dir().doing("find the job's directory")?;
-    let mut preparation = Preparation { plan, directory, binds: Vec::new(), locks: Vec::new() };
-    let mut copies: Vec<&Mount> = plan.copies.iter().collect();
+    let showing = Showing { plan, means: Means::of(plan), directory, locks: Vec::new() };
+    let mut preparation = Preparation { plan, showing, binds: Vec::new(), ingredients: Vec::new() };
+    let mut mounts: Vec<&Mount> = plan.copies.iter().collect();
     // Inner ones first, so that each takes the files that go into it.
     let mut places: Vec<_> = plan.places.iter().enumerate().collect();
     places.sort_by_key(|(_, place)| std::cmp::Reverse(place.destination.as_path()));
     for (number, place) in places {
-        preparation.provide(place, &folder_of(number, plan), &mut copies)?;
+        preparation.provide(place, &folder_of(number, plan), &mut mounts)?;
     }
-    for (number, copy) in copies.into_iter().enumerate() {
-        preparation.copy(copy, &folder_of(plan.places.len() + number, plan))?;
+    for mount in mounts {
+        preparation.add_mount(mount);
     }
-    let Preparation { mut binds, mut locks, .. } = preparation;
-    binds.sort_by(|one, other| one.destination.as_path().cmp(other.destination.as_path()));
-    let uses_links = !plan.is_for_container && choose_links(plan, &binds, &mut locks)?;
+    let copies = preparation.make_copies()?;
+    let Preparation { binds, mut showing, .. } = preparation;
+    let mut prepared = showing.settle(binds, &copies)?;
     if !plan.hosts.is_empty() {
         let file = plan.in_work("hosts");
         fs::write(&file, hosts::file_with(&plan.hosts)).doing(format_args!("write {}", file.display()))?;
-        binds.push(Bind { source: file.into(), destination: HOSTS.into(), read_only: false });
+        prepared.binds.push(Bind { source: file.into(), destination: HOSTS.into(), read_only: false });
     }
-    if !locks.is_empty() {
+    if !showing.locks.is_empty() {
         Attendant::start(None)
             .and_then(|holder| holder.note_in(&plan.in_work(HOLDER)))
             .doing("hold the job's storage")?;
     }
-    write_json(&plan.in_work(PREPARED), &Prepared { binds, uses_links }).map(|()| 0)
+    write_json(&plan.in_work(PREPARED), &prepared).map(|()| 0)
 }
 
 fn create_work_folder(plan: &MountPlan) -> Result<()> {
@@ -89,7 +101,10 @@ impl Preparation<'_> {
             Source::Remote(url) => {
                 let bucket = Bucket::reach(url, self.plan)?;
                 if place.mode == StorageMode::Copy || is_web_file(url) {
-                    return self.fetch(&place.destination, folder, |to| bucket.copy_to(to));
+                    fs::create_dir_all(folder).doing(format_args!("create {}", folder.display()))?;
+                    bucket.copy_to(&folder.join("copy"))?;
+                    self.add_storage(folder.join("copy"), Path::new(url), &place.destination, Placing::Moving);
+                    return Ok(());
                 }
                 bucket.mount(place, folder)?;
                 folder.join(MOUNT_POINT)
@@ -101,9 +116,11 @@ impl Preparation<'_> {
             self.seed(&copy.source, &source, &inside(copy).unwrap_or_default())?;
         }
         if place.mode == StorageMode::Copy {
-            return self.fetch(&place.destination, folder, |to| place_copy(&source, to));
+            self.add_storage(source.clone(), &source, &place.destination, Placing::Adding);
+        } else {
+            let destination = self.in_full(&place.destination).into();
+            self.binds.push(Bind { source: source.into(), destination, read_only: place.read_only });
         }
-        self.bind(&source, &place.destination, place.read_only);
         Ok(())
     }
 
@@ -123,7 +140,7 @@ impl Preparation<'_> {
             let lock = File::open(top).doing(&action)?;
             // It only keeps `storage delete` away, and not every file system has locks.
             let _ = lock.lock_shared();
-            self.locks.push(lock);
+            self.showing.locks.push(lock);
         }
         Ok(path)
     }
@@ -140,85 +157,81 @@ impl Preparation<'_> {
         let mark = File::options().append(true).create(true).open(&mark).doing(&action)?;
         let _ = mark.lock();
         if mark.metadata().doing(&action)?.len() == 0 {
-            place_copy(files.as_path(), &to)?;
+            trees::place(files.as_path(), &to, storage, Placing::Replacing)
+                .doing(format_args!("copy files to {}", to.display()))?;
             mark.set_len(1).doing(&action)?;
         }
         Ok(())
     }
 
-    /// Whether the task would not see what is written at this path of the machine.
-    fn is_hidden(&self, destination: &Path) -> bool {
-        let is_over_it = |place: &Place| {
-            place.mode != StorageMode::Copy
-                && place.destination.as_path() != destination
-                && destination.starts_with(place.destination.as_path())
-        };
-        (self.plan.is_for_container && destination.is_absolute()) || self.plan.places.iter().any(is_over_it)
+    fn in_full(&self, destination: &OsText) -> PathBuf {
+        self.showing.directory.join(destination.as_path()).components().collect()
     }
 
-    /// Has `write` put a copy at the destination itself, or else in `folder`.
-    fn fetch(&mut self, to: &OsText, folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let destination = self.directory.join(to.as_path());
-        if !self.is_hidden(to.as_path()) && !cannot_write(&destination) {
-            return write(&destination);
-        }
-        fs::create_dir_all(folder).doing(format_args!("create {}", folder.display()))?;
-        write(&folder.join("copy"))?;
-        self.bind(&folder.join("copy"), to, false);
-        Ok(())
+    /// Ends the name of a copy. An array's elements each have their own, unless they would have to take turns for it.
+    fn elements_mark(&self) -> String {
+        let index = self.plan.element.filter(|_| !self.showing.means.may_be_links());
+        index.map(|index| format!(".{index}")).unwrap_or_default()
     }
 
-    fn copy(&mut self, Mount { source, destination }: &Mount, folder: &Path) -> Result<()> {
-        let full = self.directory.join(destination.as_path());
-        // What exists is merged into, though its top may be closed.
-        if !self.is_hidden(destination.as_path()) && full.exists() {
-            return place_copy(source.as_path(), &full);
-        }
-        self.fetch(destination, folder, |to| place_copy(source.as_path(), to))
+    /// Its copy is beside its source in the snapshot, where the job's other outputs are.
+    fn add_mount(&mut self, mount: &Mount) {
+        let is_pools = self.plan.copies.iter().take(self.plan.pools_copies).any(|pools| pools == mount);
+        let mark = if is_pools { String::new() } else { self.elements_mark() };
+        let source = mount.source.as_path().to_owned();
+        let folder = source.with_extension(format!("at-{}{mark}", digest(mount.destination.as_path())));
+        let destination = self.in_full(&mount.destination);
+        self.ingredients.push(Ingredient { source, destination, how: Placing::Adding, folder });
     }
 
-    fn bind(&mut self, source: &Path, destination: &OsText, read_only: bool) {
-        let destination: PathBuf = self.directory.join(destination.as_path()).components().collect();
-        self.binds.push(Bind { source: source.into(), destination: destination.into(), read_only });
+    /// Its job may have no snapshot, so the copy is a lasting folder.
+    fn add_storage(&mut self, source: PathBuf, origin: &Path, destination: &OsText, how: Placing) {
+        let destination = self.in_full(destination);
+        let name = format!("copy-{}{}", digest(origin), digest(&destination));
+        let name =
+            if self.plan.is_standing { name } else { format!("{}-{name}{}", self.plan.job, self.elements_mark()) };
+        self.ingredients.push(Ingredient { source, destination, how, folder: self.plan.root.as_path().join(name) });
     }
-}
 
-fn place_copy(source: &Path, destination: &Path) -> Result<()> {
-    let argv = placing(&Mount::new(source, destination));
-    let mut copy = std::process::Command::new("/bin/sh");
-    copy.args(argv.iter().skip(1).map(OsText::as_os_str)).env("PATH", crate::process::program::DEFAULT_PATH);
-    require(copy.status().doing("run sh")?.success(), || format!("cannot copy files to {}", destination.display()))
-}
-
-/// Says whether links take the place of a view, and makes them if so.
-fn choose_links(plan: &MountPlan, binds: &[Bind], locks: &mut Vec<File>) -> Result<bool> {
-    if binds.is_empty() && plan.hosts.is_empty() {
-        return Ok(false);
-    }
-    if let Err(why) = view::is_possible() {
-        locks.extend(claims::take_all(plan, binds, Wanted::Link).map_err(|error| {
-            Error::invalid(format_args!(
-                "cannot put storage at {error}. This machine gives a job no mounts of its own ({why}), so the path \
-                 must be free, and one that you may create; choose one in your home, or allow user namespaces"
-            ))
-        })?);
-        if !plan.hosts.is_empty() {
-            eprintln!("headlet: this machine gives a job no /etc/hosts of its own ({why}), so names end in .localhost");
-        }
-        return Ok(true);
-    }
-    if let Some(program) = plan.needs_machines_users.as_ref().filter(|_| !nix::unistd::geteuid().is_root()) {
-        match claims::take_all(plan, binds, Wanted::LinkAtOnce) {
-            Ok(taken) => {
-                locks.extend(taken);
-                return Ok(true);
+    /// What is within another's destination goes into that one's copy, and beats its files.
+    fn make_copies(&mut self) -> Result<Vec<JobsCopy>> {
+        let mut ingredients = std::mem::take(&mut self.ingredients);
+        ingredients.sort_by(|one, other| one.destination.cmp(&other.destination));
+        let (mut copies, mut rest) = (Vec::new(), &ingredients[..]);
+        while let Some(outer) = rest.first() {
+            // Storage in between would hide it.
+            let joins = |inner: &&Ingredient| {
+                let is_between = |bind: &Bind| {
+                    let storage = bind.destination.as_path();
+                    inner.destination.starts_with(storage) && !outer.destination.starts_with(storage)
+                };
+                inner.destination.starts_with(&outer.destination) && !self.binds.iter().any(is_between)
+            };
+            let (parts, after) = rest.split_at(rest.iter().take_while(joins).count());
+            let (mut copy, lock) = JobsCopy::open(&folder_for(parts), &outer.destination, copies.len())?;
+            self.showing.locks.push(lock);
+            for Ingredient { source, destination, how, .. } in parts.iter().rev() {
+                let within = destination.strip_prefix(&outer.destination).unwrap_or(Path::new(""));
+                copy.fill(source, within, *how, self.plan)?;
             }
-            Err(error) => eprintln!(
-                "headlet: {program} may not work in this job, which needs mounts of its own for {error}; \
-                 to have both, choose a path in your home"
-            ),
+            copies.push(copy);
+            rest = after;
         }
+        Ok(copies)
     }
-    locks.extend(claims::take_all(plan, binds, Wanted::MountPoint).doing("claim a mount point")?);
-    Ok(false)
+}
+
+/// Tasks share a copy only if all that goes into it is the same. The first part is the outermost.
+fn folder_for(parts: &[Ingredient]) -> PathBuf {
+    let names = parts.iter().filter_map(|part| part.folder.file_name());
+    let mut folder = parts.first().map(|outer| outer.folder.clone()).unwrap_or_default();
+    if parts.len() > 1 {
+        folder.as_mut_os_string().push(format!("-{}", digest(&names.collect::<PathBuf>())));
+    }
+    folder
+}
+
+/// A path may hold a secret, so none of it goes into the name of what is kept.
+fn digest(path: &Path) -> String {
+    format!("{:08x}", crc32fast::hash(path.as_os_str().as_encoded_bytes()))
 }

@@ -14,11 +14,14 @@ use std::process::Command;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::wait::{WaitStatus, waitpid};
 
 use super::claims::is_in_place;
 use super::hosts::GROUP_VARIABLE;
 use super::plan::{Bind, MountPlan, Prepared, tasks_environment};
+use super::points::{is_closed, is_missing, make_one};
+use super::showing::outermost;
 use crate::model::error::{Doing, Error, Result};
 use crate::process::sys::SingleThreaded;
 
@@ -34,7 +37,10 @@ pub fn run(argv: Vec<OsString>) -> Result<i32> {
     if !binds.is_empty() {
         let directory = std::env::current_dir().doing("find the job's directory")?;
         leave_machines_view().doing("give the job mounts of its own")?;
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on open files")?;
+        crate::process::raise_open_files();
         mount_all(&binds, &plan.in_work("view"))?;
+        setrlimit(Resource::RLIMIT_NOFILE, limit.0, limit.1).doing("restore the limit on open files")?;
         std::env::set_current_dir(&directory).map_err(|error| {
             let directory = directory.display();
             Error::invalid(format_args!("a mount hides the job's directory, {directory} ({error}); mount it elsewhere"))
@@ -77,11 +83,8 @@ fn leave_machines_view() -> io::Result<()> {
 fn mount_all(binds: &[Bind], spare: &Path) -> Result<()> {
     let failed = |bind: &Bind| format!("mount at {}", bind.destination);
     let mut stand_ins = Vec::new();
-    for (position, bind) in binds.iter().enumerate() {
-        let is_within = |outer: &Bind| bind.destination.as_path().starts_with(outer.destination.as_path());
-        if !binds[..position].iter().any(is_within) {
-            make_mount_point_anywhere(bind, spare, &mut stand_ins).doing(failed(bind))?;
-        }
+    for bind in outermost(binds) {
+        make_mount_point_anywhere(bind, spare, &mut stand_ins).doing(failed(bind))?;
     }
     // What a job writes beside its mounts must fail as it would have, and not vanish with the view.
     for folder in &stand_ins {
@@ -90,10 +93,9 @@ fn mount_all(binds: &[Bind], spare: &Path) -> Result<()> {
     // They are opened first, since a mount may hide the source of another.
     let sources = binds.iter().map(|bind| open_path(bind.source.as_path()).doing(format_args!("open {}", bind.source)));
     for (bind, source) in binds.iter().zip(sources.collect::<Result<Vec<_>>>()?) {
-        let (source, destination) =
-            (PathBuf::from(format!("/proc/self/fd/{}", source.as_raw_fd())), bind.destination.as_path());
+        let (source, destination) = (path_of(&source), bind.destination.as_path());
         make_mount_point(destination, source.is_dir())
-            .and_then(|()| bind_mount(&source, destination))
+            .and_then(|()| cover(destination, &source))
             .and_then(|()| if bind.read_only { make_read_only(destination) } else { Ok(()) })
             .doing(failed(bind))?;
     }
@@ -103,7 +105,7 @@ fn mount_all(binds: &[Bind], spare: &Path) -> Result<()> {
 fn make_mount_point_anywhere(bind: &Bind, spare: &Path, stand_ins: &mut Vec<PathBuf>) -> io::Result<()> {
     let (path, is_folder) = (bind.destination.as_path(), bind.source.as_path().is_dir());
     match make_mount_point(path, is_folder) {
-        Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => {
+        Err(error) if is_closed(&error) => {
             let closed = path.ancestors().find_map(|above| above.canonicalize().ok()).ok_or(error)?;
             put_stand_in_over(&closed, spare)?;
             stand_ins.push(closed);
@@ -113,16 +115,22 @@ fn make_mount_point_anywhere(bind: &Bind, spare: &Path, stand_ins: &mut Vec<Path
     }
 }
 
-/// It is left there, since removing it would take the mount from any other job that uses the path.
+/// Those on the machine itself have been [made](super::points). This is for those within a mount or a stand-in.
 fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
-    match (path.exists(), is_folder) {
-        (true, _) => Ok(()),
-        (false, true) => fs::create_dir_all(path),
-        (false, false) => {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            File::options().append(true).create(true).open(path).map(drop)
-        }
+    if is_missing(path) { make_one(path, is_folder) } else { Ok(()) }
+}
+
+/// A file goes over a link itself, so that the job still sees the file that the link led to.
+fn cover(destination: &Path, source: &Path) -> io::Result<()> {
+    if source.is_dir() || !destination.is_symlink() {
+        return bind_mount(source, destination);
     }
+    let link = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(destination)?;
+    bind_mount(source, &path_of(&link)).or_else(|_| bind_mount(source, destination))
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Covers a folder that this user may not write with one that they may, and that shows all the same entries.

@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 /// As a user who is not root, on a machine that allows user namespaces.
-fn with_views() -> Result<Sandbox, String> {
+pub fn with_views() -> Result<Sandbox, String> {
     let sandbox = Sandbox::new().unprivileged();
     sandbox
         .shell("unshare --map-root-user --mount true")
@@ -14,7 +14,7 @@ fn with_views() -> Result<Sandbox, String> {
 }
 
 /// The same on a machine that does not: a namespace's own limit on further ones is 0.
-fn without_views() -> Result<Sandbox, String> {
+pub fn without_views() -> Result<Sandbox, String> {
     let mut sandbox = with_views()?;
     let forbid = "echo 0 > /proc/sys/user/max_mnt_namespaces && exec fixture linger limited";
     let holder = sandbox.keep(sandbox.spawn(sandbox.command("unshare").args(["--map-root-user", "sh", "-c", forbid])));
