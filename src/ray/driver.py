@@ -132,7 +132,7 @@ class Rank:
         import ray
 
         node, gpus = ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
-        return {"node": node, "address": ray.util.get_node_ip_address(), "gpus": gpus, "home": str(Path.home())}
+        return {"node": node, "address": ray.util.get_node_ip_address(), "gpus": gpus}
 
     def begin_copy(self, name: str) -> tuple[str, bool]:
         """A retry finds the copy as the last attempt left it, checkpoints and all."""
@@ -360,10 +360,6 @@ class Driver:
             env.update({f"{prefix}NODE_RANK": str(rank["rank"]), f"{prefix}NODE_IPS": addresses})
         env.update(dict.fromkeys(GPU_VARIABLES, ",".join(rank["gpus"])))
         steps = {phase: [[moved(word) for word in argv] for argv in plan[phase]] for phase in ("setup", "run")}
-        for argv in steps["setup"]:
-            # A mount's `~` was filled in with the caller's home.
-            if argv[3:4] == ["file_mounts"] and copy != root and rebased(argv[-1], copy, "") == argv[-1]:
-                argv[-1] = rebased(argv[-1], text(plan["env"].get("HOME", "")), rank["home"])
         same = {"program": text(plan["program"]), "umask": plan["umask"], "grace_ms": plan["grace_ms"]}
         return {"env": env, "cwd": moved(plan["cwd"]), **steps, **same}
 

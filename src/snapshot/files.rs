@@ -40,8 +40,6 @@ pub enum FileWork {
     },
     /// Gives those that are on this `PATH`.
     FindPrograms(Vec<OsText>, Option<OsText>),
-    /// Gives those that do not exist, and that the user may not create.
-    CannotCreate(Vec<OsText>),
 }
 
 impl FileWork {
@@ -54,9 +52,6 @@ impl FileWork {
             Self::FindPrograms(names, path) => {
                 let is_there = |name: &OsText| is_on_path(name.as_os_str(), path.as_ref().map(OsText::as_os_str));
                 names.into_iter().filter(is_there).map(Some).collect()
-            }
-            Self::CannotCreate(paths) => {
-                paths.into_iter().filter(|path| cannot_create(path.as_path())).map(Some).collect()
             }
             Self::List(folder) => fs::read_dir(folder.as_path())
                 .into_iter()
@@ -91,16 +86,6 @@ impl FileWork {
         let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?.on_behalf_of(owner);
         serde_json::from_str(&request.run(&core.requests).await?).doing("read a worker's answer")
     }
-}
-
-/// Whether this process may not write the path, or else the nearest folder above it that exists.
-pub fn cannot_write(path: &Path) -> bool {
-    let nearest = path.ancestors().find(|above| above.exists());
-    nearest.is_none_or(|nearest| nix::unistd::access(nearest, nix::unistd::AccessFlags::W_OK).is_err())
-}
-
-fn cannot_create(path: &Path) -> bool {
-    !path.exists() && cannot_write(path)
 }
 
 fn has_changed_within(root: &Path, time: Duration) -> bool {

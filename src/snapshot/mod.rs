@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use self::copy::Copier;
 pub use self::extension::{ListSnapshots, Snapshots, copy_files, discard, has_files};
-pub use self::files::{FileWork, cannot_write, users_folder};
+pub use self::files::{FileWork, users_folder};
 #[cfg(feature = "cli")]
 pub use self::git::credentials;
 pub use self::layout::plan;

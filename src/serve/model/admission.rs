@@ -62,7 +62,7 @@ fn inherit_files(task: &mut TaskSpec, worker: &TaskSpec) {
     task.storage.extend(worker.storage.iter().filter(|storage| !own.contains(&storage.destination)).cloned());
     let is_unseen = |mount: &&Mount| {
         let path = mount.destination.as_path();
-        worker.needs_own_view && path.is_absolute() && !worker.storage.iter().any(|storage| storage.covers(path))
+        path.is_absolute() && !worker.storage.iter().any(|storage| storage.covers(path))
     };
     task.mounts
         .extend(worker.mounts.iter().filter(is_unseen).filter(|mount| !own.contains(&mount.destination)).cloned());
