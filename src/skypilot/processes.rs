@@ -126,5 +126,8 @@ fn find(job: &SkyJob, driver: Option<&Driver>, known: &HashSet<ProcessId>, ends_
     }
     let in_group = candidates.values().filter(|stat| driver.is_some_and(|driver| driver.includes(stat)));
     found.extend(in_group.map(identity::id_of));
-    found.into_iter().collect()
+    // Parents first: a shell that outlives its child writes `Terminated` in the job's log.
+    let mut found = Vec::from_iter(found);
+    found.sort_by_key(|process| (process.start_ticks, process.pid));
+    found
 }
