@@ -39,8 +39,8 @@ def differences(path, before, after):
     """Fields may have been added."""
     if isinstance(before, dict) and isinstance(after, dict):
         for name, value in before.items():
-            # Why a job waits is not stored, but worked out anew.
-            if not (name == "reason" and before.get("state") == "pending"):
+            # Why a job waits is worked out anew, and the time of its retry passes.
+            if not (name in ("reason", "retry_at") and before.get("state") == "pending"):
                 yield from differences(f"{path}.{name}", value, after.get(name, "(gone)"))
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for index, pair in enumerate(zip(before, after, strict=True)):

@@ -118,8 +118,12 @@ class Node:
             except psutil.NoSuchProcess:
                 return False
 
-        (process,) = filter(matches, self.daemon.descendants())
-        return process
+        def only() -> psutil.Process | None:
+            found = list(filter(matches, self.daemon.descendants()))
+            return found[0] if len(found) == 1 else None
+
+        # The last gang's may still be on its way out.
+        return until("there is just one such process", only)
 
     def leave(self) -> None:
         # Plugged in, so that Ray sees its connections close.
