@@ -204,7 +204,7 @@ impl Autostop {
     }
 
     /// Stores that the hooks have run before it runs them, so that no restart runs them again.
-    fn hooks_once(&mut self, event: HookEvent) -> impl Future<Output = ()> + use<> {
+    fn hooks_once(&mut self, event: HookEvent) -> impl Future<Output = Result<()>> + use<> {
         let hooks =
             if std::mem::replace(&mut self.saved.hooks_ran, true) { Vec::new() } else { self.saved.hooks.clone() };
         let (reply, saved) = tokio::sync::oneshot::channel();
@@ -212,7 +212,7 @@ impl Autostop {
         let requests = self.peers.requests.clone();
         async move {
             let _ = saved.await;
-            teardown::run_hooks(&requests, hooks, event).await;
+            teardown::run_hooks(&requests, hooks, event).await
         }
     }
 
@@ -223,13 +223,19 @@ impl Autostop {
         let event = rule.event();
         let owner = self.delegation.as_ref().map(|delegation| delegation.owner.clone());
         let stopping = async move {
-            hooks.await;
-            match owner {
-                Some(owner) => ask(&owner, ToOwner::Stop).await,
-                None => teardown::run_stop_command(&requests, rule.stop_command.unwrap_or_default(), event).await,
-            }
+            let stopped = match (hooks.await, owner) {
+                (_, Some(owner)) => ask(&owner, ToOwner::Stop).await,
+                // What the hook was to save would be deleted with the machine.
+                (Err(failure), None) if rule.down => return (Err(failure), true),
+                (_, None) => teardown::run_stop_command(&requests, rule.stop_command.unwrap_or_default(), event).await,
+            };
+            (stopped, false)
         };
-        let conclude = |result: Result<()>, autostop: &mut Self, ctx: &mut Context<Self>| {
+        let conclude = |(result, repeats_hooks): (Result<()>, bool), autostop: &mut Self, ctx: &mut Context<Self>| {
+            if repeats_hooks {
+                autostop.saved.hooks_ran = false;
+                autostop.save(Acknowledgement::unwanted());
+            }
             let now = autostop.now();
             autostop.last_error = result.as_ref().err().map(ToString::to_string);
             if let Err(error) = result {
@@ -312,7 +318,7 @@ impl Handler<AutostopOrder> for Autostop {
             AutostopOrder::Preempted { reply } => {
                 let hooks = self.hooks_once(HookEvent::Preemption);
                 watched::spawn("preemption hooks", async move {
-                    hooks.await;
+                    let _ = hooks.await;
                     let _ = reply.send(Ok(()));
                 });
             }

@@ -14,15 +14,18 @@ use crate::model::operation::OperationName;
 
 const STOP_TIME_LIMIT: Duration = Duration::from_secs(600);
 
-/// One after another. A hook that fails must not keep the machine up, so the rest go on.
-pub async fn run_hooks(requests: &Recipient<RequestOrder>, hooks: Vec<Hook>, event: HookEvent) {
+/// One after another. The rest go on after one that fails, and the first failure is returned.
+pub async fn run_hooks(requests: &Recipient<RequestOrder>, hooks: Vec<Hook>, event: HookEvent) -> Result<()> {
+    let mut outcome = Ok(());
     for hook in hooks.into_iter().filter(|hook| hook.events.contains(&event)) {
         if let Err(error) =
             script(OperationName::AutostopHook, hook.run, event).within(hook.timeout).run(requests).await
         {
             tracing::warn!(%event, %error, "a hook failed");
+            outcome = outcome.and(Err(error));
         }
     }
+    outcome
 }
 
 pub async fn run_stop_command(requests: &Recipient<RequestOrder>, command: String, event: HookEvent) -> Result<()> {

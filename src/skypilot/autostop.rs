@@ -102,7 +102,7 @@ pub async fn preempted(skylet: &Skylet) {
 /// A failure here must not keep the machine up.
 async fn run_hooks(skylet: &Skylet, event: HookEvent) {
     match skylet.blocking(move |skylet| claim_hooks(skylet, event)).await {
-        Ok(hooks) => teardown::run_hooks(&skylet.agent.request_queue(), hooks, event).await,
+        Ok(hooks) => _ = teardown::run_hooks(&skylet.agent.request_queue(), hooks, event).await,
         Err(error) => tracing::warn!(%error, "SkyPilot's hooks were not run"),
     }
 }

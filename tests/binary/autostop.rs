@@ -43,11 +43,22 @@ fn hooks_run_once_in_order_and_then_the_stop_command_never_early() {
     let sandbox = stoppable();
     let (first, second) = (record(&sandbox, "first $SKYPILOT_HOOK_EVENT") + "; exit 1", record(&sandbox, "second"));
     let start = Instant::now();
-    arm(&sandbox, "500ms", &["--down", "--hook", &first, "--hook", &second]);
+    arm(&sandbox, "500ms", &["--hook", &first, "--hook", &second]);
     sandbox.await_file("events");
     assert!(start.elapsed() >= Duration::from_millis(500));
-    sandbox.await_text("events", "first down\nsecond\nstop\n");
+    sandbox.await_text("events", "first stop\nsecond\nstop\n");
     assert_contains(&sandbox.headlet(&["requests", "--all"]).ok(), "autostop.hook");
+}
+
+#[test]
+fn a_machine_is_not_deleted_until_its_hooks_have_succeeded() {
+    let sandbox = stoppable();
+    let save = format!("[ -e {} ] || exit 9; {}", sandbox.quoted("mended"), record(&sandbox, "$HEADLET_HOOK_EVENT"));
+    arm(&sandbox, "0", &["--down", "--hook", &save]);
+    assert_contains(&awaited("a failure", || status(&sandbox)["last_error"].as_str().map(String::from)), "9");
+    assert!(!sandbox.exists("events"));
+    sandbox.release("mended");
+    sandbox.await_text("events", "down\nstop\n");
 }
 
 #[test]
