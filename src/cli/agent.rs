@@ -45,7 +45,11 @@ pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
             serve(builder, background_settings(&home)?, ready)
         }),
         false => daemon::in_foreground(alone, || {
+            let remarks = flags.take_over(Flags::remembered(&home))?;
             serve(builder, flags.settings()?, &|| {
+                for remark in &remarks {
+                    tracing::warn!("{remark}");
+                }
                 flags.remember(&home);
                 systemd::notify_ready();
             })

@@ -99,6 +99,30 @@ impl Flags {
         Ok(settings)
     }
 
+    /// Keeps what the last agent was given to hand out, since the rest of the machine may be someone else's, unless
+    /// a flag or a setting now says otherwise. A unit's flags are complete. Returns what the user should know.
+    pub fn take_over(&mut self, earlier: Self) -> Result<Vec<String>> {
+        let settings = self.settings()?;
+        let names = |flags: &Self| -> Vec<String> {
+            let given = serde_json::to_value(flags).unwrap_or_default();
+            let is_given = |name: &str, value: &serde_json::Value| name != "unit" && !value.is_null() && value != false;
+            let given = given.as_object().into_iter().flatten().filter(|(name, value)| is_given(name, value));
+            given.map(|(name, _)| format!("--{}", name.replace('_', "-"))).collect()
+        };
+        let (before, typed) = (names(&earlier), names(self));
+        if self.unit.is_none() {
+            self.cpus = self.cpus.take().or(earlier.cpus.filter(|_| settings.cpus.is_none()));
+            self.memory = self.memory.take().or(earlier.memory.filter(|_| settings.memory.is_none()));
+            self.gpus = self.gpus.take().or(earlier.gpus.filter(|_| settings.gpus.is_none()));
+        }
+        let now = names(self);
+        let remark = |name: &String| match now.contains(name) {
+            true => format!("the last agent's {name} is kept; give it anew, or delete {FLAGS_FILE} to drop it"),
+            false => format!("the last agent's {name} is dropped, since this one was started without it"),
+        };
+        Ok(before.iter().filter(|name| !typed.contains(name)).map(remark).collect())
+    }
+
     pub fn remember(&self, home: &Home) {
         let _ = std::fs::write(home.path().join(FLAGS_FILE), serde_json::to_vec(self).unwrap_or_default());
     }

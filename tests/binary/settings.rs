@@ -87,3 +87,19 @@ fn a_bare_size_that_was_meant_as_megabytes_is_remarked_on() {
     sandbox.ensure_agent();
     assert_contains(&sandbox.agent_log(), "a bare number is GB");
 }
+
+#[test]
+fn an_agent_keeps_what_the_last_was_given_to_hand_out_and_names_the_flags_that_it_drops() {
+    let sandbox = Sandbox::new().without("HEADLET_GPUS");
+    sandbox.start_agent(&["--gpus", "2,3", "--no-cgroups"]);
+    sandbox.shut_down();
+    let agent = sandbox.start(&["agent", "--enforce"]);
+    eventually("its log", || {
+        ["--gpus is kept", "--no-cgroups is dropped"].iter().all(|remark| agent.stderr().contains(remark))
+    });
+    sandbox.keep(agent);
+    assert_eq!(column(&sandbox.info()["capacity"]["gpus"], "id"), ["2", "3"]);
+    sandbox.shut_down();
+    sandbox.start_agent(&["--gpus", "1"]);
+    assert_eq!(column(&sandbox.info()["capacity"]["gpus"], "id"), ["1"]);
+}
