@@ -82,7 +82,7 @@ pub use crate::model::ids::{JobId, JobRef, RequestId};
 pub use crate::model::info::{ExecutorStatus, GpuHolder, GpuUse, LaneStatus, Load, ProcessInfo, Stranger};
 pub use crate::model::input::{Input, Stdin, WindowSize};
 pub use crate::model::job::Rank;
-pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, Usage};
+pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, OutputBytes, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};
 pub use crate::model::operation::{Operation, OperationName};
 pub use crate::model::request::{Request, RequestFailure, RequestState};

@@ -117,7 +117,11 @@ class Job:
     def logs(
         self, follow: bool = False, *, tail: int | None = None, attempt: int | None = None, rank: int | None = None
     ) -> str | Iterator[str]:
-        """The output so far. With `follow`, its lines and a progress bar's frames as they come, to its end."""
+        """The output so far. With `follow`, its lines and a progress bar's frames as they come, to its end.
+
+        If a full disk or a deleted log has lost a part, it raises `HeadletError`; with `follow`, after the lines that
+        are left.
+        """
         options = {"follow": bool(follow), "tail": tail, "attempt": attempt, "rank": rank}
         arguments = ["logs", *_options.flags(options), str(self)]
         return _lines(arguments) if follow else _binary.run(*arguments).decode(errors="replace")

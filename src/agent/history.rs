@@ -1,4 +1,4 @@
-//! What jobs have reserved, by user and name.
+//! Looking back: what jobs have reserved, and which of their failures have been reported.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,12 +6,20 @@ use std::time::Duration;
 use super::Agent;
 use crate::model::calls::Listing;
 use crate::model::error::{Error, Result};
+use crate::model::ids::JobId;
 use crate::model::job::{Job, JobKind};
 use crate::model::time::Timestamp;
 use crate::model::usage::UsageTotal;
 use crate::process::clock;
 
 impl Agent {
+    /// Notes that the caller knows of the failures up to this id, which `headlet wait --all` then leaves out. Returns
+    /// the highest id so noted, so 0 only asks. Each user has a mark of their own.
+    pub async fn mark_reported(&self, up_to: JobId) -> Result<JobId> {
+        let uid = self.askers_uid().unwrap_or(0);
+        self.parts.store.write(move |database| database.mark_reported(uid, up_to)).await
+    }
+
     /// The time that the jobs on record have held CPUs and GPUs, within the last `since` if that is given.
     pub async fn usage(&self, since: Option<Duration>) -> Result<Vec<UsageTotal>> {
         let now = clock::wall();

@@ -1,6 +1,7 @@
 //! The handle's calls that look more closely at jobs.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::Agent;
 use crate::actors::metrics::Metrics;
@@ -11,7 +12,7 @@ use crate::model::job::Job;
 use crate::model::limits;
 use crate::model::text::some_of;
 use crate::model::time::Timestamp;
-use crate::process::tree;
+use crate::process::{identity, tree};
 
 impl Agent {
     /// The unfinished job with this name, or else the newest that had it.
@@ -37,6 +38,20 @@ impl Agent {
         let worker = job.worker_pid.filter(|_| job.started_at.is_some());
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
         Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
+    }
+
+    /// What the present attempt has used. Its worker adds that up only at its end.
+    pub(super) async fn cpu_time_so_far(&self, job: &Job) -> Result<Duration> {
+        let Some(worker) = job.worker_pid.filter(|_| job.pid.is_some()) else { return Ok(Duration::ZERO) };
+        let add_up = move || {
+            let processes = tree::Tree::now().descendants(worker).into_iter();
+            let stats = processes.filter_map(|process| identity::stat(process.pid));
+            let ticks: u64 =
+                stats.map(|stat| stat.utime + stat.stime + (stat.cutime + stat.cstime).unsigned_abs()).sum();
+            Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+        };
+        let added = self.parts.lifecycle.api_runtime.spawn_blocking(add_up);
+        Ok(added.await?)
     }
 
     /// What runs now, and up to about `limit` jobs and members that have run since then.

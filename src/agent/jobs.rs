@@ -46,6 +46,7 @@ impl Agent {
     /// How a job stands.
     pub async fn job(&self, job: impl Into<JobRef>) -> Result<Job> {
         let mut job = self.record(job.into()).await?;
+        job.usage.cpu_time += self.cpu_time_so_far(&job).await?;
         job.warnings.extend(job.outgrown_reservation());
         if job.worker_pid.is_some() && !job.gpus.is_empty() {
             let all: Vec<GpuUse> = ask(&self.parts.gpus, Inspect).await?;
@@ -165,6 +166,7 @@ impl Agent {
 
     /// Removes finished jobs and their logs. Their ids are never used again.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        which.check_scope()?;
         self.perform(PruneJobs { which, ..PruneJobs::default() }).await
     }
 

@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 
 use super::names::JobName;
-use super::output::{self, CommandResult, Failure, note};
+use super::output::{self, CommandResult, Failure};
 use super::session::Session;
-use super::terminal_log;
-use crate::model::units::format_size;
+use super::{gaps, terminal_log};
 use crate::ray::gang::RankFilter;
 use crate::store::logs::{Changes, LogSender};
 use crate::{Error, Job, JobRef, LogPart, LogQuery};
@@ -42,7 +41,11 @@ pub struct Args {
     last_line: bool,
 }
 
-pub async fn run(session: &Session, Args { id, follow, tail, attempt, rank, last_line }: Args) -> CommandResult {
+pub async fn run(session: &Session, args: Args) -> CommandResult {
+    Ok(show(session, args).await?.max(gaps::any_lost().into()))
+}
+
+async fn show(session: &Session, Args { id, follow, tail, attempt, rank, last_line }: Args) -> CommandResult {
     let id = id.resolve(session).await?;
     if last_line {
         return terminal_log::last_lines(session, id).await.map(|()| 0);
@@ -112,17 +115,33 @@ pub async fn copy(
 pub async fn copy_parts(
     session: &Session,
     job: JobRef,
+    query: LogQuery,
+    mut out: impl AsyncFnMut(u64, &[u8]) -> Result<(), Failure>,
+) -> Result<Option<Job>, Failure> {
+    let start = (query.tail.is_none() && query.attempt.is_none()).then_some(query.offset);
+    let is_whole = start == Some(0);
+    let before = match is_whole && !query.follow {
+        true => Some(session.call(async |client| client.job(job).await).await?),
+        false => None,
+    };
+    let mut arrivals = gaps::Arrivals::new(job, start);
+    let counted = async |offset: u64, bytes: &[u8]| {
+        arrivals.add(offset, bytes.len() as u64);
+        out(offset, bytes).await
+    };
+    let ended = read_parts(session, job, query, counted).await?;
+    if let Some(record) = ended.as_ref().or(before.as_ref()).filter(|_| is_whole) {
+        arrivals.compare_with(record);
+    }
+    Ok(ended)
+}
+
+async fn read_parts(
+    session: &Session,
+    job: JobRef,
     mut query: LogQuery,
     mut out: impl AsyncFnMut(u64, &[u8]) -> Result<(), Failure>,
 ) -> Result<Option<Job>, Failure> {
-    let mut expected = (query.tail.is_none() && query.attempt.is_none()).then_some(query.offset);
-    let mut out = async |offset: u64, bytes: &[u8]| {
-        if let Some(expected) = expected.filter(|&expected| expected < offset) {
-            note(format_args!("the log limit of job {job} has dropped {} here", format_size(offset - expected)));
-        }
-        expected = Some(offset + bytes.len() as u64);
-        out(offset, bytes).await
-    };
     let began = Instant::now();
     let path = session.home.job_log(job);
     let changes = Changes::default();

@@ -15,6 +15,7 @@ mod daemon;
 mod doctor;
 mod edit;
 mod fit;
+mod gaps;
 mod hints;
 mod info;
 mod job_args;

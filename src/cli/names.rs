@@ -1,5 +1,6 @@
 //! A job on the command line: by its id, or by its name.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::str::FromStr;
 
@@ -66,6 +67,7 @@ impl JobName {
     }
 }
 
+/// Each job once, however often and in whatever ways it is named.
 pub async fn resolve_all(session: &Session, names: &[JobName]) -> Result<Vec<JobRef>> {
     let mut jobs = Vec::new();
     for name in names {
@@ -74,5 +76,7 @@ pub async fn resolve_all(session: &Session, names: &[JobName]) -> Result<Vec<Job
             None => jobs.push(name.resolve(session).await?),
         }
     }
+    let mut seen = HashSet::new();
+    jobs.retain(|&job| seen.insert(job));
     Ok(jobs)
 }

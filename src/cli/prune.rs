@@ -1,12 +1,12 @@
 //! `headlet prune`.
 
 use std::io::{IsTerminal, stderr, stdin};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::names::JobName;
 use super::output::{CommandResult, note};
 use super::session::Session;
-use crate::model::error::Result;
+use crate::model::error::{Result, require};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
 use crate::{JobId, Prune, Pruned};
@@ -26,7 +26,7 @@ pub struct Args {
     /// Remove nothing, and say what would go
     #[arg(short = 'n', long)]
     dry_run: bool,
-    /// Do not ask before removing every finished job
+    /// Remove every finished job without asking. With no terminal to ask on, that needs this
     #[arg(short, long)]
     yes: bool,
 }
@@ -36,13 +36,16 @@ pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, 
     for name in &ids {
         jobs.push(name.resolve_whole(session).await?);
     }
-    let which = Prune { older_than: older_than.unwrap_or_default(), snapshots, dry_run };
-    if jobs.is_empty() && older_than.is_none() && !dry_run && !yes && stdin().is_terminal() && stderr().is_terminal() {
+    let mut which = Prune { older_than: older_than.unwrap_or_default(), snapshots, dry_run, all: true };
+    if jobs.is_empty() && older_than.is_none() && !dry_run && !yes {
+        let asked_at = Instant::now();
         let all = prune(session, &jobs, Prune { dry_run: true, ..which }).await?;
-        if all.jobs + all.snapshots > 0 && !is_confirmed(&all) {
+        if all.jobs + all.snapshots > 0 && !is_confirmed(&all)? {
             note("nothing was removed");
             return Ok(1);
         }
+        // Jobs that have ended meanwhile were not in the question.
+        which.older_than = asked_at.elapsed();
     }
     let pruned = prune(session, &jobs, which).await?;
     if !dry_run {
@@ -75,8 +78,12 @@ fn described(pruned: &Pruned) -> String {
     format!("{} and {}", counted(pruned.jobs, "job"), counted(pruned.snapshots, "snapshot"))
 }
 
-fn is_confirmed(all: &Pruned) -> bool {
+fn is_confirmed(all: &Pruned) -> Result<bool> {
+    require(stdin().is_terminal() && stderr().is_terminal(), || {
+        let all = described(all);
+        format!("this would remove every finished job, with its log: {all}; add --yes, --older-than or the jobs' ids")
+    })?;
     note(format_args!("this removes every finished job, with its log: {}. Go on? [y/N]", described(all)));
     let mut answer = String::new();
-    stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+    Ok(stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }

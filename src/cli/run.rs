@@ -12,7 +12,7 @@ use super::job_args::JobArgs;
 use super::output::{self, CommandResult, Failure, note, note_failure};
 use super::session::Session;
 use super::submit::{self, INTERRUPTED, SubmitResult};
-use super::{attach, hints, logs};
+use super::{attach, gaps, hints, logs};
 use crate::{JobId, JobRef, JobState, Layout, LogQuery, Stdin};
 
 /// What a shell gives a program that SIGPIPE ended. The job itself goes on.
@@ -69,7 +69,7 @@ pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandR
     let ended = async {
         match follow.await {
             Err(Failure::Error(crate::Error::UnknownJob { .. })) => {
-                note(format_args!("job {id} has been pruned, so some of its output may be missing"));
+                gaps::lose(format!("job {id} has been pruned, so some of its output may be missing"));
                 wait().await
             }
             followed => followed,
@@ -86,7 +86,9 @@ pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandR
     match ended {
         Ok(Some(job)) => {
             note_failure(&job);
-            Ok(if job.state == JobState::Cancelled && job.exit_code.is_none() { INTERRUPTED } else { job.shell_code() })
+            let is_incomplete = gaps::note_a_broken_copy(&job) || gaps::any_missing();
+            let never_ran = job.state == JobState::Cancelled && job.exit_code.is_none();
+            Ok(if never_ran { INTERRUPTED } else { job.shell_code().max(is_incomplete.into()) })
         }
         Ok(None) if has_terminal => Ok(attach::note_left(id, is_tied)),
         Ok(None) => Err(crate::Error::stopped().into()),

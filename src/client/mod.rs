@@ -170,6 +170,12 @@ impl Client {
         decoded(self.jobs().wait_idle(proto::WaitIdleRequest {}).await)
     }
 
+    /// Notes that the caller knows of the failures up to this id. Returns the highest id so noted.
+    pub async fn mark_reported(&self, up_to: JobId) -> Result<JobId> {
+        let mark: JobRef = decoded(self.jobs().mark_reported(wire(up_to)).await)?;
+        Ok(mark.id)
+    }
+
     /// Cancels a job, and waits until its processes are gone.
     pub async fn cancel(&self, job: impl Into<JobRef>) -> Result<Job> {
         let job = job.into();
@@ -226,6 +232,7 @@ impl Client {
 
     /// Removes finished jobs and their logs.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        which.check_scope()?;
         self.check_level(which.dry_run).await?;
         let request: proto::PruneRequest = which.encode();
         decoded(self.jobs().prune(request).await)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::error::{Result, require};
 use super::ids::{JobId, JobRef};
 use super::job::{Job, JobState};
 use super::named_enum;
@@ -103,7 +104,7 @@ pub struct Page {
     pub next: Option<JobRef>,
 }
 
-/// Which finished jobs to remove.
+/// Which finished jobs to remove. The default names none, and is refused.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Prune {
@@ -113,6 +114,22 @@ pub struct Prune {
     pub snapshots: bool,
     /// Removes nothing, and says what it would.
     pub dry_run: bool,
+    /// Says that every finished job is meant, where neither an age nor a list of jobs is given.
+    pub all: bool,
+}
+
+impl Prune {
+    /// Every finished job, with its log.
+    pub fn all() -> Self {
+        Self { all: true, ..Self::default() }
+    }
+
+    /// For one that has no list of jobs.
+    pub(crate) fn check_scope(&self) -> Result<()> {
+        require(self.all || self.dry_run || !self.older_than.is_zero(), || {
+            "this prune does not say which jobs to remove; give `older_than` or some jobs, or set `all`".into()
+        })
+    }
 }
 
 /// What a prune removed.

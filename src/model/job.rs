@@ -134,6 +134,9 @@ pub struct Job {
     pub retry_at: Option<Timestamp>,
     /// What all of its attempts or members have used.
     pub usage: Usage,
+    /// Where the output went, of the attempts that have ended.
+    #[serde(skip_serializing_if = "OutputBytes::is_empty")]
+    pub output_bytes: OutputBytes,
     /// Each attempt so far, the current one last.
     pub attempts: Vec<Attempt>,
     /// How its members stand, for an array or a pipeline.
@@ -281,6 +284,31 @@ impl Usage {
         self.cpu_time += other.cpu_time;
         self.disk_bytes += other.disk_bytes;
         self.peak_memory = self.peak_memory.max(other.peak_memory);
+    }
+}
+
+/// How much of a job's output was kept, and how much was lost.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct OutputBytes {
+    /// Written to its log.
+    pub logged: u64,
+    /// Left out of its log, since the disk had no room.
+    pub dropped: u64,
+    /// Missing from its [copy](crate::JobSpec::output), since a write to that failed.
+    pub uncopied: u64,
+}
+
+impl OutputBytes {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.logged += other.logged;
+        self.dropped += other.dropped;
+        self.uncopied += other.uncopied;
     }
 }
 

@@ -11,6 +11,7 @@ pub mod enforcement;
 pub mod environment;
 pub mod error;
 pub mod explain;
+pub mod fingerprint;
 pub mod gpu_choice;
 pub mod gpu_names;
 pub mod ids;

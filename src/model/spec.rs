@@ -11,6 +11,7 @@ use super::autostop::{AutostopChange, Hook};
 use super::caller::ProcessSettings;
 use super::controller::ControllerOptions;
 use super::environment::Environment;
+use super::fingerprint::Fingerprint;
 use super::ids::JobRef;
 use super::input::Stdin;
 use super::resources::{GpuRequest, Resources};
@@ -58,7 +59,7 @@ pub struct JobSpec {
     pub after: Vec<JobRef>,
     /// Jobs that must end first, in any way.
     pub after_any: Vec<JobRef>,
-    /// A second submit with the same key returns the first job and makes no other.
+    /// A second submit with the same key returns the first job and makes no other. One of another job is refused.
     pub idempotency_key: Option<String>,
     /// Tags for the user's own purposes.
     pub labels: BTreeMap<String, String>,
@@ -90,6 +91,8 @@ pub struct JobSpec {
     pub(crate) rerun_of: Option<JobRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) provenance: Option<Box<Provenance>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) fingerprint: Option<Fingerprint>,
     /// What each task named, before that was replaced by its snapshot.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) originals: Vec<OriginalFiles>,
@@ -343,6 +346,7 @@ impl JobSpec {
             after: Vec::new(),
             after_any: Vec::new(),
             idempotency_key: None,
+            fingerprint: None,
             autostop: None,
             hooks: Vec::new(),
             tied: false,

@@ -259,6 +259,12 @@ pub struct Outcome {
     /// Bytes that it wrote and the disk had no room for.
     #[serde(default)]
     pub dropped_output: u64,
+    /// Bytes that reached its log.
+    #[serde(default, skip_serializing_if = "super::job::is_zero")]
+    pub logged_output: u64,
+    /// Bytes that could not be written to the copy of its log.
+    #[serde(default, skip_serializing_if = "super::job::is_zero")]
+    pub uncopied_output: u64,
     #[serde(default)]
     pub was_warned: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -283,6 +289,8 @@ impl Outcome {
             has_guests: false,
             report: None,
             dropped_output: 0,
+            logged_output: 0,
+            uncopied_output: 0,
             was_warned: false,
             overrun: None,
             unclosed: None,

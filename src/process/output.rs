@@ -10,6 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::log_copy::LogCopy;
+use crate::model::task::Outcome;
 use crate::model::units::{MIB, format_size};
 use crate::store::logs::trim;
 
@@ -52,7 +53,7 @@ impl Output {
         let log = BoundedLog::new(open_log(path, false)?, limit);
         // A job can open the pipe for reading too, and take what was just counted.
         rustix::io::ioctl_fionbio(&reader, true)?;
-        Ok(Self::Piped(Relay { reader: reader.into(), writer, log, copy: None, is_terminal: false }))
+        Ok(Self::Piped(Relay { reader: reader.into(), writer, log, copy: None, uncopied: 0, is_terminal: false }))
     }
 
     pub fn for_task(&self) -> Option<BorrowedFd<'_>> {
@@ -82,6 +83,13 @@ impl Output {
         relay.log.file.metadata().map_or(0, |log| log.blocks() * 512)
     }
 
+    /// Says how much of it reached the log, and how much did not reach the copy.
+    pub fn count_into(&self, outcome: &mut Outcome) {
+        let Self::Piped(relay) = self else { return };
+        outcome.logged_output = relay.log.written;
+        outcome.uncopied_output = relay.uncopied;
+    }
+
     pub fn relay(&mut self) -> Option<&mut Relay> {
         if let Self::Piped(relay) = self { Some(relay) } else { None }
     }
@@ -98,6 +106,8 @@ pub struct Relay {
     writer: OwnedFd,
     log: BoundedLog,
     pub copy: Option<LogCopy>,
+    /// The bytes since a write to the copy failed.
+    uncopied: u64,
     pub is_terminal: bool,
 }
 
@@ -109,12 +119,16 @@ impl Relay {
         if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
             let _ = rustix::pipe::fcntl_setpipe_size(&self.reader, LARGE_PIPE as usize);
         }
-        if !self.is_terminal && self.copy.is_none() {
+        if !self.is_terminal && self.copy.is_none() && self.uncopied == 0 {
             return self.log.append(&self.reader, waiting);
         }
         let mut bytes = Vec::new();
         let _ = (&self.reader).take(waiting).read_to_end(&mut bytes);
-        if let Some(Err(error)) = self.copy.as_mut().map(|copy| copy.write(&bytes)) {
+        let copied = self.copy.as_mut().map(|copy| copy.write(&bytes));
+        if self.uncopied > 0 || matches!(copied, Some(Err(_))) {
+            self.uncopied += bytes.len() as u64;
+        }
+        if let Some(Err(error)) = copied {
             bytes.extend(format!("\nheadlet: the copy of this log ends here: {error}\n").bytes());
             self.copy = None;
         }
@@ -138,12 +152,13 @@ pub struct BoundedLog {
     /// Bytes dropped for want of room since the last one that was written.
     gap: u64,
     dropped: u64,
+    written: u64,
 }
 
 impl BoundedLog {
     pub fn new(file: File, limit: Option<u64>) -> Self {
         let kept_from = if limit.is_some() { trim::kept_from(&file) } else { 0 };
-        Self { file, limit, kept_from, gap: 0, dropped: 0 }
+        Self { file, limit, kept_from, gap: 0, dropped: 0, written: 0 }
     }
 
     /// Takes that many bytes from `source`, whether or not there is room for them.
@@ -154,12 +169,15 @@ impl BoundedLog {
         let mut source = source.take(bytes);
         let size = self.file.seek(SeekFrom::End(0)).unwrap_or(0);
         if !self.has_room(size - self.kept_from.min(size), bytes) {
-            return self.drop_output(source);
+            return self.drop_output(source, bytes);
         }
         self.close_gap();
         if io::copy(&mut source, &mut self.file).is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
-            return self.drop_output(source);
+            // What was read and then not written is lost too.
+            let written = self.file.stream_position().unwrap_or(size).saturating_sub(size);
+            return self.drop_output(source, bytes.saturating_sub(written).max(1));
         }
+        self.written += bytes - source.limit();
         if let Some(limit) = self.limit
             && size + bytes > self.kept_from.saturating_add(limit)
         {
@@ -177,11 +195,11 @@ impl BoundedLog {
         total == 0 || free >= bytes + room_to_keep(total, log_size + bytes, self.gap > 0)
     }
 
-    fn drop_output(&mut self, mut source: impl Read) {
+    fn drop_output(&mut self, mut source: impl Read, dropped: u64) {
         if self.gap == 0 {
             let _ = self.file.write_all(b"\nheadlet: the disk is nearly full, so output is dropped from here\n");
         }
-        let dropped = io::copy(&mut source, &mut io::sink()).unwrap_or(0);
+        let _ = io::copy(&mut source, &mut io::sink());
         self.gap += dropped;
         self.dropped += dropped;
     }

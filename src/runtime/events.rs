@@ -77,7 +77,7 @@ pub(super) fn built_in(settings: &Settings) -> Vec<Event> {
         }),
         Event::every(5 * MINUTE, "sweep", reconcile).on_start(reconcile),
         Event::every(older_than.clamp(Duration::from_secs(1), 60 * MINUTE), "retention", async move |agent| {
-            agent.on_behalf_of(Channel::Agent.into()).prune(Prune { older_than, ..Prune::default() }).await.map(drop)
+            agent.on_behalf_of(Channel::Agent.into()).prune(Prune { older_than, ..Prune::all() }).await.map(drop)
         }),
         Event::every(heartbeat_interval, "heartbeat", async move |agent| heartbeat(agent, command.as_deref()).await),
     ]

@@ -53,6 +53,11 @@ impl proto::jobs_server::Jobs for Api {
         answer(agent.wait_idle().await)
     }
 
+    async fn mark_reported(&self, request: Request<proto::JobRef>) -> Answer<proto::JobRef> {
+        let (agent, up_to) = self.open(request)?;
+        answer(agent.mark_reported(JobId(up_to.id)).await.map(JobRef::from))
+    }
+
     async fn cancel(&self, request: Request<proto::CancelRequest>) -> Answer<proto::JobList> {
         let (agent, asked) = self.open(request)?;
         let grace = Wire::decode(asked.grace_us)?;

@@ -42,9 +42,8 @@ impl Extension for Snapshots {
         let mut copied = None;
         if inherited.is_none() && has_files(&spec) {
             // A retry must not copy everything again only to find that it is one.
-            if let Some(key) = spec.stored_key()
-                && let Some(id) = rest.core.store.read(move |database| database.job_with_key(&key)).await?
-            {
+            let asked = spec.clone();
+            if let Some(id) = rest.core.store.read(move |database| database.original_of(&asked)).await? {
                 return Ok(Submitted { id, notes });
             }
             let original = |task: &TaskSpec| OriginalFiles {

@@ -151,6 +151,10 @@ impl Home {
         self.path.join(if self.is_shared { SHARED_DATABASE } else { PERSONAL_DATABASE })
     }
 
+    pub fn commits(&self) -> PathBuf {
+        self.path.join("commits")
+    }
+
     pub fn snapshots(&self) -> PathBuf {
         self.path.join("snapshots")
     }

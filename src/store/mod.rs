@@ -5,9 +5,11 @@ mod erasable;
 pub mod home;
 pub mod logs;
 mod open_files;
+mod origin;
 mod prune;
 mod read;
 mod recent;
+mod reported;
 mod reserve;
 mod schema;
 mod search;
@@ -25,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::home::Home;
 pub use self::open_files::OpenFiles;
+use self::origin::Birthmark;
 pub use self::read::Recovered;
 use self::reserve::Reserve;
 pub use self::search::Cursor;
@@ -47,6 +50,7 @@ impl Setting {
     const HIGHEST_PRUNED_ID: Self = Self("highest_pruned_id");
     /// How many batches have been committed.
     const COMMITS: Self = Self("commits");
+    const BIRTHMARK: Self = Self("birthmark");
 }
 
 pub struct Database {
@@ -57,8 +61,10 @@ pub struct Database {
     remains: erasable::Remains,
     tally: Tally,
     tally_file: TallyFile,
+    /// One that is not stored yet. It goes with the first commit, which has the holds that it calls for.
+    new_birthmark: Option<Birthmark>,
     just_pruned: VecDeque<Job>,
-    /// What the user must be told, if commits were lost.
+    /// What the user must be told, if commits were lost or this is a backup.
     pub loss: Option<String>,
     pub files: OpenFiles,
     /// Cancelled by a commit that finds those files gone.
@@ -85,7 +91,7 @@ impl Database {
             connection.pragma_update(None, "locking_mode", "exclusive").doing(&action)?;
         }
         let version = schema::version(&connection, &path)?;
-        let tally_file = TallyFile::open(&home.path().join("commits"));
+        let tally_file = TallyFile::open(&home.commits());
         let tally = tally_file.read().unwrap_or_default();
         let stored =
             if version == 0 { 0 } else { read::setting(&connection, Setting::COMMITS).doing(&action)?.unwrap_or(0) };
@@ -97,8 +103,10 @@ impl Database {
         let tally = Tally { commits: stored.max(tally.commits), ..tally };
         let mut database =
             Self { tally, loss, files: OpenFiles::of(home), ..Self::over(connection, home, tally_file, reserve) };
+        database.notice_a_restore()?;
         if database.loss.is_some() {
-            let highest = encode(&tally.last_id.0.max(database.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
+            let last_id = tally.last_id.max(origin::highest_id_with_a_log(home));
+            let highest = encode(&last_id.0.max(database.get(Setting::HIGHEST_PRUNED_ID)?.unwrap_or(0)));
             let highest = highest.doing(&action)?;
             let save = |connection: &Connection| write::save_setting(connection, Setting::HIGHEST_PRUNED_ID, &highest);
             database.transact(save).doing(database.action("write"))?;
@@ -106,6 +114,27 @@ impl Database {
         database.erase_earlier_remains().doing(&action)?;
         database.reserve.take();
         Ok(database)
+    }
+
+    fn notice_a_restore(&mut self) -> Result<()> {
+        let Some(tally) = self.tally_file.metadata() else { return Ok(()) };
+        let Some(found) = Birthmark::of(&self.home, &tally) else { return Ok(()) };
+        let stored: Option<Birthmark> = self.get(Setting::BIRTHMARK)?;
+        if stored.is_some_and(|stored| found.is_of_other_files_than(stored) || origin::is_backdated(&tally)) {
+            self.loss.get_or_insert_with(|| restored(&self.home));
+        }
+        if stored == Some(found) || Birthmark::sync(&self.home).is_err() {
+            return Ok(());
+        }
+        self.new_birthmark = Some(found);
+        // An older version's queue may be backed up before there is any commit.
+        if self.loss.is_none() && self.tally.commits > 0 {
+            // It may have been copied here, and would then look backdated to the next agent.
+            self.tally_file.write(self.tally);
+            let save = |connection: &Connection| write::save_setting(connection, Setting::BIRTHMARK, &encode(&found)?);
+            self.new_birthmark = self.transact(save).err().map(|_| found);
+        }
+        Ok(())
     }
 
     /// One that has no files, for simulations.
@@ -125,6 +154,7 @@ impl Database {
             remains: erasable::Remains::default(),
             tally,
             tally_file,
+            new_birthmark: None,
             just_pruned: VecDeque::new(),
             loss: None,
             files: OpenFiles::default(),
@@ -172,6 +202,14 @@ impl Database {
     fn action(&self, verb: &str) -> String {
         format!("{verb} {}", self.home.database().display())
     }
+}
+
+fn restored(home: &Home) -> String {
+    format!(
+        "{} was restored or copied, so its unfinished jobs may have run since, and are held. Cancel those that have; \
+         `headlet release` starts one of the others, and `headlet resume` all.",
+        home.path().display()
+    )
 }
 
 /// Copies the write-ahead log aside before it is written over, and says what has happened.

@@ -121,6 +121,11 @@ impl Database {
         super::write::job_with_key(&self.connection, key).doing(self.action("read"))
     }
 
+    /// The job of which this submit is a repeat. It is an error if another job has its key.
+    pub fn original_of(&self, spec: &JobSpec) -> Result<Option<JobId>> {
+        super::write::original_of(&self.connection, spec).doing(self.action("read"))?.transpose()
+    }
+
     pub fn row(&self, id: JobId) -> Result<Row> {
         self.select("SELECT row FROM jobs WHERE id = ?", [key(id)])?.pop().ok_or(Error::UnknownJob { job: id.into() })
     }

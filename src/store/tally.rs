@@ -1,4 +1,4 @@
-//! Noticing that the database has lost commits.
+//! Noticing that the database has lost commits, while the rest of the state directory has not.
 //!
 //! SQLite takes a write-ahead log that is damaged or cut short for one that a crash interrupted, and
 //! silently drops the rest. So each commit is counted twice: within itself, and afterwards in a file
@@ -23,6 +23,10 @@ impl TallyFile {
     /// The agent can do without it, as on a full disk.
     pub fn open(path: &Path) -> Self {
         Self(File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path).ok())
+    }
+
+    pub fn metadata(&self) -> Option<std::fs::Metadata> {
+        self.0.as_ref()?.metadata().ok()
     }
 
     pub fn read(&self) -> Option<Tally> {

@@ -1,6 +1,6 @@
 //! Group commits.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
@@ -8,6 +8,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 use super::tally::Tally;
 use super::{Database, Setting, crash, encode, erasable, unencodable};
 use crate::model::error::{Doing, Error, Result};
+use crate::model::fingerprint::check_repeat;
 use crate::model::ids::JobId;
 use crate::model::job::JobState;
 use crate::model::plan::Row;
@@ -35,8 +36,8 @@ pub enum RecordKey {
     EndToTell(JobId),
 }
 
-/// New jobs that were not stored, each with the job that already had its idempotency key.
-pub type Duplicates = HashMap<JobId, JobId>;
+/// New jobs that were not stored, each with the job that already had its idempotency key, unless that is another job.
+pub type Duplicates = BTreeMap<JobId, Result<JobId>>;
 
 impl Database {
     pub fn commit(&mut self, batch: &Batch) -> Result<Duplicates> {
@@ -46,9 +47,13 @@ impl Database {
         }
         let last_id = batch.rows.iter().map(|row| row.job.id).fold(self.tally.last_id, JobId::max);
         let tally = Tally { commits: self.tally.commits + 1, last_id };
+        let birthmark = self.new_birthmark;
         crash::point("before-commit");
         let committed = self.transact(|connection| {
             save_setting(connection, Setting::COMMITS, &encode(&tally.commits)?)?;
+            if let Some(birthmark) = &birthmark {
+                save_setting(connection, Setting::BIRTHMARK, &encode(birthmark)?)?;
+            }
             let mut duplicates = Duplicates::new();
             for (id, spec, snapshot) in &batch.specs {
                 duplicates
@@ -78,6 +83,7 @@ impl Database {
             self.when_gone.cancel();
             return Err(Error::Unavailable { problem: "the database was deleted, so this agent is stopping".into() });
         }
+        self.new_birthmark = None;
         self.tally = tally;
         self.tally_file.write(tally);
         self.note_released(&released, erased);
@@ -114,20 +120,28 @@ pub(super) fn save_setting(connection: &Connection, setting: Setting, value: &[u
     connection.prepare_cached("REPLACE INTO settings VALUES (?, ?)")?.execute(params![setting.0, value]).map(drop)
 }
 
-/// Returns the job that has the spec's key already, if one has.
+/// Stores nothing if a job has the spec's key already, and returns the answer to that.
 fn insert_spec(
     connection: &Connection,
     id: JobId,
     spec: &JobSpec,
     snapshot: Option<&OsText>,
-) -> rusqlite::Result<Option<JobId>> {
-    let key = spec.stored_key();
-    if let Some(original) = key.as_deref().map_or(Ok(None), |key| job_with_key(connection, key))? {
+) -> rusqlite::Result<Option<Result<JobId>>> {
+    if let Some(original) = original_of(connection, spec)? {
         return Ok(Some(original));
     }
+    let key = spec.stored_key();
     let (kept, environment) = erasable::set_aside(connection, id, spec, snapshot)?;
     let values = params![id.0, environment, snapshot.map(OsText::as_bytes), key, encode(&kept)?];
     connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)
+}
+
+pub(super) fn original_of(connection: &Connection, spec: &JobSpec) -> rusqlite::Result<Option<Result<JobId>>> {
+    let Some(key) = spec.stored_key() else { return Ok(None) };
+    connection
+        .prepare_cached("SELECT id, spec FROM specs WHERE key = ?")?
+        .query_row([key], |row| Ok(check_repeat(spec, JobId(row.get(0)?), &super::decode(row, 1)?)))
+        .optional()
 }
 
 pub(super) fn job_with_key(connection: &Connection, key: &str) -> rusqlite::Result<Option<JobId>> {

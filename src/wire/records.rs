@@ -27,7 +27,8 @@ message! {
     id, member, name, kind, state, exit_code, signal, reason, command, cwd, snapshot, priority, gpus, pid, worker_pid,
     survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks, warnings,
     values, timeout_us: timeout, rerun_of, stdin, tied, user, uid, preemptible, gpu_use, disk_bytes: usage.disk_bytes,
-    cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory;
+    cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory, logged_bytes: output_bytes.logged,
+    dropped_bytes: output_bytes.dropped, uncopied_bytes: output_bytes.uncopied;
     optional resources
 }
 message! {
@@ -50,7 +51,7 @@ message!(UsageTotal as UsageTotal = Self::default(); user, name, jobs, cpu_time_
 message!(DiskUse as DiskUse = Self::default(); logs, snapshots);
 message!(Page as Page = Self::default(); jobs, next);
 message!(LogQuery as LogQuery = Self::default(); offset, tail, attempt, follow);
-message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots, dry_run; with encode_home, decode_home);
+message!(Prune as PruneRequest = Self::default(); older_than_us: older_than, snapshots, dry_run, all; with encode_home, decode_home);
 message!(Pruned as Pruned = Self::default(); jobs, snapshots, snapshots_kept);
 message! {
     Info as Info = Self::default();

@@ -174,3 +174,29 @@ fn a_program_without_the_dashes_gets_a_hint() {
     let sandbox = Sandbox::new();
     sandbox.headlet(&["run", "python", "train.py"]).refused(&["put `--` before it"]);
 }
+
+#[test]
+fn a_key_gives_the_first_id_to_a_repeat_and_is_refused_for_another_job() {
+    let sandbox = Sandbox::new();
+    sandbox.write("sub/file", "");
+    for (id, copy) in [("1", ""), ("2", "--snapshot")] {
+        let submit =
+            |shell: &str, flags: &str| sandbox.shell(&format!("{shell} headlet submit --key k{id} {copy} {flags}"));
+        let first = submit("TOKEN=old", "--secret TOKEN --env A=1 --env B=2 -- true").ok();
+        sandbox.wait(first.trim());
+        sandbox.shut_down();
+        let repeat =
+            submit("umask 077; ulimit -n 200; TOKEN=new OTHER=1", "--secret TOKEN --env B=2 --env A=1 -- true");
+        assert_eq!(repeat.ok(), first);
+        for (part, shell, flags) in [
+            ("command", "", "--env B=2 -- false"),
+            ("variables", "", "--env B=3 -- true"),
+            ("directory", "cd sub;", "--env B=2 -- true"),
+            ("array", "", "--env B=2 --array 1-2 -- true"),
+            ("resources", "", "--env B=2 --cpus 0.5 -- true"),
+        ] {
+            submit(shell, &format!("--secret TOKEN=x --env A=1 {flags}")).refused(&["another key", part]);
+        }
+    }
+    assert_eq!(list(&sandbox.jobs()).len(), 2);
+}

@@ -27,6 +27,79 @@ fn a_torn_write_ahead_log_is_noticed_kept_and_makes_nothing_run_twice() {
     assert_ended(&sandbox.wait(&first), "succeeded", 0);
 }
 
+/// Each is a backup and its restore.
+const RESTORES: [(&str, &str); 6] = [
+    ("tar -cf backup -C $HEADLET_HOME .", "rm -r $HEADLET_HOME; mkdir $HEADLET_HOME; tar -xf backup -C $HEADLET_HOME"),
+    ("tar -cf backup -C $HEADLET_HOME .", "tar -xf backup -C $HEADLET_HOME"),
+    ("cp -a $HEADLET_HOME backup", "rm -r $HEADLET_HOME; mv backup $HEADLET_HOME"),
+    ("cp -a $HEADLET_HOME backup", "cp -a backup/. $HEADLET_HOME"),
+    ("cp -r $HEADLET_HOME backup", "cp -r backup/. $HEADLET_HOME"),
+    // As rsync does, this leaves alone what has not changed.
+    ("cp -a $HEADLET_HOME backup", "cp -a backup/commits backup/headlet.db $HEADLET_HOME"),
+];
+
+#[test]
+fn however_a_backup_is_restored_its_queue_is_held_and_no_job_inherits_a_log() {
+    for (backup, restore) in RESTORES {
+        let sandbox = Sandbox::new();
+        sandbox.headlet(&["run", "--", "true"]).ok();
+        let first = sandbox.submit(&["--", "fixture", "await", "go"]);
+        let queued = sandbox.submit(&["--after-any", &first, "-c", "echo ran >> runs"]);
+        sandbox.shut_down();
+        sandbox.shell(backup).ok();
+        sandbox.release("go");
+        sandbox.headlet(&["run", "--after", &queued, "--", "echo", "old"]).ok();
+        sandbox.shut_down();
+        sandbox.shell(restore).ok();
+
+        assert_contains(&sandbox.headlet(&["queue"]).exits(0).stderr, "was restored");
+        sandbox.headlet(&["cancel", &first]).ok();
+        assert_eq!(sandbox.headlet(&["run", "--", "echo", "new"]).ok(), "new\n", "{restore}");
+        sandbox.shut_down();
+        assert_eq!(sandbox.headlet(&["queue"]).exits(0).stderr, "", "{restore}");
+        assert_reason(&sandbox.status(&queued), "may have run");
+        assert_eq!(sandbox.read("runs"), "ran\n");
+        sandbox.headlet(&["release", &queued]).ok();
+        assert_ended(&sandbox.wait(&queued), "succeeded", 0);
+    }
+}
+
+#[test]
+fn a_restore_repeats_no_retry_and_no_hook() {
+    let mut sandbox = Sandbox::new();
+    let hooks = ["--on-end", "echo end >> runs", "--cleanup", "echo cleanup >> runs"];
+    let running = sandbox.submit(&[&hooks[..], &["--", "fixture", "linger", "running"]].concat());
+    let retried = sandbox.submit(&["--retries", "1", "--retry-delay", "0", "--", "fixture", "linger", "retried"]);
+    sandbox.submit(&["--cpus", "0", "--on-end", "echo told >> runs; fixture linger hook", "--", "true"]);
+    for name in ["running", "retried", "hook"] {
+        sandbox.process(name);
+    }
+    sandbox.cut_power();
+    sandbox.set("HEADLET_BOOT_ID", "next");
+    sandbox.shell("cp -a $HEADLET_HOME backup; rm -r $HEADLET_HOME; mv backup $HEADLET_HOME").ok();
+
+    assert_eq!(sandbox.wait(&running)["state"], "lost");
+    sandbox.await_job(&retried, |job| job["reason"].as_str().is_some_and(|reason| reason.contains("may have run")));
+    sandbox.headlet(&["cancel", &retried]).ok();
+    sandbox.shut_down();
+    sandbox.headlet(&["run", "--on-end", "echo new >> runs", "--", "true"]).ok();
+    sandbox.await_text("runs", "told\nnew\n");
+}
+
+#[test]
+fn a_move_or_a_power_cut_holds_nothing() {
+    let mut sandbox = Sandbox::new();
+    sandbox.headlet(&["pause"]).ok();
+    let id = sandbox.submit(&["--", "true"]);
+    sandbox.reboot();
+    assert_eq!(sandbox.info()["notices"], json!([]));
+    sandbox.shut_down();
+    let moved = "mv $HEADLET_HOME moved; export HEADLET_HOME=$PWD/moved; headlet queue; headlet shutdown";
+    assert_eq!(sandbox.shell(moved).exits(0).stderr, "");
+    sandbox.shell("mv moved $HEADLET_HOME").ok();
+    assert_reason(&sandbox.status(&id), "paused");
+}
+
 #[test]
 fn a_truncated_result_makes_its_job_lost_and_not_run_again() {
     let sandbox = Sandbox::new();

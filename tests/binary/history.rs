@@ -34,6 +34,39 @@ fn wait_all_can_leave_old_failures_out() {
 }
 
 #[test]
+fn wait_all_tells_of_each_failure_once_though_it_came_before_the_wait() {
+    let sandbox = Sandbox::new();
+    for batch in ["first", "second"] {
+        let failed = sandbox.submit(&["--name", batch, "--", "false"]);
+        sandbox.await_state(&failed, "failed");
+        sandbox.submit(&["--", "true"]);
+        let told = sandbox.headlet(&["wait", "--all"]).exits(1).stderr;
+        assert_eq!(told, format!("headlet: job {failed} failed: exited with code 1\n"));
+        sandbox.shut_down();
+        sandbox.submit(&["--", "true"]);
+        sandbox.headlet(&["wait", "--all"]).ok();
+    }
+    sandbox.headlet(&["wait", "--all", "--since", "1h"]).exits(1);
+}
+
+#[test]
+fn a_job_that_is_named_twice_counts_once() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["--name", "train", "-c", "exit 7"]);
+    assert_eq!(sandbox.headlet(&["wait", &id, &id, "train"]).exits(7).stderr.lines().count(), 1);
+    assert_eq!(sandbox.headlet(&["cancel", &id, "train"]).exits(0).stderr.lines().count(), 1);
+}
+
+#[test]
+fn a_running_job_shows_the_cpu_time_of_its_living_and_its_ended_processes() {
+    let sandbox = Sandbox::new();
+    let burn = "until read -ra stat </proc/$BASHPID/stat; ((stat[13] + stat[14] >= 10)); do :; done";
+    let id = sandbox.submit(&["-c", &format!("({burn}); {burn}; fixture linger job")]);
+    sandbox.process("job");
+    sandbox.await_job(&id, |job| job["usage"]["cpu_seconds"].as_f64() >= Some(0.19));
+}
+
+#[test]
 fn usage_is_what_was_reserved_times_how_long() {
     let sandbox = Sandbox::new().with("HEADLET_GPUS", "0,1");
     sandbox.headlet(&["run", "--name", "train", "--array", "1-2", "--cpus", "2", "--gpus", "0.5", "--", "true"]).ok();
@@ -82,6 +115,18 @@ fn on_a_terminal_a_prune_of_everything_asks() {
         terminal.press(answer);
         assert_eq!((terminal.finish(), list(&sandbox.jobs()).len()), (code, left));
     }
+}
+
+#[test]
+fn without_a_terminal_a_prune_of_everything_needs_yes() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["prune"]).ok();
+    sandbox.headlet(&["run", "--", "echo", "result"]).ok();
+    sandbox.headlet(&["prune"]).refused(&["1 job", "--yes"]);
+    sandbox.shell("yes | headlet prune --snapshots").refused(&["--yes"]);
+    assert_eq!(sandbox.log("1"), "result\n");
+    sandbox.headlet(&["prune", "--yes"]).ok();
+    assert_eq!(sandbox.jobs(), json!([]));
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn a_log_limit_keeps_the_newest_whole_lines_and_frees_the_rest() {
 #[test]
 fn each_element_has_a_log_limit_of_its_own() {
     let sandbox = Sandbox::new();
-    sandbox.headlet(&["run", "--log-limit", "64KB", "--array", "1-2", "-c", "seq ${HEADLET_ARRAY_INDEX}00000"]).ok();
+    sandbox.wait(&sandbox.submit(&["--log-limit", "64KB", "--array", "1-2", "-c", "seq ${HEADLET_ARRAY_INDEX}00000"]));
     let (first, second) = (sandbox.log("1.1"), sandbox.log("1.2"));
     assert_newest_part(&first, 100_000);
     assert_newest_part(&second, 200_000);
@@ -107,9 +107,29 @@ fn near_a_full_disk_output_is_dropped_and_marked_while_everything_goes_on() {
     let job = sandbox.wait(&id);
     assert_ended(&job, "succeeded", 0);
     assert_reason(&job, "of its output was dropped");
-    let log = sandbox.log(&id).replace('\0', "");
+    let logs = sandbox.headlet(&["logs", &id]).exits(1);
+    assert_contains(&logs.stderr, "was full");
+    let log = logs.text().replace('\0', "");
     assert!(
         log.starts_with("\nheadlet: the disk is nearly full") && log.ends_with("dropped here\nlast words\n"),
         "{log}"
     );
+}
+
+#[test]
+fn run_fails_if_a_full_disk_has_dropped_output() {
+    let sandbox = require!(Sandbox::new().with_small_disk("16m"));
+    for layout in ["", "--array 1-2"] {
+        let run = sandbox.shell(&format!("headlet run {layout} -- head -c 20M /dev/zero >/dev/null"));
+        assert_contains(&run.exits(1).stderr, "was full");
+        sandbox.headlet(&["prune", "--yes"]).ok();
+    }
+}
+
+#[test]
+fn run_fails_if_the_log_limit_outruns_it() {
+    let sandbox = Sandbox::new();
+    let run = "set -o pipefail; headlet run --log-limit 64KB -c 'head -c 20M /dev/zero; touch wrote'";
+    let stalled = sandbox.shell(&format!("{run} | (fixture await wrote; cat >/dev/null)"));
+    assert_contains(&stalled.exits(1).stderr, "log limit");
 }

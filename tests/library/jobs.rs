@@ -69,3 +69,11 @@ async fn a_log_is_read_from_an_offset() {
     assert_eq!(from(7).await.unwrap(), b"after\n");
     assert_eq!(from(1000).await.unwrap(), b"");
 }
+
+#[tokio::test]
+async fn a_prune_that_names_no_jobs_removes_none() {
+    let agent = Embedded::start();
+    in_time(agent.output_of(JobSpec::shell("true"))).await;
+    assert!(matches!(agent.prune(headlet::Prune::default()).await, Err(headlet::Error::Invalid { .. })));
+    assert_eq!(agent.prune(headlet::Prune::all()).await.unwrap().jobs, 1);
+}

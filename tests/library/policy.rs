@@ -91,7 +91,7 @@ async fn use_a_pool_then_cancel_and_prune(agent: &Embedded) -> [Option<Error>; 2
     let cancelled = agent.cancel_request("7".parse().unwrap()).await;
     let cancelled = cancelled.err().filter(|error| !matches!(error, Error::UnknownRequest { .. }));
     agent.preempted().await.unwrap();
-    [cancelled, agent.prune(Prune::default()).await.err()]
+    [cancelled, agent.prune(Prune::all()).await.err()]
 }
 
 #[tokio::test]

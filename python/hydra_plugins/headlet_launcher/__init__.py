@@ -50,7 +50,8 @@ class HeadletLauncher(Launcher):  # type: ignore[misc, unused-ignore]
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         # Hydra imports this file in every program, and most never launch.
-        from headlet._functions import queued
+        from headlet._errors import HeadletError
+from headlet._functions import queued
 
         setup_globals()
         configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
@@ -67,9 +68,13 @@ class HeadletLauncher(Launcher):  # type: ignore[misc, unused-ignore]
             if options.get("tied"):
                 hold(str(job))
             log.info(f"Launched {len(runs)} runs as headlet job {job}; `headlet queue {job}` lists them")
-            for line in job.logs(follow=True):
-                sys.stdout.write(line)
-                sys.stdout.flush()
+            try:
+                for line in job.logs(follow=True):
+                    sys.stdout.write(line)
+                    sys.stdout.flush()
+            except HeadletError as error:
+                # The runs' results do not come through the log.
+                log.warning(error)
             job.wait()
         return [
             _returned(functools.partial(queued.collect, folder, each), run) for each, run in zip(job.members(), runs)

@@ -9,6 +9,7 @@ use crate::actors::ask;
 use crate::actors::supervisor::SubmitJob;
 use crate::model::calls::{Pruned, Submitted};
 use crate::model::error::{Error, Result};
+use crate::model::fingerprint::Fingerprint;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{JobKind, JobState};
 use crate::model::operation::Operation;
@@ -132,10 +133,16 @@ impl Mutation for Submit {
     }
 
     async fn describe(&mut self, core: &Core) -> Result<Operation> {
-        Ok(core.describe_launch(std::mem::take(&mut self.0)))
+        let job = std::mem::take(&mut self.0);
+        // It stays here, out of the policy's reach.
+        self.0.fingerprint = job.idempotency_key.is_some().then(|| Fingerprint::of(&job));
+        Ok(core.describe_launch(job))
     }
 
-    async fn perform(self, approved: Operation, core: &Core) -> Result<Submitted> {
+    async fn perform(self, mut approved: Operation, core: &Core) -> Result<Submitted> {
+        if let Operation::Launch { job } = &mut approved {
+            job.fingerprint = self.0.fingerprint;
+        }
         core.launch(approved, None).await
     }
 }

@@ -185,7 +185,7 @@ impl Supervisor {
             self.expects_submit_until = self.now().uptime + NEXT_SUBMIT_WITHIN;
         }
         for Submission { id, reply, .. } in outbox.submissions {
-            let _ = reply.send(Ok(duplicates.get(&id).copied().unwrap_or(id)));
+            let _ = reply.send(duplicates.get(&id).cloned().unwrap_or(Ok(id)));
         }
         for acknowledgement in outbox.acknowledgements {
             acknowledgement.send(Ok(()));

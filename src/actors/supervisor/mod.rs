@@ -124,8 +124,16 @@ impl Supervisor {
         for job in recovered.jobs {
             table.recover(job, now);
         }
+        let mut outbox = Outbox::default();
+        let mut ends_to_tell = recovered.ends_to_tell;
         if recovered.has_lost_commits {
             table.hold_all(&Hold::MayHaveRun, now);
+            for id in ends_to_tell.drain(..) {
+                tracing::warn!(job = %id, "its --on-end is left out, since it may have run");
+                outbox.records.insert(RecordKey::EndToTell(id), None);
+            }
+            // Even with nothing to hold there must be a commit, or each later agent would report this again.
+            table.set_paused(recovered.paused, true);
         }
         Self {
             table,
@@ -136,7 +144,7 @@ impl Supervisor {
             reapers: BTreeMap::new(),
             specs: HashMap::new(),
             watchers: Watchers::default(),
-            outbox: Outbox::default(),
+            outbox,
             committing: None,
             commit_is_due: false,
             commit_timer: None,
@@ -145,7 +153,7 @@ impl Supervisor {
             storage_problem: None,
             timer: None,
             gate_is_closed: false,
-            ends_to_tell: recovered.ends_to_tell.into_iter().collect(),
+            ends_to_tell: ends_to_tell.into_iter().collect(),
         }
     }
 

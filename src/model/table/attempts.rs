@@ -8,7 +8,7 @@ use super::live::Member;
 use super::sites::Start;
 use super::{Effect, Table, Timer};
 use crate::model::ids::{AttemptId, JobId, WorkerId};
-use crate::model::job::{Attempt, JobState, Usage};
+use crate::model::job::{Attempt, JobState, OutputBytes, Usage};
 use crate::model::plan::{Cancel, InFlight};
 use crate::model::task::{End, Outcome, Phase, Progress, StepReport, Stop, Survivor};
 use crate::model::text::some_of;
@@ -70,6 +70,11 @@ impl Member {
             attempt.log_offset = attempt.log_offset.or(outcome.log_offset);
         }
         job.usage.add(outcome.usage);
+        job.output_bytes.add(OutputBytes {
+            logged: outcome.logged_output,
+            dropped: outcome.dropped_output,
+            uncopied: outcome.uncopied_output,
+        });
         job.state = verdict.state;
         job.reason = verdict.reason;
         job.ended_at = Some(outcome.ended_at);
@@ -219,6 +224,9 @@ impl Table {
     pub fn progress(&mut self, attempt: AttemptId, progress: Progress, now: Now) {
         let id = attempt.job.id;
         let index = attempt.job.member.unwrap_or(0);
+        if let Some(live) = self.jobs.get_mut(&id) {
+            live.was_seen_running = true;
+        }
         let waited = self.member(id, index).is_some_and(|member| member.job.state == JobState::Pending);
         let is_placed = waited && progress.phase != Phase::Place;
         let run = self.member(id, index).and_then(|member| member.run.as_ref());
@@ -421,7 +429,8 @@ impl Table {
     }
 
     fn has_callback(&self, AttemptId { job, .. }: AttemptId) -> bool {
-        self.jobs.get(&job.id).is_some_and(|live| live.plan.task(job.member.unwrap_or(0)).has_callback)
+        let live = self.jobs.get(&job.id).filter(|live| !live.may_have_ended());
+        live.is_some_and(|live| live.plan.task(job.member.unwrap_or(0)).has_callback)
     }
 
     fn callback(&mut self, attempt: AttemptId, status: &'static str) {

@@ -52,7 +52,7 @@ impl Table {
                 "has begun, and its auxiliary tasks would keep what they reserve; `headlet cancel` ends it",
             );
         }
-        if let Some(other) = live.whole.hold.as_ref().filter(|&hold| *hold != Hold::ByUser) {
+        if let Some(other @ Hold::ByController(_)) = &live.whole.hold {
             return refuse(id, &format!("is held for another reason: {other}"));
         }
         self.edit(id, now, |row| row.hold = is_held.then_some(Hold::ByUser));

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::ids::JobRef;
-use crate::model::job::{Counts, Job, JobKind, JobState, Usage};
+use crate::model::job::{Counts, Job, JobKind, JobState, OutputBytes, Usage};
 use crate::model::lease::Brevity;
 use crate::model::ledger::Grant;
-use crate::model::plan::{InFlight, Plan, Row};
+use crate::model::plan::{Hold, InFlight, Plan, Row};
 use crate::model::queue::{Holder, QueuePosition};
 use crate::model::spec::Layout;
 use crate::model::time::Timestamp;
@@ -31,6 +31,8 @@ pub struct LiveJob {
     primaries_left: u64,
     pub has_auxiliaries: bool,
     pub brevity: Brevity,
+    /// A worker has told this agent that it runs the job, so the job has not ended before.
+    pub was_seen_running: bool,
     /// The job's place in the queue, and the member that holds it.
     pub queued: Option<(QueuePosition, u32)>,
 }
@@ -52,6 +54,7 @@ impl StoredJob {
             // Totals are not stored as members change; they are added up again.
             *counts = Counts { pending: plan.count(), ..Counts::default() };
             whole.job.usage = Usage { disk_bytes: plan.stored_bytes, ..Usage::default() };
+            whole.job.output_bytes = OutputBytes::default();
         }
         let own_member = (whole.job.members.is_none() && !whole.job.attempts.is_empty()).then(|| whole.clone());
         let mut stored = Self(Box::new(LiveJob::new(whole, plan)));
@@ -76,6 +79,7 @@ impl LiveJob {
             primaries_left: plan.count() - helpers,
             has_auxiliaries: helpers > 0,
             brevity: Brevity::default(),
+            was_seen_running: false,
             whole: Arc::new(whole),
             plan,
             members: BTreeMap::new(),
@@ -88,6 +92,11 @@ impl LiveJob {
 
     pub fn whole_mut(&mut self) -> &mut Row {
         Arc::make_mut(&mut self.whole)
+    }
+
+    /// Whether it may have ended already, after the backup that it comes from. Its hooks have then run, too.
+    pub fn may_have_ended(&self) -> bool {
+        self.whole.hold == Some(Hold::MayHaveRun) && !self.was_seen_running
     }
 
     pub fn is_single(&self) -> bool {
@@ -185,6 +194,7 @@ impl LiveJob {
         self.ready.remove(&index);
         if !self.is_single() {
             self.whole_mut().job.usage.add(job.usage);
+            self.whole_mut().job.output_bytes.add(job.output_bytes);
         }
         if self.plan.task(index).auxiliary.is_some() {
             return;

@@ -135,7 +135,7 @@ impl Table {
     /// Whether anything must run after the attempt, however it ends.
     pub fn has_cleanup(&self, job: JobRef) -> bool {
         let index = job.member.unwrap_or(0);
-        let plan = self.jobs.get(&job.id).map(|live| &live.plan);
+        let plan = self.jobs.get(&job.id).filter(|live| !live.may_have_ended()).map(|live| &live.plan);
         plan.is_some_and(|plan| plan.task(index).has_cleanup || self.sites.must_first_get(plan, index).is_some())
     }
 }

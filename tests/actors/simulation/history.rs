@@ -48,6 +48,8 @@ struct History {
     random: Rng,
     calls: Vec<Receiver<Result<Acknowledged>>>,
     jobs: BTreeMap<u8, JobId>,
+    /// What was first submitted with each key.
+    specs: BTreeMap<u8, JobSpec>,
     trace: Vec<String>,
     is_shown: bool,
     /// A second change would let jobs in again, even once the stop command runs.
@@ -71,8 +73,17 @@ pub fn play(seed: u64, sabotage: Option<Sabotage>, is_shown: bool) -> Played {
     let world = World::new(CPUS);
     world.machine().sabotage = sabotage;
     let (calls, jobs, trace) = Default::default();
-    let mut history =
-        History { world, random: Rng::with_seed(seed), calls, jobs, trace, is_shown, autostop_changes: 0, faults: 0 };
+    let mut history = History {
+        world,
+        random: Rng::with_seed(seed),
+        calls,
+        jobs,
+        specs: BTreeMap::new(),
+        trace,
+        is_shown,
+        autostop_changes: 0,
+        faults: 0,
+    };
     if seed % 8 == 2 {
         history.begin_with_leases();
     }
@@ -197,6 +208,10 @@ impl History {
             6 => spec.tasks[0].event_callback = Some("tell".into()),
             7..10 => spec = spec.cpus(1u32).pool("pool"),
             _ => {}
+        }
+        // Most are true repeats, and the rest must be refused.
+        if self.random.u8(..4) > 0 {
+            spec = self.specs.entry(key).or_insert(spec).clone();
         }
         self.calls
             .push(self.world.call(async move |agent| Ok(Acknowledged::Job { id: agent.submit(spec).await?.id, key })));

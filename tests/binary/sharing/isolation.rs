@@ -46,7 +46,7 @@ fn root_reads_and_writes_nothing_on_a_users_word() {
     lab.bob.shell(&format!("cd; TMPDIR={alices}/work/tmp headlet run -- true")).ok();
     // Neither is a link followed in place of the folder of snapshots.
     lab.bob.shell("cd; mkdir -p .local/state/headlet-snapshots; cd $_; rm -rf ./*; ln -s ~/link $(uname -n)").ok();
-    lab.bob.headlet(&["prune", "--snapshots"]).ok();
+    lab.bob.headlet(&["prune", "--snapshots", "--yes"]).ok();
 
     assert_eq!(lab.alice.shell("ls ~/work").ok(), "secret\n");
     lab.bob.shell("grep -rs private ~").exits(1);

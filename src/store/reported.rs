@@ -1,0 +1,25 @@
+//! How far `wait --all` has told each user of failures.
+
+use std::collections::BTreeMap;
+
+use super::write::save_setting;
+use super::{Database, Setting, encode};
+use crate::model::error::{Doing, Result};
+use crate::model::ids::JobId;
+
+const REPORTED: Setting = Setting("reported");
+
+impl Database {
+    /// The mark only rises, and never past the newest job. Returns where it is.
+    pub fn mark_reported(&mut self, uid: u32, up_to: JobId) -> Result<JobId> {
+        let mut marks: BTreeMap<u32, JobId> = self.get(REPORTED)?.unwrap_or_default();
+        let mark = marks.get(&uid).copied().unwrap_or_default();
+        let up_to = up_to.min(self.highest_id()?);
+        if up_to <= mark {
+            return Ok(mark);
+        }
+        marks.insert(uid, up_to);
+        self.transact(|connection| save_setting(connection, REPORTED, &encode(&marks)?)).doing(self.action("write"))?;
+        Ok(up_to)
+    }
+}
