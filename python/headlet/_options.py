@@ -44,9 +44,9 @@ class CallOptions(TypedDict, total=False):
     after_any: Job | int | str | Sequence[Job | int | str] | None
     timeout: Duration | None
     grace: Duration | None
-    kill_mode: Literal["tree", "group", "main"] | None
+    kill_mode: Literal["auto", "tree", "group", "main"] | None
     warn: str | None
-    leftovers: Literal["kill", "wait"] | None
+    leftovers: Literal["auto", "kill", "wait"] | None
     retries: int | None
     retry_delay: Duration | None
     retry_on: int | str | Sequence[int | str] | None

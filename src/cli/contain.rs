@@ -10,6 +10,7 @@ use crate::model::ids::{RequestId, TaskId};
 use crate::model::launch::VISIBLE_GPUS;
 use crate::model::rewriting::{ASSIGNED_GPUS, PROGRAM};
 use crate::model::task::{End, LastSteps, Phase, Programs, Step, Survivor, Task, Work};
+use crate::model::task_spec::Leftovers;
 use crate::model::text::some_of;
 use crate::model::time::parse_duration;
 use crate::model::verdict::{describe, judge};
@@ -34,7 +35,8 @@ pub fn run(Args { grace, argv }: Args) -> CommandResult {
     }
     let step = Step { phase: Phase::Run, argv: argv.into_iter().map(Into::into).collect(), env };
     let work = Work::Programs(Programs { cleanups, closing, ..Programs::of_one(step, ".".into()) });
-    let task = Task::new(TaskId::Request(RequestId::from_random(fastrand::u64(..))), work, grace);
+    let id = TaskId::Request(RequestId::from_random(fastrand::u64(..)));
+    let task = Task { leftovers: Leftovers::Kill, ..Task::new(id, work, grace) };
     let name_them = |survivors: &[Survivor]| note(format_args!("KILL has not ended {}", some_of(survivors.iter())));
     let outcome = contain::run(task, name_them).doing("contain the program")?;
     if let Some((file, failure)) = std::env::var_os(LastSteps::FAILURE_FILE).zip(outcome.unclosed.as_ref()) {

@@ -101,14 +101,14 @@ pub struct JobArgs {
     /// The time between TERM and KILL [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = "Ending")]
     grace: Option<Duration>,
-    /// Who gets TERM: the whole tree, the process group, or your program alone [default: tree, or as in the settings]
-    #[arg(long, value_name = "tree|group|main", help_heading = "Ending")]
+    /// Who gets TERM: all in turn, all at once, the process group, or your programs alone [default: auto, or as in the settings]
+    #[arg(long, value_name = "auto|tree|group|main", help_heading = "Ending")]
     kill_mode: Option<KillMode>,
     /// Signal your program this long before its time limit, such as USR1@60s
     #[arg(long, value_name = "SIGNAL@D", help_heading = "Ending")]
     warn: Option<Warning>,
-    /// What to do with processes that outlive the main one [default: kill]
-    #[arg(long, value_name = "kill|wait", help_heading = "Ending")]
+    /// What to do with processes that outlive the main one [default: auto, which waits for work started with &]
+    #[arg(long, value_name = "auto|kill|wait", help_heading = "Ending")]
     leftovers: Option<Leftovers>,
     /// Further attempts after a failure
     #[arg(long, value_name = "N", help_heading = "Ending")]

@@ -9,10 +9,11 @@ trap 'is_over=1' HUP
 command -v sleep >/dev/null || { echo "headlet: the image has no sleep command" >&2; exit 127; }
 # Scripts that were written for SkyPilot expect a sudo, and this user is root.
 for folder in /usr/local/bin /bin; do command -v sudo || ln -s /.headlet/sudo "$folder"; done >/dev/null 2>&1
-: > /.headlet/started
 until [ "$is_over" ]; do
     sleep 86400 &
     sleeper=$!
+    echo "$sleeper" > /.headlet/sleeper
+    : > /.headlet/started
     wait "$sleeper" 2>/dev/null
 done
 wait_for_the_rest

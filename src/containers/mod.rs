@@ -6,6 +6,7 @@
 mod admission;
 mod arguments;
 mod engine;
+mod signals;
 pub mod steps;
 
 use serde::{Deserialize, Serialize};

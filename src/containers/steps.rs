@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::signal::Signal;
 
-use super::ContainerEngine;
 use super::arguments::{self, CONTROL, Setting};
 use super::engine::{self, Engine};
+use super::{ContainerEngine, signals};
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Result, require};
 use crate::model::shell;
@@ -22,19 +22,20 @@ use crate::mounts::plan::MountPlan;
 use crate::mounts::{close, may_allow_others};
 use crate::process::attendant::{self, Attendant};
 use crate::process::identity::POLL_WITHOUT_PIDFD;
-use crate::process::machine;
 use crate::process::sys::{self, Signals};
+use crate::process::{machine, only_starts_its_work};
 
 const SCRIPTS: [(&str, &str); 4] = [
     ("first_process.sh", include_str!("first_process.sh")),
     ("step.sh", include_str!("step.sh")),
-    ("signal.sh", include_str!("signal.sh")),
+    ("look.sh", include_str!("look.sh")),
     ("sudo", include_str!("sudo.sh")),
 ];
 /// Names the attendant that lasts as long as the container, and passes its output on.
 const ATTACHED: &str = "attached";
 /// Names the attendant of the step that is running.
 const STEP: &str = "step";
+const EMPTY_CONTAINER_ENDS: Duration = Duration::from_millis(300);
 /// Those that a cancel, a terminal or `--warn` may send.
 const PASSED_ON: [Signal; 10] = {
     use Signal::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGWINCH, SIGXCPU};
@@ -113,22 +114,26 @@ pub fn run(argv: Vec<OsString>, is_last: bool) -> Result<i32> {
         match signals.next() {
             Some(Signal::SIGWINCH) => step.process.signal(Signal::SIGWINCH),
             Some(Signal::SIGTERM) if !std::mem::replace(&mut was_told, true) => {
-                match engine.plan.kill_mode {
-                    KillMode::Tree => tell_first_process(&engine, "TERM"),
-                    mode => signal_step(&engine, Signal::SIGTERM, mode),
-                }
                 // An interactive shell ignores TERM.
                 if is_lone_shell && engine.plan.has_terminal {
-                    signal_step(&engine, Signal::SIGHUP, KillMode::Main);
+                    signals::to_first(&engine, Signal::SIGHUP);
+                }
+                match engine.plan.kill_mode {
+                    KillMode::Group => signals::to_group(&engine, Signal::SIGTERM),
+                    _ => ask_all_to_end(&engine, None),
                 }
             }
             Some(Signal::SIGTERM) | None => {}
-            Some(signal) => signal_step(&engine, signal, KillMode::Main),
+            Some(signal) => signals::to_programs(&engine, signal),
         }
     }
     let code = step.code();
     if is_last || was_told || code != 0 {
-        end_leftovers(&engine, &signals, was_told, is_last);
+        let waits = match engine.plan.leftovers {
+            Leftovers::Auto => is_last && code == 0 && only_starts_its_work(&argv, Path::new("."), None),
+            other => is_last && other == Leftovers::Wait,
+        };
+        end_leftovers(&engine, &signals, was_told, waits);
     }
     Ok(code.into())
 }
@@ -148,36 +153,41 @@ fn begin_step(engine: &Engine, argv: &[OsText]) -> Result<Attendant> {
 }
 
 /// Returns once the container is empty, or its leftovers have had their grace period.
-fn end_leftovers(engine: &Engine, signals: &Signals, was_told: bool, is_last: bool) {
+fn end_leftovers(engine: &Engine, signals: &Signals, mut was_told: bool, waits: bool) {
     let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) else { return };
-    let mode = engine.plan.kill_mode;
-    let waits =
-        (was_told && mode != KillMode::Main) || (!was_told && is_last && engine.plan.leftovers == Leftovers::Wait);
-    tell_first_process(engine, if waits { "HUP" } else { "TERM" });
     // Otherwise the worker keeps the time.
     let deadline = (!was_told && !waits).then(|| Instant::now() + engine.plan.grace);
+    tell_first_process(engine, "HUP");
+    if deadline.is_some() {
+        // Most steps leave nothing, and the container then ends before a look would have begun.
+        attached.wait(Some(Instant::now() + EMPTY_CONTAINER_ENDS));
+        if attached.is_alive() {
+            ask_all_to_end(engine, deadline);
+        }
+        was_told = true;
+    }
     while attached.is_alive() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         sys::readable(
             [attached.pidfd(), Some(signals.fd())],
             if attached.pidfd().is_some() { left } else { Some(POLL_WITHOUT_PIDFD) },
         );
-        if signals.next() == Some(Signal::SIGTERM) {
-            tell_first_process(engine, "TERM");
+        if signals.next() == Some(Signal::SIGTERM) && !std::mem::replace(&mut was_told, true) {
+            ask_all_to_end(engine, None);
         }
+    }
+}
+
+fn ask_all_to_end(engine: &Engine, deadline: Option<Instant>) {
+    match engine.plan.kill_mode {
+        KillMode::Tree | KillMode::Group => tell_first_process(engine, "TERM"),
+        mode => signals::stop_in_turn(engine, mode == KillMode::Main, deadline),
     }
 }
 
 /// It fails only if the container has ended.
 fn tell_first_process(engine: &Engine, signal: &str) {
     let _ = engine.quietly(["kill", "--signal", signal, &engine.name]);
-}
-
-fn signal_step(engine: &Engine, signal: Signal, whom: KillMode) {
-    let (script, number) = (format!("{CONTROL}/signal.sh"), (signal as i32).to_string());
-    let mut exec = engine.command(["exec", &engine.name, "sh", &script, &number, whom.as_str()]);
-    // A worker that is ending the task would otherwise send TERM to the script too.
-    let _ = Attendant::start(Some(exec.stdout(Stdio::null()).stderr(Stdio::null()))).map(|mut script| script.code());
 }
 
 /// Comes before the user's clean-up. If the engine is in trouble, [`close`] goes on trying.

@@ -18,7 +18,7 @@ use super::site::{ClusterLaunch, ClusterScheduler};
 use super::spec::{JobSpec, Layout};
 use super::sweep::{self, Values};
 use super::task::{Phase, Programs, Step, Task, Work};
-use super::task_spec::{Command, Mount, TaskSpec, WorkerOptions};
+use super::task_spec::{Command, Leftovers, Mount, TaskSpec, WorkerOptions};
 use super::text::OsText;
 
 pub const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
@@ -125,6 +125,10 @@ pub fn attempt(
     steps.extend(task.setup.as_ref().map(|script| setting_up(bash(task, script))));
     steps.extend(task.run.as_ref().map(|command| match command {
         Command::Argv(argv) => running(argv.clone()),
+        // The worker cannot wait for processes that are elsewhere.
+        Command::Shell(script) if task.leftovers == Leftovers::Auto && (task.nodes > 1 || task.image.is_some()) => {
+            running(bash(task, &shell::waiting_for_its_work(script)))
+        }
         Command::Shell(script) => running(bash(task, script)),
     }));
     let cleanups = task.cleanup.iter().map(|script| running(shell::plain(script))).collect();

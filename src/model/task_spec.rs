@@ -73,7 +73,7 @@ pub struct TaskSpec {
     /// The time between TERM and KILL.
     #[serde(with = "seconds", rename = "grace_seconds")]
     pub grace: Duration,
-    /// Who gets TERM. The agent's setting replaces `Tree`, unless the job's `kill_mode` chose it.
+    /// Who gets TERM. The agent's setting replaces `Auto`, unless the job's `kill_mode` chose it.
     pub kill_mode: KillMode,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_chosen_kill_mode: bool,
@@ -187,7 +187,9 @@ impl TaskSpec {
                 format!("{:?} cannot name an image; write one such as ubuntu:24.04", shorten(image, 100))
             })?;
         }
-        let is_usual = (self.kill_mode, self.warn, self.leftovers, self.auxiliary) == Default::default();
+        let is_usual = matches!(self.kill_mode, KillMode::Auto | KillMode::Tree)
+            && self.leftovers != Leftovers::Wait
+            && (self.warn, self.auxiliary) == (None, None);
         require(self.nodes == 1 || is_usual, || {
             "a gang's whole tree ends with it, so it takes no kill mode, warning or leftovers, and cannot be auxiliary"
                 .into()
@@ -292,12 +294,14 @@ named_enum! {
     /// Which processes get TERM. The final KILL covers the whole tree either way.
     #[derive(Default)]
     KillMode, "a kill mode" {
-        /// Every descendant.
+        /// Each in turn: first the programs that handle it, then their helpers and what started them.
         #[default]
+        Auto = "auto",
+        /// Every descendant at once.
         Tree = "tree",
         /// The job's process group only, for launchers that pass signals on themselves.
         Group = "group",
-        /// The user's program alone: neither its children, nor the shells and filters around it.
+        /// The programs that handle it, while the script around them goes on.
         Main = "main",
     }
 }
@@ -306,8 +310,10 @@ named_enum! {
     /// What happens to processes that outlive the main one.
     #[derive(Default)]
     Leftovers, "a policy for leftovers" {
-        /// They get TERM, the grace period, then KILL.
+        /// They are waited for if the script ends by starting them with `&`, and are ended otherwise.
         #[default]
+        Auto = "auto",
+        /// They get TERM, the grace period, then KILL.
         Kill = "kill",
         /// The job lasts until they end.
         Wait = "wait",

@@ -33,22 +33,25 @@ fn judge_work(outcome: &Outcome) -> Verdict {
     };
     let dropped = (outcome.dropped_output > 0)
         .then(|| format!("{} of its output was dropped for want of disk space", format_size(outcome.dropped_output)));
+    let report = outcome.report.as_deref();
+    let warning = report.and_then(|report| report.warning.clone());
     let (state, reason) = match (outcome.stop, &outcome.end) {
         (Some(Stop::Cancelled), _) if outcome.needed_kill => (JobState::Cancelled, "cancelled; it took KILL".into()),
         (Some(Stop::Cancelled), _) => (JobState::Cancelled, "cancelled".into()),
         (Some(Stop::TimedOut(limit)), _) => (JobState::TimedOut, format!("reached its time limit of {}", brief(limit))),
         (Some(Stop::WorkerStopped), _) => (JobState::Lost, "its worker was told to stop, as at a shutdown".into()),
         (None, _) if let Some(overrun) = outcome.overrun => (JobState::Failed, overrun.to_string()),
-        (None, End::Exited(0)) => return Verdict { state: JobState::Succeeded, exit_code, signal, reason: dropped },
+        (None, End::Exited(0)) => {
+            let reason = [warning, dropped].into_iter().flatten().reduce(|first, second| format!("{first}; {second}"));
+            return Verdict { state: JobState::Succeeded, exit_code, signal, reason };
+        }
         (None, end @ (End::Rebooted | End::Unknown { .. })) => (JobState::Lost, describe(end)),
         (None, end @ (End::Exited(_) | End::Signaled { .. })) if outcome.phase == Phase::Setup => {
             (JobState::FailedSetup, format!("setup {}", describe(end)))
         }
         (None, end) => (JobState::Failed, describe(end)),
     };
-    let report = outcome.report.as_deref();
     let failure = report.and_then(|report| report.failure.clone()).filter(|_| outcome.stop.is_none());
-    let warning = report.and_then(|report| report.warning.clone());
     let warned = (outcome.was_warned && outcome.stop.is_none()).then(|| "it had been warned of its time limit".into());
     let parts: Vec<String> = [failure.or(Some(reason)), warning, warned, dropped].into_iter().flatten().collect();
     Verdict { state, exit_code, signal, reason: Some(parts.join("; ")) }

@@ -1,24 +1,22 @@
 //! The steps from TERM to KILL, as taken by the subreaper at the top of a tree.
 
 use std::collections::HashSet;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
 use super::cgroup;
-use super::identity::{self, Group, Process};
+use super::identity::Group;
+use super::stopping::{Sequence, Stopper};
 use super::tree::{self, Descendant, Tree};
-use super::user_program::{self, UserProgram};
+use crate::model::ids::ProcessId;
 use crate::model::task::Survivor;
 use crate::model::task_spec::KillMode;
 
 /// CONT lets a stopped process act on its TERM.
 const ASK: &[Signal] = &[Signal::SIGTERM, Signal::SIGCONT];
-/// How often to look whether the user's program has ended, which is seldom the worker's own child.
-const PROGRAM_POLL: Duration = Duration::from_millis(50);
-/// A rank's end must be seen before its launcher sees it, and torchrun looks every 100 ms.
-const RANK_POLL: Duration = Duration::from_millis(2);
 const FIRST_REPEAT: Duration = Duration::from_millis(250);
 const LONGEST_REPEAT: Duration = Duration::from_secs(30);
 /// How long KILL may take before the survivors are named. Freeing a large GPU job takes seconds.
@@ -36,119 +34,72 @@ impl JobGroup {
     fn signallable(self) -> Option<Group> {
         self.group.filter(|_| self.leader_alive)
     }
-
-    fn is_led_by(self, pid: i32) -> bool {
-        self.leader_alive && self.group == Group::led_by(pid)
-    }
 }
 
 #[derive(Debug)]
 pub struct Ending {
     me: i32,
-    mode: KillMode,
+    /// Whether TERM is only for the job's process group.
+    is_for_group: bool,
     /// When the next round of KILL is due.
     due: Instant,
     killing_since: Option<Instant>,
     /// Who has had the current signal. A second TERM makes many programs skip their clean-up.
     told: HashSet<i32>,
-    /// With [`KillMode::Main`]: who has been asked to end and still lives, and what passes its output on.
-    asked: UserProgram,
-    /// With [`KillMode::Main`]: when to look at them again.
-    look_at: Option<Instant>,
+    /// During the grace period, if processes get their TERM in turn and not all at once.
+    stopper: Option<Stopper>,
 }
 
 impl Ending {
     pub fn begin(tree: &Tree, job: JobGroup, mode: KillMode, grace: Duration) -> Self {
-        let me = std::process::id() as i32;
+        Self::begin_after(&[], tree, job, mode, grace)
+    }
+
+    /// `warned` have had a TERM already.
+    pub fn begin_after(warned: &[ProcessId], tree: &Tree, job: JobGroup, mode: KillMode, grace: Duration) -> Self {
+        let now = Instant::now();
         let mut ending = Self {
-            me,
-            mode,
-            due: Instant::now() + grace,
+            me: std::process::id() as i32,
+            is_for_group: mode == KillMode::Group,
+            due: now + grace,
             killing_since: None,
             told: HashSet::new(),
-            asked: UserProgram::default(),
-            look_at: None,
+            stopper: None,
         };
-        if !grace.is_zero() && mode == KillMode::Main {
-            let children = tree.children(me);
-            let main = children.iter().copied().find(|child| job.is_led_by(child.pid));
-            ending.ask_programs(tree, job, main.map_or(children, |main| vec![main]));
-        } else if !grace.is_zero() {
-            // Listing comes first, so that what a TERM handler starts is left to do its work.
-            let everyone = tree.own_descendants();
-            ending.told.extend(everyone.iter().map(|process| process.pid));
-            let whole = job.signallable();
-            let apart: Vec<_> = everyone
-                .into_iter()
-                .filter(|process| !whole.is_some_and(|group| group.contains(process.pid)))
-                .collect();
-            // One signal to the group also reaches whatever its members fork meanwhile.
-            if let Some(group) = whole {
-                for &signal in ASK {
-                    group.signal(signal);
-                }
-            }
-            for process in apart {
-                ending.ask(process, job);
-            }
+        if grace.is_zero() {
+            return ending;
+        }
+        // Listing comes first, so that what a TERM handler starts is left to do its work.
+        let everyone = tree.own_descendants();
+        if matches!(mode, KillMode::Auto | KillMode::Main) {
+            ending.stopper = Stopper::begin(&everyone, Sequence::new(mode == KillMode::Main, now + grace / 2, warned));
+        }
+        if ending.stopper.is_none() {
+            ending.ask_all(everyone, job);
         }
         ending
     }
 
+    fn ask_all(&mut self, everyone: Vec<Descendant>, job: JobGroup) {
+        self.told.extend(everyone.iter().map(|process| process.pid));
+        let whole = job.signallable();
+        let apart: Vec<_> =
+            everyone.into_iter().filter(|process| !whole.is_some_and(|group| group.contains(process.pid))).collect();
+        // One signal to the group also reaches whatever its members fork meanwhile.
+        if let Some(group) = whole {
+            for &signal in ASK {
+                group.signal(signal);
+            }
+        }
+        for process in apart {
+            self.ask(process, job);
+        }
+    }
+
     fn ask(&self, process: Descendant, job: JobGroup) {
-        if self.mode == KillMode::Tree || job.group.is_some_and(|group| group.contains(process.pid)) {
+        if !self.is_for_group || job.group.is_some_and(|group| group.contains(process.pid)) {
             process.signal(self.me, ASK);
         }
-    }
-
-    /// Asks the user's program at or below each of these children, and nobody else.
-    fn ask_programs(&mut self, tree: &Tree, job: JobGroup, children: Vec<Descendant>) {
-        let is_first_round = self.told.is_empty();
-        for child in children {
-            let UserProgram { mut programs, filters, unprepared, launchers } =
-                user_program::find(tree, child, Signal::SIGTERM);
-            if !is_first_round && job.is_led_by(child.pid) {
-                programs.retain(|program| !unprepared.contains(&program.id.pid));
-            }
-            programs.retain(|program| self.told.insert(program.id.pid));
-            // A launcher with no new ranks may be a fork that has yet to exec, so it is not remembered.
-            if !programs.is_empty() {
-                self.asked.launchers.extend(launchers);
-            }
-            for program in programs {
-                for &signal in ASK {
-                    program.signal(signal);
-                }
-                self.asked.programs.push(program);
-            }
-            self.asked.filters.extend(filters);
-        }
-        self.look_at = Some(Instant::now() + if self.asked.launchers.is_empty() { PROGRAM_POLL } else { RANK_POLL });
-    }
-
-    /// Once the program has ended, asks what it left behind, and a next one in its script that handles TERM.
-    fn ask_next_programs(&mut self, tree: &Tree, job: JobGroup) {
-        let ended: Vec<Process> = self.asked.programs.extract_if(.., |program| !program.is_alive()).collect();
-        self.asked.filters.retain(Process::is_alive);
-        if self.asked.programs.is_empty() {
-            for launcher in self.asked.launchers.drain(..).filter(|launcher| self.told.insert(launcher.id.pid)) {
-                for &signal in ASK {
-                    launcher.signal(signal);
-                }
-            }
-        } else if ended.iter().any(has_failed) {
-            // It would send a second TERM to the ranks that are still saving, and end their data loaders.
-            for launcher in &self.asked.launchers {
-                launcher.signal(Signal::SIGSTOP);
-            }
-        }
-        let UserProgram { programs, filters, .. } = &self.asked;
-        let may_be_asked = |child: &Descendant| {
-            let waits_for_filter = job.is_led_by(child.pid) && !filters.is_empty();
-            programs.is_empty() && !waits_for_filter && !filters.iter().any(|filter| filter.id.pid == child.pid)
-        };
-        let children = tree.children(self.me).into_iter().filter(may_be_asked).collect();
-        self.ask_programs(tree, job, children);
     }
 
     /// Cancellation only escalates: a longer grace changes nothing.
@@ -158,16 +109,23 @@ impl Ending {
 
     /// When [`escalate`](Self::escalate) must be called even if no child ends.
     pub fn due(&self) -> Instant {
-        self.look_at.map_or(self.due, |look_at| look_at.min(self.due))
+        self.stopper.as_ref().map_or(self.due, |stopper| stopper.due.min(self.due))
     }
 
-    /// Whether the grace period is running and every child has had its TERM, so that a look at the rest would be wasted.
-    pub fn only_waits(&self) -> bool {
-        let has_been_told = |child: &Descendant| self.told.contains(&child.pid);
-        Instant::now() < self.due
-            && !self.needed_kill()
-            && self.look_at.is_none()
-            && Tree::now().children(self.me).iter().all(has_been_told)
+    /// It must also be called when one of these is readable.
+    pub fn pidfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.stopper.iter().flat_map(Stopper::pidfds)
+    }
+
+    /// Whether the grace period is running and nobody's TERM is due, so that a look at the tree would be wasted.
+    pub fn only_waits(&mut self) -> bool {
+        if self.due <= Instant::now() || self.needed_kill() {
+            return false;
+        }
+        match &mut self.stopper {
+            Some(stopper) => !stopper.has_news(),
+            None => Tree::now().children(self.me).iter().all(|child| self.told.contains(&child.pid)),
+        }
     }
 
     pub fn needed_kill(&self) -> bool {
@@ -176,20 +134,23 @@ impl Ending {
 
     pub fn forget(&mut self, reaped: i32) {
         self.told.remove(&reaped);
+        // Its children are ours now.
+        if let Some(stopper) = &mut self.stopper {
+            stopper.due = Instant::now();
+        }
     }
 
     /// Acts on a tree that is not empty yet. Returns the survivors once KILL has had its time.
     pub fn escalate(&mut self, tree: &Tree, job: JobGroup, cgroup: Option<&Path>) -> Option<Vec<Survivor>> {
         let now = Instant::now();
         if now < self.due {
-            match self.look_at {
-                Some(look_at) if now < look_at && job.leader_alive => {}
-                Some(_) => self.ask_next_programs(tree, job),
+            match &mut self.stopper {
+                Some(stopper) => stopper.advance(&tree.own_descendants()),
                 None => self.signal_orphans(tree, job),
             }
             return None;
         }
-        self.look_at = None;
+        self.stopper = None;
         let spent = now - *self.killing_since.get_or_insert(now);
         self.due = now + spent.clamp(FIRST_REPEAT, LONGEST_REPEAT);
         self.told.clear();
@@ -231,9 +192,4 @@ impl Ending {
             }
         }
     }
-}
-
-/// It is known only until the process's parent has reaped it.
-fn has_failed(ended: &Process) -> bool {
-    identity::stat(ended.id.pid).is_none_or(|stat| stat.exit_code != Some(0))
 }

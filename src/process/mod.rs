@@ -36,11 +36,11 @@ mod run;
 mod runner;
 pub mod sockets;
 pub mod spawner;
+pub mod stopping;
 pub mod sweep;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod tree;
-mod user_program;
 pub mod users;
 pub mod watch;
 mod worker;
@@ -49,6 +49,7 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use program::is_shortage;
+pub use run::only_starts_its_work;
 pub use worker::REBIND;
 
 /// Every process of a task carries its worker's name in this variable, unless it drops it.

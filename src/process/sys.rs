@@ -115,7 +115,17 @@ pub fn readable<const N: usize>(fds: [Option<BorrowedFd<'_>>; N], timeout: Optio
 
 /// As [`readable`], for any event.
 pub fn ready<const N: usize>(fds: [Option<(BorrowedFd<'_>, PollFlags)>; N], timeout: Option<Duration>) -> [bool; N] {
-    let mut ready = any_ready(fds.iter().flatten().copied(), timeout).into_iter();
+    ready_or(fds, std::iter::empty(), timeout)
+}
+
+/// As [`ready`], but it also returns when one of `others` is readable.
+pub fn ready_or<'a, const N: usize>(
+    fds: [Option<(BorrowedFd<'a>, PollFlags)>; N],
+    others: impl Iterator<Item = BorrowedFd<'a>>,
+    timeout: Option<Duration>,
+) -> [bool; N] {
+    let others = others.map(|fd| (fd, PollFlags::POLLIN));
+    let mut ready = any_ready(fds.iter().flatten().copied().chain(others), timeout).into_iter();
     fds.map(|fd| fd.is_some() && ready.next() == Some(true))
 }
 

@@ -167,8 +167,10 @@ impl<'a> WorkerProcess<'a> {
                 self.run.as_ref().and_then(RunningTask::output).map(reading),
                 self.run.as_ref().and_then(RunningTask::input),
             ];
-            let [ordered, answered, signalled, called, printed, fed] =
-                if self.run.is_some() { sys::ready(sources, timeout) } else { sys::rest_until_ready(sources) };
+            let [ordered, answered, signalled, called, printed, fed] = match &self.run {
+                Some(run) => sys::ready_or(sources, run.pidfds(), timeout),
+                None => sys::rest_until_ready(sources),
+            };
             if fed && let Some(run) = &mut self.run {
                 run.pass_input_on();
             }

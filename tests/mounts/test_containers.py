@@ -62,7 +62,7 @@ def test_a_command_gets_its_input_and_needs_no_bash_and_none_means_the_host(alic
     assert_gone(alice)
 
 
-@pytest.mark.parametrize("mode", ["tree", "group", "main"])
+@pytest.mark.parametrize("mode", ["auto", "tree", "group", "main"])
 def test_term_reaches_the_program_once_and_no_secret_is_in_any_arguments(alice, mode):
     (alice.directory / "train").write_text(COUNTS_TERMS)
     alice.task("resources: {image_id: 'docker:tools'}\nrun: sh train 2>/dev/null; sleep 0")
@@ -72,6 +72,22 @@ def test_term_reaches_the_program_once_and_no_secret_is_in_any_arguments(alice, 
     alice(f"cancel {job}")
     assert alice(f"logs {job}") == "up\nTERM\nsaved"
     assert alice.status(job)["reason"] == "cancelled"
+    assert_gone(alice)
+
+
+def test_a_trainer_saves_through_a_filter_and_its_script_does_not_go_on(alice):
+    (alice.directory / "train").write_text(COUNTS_TERMS)
+    job = alice("submit --image tools -c 'sh train 2>/dev/null | cat; echo over'")
+    alice.await_log(job, "up")
+    alice(f"cancel {job}")
+    assert alice(f"logs {job}") == "up\nTERM\nsaved"
+    assert_gone(alice)
+
+
+def test_work_that_a_script_only_starts_is_waited_for(alice):
+    assert alice("run --image tiny -c '(sleep 1; echo done; exit 3) &'", code=3) == "done"
+    (alice.directory / "launch.sh").write_text("(sleep 1; echo done) &\n")
+    assert alice("run --image tiny -- sh launch.sh") == "done"
     assert_gone(alice)
 
 

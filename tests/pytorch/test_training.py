@@ -1,8 +1,12 @@
 import re
+import sys
 
 import pytest
 
 TORCHRUN = "torchrun --nproc-per-node 2 train.py"
+ACCELERATE = "accelerate launch --cpu --num_processes 1"
+UV = f"uv run --offline --no-project --python {sys.executable}"
+CONDA = f"conda run --prefix {sys.prefix}"
 
 
 def test_output_shows_while_it_trains_and_outlasts_a_kill(headlet):
@@ -16,42 +20,57 @@ def test_output_shows_while_it_trains_and_outlasts_a_kill(headlet):
     "work",
     [
         "-- python train.py",
-        "-c 'cd . && python train.py; echo over'",
+        "-- python train.py --spawn",
         "task.yaml",
-        "-c 'python train.py 2>&1 | tee copy.log'",
+        "-c 'python train.py 2>&1 | tee copy.log; touch over'",
         "-- bash launch.sh",
+        f"-- {ACCELERATE} train.py",
+        f"-- {UV} train.py",
+        f"-- {CONDA} python train.py",
     ],
 )
 def test_a_trainer_with_loader_workers_saves_on_a_cancel(headlet, work):
-    (headlet.root / "task.yaml").write_text("setup: echo ready\nrun: |\n  python train.py\n  echo over\n")
-    (headlet.root / "launch.sh").write_text("set -e\npython train.py | tee copy.log\n")
-    job = headlet(f"submit --kill-mode main --grace 100s {work}")
+    (headlet.root / "task.yaml").write_text("setup: echo ready\nrun: |\n  python train.py\n  touch over\n")
+    (headlet.root / "launch.sh").write_text("nohup python train.py &\n")
+    job = headlet(f"submit {work}")
     headlet.await_training(job)
 
     headlet(f"cancel {job}")
 
     assert "rank 0 saved after SIGTERM\n" in headlet(f"logs {job}") + "\n"
-    assert (headlet.root / f"checkpoint.{job}.0.pt").exists()
+    assert (headlet.root / "checkpoint.0.pt").exists()
+    assert not (headlet.root / "over").exists()
     assert "KILL" not in headlet.status(job)["reason"]
     assert headlet.job_processes() == []
 
 
-@pytest.mark.parametrize("work", [f"-- {TORCHRUN}", f"-c '{TORCHRUN} | tee copy.log'"])
-def test_the_ranks_of_torchrun_get_one_term_each(headlet, work):
-    headlet.env["HEADLET_KILL_MODE"] = "main"
-    job = headlet(f"submit --gpus 1 --grace 100s {work}")
+@pytest.mark.parametrize("work", [f"-- {TORCHRUN}", f"-c '{CONDA} {UV} {TORCHRUN} | tee copy.log'"])
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGUSR1"])
+def test_the_ranks_of_torchrun_get_one_signal_each(headlet, work, signal):
+    job = headlet(f"submit --gpus 1 --timeout 9h --warn USR1@1h {work}")
     headlet.await_training(job, ranks=2)
 
-    headlet(f"cancel {job}")
+    headlet(f"cancel {job}" if signal == "SIGTERM" else f"edit {job} --timeout 1h1s")
+    headlet(f"wait {job}", code=None)
 
     saved = re.findall(r"rank (\d) saved after ((?:SIG[A-Z0-9]+ ?)+)", headlet(f"logs {job}"))
-    assert sorted(saved) == [("0", "SIGTERM"), ("1", "SIGTERM")]
+    assert sorted(saved) == [("0", signal), ("1", signal)]
     assert headlet.job_processes() == []
 
 
-def test_a_warning_reaches_the_ranks_of_torchrun(headlet):
-    log = headlet(f"run --gpus 1 --timeout 10m --warn USR1@9m40s -- {TORCHRUN}", code=1)
-    assert "saved after SIGUSR1" in log
+def test_a_cancelled_run_is_resumed_by_the_next(headlet):
+    job = headlet("submit -- python train.py --finish")
+    headlet.await_training(job)
+    headlet(f"cancel {job}")
+    assert re.fullmatch(r"resumed at step [1-9]\d*", headlet("run -- python train.py --finish"))
+
+
+def test_a_preempted_trainer_saves_and_resumes(headlet):
+    job = headlet(f"submit --preemptible --gpus 2 -- {UV} {ACCELERATE} train.py --finish")
+    headlet.await_training(job)
+    headlet("run --gpus 1 -- true")
+    headlet(f"wait {job}")
+    assert re.search(r"saved after SIGTERM\n(.*\n)*resumed at step [1-9]", headlet(f"logs {job}"))
 
 
 def test_two_torchrun_jobs_have_a_port_each(headlet):
@@ -66,13 +85,26 @@ def test_two_torchrun_jobs_have_a_port_each(headlet):
 
 
 def test_a_warning_lets_it_save_and_go_on_in_the_next_attempt(headlet):
-    options = "--timeout 10m --warn USR1@9m40s --retries 1 --retry-on 75 --retry-delay 0s"
-    log = headlet(f"run {options} -c 'python train.py --finish | tee -a copy.log; exit $PIPESTATUS'")
-    assert re.fullmatch(r"training\nrank 0 saved after SIGUSR1\nresumed at step [1-9]\d*", log)
+    options = "--timeout 9h --warn USR1@1h --retries 1 --retry-on 75 --retry-delay 0s"
+    job = headlet(f"submit {options} -c 'python train.py --finish | tee -a copy.log; exit $PIPESTATUS'")
+    headlet.await_training(job)
+    headlet("pause")
+    headlet(f"edit {job} --timeout 1h1s")
+    headlet.eventually(job, lambda: headlet.status(job)["state"] == "pending")
+    headlet(f"edit {job} --timeout 9h")
+    headlet("resume")
+    headlet(f"wait {job}")
+    assert re.fullmatch(r"training\nrank 0 saved after SIGUSR1\nresumed at step [1-9]\d*", headlet(f"logs {job}"))
 
 
 def test_a_time_limit_lets_it_save_and_go_on_in_the_next_attempt(headlet):
-    options = "--timeout 20s --kill-mode main --retries 1 --retry-on timeout --retry-delay 0s"
-    log = headlet(f"run {options} -- python train.py --finish")
-    assert re.fullmatch(r"training\nrank 0 saved after SIGTERM\nresumed at step [1-9]\d*", log)
-    assert [attempt["state"] for attempt in headlet.status(1)["attempts"]] == ["timed_out", "succeeded"]
+    job = headlet("submit --retries 1 --retry-on timeout --retry-delay 0s -- python train.py --finish")
+    headlet.await_training(job)
+    headlet("pause")
+    headlet(f"edit {job} --timeout 1s")
+    headlet.eventually(job, lambda: headlet.status(job)["state"] == "pending")
+    headlet(f"edit {job} --timeout none")
+    headlet("resume")
+    headlet(f"wait {job}")
+    assert re.fullmatch(r"training\nrank 0 saved after SIGTERM\nresumed at step [1-9]\d*", headlet(f"logs {job}"))
+    assert [attempt["state"] for attempt in headlet.status(job)["attempts"]] == ["timed_out", "succeeded"]

@@ -1,6 +1,7 @@
 """A trainer as people write them: it resumes from a checkpoint, and saves one when it is signalled.
 
 It makes the file `ready.JOB.ATTEMPT.RANK` once it is training, and stops by itself after resuming if given --finish.
+With --spawn its loaders are new programs, and not forks. Its ranks do not wait for each other to save.
 """
 
 import os
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 RANK = int(os.environ.get("RANK", "0"))
-CHECKPOINT = Path(f"checkpoint.{os.environ['HEADLET_JOB_ID']}.{RANK}.pt")
+CHECKPOINT = Path(f"checkpoint.{RANK}.pt")
 LONGEST_RUN = 300
 SAVING_TIME = 0.5
 
@@ -49,7 +50,8 @@ def main() -> None:
             return
 
     data = TensorDataset(torch.randn(256, 8), torch.randn(256, 1))
-    loader = batches(DataLoader(data, batch_size=16, num_workers=2, persistent_workers=True))
+    start = "spawn" if "--spawn" in sys.argv else "fork"
+    loader = batches(DataLoader(data, 16, num_workers=2, persistent_workers=True, multiprocessing_context=start))
     print("training")
     while not received:
         inputs, targets = next(loader)
@@ -61,12 +63,10 @@ def main() -> None:
         time.sleep(0.02)
 
     # A real checkpoint takes a while. Meanwhile PyTorch raises if a loader's worker dies, and a second signal shows.
-    time.sleep(SAVING_TIME)
+    time.sleep(SAVING_TIME + (4 if RANK else 0))
     next(loader)
     torch.save({"model": model.state_dict(), "step": step}, CHECKPOINT)
     print(f"rank {RANK} saved after {' '.join(received)}")
-    if dist.is_initialized():
-        dist.barrier()
     sys.exit(75)
 
 

@@ -1,15 +1,17 @@
 //! One task inside a worker, from its first process until its tree is empty.
 
 mod cleanups;
+mod leftovers;
 mod oom;
 mod overlooked;
 mod reservation;
 mod streams;
+mod warning;
 
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::io::PipeReader;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -17,6 +19,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
+use self::leftovers::Background;
+pub use self::leftovers::only_starts_its_work;
 pub use self::oom::OomCounter;
 use super::controllers::TaskGroup;
 use super::ending::{Ending, JobGroup};
@@ -29,18 +33,18 @@ use super::output::Output;
 use super::port::ReservedPort;
 use super::program::{self, Start};
 use super::protocol::FromWorker;
+use super::stopping::Ranks;
 use super::sys::{self, Reaped, SingleThreaded, Status};
-use super::tree::Descendant;
-use super::{clock, protocol, user_program};
+use super::{clock, protocol};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
+use crate::model::ids::ProcessId;
 use crate::model::job::Usage;
 use crate::model::launch;
 use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{
     Closing, End, HandlerReply, Outcome, Phase, Programs, Progress, Step, StepReport, Stop, Task, Work,
 };
-use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
 use crate::model::warning::Warning;
 
@@ -105,6 +109,10 @@ pub struct RunningTask {
     outcome: Outcome,
     /// The warning, until it has been sent.
     warning: Option<Warning>,
+    warned_ranks: Ranks,
+    /// Those whose warning was a TERM.
+    had_term: Vec<ProcessId>,
+    background: Background,
     /// When its time limit began to count.
     timed_from: Instant,
     deadline: Option<Instant>,
@@ -120,6 +128,9 @@ impl RunningTask {
             guests: Guests::marked(task.guest_mark.clone()),
             sessions: Vec::new(),
             warning: task.options.warn,
+            warned_ranks: Ranks::default(),
+            had_term: Vec::new(),
+            background: Background::default(),
             task,
             steps: VecDeque::new(),
             cleanups: VecDeque::new(),
@@ -190,14 +201,13 @@ impl RunningTask {
 
     fn announce(&mut self) {
         if let Some(pid) = self.main.filter(|_| self.cleaning.is_none()) {
-            let log_offset = self.outcome.log_offset.unwrap_or(0);
-            self.news.push(FromWorker::Began(Progress {
-                phase: self.outcome.phase,
-                pid,
-                log_offset,
-                peak_memory: self.told_memory,
-            }));
+            self.announce_as(pid);
         }
+    }
+
+    fn announce_as(&mut self, pid: i32) {
+        let (phase, log_offset) = (self.outcome.phase, self.outcome.log_offset.unwrap_or(0));
+        self.news.push(FromWorker::Began(Progress { phase, pid, log_offset, peak_memory: self.told_memory }));
     }
 
     fn enter(&mut self, phase: Phase) {
@@ -270,6 +280,7 @@ impl RunningTask {
     fn next_step(&mut self, context: &WorkerContext) {
         let Some(step) = self.steps.pop_front() else { return self.end = Some(End::Exited(0)) };
         self.enter(step.phase);
+        self.note_command(&step);
         if let Err(end) = self.spawn(&step, context) {
             self.fail(end);
         }
@@ -324,7 +335,8 @@ impl RunningTask {
             None if goes_on => {}
             None => {
                 self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| self.cleaning.is_none()));
-                self.ending = Some(Ending::begin(&self.tree(), self.job, self.task.kill_mode, grace));
+                let tree = self.tree();
+                self.ending = Some(Ending::begin_after(&self.had_term, &tree, self.job, self.task.kill_mode, grace));
             }
         }
     }
@@ -341,26 +353,14 @@ impl RunningTask {
         step.into_iter().chain(self.memory.as_ref().map(|watch| watch.due)).chain(self.hang_up_due()).min()
     }
 
-    fn warning_due(&self) -> Option<Instant> {
-        let deadline = self.deadline.filter(|_| self.ending.is_none() && self.cleaning.is_none())?;
-        deadline.checked_sub(self.warning?.before)
-    }
-
-    /// A setup gets no warning: it has nothing to save, and would only die of the signal.
-    fn warn(&mut self) {
-        let Some(warning) = self.warning.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
-        let tree = self.tree();
-        let is_main = |child: &Descendant| self.main.is_none_or(|main| main == child.pid);
-        for child in tree.children(std::process::id() as i32).into_iter().filter(is_main) {
-            for program in user_program::find(&tree, child, warning.signal).programs {
-                program.signal(warning.signal);
-            }
-        }
-        self.outcome.was_warned = true;
+    /// It must also be called when one of these is readable.
+    pub fn pidfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.ending.iter().flat_map(Ending::pidfds).chain(self.warned_ranks.pidfds())
     }
 
     /// Reaps what has ended and acts on the rest. Returns the outcome once the tree is empty.
     pub fn advance(&mut self, context: &mut WorkerContext) -> Option<Outcome> {
+        self.warned_ranks.check();
         while self.reap(context) {
             let needed_kill = self.ending.take().is_some_and(|ending| ending.needed_kill());
             self.outcome.needed_kill |= needed_kill;
@@ -369,10 +369,8 @@ impl RunningTask {
             }
         }
         self.watch_memory();
-        let waits =
-            self.task.leftovers == Leftovers::Wait && self.outcome.phase == Phase::Run && self.cleaning.is_none();
-        if self.ending.is_none() && self.main.is_none() && !waits {
-            self.ending = Some(Ending::begin(&self.tree(), self.job, KillMode::Tree, self.task.grace));
+        if self.ending.is_none() && self.main.is_none() {
+            self.see_to_leftovers();
         }
         if self.warning_due().is_some_and(|due| due <= Instant::now()) {
             self.warn();
@@ -380,7 +378,7 @@ impl RunningTask {
         if self.ending.is_none() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
         }
-        if self.ending.as_ref()?.only_waits() && self.hang_up_due().is_none() {
+        if self.ending.as_mut()?.only_waits() && self.hang_up_due().is_none() {
             return None;
         }
         let tree = self.tree();
@@ -416,6 +414,8 @@ impl RunningTask {
                 self.job.leader_alive = false;
                 self.read_report();
                 self.main_ended(status, context);
+            } else {
+                self.orphan_ended(pid, status);
             }
         }
     }

@@ -70,7 +70,7 @@ impl ServiceController {
         if !self.jobs.has_been_told {
             return;
         }
-        let ends_with_first = service.spec().replica.tasks.iter().all(|task| task.leftovers == Leftovers::Kill);
+        let ends_with_first = service.spec().replica.tasks.iter().all(|task| task.leftovers != Leftovers::Wait);
         let route = |replica: &Replica| {
             let job = &self.jobs.rows.get(&replica.job?)?.job;
             let process = job.pid.filter(|_| job.state == JobState::Running && ends_with_first);

@@ -55,7 +55,8 @@ static void chain(const char *name) {
 }
 
 /* Like a trainer, it needs one more batch from its loader before it can save. The loader, a child in
- * its group, dies of any signal. It prints the signal, and appends a line to NAME.saved. */
+ * its group, dies of any signal. It prints the signal, and appends a line to NAME.saved. While NAME.slow exists
+ * it does not get that far, and shows so with NAME.saving. A second signal makes it give up. */
 static void train(const char *name) {
     int ends[2], signal_number;
     char batch = 'x', path[4096];
@@ -73,11 +74,64 @@ static void train(const char *name) {
     announce(name);
     alarm(LIFETIME);
     sigwait(&handled, &signal_number);
+    snprintf(path, sizeof path, "%s.saving", name);
+    close(open(path, O_WRONLY | O_CREAT, 0644));
+    snprintf(path, sizeof path, "%s.slow", name);
+    while (access(path, F_OK) == 0) usleep(10000);
+    check(sigtimedwait(&handled, NULL, &(struct timespec){0}) < 0, "a second signal");
     check(write(ends[0], &batch, 1) == 1 && read(ends[0], &batch, 1) == 1, "the loader");
     wait(NULL);
     dprintf(1, "saving on %d\n", signal_number);
     snprintf(path, sizeof path, "%s.saved", name);
     dprintf(open(path, O_WRONLY | O_CREAT | O_APPEND, 0644), "saved\n");
+}
+
+static pid_t children[2];
+
+static void pass_on(int signal_number) {
+    for (int at = 0; at < 2; at++)
+        if (children[at]) kill(-children[at], signal_number);
+}
+
+static void pass_on_and_exit(int signal_number) {
+    _exit(kill(children[0], signal_number));
+}
+
+static void note(int signal_number) {}
+
+/* Runs a program as launchers do, and then makes the file `went-on`. Each copy leads a group, and has its number in RANK.
+ *   wait      only waits, as `accelerate launch` does
+ *   collect   prints the program's output once it has ended, as `conda run` does
+ *   forward   passes signals on, as `uv run` does
+ *   ranks     passes them on to two copies, and sends TERM to both if one fails, as torchrun does
+ *   leave     passes a signal on, and exits at once
+ *   note      handles signals, and does nothing about them */
+static int launch(const char *how, char **argv) {
+    int ends[2], status = 0, copies = !strcmp(how, "ranks") ? 2 : 1, collects = !strcmp(how, "collect");
+    check(!collects || pipe2(ends, O_CLOEXEC) == 0, "pipe");
+    check(copies == 1 || socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0) >= 0, "socket");
+    if (!collects && strcmp(how, "wait")) {
+        void (*handler)(int) = !strcmp(how, "leave") ? pass_on_and_exit : !strcmp(how, "note") ? note : pass_on;
+        signal(SIGTERM, handler), signal(SIGUSR1, handler);
+    }
+    announce(how);
+    for (int rank = 0; rank < copies; rank++) {
+        if ((children[rank] = fork()) != 0) continue;
+        setsid();
+        if (copies > 1) setenv("RANK", rank ? "1" : "0", 1);
+        if (collects) dup2(ends[1], 1);
+        check(execvp(argv[0], argv) == 0, argv[0]);
+    }
+    static char output[4096];
+    size_t size = 0;
+    if (collects) close(ends[1]);
+    for (ssize_t got; collects && (got = read(ends[0], output + size, sizeof output - size)) > 0;) size += got;
+    while (wait(&status) > 0) {
+        /* torchrun takes up to 100 ms to notice. */
+        if (status != 0 && copies > 1) usleep(500000), pass_on(SIGTERM);
+    }
+    close(open("went-on", O_WRONLY | O_CREAT, 0644));
+    return write(1, output, size) < 0 || status != 0;
 }
 
 int main(int argc, char **argv) {
@@ -91,6 +145,13 @@ int main(int argc, char **argv) {
             if (time(NULL) > end) return 98;
     } else if (!strcmp(mode, "train")) { /* NAME */
         train(argument);
+    } else if (!strcmp(mode, "rank")) { /* trains under its RANK as its name, and then exits with 75 */
+        train(getenv("RANK"));
+        return 75;
+    } else if (!strcmp(mode, "launch") && argc > 3) { /* HOW PROGRAM... */
+        return launch(argument, argv + 3);
+    } else if (!strcmp(mode, "drive")) { /* HOW: the same with a trainer, which its arguments do not name */
+        return launch(argument, (char *[]){"fixture", "train", "t", NULL});
     } else if (!strcmp(mode, "chain")) { /* NAME */
         chain(argument);
     } else if (!strcmp(mode, "touch-memory")) { /* MEBIBYTES [NAME]: with a name, it then lingers */

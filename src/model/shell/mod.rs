@@ -1,8 +1,12 @@
 //! The command lines that run a script under bash, with or without `~/.bashrc`.
 
+mod background;
+mod commands;
+
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+pub use self::background::{leaves_its_work, waiting_for_its_work};
 use super::environment::Environment;
 use super::limits;
 use super::text::OsText;

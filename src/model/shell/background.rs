@@ -1,0 +1,206 @@
+//! Whether a script's work is what it starts with `&`.
+//!
+//! Once a script has ended, `train &` and `tensorboard & train` have both left a process behind, and the kernel cannot
+//! tell which was the work. The text can: in the first, nothing of substance comes after the `&`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::commands::{self, Command};
+use super::{SHELLS, script_in};
+use crate::model::text::OsText;
+
+/// How many scripts and functions that call each other are followed.
+const DEEPEST: usize = 8;
+/// They only report, keep the shell's own books, or are a part of its grammar.
+const IDLE: &[&str] = &[
+    "echo", "printf", "date", "disown", "jobs", "ps", "exit", "return", "true", ":", "cd", "popd", "set", "export",
+    "local", "trap", "if", "then", "elif", "else", "fi", "[", "[[", "test", "do", "done", "for", "esac", "}", "(", ")",
+];
+/// A script's path may follow these.
+const BEFORE_A_PATH: &[&str] = &["--", "exec", "source", ".", "nohup", "time", "env"];
+
+/// For a script that runs where no worker sees its processes. It then lasts as long as they do, and fails if one does.
+const WAIT: &str = "\nheadlet_code=0; for headlet_job in $(jobs -p); do wait $headlet_job || headlet_code=$?; done; exit $headlet_code";
+
+/// Gives the text of a file, if it is small enough to be a script.
+pub type ReadScript<'a> = &'a dyn Fn(&Path) -> Option<Vec<u8>>;
+
+/// Whether this command runs a script that ends by starting something in the background.
+pub fn leaves_its_work(argv: &[OsText], read: ReadScript<'_>) -> bool {
+    let search = Search { read, folder: PathBuf::new(), depth: 0 };
+    match (0..argv.len()).filter(|&at| argv[at].as_bytes() == b"bash").find_map(|at| script_in(&argv[at..])) {
+        Some(script) => search.in_script(&script),
+        None => search.in_command(&Vec::from_iter(argv.iter().map(|word| word.as_bytes().to_vec()))),
+    }
+}
+
+/// The script, with a wait at its end if it needs one.
+pub fn waiting_for_its_work(script: &OsText) -> OsText {
+    let leaves_it = Search { read: &|_| None, folder: PathBuf::new(), depth: 0 }.in_script(script.as_bytes());
+    if leaves_it { OsText::from_bytes([script.as_bytes(), WAIT.as_bytes()].concat()) } else { script.clone() }
+}
+
+struct Search<'a> {
+    read: ReadScript<'a>,
+    /// Where the scripts so far have gone with `cd`.
+    folder: PathBuf,
+    depth: usize,
+}
+
+fn is_among(word: &[u8], words: &[&str]) -> bool {
+    words.iter().any(|known| word == known.as_bytes())
+}
+
+fn path(word: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(word))
+}
+
+fn is_shell(word: &[u8]) -> bool {
+    path(word).file_name().is_some_and(|name| is_among(name.as_bytes(), SHELLS))
+}
+
+/// Without the variables that are set before it.
+fn program_and_arguments(words: &[Vec<u8>]) -> &[Vec<u8>] {
+    &words[words.iter().take_while(|word| word.contains(&b'=')).count()..]
+}
+
+fn name(command: &Command) -> &[u8] {
+    program_and_arguments(&command.words).first().map_or(b":", Vec::as_slice)
+}
+
+impl Search<'_> {
+    fn in_script(&self, script: &[u8]) -> bool {
+        let commands = commands::of(script);
+        self.in_commands(&commands, &commands)
+    }
+
+    /// Goes back from the end to the last command that does something.
+    fn in_commands(&self, commands: &[Command], whole: &[Command]) -> bool {
+        let mut is_last_in_loop = false;
+        for (at, command) in commands.iter().enumerate().rev() {
+            if command.is_in_background {
+                return true;
+            }
+            // In `for …; do train & sleep 5; done`, the pause only spaces the starts.
+            let is_pause = is_last_in_loop && name(command) == b"sleep";
+            if is_last_in_loop && name(command) == b"do" {
+                return false;
+            }
+            is_last_in_loop |= name(command) == b"done";
+            if is_pause || command.is_piped_into || is_among(name(command), IDLE) {
+                continue;
+            }
+            let moves = commands[..at].iter().filter(|earlier| name(earlier) == b"cd");
+            let targets = moves.filter_map(|earlier| earlier.words.get(1).filter(|target| !target.contains(&b'$')));
+            let folder = targets.fold(self.folder.clone(), |folder, target| folder.join(path(target)));
+            let inner = Search { read: self.read, folder, depth: self.depth + 1 };
+            return inner.depth <= DEEPEST
+                && match function(whole, name(command)) {
+                    Some(body) => inner.in_commands(body, whole),
+                    None => inner.in_command(program_and_arguments(&command.words)),
+                };
+        }
+        false
+    }
+
+    fn in_command(&self, words: &[Vec<u8>]) -> bool {
+        let read = |file: &[u8]| (self.read)(&self.folder.join(path(file)));
+        let script = if let Some(shell) = words.iter().position(|word| is_shell(word)) {
+            let arguments = &words[shell + 1..];
+            let flags = arguments.iter().take_while(|word| word.starts_with(b"-") || *word == b"pipefail").count();
+            let is_inline = arguments[..flags].iter().any(|flag| !flag.starts_with(b"--") && flag.contains(&b'c'));
+            arguments.get(flags).and_then(|first| if is_inline { Some(first.clone()) } else { read(first) })
+        } else {
+            let start = words.iter().rposition(|word| is_among(word, BEFORE_A_PATH)).map_or(0, |at| at + 1);
+            let is_for_a_shell = |text: &Vec<u8>| match text.strip_prefix(b"#!") {
+                Some(rest) => rest.split(u8::is_ascii_whitespace).take(4).any(is_shell),
+                None => !text.contains(&0),
+            };
+            let mut files = [start, 0].into_iter().filter_map(|at| program_and_arguments(&words[at..]).first());
+            files.find_map(|file| read(file).filter(is_for_a_shell))
+        };
+        script.is_some_and(|script| self.in_script(&script))
+    }
+}
+
+/// The body of the function with this name.
+fn function<'a>(commands: &'a [Command], wanted: &[u8]) -> Option<&'a [Command]> {
+    let defines = |pair: &[Command]| match &pair[0].words[..] {
+        [only] => only == wanted && name(&pair[1]) == b"(",
+        [keyword, named] => keyword == b"function" && named == wanted,
+        _ => false,
+    };
+    let rest = &commands[commands.windows(2).position(defines)?..];
+    let rest = &rest[rest.iter().position(|command| name(command) == b"{")? + 1..];
+    let mut depth = 1;
+    let closes = |command: &Command| {
+        depth += i32::from(name(command) == b"{") - i32::from(name(command) == b"}");
+        depth == 0
+    };
+    Some(&rest[..rest.iter().position(closes)?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::shell::{after_bashrc, plain};
+
+    fn read(file: &Path) -> Option<Vec<u8>> {
+        match file.to_str()?.replace("./", "").as_str() {
+            "launch.sh" | "sub/inner.sh" => Some(b"#!/usr/bin/env bash\r\nnohup train &\r\n".into()),
+            "helped.sh" => Some(b"tensorboard &\ntrain\n".into()),
+            "tool.py" => Some(b"#!/usr/bin/python\nx = a &\n".into()),
+            "again.sh" => Some(b"./again.sh".into()),
+            _ => None,
+        }
+    }
+
+    #[test]
+    fn work_that_is_only_started_is_known() {
+        for script in [
+            "nohup python train.py >train.log 2>&1 &",
+            "mkdir -p logs; a &> a.log & b |& tee b.log & echo \"started $!\" | tee pid; disown -a; exit 0",
+            "train & pid=$! # then run `tail -f log`\necho $(date; hostname) 'it & runs' >>pids",
+            "for gpu in 0 1; do\n  CUDA_VISIBLE_DEVICES=$gpu train &\n  sleep 5\ndone\n",
+            "(train &)",
+            "{ prepare; train; } &",
+            "if [ -e data ]; then train & else echo none; fi",
+            "python - <<'END' &\nprint('it is')\nEND",
+            "start() { train $1 & }\nstart a; start b",
+            "function main { prepare; train & }; main \"$@\"",
+            "pip install .; bash -eu launch.sh",
+            "cd sub && X=1 ./inner.sh",
+            "exec sh -c 'train &'",
+        ] {
+            assert!(leaves_its_work(&plain(&script.into()), &read), "{script}");
+            assert!(leaves_its_work(&after_bashrc(&script.into()), &read), "{script}");
+        }
+        assert!(leaves_its_work(&["./launch.sh".into()], &read));
+        assert!(leaves_its_work(&["uv", "run", "bash", "launch.sh"].map(OsText::from), &read));
+    }
+
+    #[test]
+    fn a_helper_is_not_taken_for_the_work() {
+        for script in [
+            "tensorboard & python train.py",
+            "tensorboard & python train.py 2>&1 | tee log; echo done",
+            "tensorboard & train & wait $!",
+            "monitor & sleep 60",
+            "server & for i in 1 2; do sleep 1; done",
+            "server & until ready; do sleep 1; done",
+            "monitor & for seed in 1 2; do train; done",
+            "a && b &> log; echo 'x &' # &",
+            "monitor & cat <<END\ntrain &\nEND",
+            "train() { python t.py; }; helper() { tb & }; helper; train",
+            "bash helped.sh",
+            "cat launch.sh",
+            "./tool.py",
+            "./again.sh",
+            "echo \"unclosed $( & ",
+        ] {
+            assert!(!leaves_its_work(&plain(&script.into()), &read), "{script}");
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What outlives a task's command: its work, which is waited for, or helpers, which are ended.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use procfs::process::Stat;
+
+use super::RunningTask;
+use crate::model::shell::leaves_its_work;
+use crate::model::task::{End, Phase, Step, StepReport, Work};
+use crate::model::task_spec::{KillMode, Leftovers};
+use crate::model::text::{OsText, some_of};
+use crate::model::user::Account;
+use crate::process::ending::Ending;
+use crate::process::protocol::FromWorker;
+use crate::process::sys::Status;
+use crate::process::tree::Tree;
+use crate::process::users::acting_as;
+use crate::process::{identity, stopping};
+
+const LONGEST_SCRIPT: u64 = 1 << 20;
+const WAITING: &str = "its script has ended, and what that started with & is still running";
+
+#[derive(Default)]
+pub(super) struct Background {
+    /// The task's command.
+    argv: Vec<OsText>,
+    /// What the steps before it have left running.
+    from_setup: HashSet<i32>,
+    /// Whether the command only started its work, once that has been asked.
+    is_the_work: Option<bool>,
+    /// The children that are waited for.
+    awaited: Vec<i32>,
+}
+
+/// Whether this command only starts its work, going by the scripts that it names.
+pub fn only_starts_its_work(argv: &[OsText], cwd: &Path, owner: Option<&Account>) -> bool {
+    let read = |file: &Path| {
+        let file =
+            File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(cwd.join(file)).ok()?;
+        file.metadata().ok().filter(|found| found.is_file() && found.len() <= LONGEST_SCRIPT)?;
+        let mut text = Vec::new();
+        file.take(LONGEST_SCRIPT).read_to_end(&mut text).ok().map(|_| text)
+    };
+    acting_as(owner, || Ok(leaves_its_work(argv, &read))).unwrap_or(false)
+}
+
+impl RunningTask {
+    /// Just before the step starts.
+    pub(super) fn note_command(&mut self, step: &Step) {
+        if step.phase == Phase::Run && self.task.leftovers == Leftovers::Auto {
+            let earlier = if self.sessions.is_empty() { Vec::new() } else { Tree::now().own_descendants() };
+            let from_setup = earlier.into_iter().map(|process| process.pid).collect();
+            self.background = Background { argv: step.argv.clone(), from_setup, ..Background::default() };
+        }
+    }
+
+    fn has_only_started_its_work(&mut self) -> bool {
+        let Work::Programs(programs) = &self.task.work else { return false };
+        let Background { argv, is_the_work, .. } = &mut self.background;
+        let has_succeeded = self.end == Some(End::Exited(0));
+        *is_the_work.get_or_insert_with(|| {
+            has_succeeded && only_starts_its_work(argv, programs.cwd.as_path(), programs.account.as_ref())
+        })
+    }
+
+    /// Work that fails in the background fails the task.
+    pub(super) fn orphan_ended(&mut self, pid: i32, status: Status) {
+        if self.main.is_some() || self.cleaning.is_some() {
+            return;
+        }
+        let Background { awaited, from_setup, .. } = &mut self.background;
+        // It can end before it has been listed.
+        let is_early = awaited.is_empty() && self.ending.is_none() && !from_setup.contains(&pid);
+        let is_work = awaited.extract_if(.., |awaited| *awaited == pid).count() > 0 || is_early;
+        if is_work && self.end == Some(End::Exited(0)) && self.has_only_started_its_work() {
+            self.end = Some(match status {
+                Status::Exited(code) => End::Exited(code),
+                Status::Signaled(signal) => End::Signaled { signal, out_of_memory: false },
+            });
+        }
+        if is_work && self.ending.is_none() {
+            self.announce_work();
+        }
+    }
+
+    /// Once the command has ended and something is left: ends that, unless it is to be waited for.
+    pub(super) fn see_to_leftovers(&mut self) {
+        let was_command = self.outcome.phase == Phase::Run && self.cleaning.is_none();
+        if was_command && (self.task.leftovers == Leftovers::Wait || !self.background.awaited.is_empty()) {
+            return;
+        }
+        let tree = self.tree();
+        if was_command && self.task.leftovers == Leftovers::Auto {
+            let started = self.started_in_background(&tree);
+            if !started.is_empty() && self.has_only_started_its_work() {
+                self.background.awaited = started.iter().map(|stat| stat.pid).collect();
+                return self.announce_work();
+            }
+            if !started.is_empty() && self.end == Some(End::Exited(0)) {
+                let names = some_of(started.iter().map(|stat| &stat.comm));
+                let warning = format!("what it left running was ended: {names}; `--leftovers wait` would wait for it");
+                self.outcome.report.get_or_insert_default().warning.get_or_insert(warning);
+            }
+        }
+        let mode = if self.task.kill_mode == KillMode::Auto { KillMode::Auto } else { KillMode::Tree };
+        self.ending = Some(Ending::begin(&tree, self.job, mode, self.task.grace));
+    }
+
+    /// A daemon that a command has detached for itself, as `ssh-agent` does, is not among them.
+    fn started_in_background(&self, tree: &Tree) -> Vec<Stat> {
+        let Some((command, setups)) = self.sessions.split_last() else { return Vec::new() };
+        let is_it = |stat: &Stat| {
+            let is_from_setup = setups.contains(&stat.session) || self.background.from_setup.contains(&stat.pid);
+            stat.session == *command || (stopping::is_in_background(stat) && !is_from_setup)
+        };
+        let children = tree.children(std::process::id() as i32);
+        children.into_iter().filter_map(|child| identity::stat(child.pid)).filter(is_it).collect()
+    }
+
+    /// One of its processes stands for the task, in place of the script that has gone.
+    fn announce_work(&mut self) {
+        if let Some(&pid) = self.background.awaited.first() {
+            self.announce_as(pid);
+            let report = self.outcome.report.as_deref().cloned().unwrap_or_default();
+            self.news.push(FromWorker::Reported(Box::new(StepReport { activity: Some(WAITING.into()), ..report })));
+        }
+    }
+}
