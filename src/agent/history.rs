@@ -39,8 +39,11 @@ impl Agent {
         for (id, labels, key) in with_members {
             let total = totals.entry(key).or_default();
             let add = |mut member: Job| {
-                member.labels.clone_from(&labels);
-                total.add(&member, from, now);
+                // What a rerun left as it was counts for the job that ran it.
+                if member.id == id {
+                    member.labels.clone_from(&labels);
+                    total.add(&member, from, now);
+                }
             };
             match self.each_job(Listing::members(id), add).await {
                 // It has been pruned meanwhile.

@@ -6,7 +6,7 @@ use futures::{Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
-use crate::actors::facade::{Amend, PruneJobs, Resubmit, Submit};
+use crate::actors::facade::{Amend, PruneJobs, Submit};
 use crate::actors::supervisor::{Commit, FindJobs, Until, WatchJob, WatchQueue};
 use crate::actors::{Inspect, ask};
 use crate::model::calls::{Prune, Pruned, Submitted};
@@ -16,7 +16,6 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::info::GpuUse;
 use crate::model::job::Job;
 use crate::model::operation::Operation;
-use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::user::Asker;
 
@@ -33,14 +32,6 @@ impl Agent {
     pub async fn submit(&self, spec: JobSpec) -> Result<Submitted> {
         let (agent, spec) = self.with_context(spec)?;
         agent.perform(Submit(spec)).await
-    }
-
-    /// Queues a finished job, or one member of it, again, as a new job in the same directory.
-    pub async fn rerun(&self, job: impl Into<JobRef>, mut how: Rerun) -> Result<Submitted> {
-        if self.asker().is_none() {
-            how.base_env.get_or_insert_with(crate::process::machine::environment_for_jobs);
-        }
-        self.perform(Resubmit { job: job.into(), how, owner: None, note: None }).await
     }
 
     /// How a job stands.

@@ -78,6 +78,8 @@ impl Agent {
     async fn send_job_log(&self, target: JobRef, query: LogQuery, mut reader: LogSender) -> Result<()> {
         let job = self.record(target).await?;
         self.check_reader(&job)?;
+        // An earlier job may have run this member.
+        let target = job.reference();
         let path = self.parts.home.job_log(target);
         check_exists(&job, &path)?;
         if let Some(attempt) = query.attempt {
@@ -133,7 +135,7 @@ impl Agent {
     pub(crate) async fn log_part(&self, target: JobRef, from: u64, to: u64, most: u64) -> Result<(u64, Vec<u8>)> {
         let job = self.record(target).await?;
         self.check_reader(&job)?;
-        let path = self.parts.home.job_log(target);
+        let path = self.parts.home.job_log(job.reference());
         check_exists(&job, &path)?;
         let mut file = LogFile::at(path);
         let end = file.size().map_err(|error| file.unreadable(&error))?.min(to);

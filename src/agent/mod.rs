@@ -10,6 +10,7 @@ mod jobs;
 mod listing;
 mod logs;
 mod requests;
+mod reruns;
 mod services;
 pub(crate) mod ticket;
 mod users;

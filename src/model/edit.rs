@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::error::{Result, require};
 use super::ids::JobRef;
+use super::plan::Dependency;
 use super::resources::GpuRequest;
 use super::spec::{JobSpec, Layout};
 use super::units::Amount;
@@ -34,6 +35,16 @@ pub struct Dependencies {
     pub after: Vec<JobRef>,
     /// Jobs that must end first, in any way.
     pub after_any: Vec<JobRef>,
+}
+
+impl Dependencies {
+    pub(crate) fn of(all: impl IntoIterator<Item = Dependency>) -> Self {
+        let mut sorted = Self::default();
+        for Dependency { on, needs_success } in all {
+            if needs_success { sorted.after.push(on) } else { sorted.after_any.push(on) }
+        }
+        sorted
+    }
 }
 
 impl Edit {

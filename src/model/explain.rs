@@ -106,8 +106,11 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     if queue_state.paused {
         return Wait::Paused;
     }
+    let next_task = whole.plan.as_ref().filter(|plan| plan.layout == Layout::Serial).and_then(|plan| {
+        plan.indexes_from(0).nth(counts.succeeded.saturating_sub(plan.first_counts().succeeded) as usize)
+    });
     match whole.plan.as_ref().map(|plan| &plan.layout) {
-        Some(Layout::Serial) if job.member.is_some_and(|index| u64::from(index) > counts.succeeded) => {
+        Some(Layout::Serial) if job.member > next_task => {
             return Wait::EarlierTask;
         }
         Some(Layout::Array(array)) if array.cap().is_some_and(|cap| counts.running >= u64::from(cap)) => {

@@ -346,6 +346,10 @@ impl Counts {
         *self.of(to) += count;
     }
 
+    pub(crate) fn remove(&mut self, state: JobState) {
+        *self.of(state) = self.of(state).saturating_sub(1);
+    }
+
     fn of(&mut self, state: JobState) -> &mut u64 {
         match state {
             JobState::Pending => &mut self.pending,

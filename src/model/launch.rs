@@ -11,6 +11,7 @@ use super::environment::Environment;
 use super::error::{Error, Result};
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
+use super::redirects;
 use super::resources::{Gpu, GpuRequest};
 use super::rewriting::{ASSIGNED_GPUS, Launching, StepRewriter};
 use super::shell;
@@ -214,7 +215,7 @@ fn output_path(path: &OsText, job: JobRef, mut values: Values) -> OsText {
 
 /// The task with its edits, and what its pool and its host add. Its own variables beat the pool's.
 fn placed<'a>(task: &'a TaskSpec, placement: Placement<'_>) -> Cow<'a, TaskSpec> {
-    let mut task = Cow::Borrowed(task);
+    let mut task = redirects::applied(Cow::Borrowed(task));
     if let Some(edited) = placement.edited {
         let task = task.to_mut();
         task.resources = edited.resources.clone();
@@ -305,7 +306,7 @@ fn kept_from_bashrc(task: &TaskSpec, env: &Environment) -> Environment {
         .chain(task.secrets.iter())
         .map(|(name, _)| name)
         .chain(["PWD", VISIBLE_GPUS, GPU_ORDER].map(OsStr::new));
-    shell::guarded_from_bashrc(env, names)
+    task.redirects.kept_from_bashrc(&shell::guarded_from_bashrc(env, names))
 }
 
 fn directory(spec: &JobSpec, task: &TaskSpec) -> OsText {
@@ -348,7 +349,7 @@ fn environment_beside_job(
 
 fn base_environment(spec: &JobSpec, task: &TaskSpec, extensions: &LaunchExtensions) -> Environment {
     let caller = spec.base_env.clone().unwrap_or_default();
-    let mut base = inherited(&caller).overlaid(&spec.pool_secrets);
+    let mut base = task.redirects.inherited(inherited(&caller)).overlaid(&spec.pool_secrets);
     // Otherwise numerical libraries start a thread for each core of the machine. Inside a job, the caller's is that job's.
     let is_chosen = caller.get(THREADS).is_some() && caller.get("HEADLET_JOB_ID").is_none();
     if let Some(reserved) = Reserved::of(&task.resources, true).filter(|_| extensions.enforces && !is_chosen) {

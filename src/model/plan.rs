@@ -10,6 +10,7 @@ use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
 use super::queue::Shape;
 use super::resources::Resources;
+use super::sequel::{Part, Rest};
 use super::shares::Counted;
 use super::site::Site;
 use super::spec::{JobSpec, Layout};
@@ -28,7 +29,7 @@ pub struct Row {
     pub job: Job,
     /// On a whole job's row, unless it is a finished plain job that was never edited.
     pub plan: Option<Arc<Plan>>,
-    /// Dependencies that are not met yet.
+    /// Dependencies that are not met yet. A job that was skipped keeps them, for its rerun.
     pub blocked_by: Vec<Dependency>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<Hold>,
@@ -81,6 +82,8 @@ pub struct Plan {
     /// Its layout, and its tasks' resources and time limits, then replace those of the stored spec.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_edited: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<Box<Part>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -159,6 +162,7 @@ impl Row {
             sweep: spec.sweep.clone(),
             has_on_end: spec.on_end.is_some(),
             is_edited: false,
+            part: spec.part().cloned().map(Box::new),
         };
         let mut job = Job {
             id,
@@ -195,9 +199,13 @@ impl Row {
             let joint = if job.kind == JobKind::Serial { " -> " } else { " & " };
             job.command = shorten(&names.join(joint), COMMAND_SHOWN).into();
         }
-        job.members = (job.kind != JobKind::Single).then(|| Counts { pending: plan.count(), ..Counts::default() });
+        job.members = (job.kind != JobKind::Single).then(|| plan.first_counts());
         let hold = spec.controller.hold.as_deref().map(|reason| Hold::ByController(reason.into()));
         Self { job, plan: Some(Arc::new(plan)), blocked_by: Dependency::all_of(spec).collect(), hold, run: None }
+    }
+
+    pub fn rest(&self) -> Option<Rest> {
+        self.plan.as_ref()?.rest()
     }
 
     /// A member that has no row of its own: members get one only when something happens to them.
@@ -330,10 +338,21 @@ impl Plan {
         }
     }
 
+    pub fn rest(&self) -> Option<Rest> {
+        self.part.as_ref()?.rest
+    }
+
+    /// How its members stand before any has started.
+    pub fn first_counts(&self) -> Counts {
+        Counts { pending: self.count(), ..self.rest().map(|rest| rest.counts).unwrap_or_default() }
+    }
+
+    /// How many members it runs. What follows is also about those alone, and not about the [`Rest`].
     pub fn count(&self) -> u64 {
-        match &self.layout {
-            Layout::Array(array) => array.count(),
-            _ => self.tasks.len() as u64,
+        match (&self.part, &self.layout) {
+            (Some(part), _) => part.own.count(),
+            (None, Layout::Array(array)) => array.count(),
+            (None, _) => self.tasks.len() as u64,
         }
     }
 
@@ -342,6 +361,16 @@ impl Plan {
     }
 
     pub fn first_from(&self, from: u32) -> Option<u32> {
+        self.part.as_ref().map_or_else(|| self.first_in_layout(from), |part| part.own.first_from(from))
+    }
+
+    /// The members that it lists, which include the [`Rest`].
+    pub fn listed_from(&self, from: u32) -> impl Iterator<Item = u32> {
+        let first = |from| if self.rest().is_some() { self.first_in_layout(from) } else { self.first_from(from) };
+        std::iter::successors(first(from), move |last| first(last.checked_add(1)?))
+    }
+
+    fn first_in_layout(&self, from: u32) -> Option<u32> {
         match &self.layout {
             Layout::Array(array) => array.first_from(from),
             _ => ((from as usize) < self.tasks.len()).then_some(from),

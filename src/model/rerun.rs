@@ -8,15 +8,20 @@ use super::environment::Environment;
 use super::error::Error;
 use super::ids::JobRef;
 use super::input::Stdin;
+use super::job::{Job, JobState};
 use super::lasting_env;
-use super::spec::{JobSpec, Layout};
-use super::task_spec::Workdir;
+use super::redirects::Redirects;
+use super::sequel::{Part, Rest, Sequel};
+use super::spec::JobSpec;
+use super::sweep;
+use super::task_spec::{TaskSpec, Workdir};
+use super::text::OsText;
 
 /// How to run a finished job again.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rerun {
-    /// Leaves out the members that succeeded.
+    /// Runs only the members that did not succeed, and then the jobs that were skipped for their failure.
     pub failed_only: bool,
     /// The values of the job's secrets, which were erased when it ended.
     pub secrets: Environment,
@@ -34,37 +39,114 @@ pub struct Rerun {
     pub grace: Option<Duration>,
     /// Variables to add, or to replace.
     pub env: Environment,
-    /// Copies its files as they are now, instead of running in its old snapshot or in place.
+    /// Copies its files as they are now, instead of running them as they were submitted, or in place.
     pub fresh_snapshot: bool,
 }
 
-/// The spec that repeats `job`: all of it, or only the members listed.
-pub fn respec(mut spec: JobSpec, job: JobRef, members: Option<Vec<u32>>, how: &Rerun) -> Result<JobSpec, Error> {
+/// The job that a rerun repeats.
+pub struct Earlier {
+    pub whole: Job,
+    /// The newest job that has carried its work on, or else the job itself.
+    pub latest: Job,
+    /// A job that may have succeeded went on from that one.
+    pub was_taken_over: bool,
+    /// The members to run, in order and each with how it ended. `None` is the whole job.
+    pub chosen: Option<Vec<(u32, JobState)>>,
+}
+
+impl Earlier {
+    /// How the rerun follows on from it, and what its user should know. `spec` is changed to match.
+    pub fn follow(&self, spec: &mut JobSpec, has_fresh_files: bool) -> Result<(Sequel, Vec<String>), Error> {
+        let Self { whole, latest, chosen, .. } = self;
+        // While other members run, there are no results yet to put this one's among.
+        let stands_alone = chosen.is_some() && !latest.state.is_final();
+        let part = self.part(spec, stands_alone)?;
+        let has_rest = part.as_ref().is_some_and(|part| part.rest.is_some());
+        let is_in_place = self.may_resume();
+        let is_run = |position: usize| chosen.iter().flatten().any(|&(index, _)| index as usize == position);
+        let keeps_id = |position| is_in_place || (part.is_some() && spec.layout.is_pipeline() && !is_run(position));
+        let stem = |position| keeps_id(position).then(|| spec.id_stem(whole.id, position));
+        let sequel = Sequel {
+            continues: (is_in_place || has_rest).then_some(latest.id),
+            is_in_place: is_in_place && !has_fresh_files,
+            has_fresh_files,
+            has_outputs: is_in_place || has_rest || stands_alone,
+            id_stems: (0..spec.tasks.len()).map(stem).collect(),
+            part,
+        };
+        let mut notes = Vec::new();
+        if stands_alone {
+            spec.name = None;
+            notes
+                .push(format!("job {} is not over, so this run stands alone, and is not among its results", latest.id));
+        }
+        if !is_in_place && let Some(output) = self.other_output(spec) {
+            notes.push(format!("its log goes to {output}, to keep it apart from the earlier run's"));
+            spec.output = Some(output);
+        }
+        if self.repeats_success() && whole.snapshot.is_none() && !has_fresh_files {
+            notes.push("it runs in the directory of a run that succeeded; --snapshot keeps their outputs apart".into());
+        }
+        Ok((sequel, notes))
+    }
+
+    /// Whether it may go on where the last run stopped: that is over, and none of what runs again has succeeded.
+    fn may_resume(&self) -> bool {
+        let Self { whole, latest, .. } = self;
+        !self.repeats_success() && latest.state.is_final() && !self.was_taken_over && latest.snapshot == whole.snapshot
+    }
+
+    fn repeats_success(&self) -> bool {
+        let has_success =
+            |job: &Job| job.state == JobState::Succeeded || job.members.is_some_and(|all| all.succeeded > 0);
+        match &self.chosen {
+            Some(chosen) => chosen.iter().any(|&(_, state)| state == JobState::Succeeded),
+            None => has_success(&self.whole) || has_success(&self.latest),
+        }
+    }
+
+    fn part(&self, spec: &JobSpec, stands_alone: bool) -> Result<Option<Part>, Error> {
+        let mut counts = self.whole.members.unwrap_or_default();
+        let is_primary =
+            |&(index, _): &(u32, _)| spec.task_of(Some(index)).is_some_and(|task| task.auxiliary.is_none());
+        if self.chosen.as_ref().is_some_and(|chosen| !chosen.iter().any(is_primary)) {
+            let problem = "would run none but auxiliary tasks; rerun a primary one, or all of it".into();
+            return Err(Error::WrongState { job: self.whole.id.into(), problem });
+        }
+        let Some(chosen) = self.chosen.as_ref().filter(|chosen| (chosen.len() as u64) < counts.total()) else {
+            // One that stood alone is repeated as it was.
+            return Ok(spec.part().filter(|part| part.rest.is_none()).cloned());
+        };
+        for &(_, state) in chosen {
+            counts.remove(state);
+        }
+        let rest = (!stands_alone).then_some(Rest { job: self.whole.id, counts });
+        Ok(ArraySpec::of(chosen.iter().map(|&(index, _)| index), None).map(|own| Part { own, rest }))
+    }
+
+    /// A path for `--output` with the new id in it, if the old one would name the earlier run's file.
+    fn other_output(&self, spec: &JobSpec) -> Option<OsText> {
+        let path = spec.output.as_ref()?;
+        let is_in_snapshot = |task: &TaskSpec| {
+            task.cwd
+                .as_ref()
+                .zip(self.whole.snapshot.as_ref())
+                .is_some_and(|(cwd, root)| cwd.as_path().starts_with(root.as_path()))
+        };
+        let is_own =
+            sweep::mentions(path, "id") || (path.as_path().is_relative() && spec.tasks.iter().all(is_in_snapshot));
+        (!is_own).then(|| OsText::from_bytes([path.as_bytes(), b".{id}"].concat()))
+    }
+}
+
+/// The spec that repeats `job`, with the changes asked for.
+pub fn respec(mut spec: JobSpec, job: JobRef, how: &Rerun) -> Result<JobSpec, Error> {
     if !spec.controller.is_unused() {
         let problem = "was submitted on behalf of something else, which alone can run it again".into();
         return Err(Error::WrongState { job, problem });
     }
     if spec.stdin == Some(Stdin::Pipe) {
         return Err(Error::WrongState { job, problem: "read input that was not kept; run its command again".into() });
-    }
-    let nothing =
-        || Error::WrongState { job, problem: "succeeded, so there is nothing to rerun; leave out --failed".into() };
-    match (members, &spec.layout) {
-        (None, _) => {}
-        (Some(members), _) if members.is_empty() => return Err(nothing()),
-        (Some(_), Layout::Single) => {}
-        (Some(members), Layout::Array(array)) => {
-            spec.layout = Layout::Array(ArraySpec::of(members, array.cap()).ok_or_else(nothing)?);
-        }
-        (Some(members), _) => {
-            // A task that serves the others is needed again, however it ended.
-            let needed: Vec<bool> = (0..)
-                .zip(&spec.tasks)
-                .map(|(index, task)| members.contains(&index) || task.auxiliary.is_some())
-                .collect();
-            keep(&mut spec.tasks, &needed);
-            keep(&mut spec.originals, &needed);
-        }
     }
     for task in &mut spec.tasks {
         let value_of = |name| {
@@ -100,11 +182,6 @@ pub fn complete_environment(spec: &mut JobSpec, how: &Rerun) -> Option<String> {
     lasting_env::note_on(&missing)
 }
 
-fn keep<T>(items: &mut Vec<T>, needed: &[bool]) {
-    let mut needed = needed.iter();
-    items.retain(|_| needed.next() == Some(&true));
-}
-
 /// Has the job name its files again as it first did. One that had no snapshot gets one of its directory.
 pub fn copy_afresh(spec: &mut JobSpec, job: JobRef, had_snapshot: bool) -> Result<(), Error> {
     if had_snapshot && spec.originals.is_empty() {
@@ -115,6 +192,7 @@ pub fn copy_afresh(spec: &mut JobSpec, job: JobRef, had_snapshot: bool) -> Resul
         task.workdir = original.workdir;
         task.mounts = original.mounts;
         task.cwd = original.cwd;
+        task.redirects = Redirects::default();
     }
     for task in spec.tasks.iter_mut().filter(|_| !had_snapshot) {
         task.workdir = task.cwd.clone().or_else(|| spec.cwd.clone()).map(Workdir::Path);

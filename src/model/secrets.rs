@@ -79,6 +79,10 @@ impl Replacer {
         for text in run.iter_mut().chain(&mut task.setup).chain(&mut task.cleanup).chain(&mut task.event_callback) {
             self.text(text);
         }
+        for (original, replacement) in &mut task.redirects.texts {
+            self.text(original);
+            self.text(replacement);
+        }
         let replaced = |(name, value): (&OsStr, &OsStr)| {
             (name.to_owned(), OsStr::from_bytes(&self.applied_to(value.as_bytes())).to_owned())
         };

@@ -12,9 +12,10 @@ use super::caller::ProcessSettings;
 use super::controller::ControllerOptions;
 use super::environment::Environment;
 use super::fingerprint::Fingerprint;
-use super::ids::JobRef;
+use super::ids::{JobId, JobRef};
 use super::input::Stdin;
 use super::resources::{GpuRequest, Resources};
+use super::sequel::{Part, Sequel};
 use super::storage::Storage;
 use super::sweep::{self, Axis};
 use super::task_spec::{Command, KillMode, Mount, TaskSpec, Workdir};
@@ -89,6 +90,8 @@ pub struct JobSpec {
     pub(crate) has_clean_env: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) rerun_of: Option<JobRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sequel: Option<Box<Sequel>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) provenance: Option<Box<Provenance>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -327,6 +330,18 @@ impl JobSpec {
         }
     }
 
+    pub(crate) fn part(&self) -> Option<&Part> {
+        self.sequel.as_ref()?.part.as_ref()
+    }
+
+    /// What the id of the task at this position begins with. Only the reruns that go on with its work have it too.
+    pub(crate) fn id_stem(&self, id: JobId, position: usize) -> String {
+        // A job that an earlier version accepted keeps its id, which its checkpoints' paths may hold.
+        let unique = self.provenance.as_ref().map(|provenance| format!("-{}", provenance.unique)).unwrap_or_default();
+        let kept = self.sequel.as_ref().and_then(|sequel| sequel.id_stems.get(position)?.clone());
+        kept.unwrap_or_else(|| format!("headlet{unique}_{id}"))
+    }
+
     /// Whether it asks for a change to the whole machine, beside itself.
     pub(crate) fn changes_machine(&self) -> Option<&'static str> {
         (self.autostop.is_some() || !self.hooks.is_empty()).then_some("submit a job that sets autostop or its hooks")
@@ -350,6 +365,7 @@ impl JobSpec {
             autostop: None,
             hooks: Vec::new(),
             tied: false,
+            sequel: None,
             ..self
         }
     }

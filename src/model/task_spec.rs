@@ -9,6 +9,7 @@ use super::enforcement::Reserved;
 use super::environment::Environment;
 use super::error::{Error, Result, at_most, require};
 use super::input::Stdin;
+use super::redirects::Redirects;
 use super::resources::Resources;
 use super::storage::Storage;
 use super::text::{OsText, shell_word, shorten};
@@ -77,6 +78,8 @@ pub struct TaskSpec {
     pub kill_mode: KillMode,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_chosen_kill_mode: bool,
+    #[serde(skip_serializing_if = "Redirects::is_empty")]
+    pub(crate) redirects: Redirects,
     /// A signal to send before the time limit.
     pub warn: Option<Warning>,
     /// The most bytes of its log to keep. Older ones are dropped.
@@ -115,6 +118,7 @@ impl Default for TaskSpec {
             grace: DEFAULT_GRACE,
             kill_mode: KillMode::default(),
             has_chosen_kill_mode: false,
+            redirects: Redirects::default(),
             start_within: None,
             warn: None,
             log_limit: None,

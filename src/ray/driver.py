@@ -352,7 +352,8 @@ class Driver:
         copy = self.send_files(root, rank, actor) if root and rank["node"] != self.head["NodeID"] else root
 
         def moved(value: str | list[int]) -> str:
-            return rebased(text(value), root, copy)
+            # A search path or a script may name the snapshot anywhere.
+            return text(value).replace(root, copy) if root else text(value)
 
         env = {name: moved(value) for name, value in plan["env"].items() if not NODES_OWN.fullmatch(name)}
         addresses = "\n".join(other["address"] for other in self.state["ranks"])

@@ -175,6 +175,7 @@ pub fn assemble(
         caps: configuration.caps,
         kill_mode: settings.kill_mode.unwrap_or_default(),
         handlers: configuration.handlers,
+        reruns: Allowance::part_of(1),
         extensions: vec![
             Arc::new(SetByJobs(autostop.clone().recipient())),
             Arc::new(JoinPool(services.clone().recipient())),

@@ -84,6 +84,32 @@ impl<'a> Copier<'a> {
         }
     }
 
+    /// Copies one entry of another snapshot to the same place in this one. A link into that one leads into this one.
+    pub fn transfer(&mut self, other: &Path, path: &Path, found: &Metadata) -> io::Result<()> {
+        let (source, target) = (other.join(path), self.root.join(path));
+        let link = found.is_symlink().then(|| fs::read_link(&source)).transpose()?;
+        match link.as_ref().and_then(|link| link.strip_prefix(other).ok()) {
+            Some(within) => {
+                replacing(&target, || symlink(self.root.join(within), &target)).and_then(|()| stamp(&target, found))
+            }
+            None => self.entry(&source, &target, found),
+        }
+    }
+
+    /// Copies a file or a link as it is, or a directory without its contents.
+    pub fn entry(&mut self, source: &Path, target: &Path, found: &Metadata) -> io::Result<()> {
+        if found.is_dir() {
+            self.directory(target.into(), found.clone())
+        } else if found.is_symlink() {
+            let link = fs::read_link(source)?;
+            replacing(target, || symlink(&link, target)).and_then(|()| stamp(target, found))
+        } else if found.is_file() {
+            self.file(source, target, found)
+        } else {
+            Ok(())
+        }
+    }
+
     /// Returns what the user should know about the copies.
     pub fn finish(self) -> Result<Vec<String>> {
         for (path, like) in self.directories.iter().rev() {
@@ -93,7 +119,7 @@ impl<'a> Copier<'a> {
     }
 
     /// A link on the way may lead back to the user's own files, which a submit must not change.
-    fn make_parents(&self, target: &Path) -> Result<()> {
+    pub fn make_parents(&self, target: &Path) -> Result<()> {
         let parents: Vec<_> = target.ancestors().skip(1).take_while(|parent| *parent != self.root).collect();
         for parent in parents.into_iter().rev() {
             match fs::symlink_metadata(parent) {

@@ -1,13 +1,15 @@
 //! Snapshots in the agent: taking one as a job comes in, and deleting those that nothing uses.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use actix::{Message, Recipient};
 use async_trait::async_trait;
 use tokio::task::spawn_blocking;
 
+use super::code_paths::CodePaths;
+use super::earlier::EarlierSnapshot;
 use super::layout::plan_with;
 use super::{FileWork, Snapshot, users_folder};
 use crate::actors::facade::{Admission, Core, Extension, NewJob, Pruning};
@@ -21,7 +23,7 @@ use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::request::Request;
 use crate::model::spec::{JobSpec, OriginalFiles};
-use crate::model::task_spec::TaskSpec;
+use crate::model::task_spec::{TaskSpec, Workdir};
 use crate::model::text::OsText;
 use crate::model::user::Account;
 use crate::store::Database;
@@ -40,7 +42,16 @@ impl Extension for Snapshots {
     async fn admit(&self, job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
         let NewJob { mut spec, snapshot: inherited, mut notes } = job;
         let mut copied = None;
-        if inherited.is_none() && has_files(&spec) {
+        let sequel = spec.sequel.as_ref().filter(|sequel| !sequel.is_in_place);
+        let earlier = sequel.zip(inherited.clone()).map(|(sequel, root)| EarlierSnapshot {
+            root,
+            with_submitted: !sequel.has_fresh_files,
+            with_outputs: sequel.has_outputs,
+        });
+        let inherited = inherited.filter(|_| earlier.is_none());
+        if let Some(earlier) = earlier.clone().filter(|earlier| earlier.with_submitted) {
+            copied = Some(copy_again(&mut spec, earlier, &mut notes, rest.core).await?);
+        } else if inherited.is_none() && has_files(&spec) {
             // A retry must not copy everything again only to find that it is one.
             let asked = spec.clone();
             if let Some(id) = rest.core.store.read(move |database| database.original_of(&asked)).await? {
@@ -52,7 +63,7 @@ impl Extension for Snapshots {
                 cwd: task.cwd.clone(),
             };
             spec.originals = spec.tasks.iter().map(original).collect();
-            copied = copy_files(&mut spec, &mut notes, rest.core).await?;
+            copied = copy_afresh(&mut spec, earlier, &mut notes, rest.core).await?;
         }
         let snapshot = copied.clone().or(inherited);
         let mut directories: Vec<_> = spec.tasks.iter().filter_map(|task| task.cwd.as_ref()).collect();
@@ -119,26 +130,93 @@ pub fn has_files(spec: &JobSpec) -> bool {
 
 /// Makes the job run from copies of its files, if it has any. Returns where they are.
 pub async fn copy_files(spec: &mut JobSpec, notes: &mut Vec<String>, core: &Core) -> Result<Option<OsText>> {
+    copy_afresh(spec, None, notes, core).await
+}
+
+async fn copy_afresh(
+    spec: &mut JobSpec,
+    earlier: Option<EarlierSnapshot>,
+    notes: &mut Vec<String>,
+    core: &Core,
+) -> Result<Option<OsText>> {
     if !has_files(spec) {
         return Ok(None);
     }
-    let owner = spec.owner.as_ref();
-    let folder = owner.map_or_else(|| core.home.snapshots(), |owner| users_folder(owner.home.as_path()));
-    let root = folder.join(uuid::Uuid::now_v7().to_string());
-    let Some((copied, snapshot)) = plan(spec, &root, core).await? else { return Ok(None) };
-    let mut request = NewRequest::calling(OperationName::JobsSnapshot, Lane::Long, &snapshot)?.on_behalf_of(owner);
-    // The key lets a client find this request, and show its progress.
-    request.subject = spec.idempotency_key.clone();
-    match request.run(&core.requests).await {
-        // A worker of an older version has no notes to give.
-        Ok(reply) => notes.extend(serde_json::from_str::<Vec<String>>(&reply).unwrap_or_default()),
-        Err(error) => {
-            discard(root.into(), owner, core).await;
-            return Err(error);
-        }
+    let root = new_root(spec, core);
+    let Some((mut copied, snapshot)) = plan(spec, &root, core).await? else { return Ok(None) };
+    let snapshot = Snapshot { earlier, ..snapshot };
+    notes.extend(take(&snapshot, spec, core).await?);
+    if let Err(error) = redirect(&mut copied, &snapshot, core).await {
+        discard(root.into(), spec.owner.as_ref(), core).await;
+        return Err(error);
     }
     *spec = copied;
     Ok(Some(root.into()))
+}
+
+/// Moves a rerun from the earlier job's snapshot to a copy of it.
+async fn copy_again(
+    spec: &mut JobSpec,
+    earlier: EarlierSnapshot,
+    notes: &mut Vec<String>,
+    core: &Core,
+) -> Result<OsText> {
+    let (old, root) = (earlier.root.clone(), OsText::from(new_root(spec, core)));
+    notes.extend(
+        take(&Snapshot { root: root.clone(), earlier: Some(earlier), ..Snapshot::default() }, spec, core).await?,
+    );
+    for task in &mut spec.tasks {
+        let sources = task.mounts.iter_mut().map(|mount| &mut mount.source);
+        for text in sources.chain(&mut task.cwd).chain(task.redirects.copies_mut()) {
+            *text = replaced(text.as_bytes(), old.as_bytes(), root.as_bytes());
+        }
+    }
+    Ok(root)
+}
+
+fn replaced(mut text: &[u8], old: &[u8], new: &[u8]) -> OsText {
+    let mut pieces = Vec::new();
+    while let Some(at) = text.windows(old.len()).position(|window| window == old) {
+        pieces.extend([&text[..at], new]);
+        text = &text[at + old.len()..];
+    }
+    pieces.push(text);
+    OsText::from_bytes(pieces.concat())
+}
+
+fn new_root(spec: &JobSpec, core: &Core) -> PathBuf {
+    let folder = spec.owner.as_ref().map_or_else(|| core.home.snapshots(), |owner| users_folder(owner.home.as_path()));
+    folder.join(uuid::Uuid::now_v7().to_string())
+}
+
+/// Has a worker make the copies. Returns its notes.
+async fn take(snapshot: &Snapshot, spec: &JobSpec, core: &Core) -> Result<Vec<String>> {
+    let owner = spec.owner.as_ref();
+    let mut request = NewRequest::calling(OperationName::JobsSnapshot, Lane::Long, snapshot)?.on_behalf_of(owner);
+    // The key lets a client find this request, and show its progress.
+    request.subject = spec.idempotency_key.clone();
+    let reply = request.run(&core.requests).await;
+    if reply.is_err() {
+        discard(snapshot.root.clone(), owner, core).await;
+    }
+    // A worker of an older version has no notes to give.
+    Ok(serde_json::from_str(&reply?).unwrap_or_default())
+}
+
+/// Has each task that runs in the copy of a directory take its code from there, however it names it.
+async fn redirect(spec: &mut JobSpec, snapshot: &Snapshot, core: &Core) -> Result<()> {
+    let inherited = spec.base_env.clone().unwrap_or_default();
+    let paths_of = |task: &TaskSpec| match snapshot.workdirs.iter().find(|(_, copy)| task.cwd.as_ref() == Some(copy))? {
+        (Workdir::Path(source), copy) => Some(CodePaths::of(task, &inherited, source.clone(), copy.clone())),
+        (Workdir::Git { .. }, _) => None,
+    };
+    let named: Vec<Option<CodePaths>> = spec.tasks.iter().map(paths_of).collect();
+    let look_up = FileWork::LookUp(named.iter().flatten().cloned().collect());
+    let mut answers = look_up.run_as(spec.owner.as_ref(), core).await?.into_iter();
+    for (task, named) in spec.tasks.iter_mut().zip(named) {
+        task.redirects = named.map(|named| named.redirects(&mut answers)).unwrap_or_default();
+    }
+    Ok(())
 }
 
 async fn plan(spec: &JobSpec, root: &Path, core: &Core) -> Result<Option<(JobSpec, Snapshot)>> {

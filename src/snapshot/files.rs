@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
+use super::code_paths::CodePaths;
 use crate::actors::facade::Core;
 use crate::actors::requests::NewRequest;
 use crate::model::error::{Doing, Result};
@@ -28,6 +29,8 @@ pub enum FileWork {
     /// Gives each path without its links, or `None`.
     Resolve(Vec<OsText>),
     List(OsText),
+    /// Gives what each has become in the snapshot.
+    LookUp(Vec<CodePaths>),
     /// Gives the root, unless it is kept. Its job may be long forgotten, so its age is read from its files.
     Remove {
         root: OsText,
@@ -53,6 +56,7 @@ impl FileWork {
                 let is_there = |name: &OsText| is_on_path(name.as_os_str(), path.as_ref().map(OsText::as_os_str));
                 names.into_iter().filter(is_there).map(Some).collect()
             }
+            Self::LookUp(tasks) => tasks.iter().flat_map(CodePaths::look_up).collect(),
             Self::List(folder) => fs::read_dir(folder.as_path())
                 .into_iter()
                 .flatten()

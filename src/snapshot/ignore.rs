@@ -87,7 +87,10 @@ impl Ignore {
             Self::Repository => is_directory && path.join(".git").exists(),
             Self::Sky(rules) => rules.excludes(path, is_directory),
             Self::Git(rules) => {
-                !path.ends_with(".git") && !rules.tracked.contains(path) && rules.ignores(path, is_directory)
+                !path.ends_with(".git")
+                    && !rules.tracked.contains(path)
+                    && rules.ignores(path, is_directory)
+                    && !is_module(path, is_directory)
             }
         }
     }
@@ -163,6 +166,13 @@ impl GitRules {
         let mut verdicts = levels.map(|level| level.matched(path, is_directory));
         self.is_ignored || verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
     }
+}
+
+/// A build leaves such parts in a Python package, as `_version.py` or an extension, and the copy needs them to import.
+fn is_module(path: &Path, is_directory: bool) -> bool {
+    let is_package = |folder: &Path| folder.join("__init__.py").exists();
+    let is_code = path.extension().is_some_and(|suffix| suffix == "py" || suffix == "so");
+    (is_code || is_directory && is_package(path)) && path.parent().is_some_and(is_package)
 }
 
 /// The library reads `{a,b}` as a choice, and git does not.

@@ -2,7 +2,9 @@
 //!
 //! [`plan`] decides what goes where, and [`take`] does the copying. Both block.
 
+mod code_paths;
 mod copy;
+mod earlier;
 mod extension;
 mod files;
 mod git;
@@ -22,6 +24,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use self::copy::Copier;
+use self::earlier::{EarlierSnapshot, Manifest};
 pub use self::extension::{ListSnapshots, Snapshots, copy_files, discard, has_files};
 pub use self::files::{FileWork, users_folder};
 #[cfg(feature = "cli")]
@@ -38,7 +41,7 @@ use crate::model::text::OsText;
 use crate::store::home::create_private;
 
 /// The copies that one job needs.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     root: OsText,
     /// Each with the place of its copy.
@@ -51,6 +54,21 @@ pub struct Snapshot {
     /// They may have been filled into its paths, and must not be into its notes or errors.
     #[serde(default, skip_serializing_if = "Environment::is_empty")]
     secrets: Environment,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    earlier: Option<EarlierSnapshot>,
+}
+
+impl Snapshot {
+    /// Each local workdir, without links, with its copy's name in the snapshot. This blocks.
+    fn sources(&self) -> Vec<(OsText, OsText)> {
+        let local = |(workdir, copy): &(Workdir, OsText)| match workdir {
+            Workdir::Path(source) => {
+                Some((source.as_path().canonicalize().ok()?.into(), copy.as_path().file_name()?.into()))
+            }
+            Workdir::Git { .. } => None,
+        };
+        self.workdirs.iter().filter_map(local).collect()
+    }
 }
 
 /// Makes the copies and syncs them, printing progress if that is slow. A failure leaves nothing.
@@ -90,7 +108,17 @@ fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec
     for (source, copy) in &snapshot.mounts {
         copier.mount(source.as_path(), copy.as_path())?;
     }
-    let notes = copier.finish()?;
+    if snapshot.earlier.as_ref().is_none_or(|earlier| !earlier.with_submitted) {
+        let sources = snapshot.sources();
+        let manifest = Manifest::of(root, sources.clone())?;
+        manifest.write(root)?;
+        if manifest.has_python() && !sources.is_empty() {
+            code_paths::write_python_hook(root, &sources).doing(format_args!("write in {root:?}"))?;
+        }
+    }
+    let note = snapshot.earlier.as_ref().map(|earlier| earlier.bring(root, &mut copier)).transpose()?;
+    let mut notes = copier.finish()?;
+    notes.extend(note.flatten());
     rustix::fs::syncfs(handle).doing(format_args!("sync {root:?}"))?;
     Ok(notes)
 }

@@ -305,7 +305,7 @@ fn a_named_file_is_copied_even_if_ignored() {
     let key = scene.source.join("key");
     let data = scene.source.join("data");
     scene.take(task(Some(&scene.source), &[("deep/key", &key), (".", &data), ("/elsewhere", &key)])).unwrap();
-    assert_eq!(listing(&scene.root, false), ["mounts/0", "workdir/deep/key", "workdir/one"]);
+    assert_eq!(listing(&scene.root, false), ["mounts/0", "submitted", "workdir/deep/key", "workdir/one"]);
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod reported;
 mod reserve;
 mod schema;
 mod search;
+mod sequels;
 mod tally;
 mod write;
 

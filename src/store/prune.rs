@@ -54,9 +54,12 @@ impl Database {
         self.just_pruned.drain(..self.just_pruned.len().saturating_sub(OUTCOMES_KEPT));
         let highest = jobs.iter().map(|id| id.0).max().max(self.get(Setting::HIGHEST_PRUNED_ID)?);
         let forgotten = self.transact(|connection| {
-            for sql in
-                ["DELETE FROM jobs WHERE id = ?", "DELETE FROM members WHERE id = ?", "DELETE FROM specs WHERE id = ?"]
-            {
+            for sql in [
+                "DELETE FROM jobs WHERE id = ?",
+                "DELETE FROM members WHERE id = ?",
+                "DELETE FROM specs WHERE id = ?",
+                super::sequels::FORGET_SUCCESSOR,
+            ] {
                 let mut delete = connection.prepare_cached(sql)?;
                 jobs.iter().try_for_each(|id| delete.execute([id.0]).map(drop))?;
             }

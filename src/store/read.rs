@@ -160,20 +160,35 @@ impl Database {
         )
     }
 
-    /// A job's members from this index on, whether or not they have rows.
+    /// A job's members from this index on, whether or not they have rows. One that a rerun left as it was is the
+    /// record of the job that ran it.
     pub fn members(&self, id: JobId, from: u32, limit: usize) -> Result<Vec<Job>> {
         let whole = self.row(id)?;
         let Some(plan) = whole.plan.as_ref().filter(|_| whole.job.kind != JobKind::Single) else {
             return Ok(Vec::new());
         };
-        let indexes: Vec<u32> = plan.indexes_from(from).take(limit).collect();
-        let mut rows = self.member_rows(id, from, indexes.last().copied().unwrap_or(from))?.into_iter().peekable();
-        let member = |index| {
-            rows.next_if(|row| row.job.member == Some(index))
-                .map(|row| row.job)
-                .or_else(|| whole.untouched_member(index))
-        };
-        Ok(indexes.into_iter().filter_map(member).collect())
+        let mut wanted: Vec<u32> = plan.listed_from(from).take(limit).collect();
+        let mut found = Vec::new();
+        let mut next = Some(whole);
+        while let Some(whole) = next.take() {
+            let is_own = |index: &mut u32| whole.plan.as_ref().is_some_and(|plan| plan.has(*index));
+            found.extend(self.own_members(&whole, &Vec::from_iter(wanted.extract_if(.., is_own)))?);
+            if let Some(rest) = whole.rest().filter(|_| !wanted.is_empty()) {
+                next = self.row_unless_pruned(rest.job)?;
+            }
+        }
+        found.sort_by_key(|job| job.member);
+        Ok(found)
+    }
+
+    fn own_members(&self, whole: &Row, indexes: &[u32]) -> Result<Vec<Job>> {
+        let Some((&first, &last)) = indexes.first().zip(indexes.last()) else { return Ok(Vec::new()) };
+        let rows = self.member_rows(whole.job.id, first, last)?;
+        let mut rows: BTreeMap<_, _> = rows.into_iter().map(|row| (row.job.member, row.job)).collect();
+        Ok(indexes
+            .iter()
+            .filter_map(|&index| rows.remove(&Some(index)).or_else(|| whole.untouched_member(index)))
+            .collect())
     }
 
     fn member_rows(&self, id: JobId, first: u32, last: u32) -> Result<Vec<Row>> {

@@ -131,6 +131,9 @@ fn insert_spec(
         return Ok(Some(original));
     }
     let key = spec.stored_key();
+    if let Some(earlier) = spec.sequel.as_ref().and_then(|sequel| sequel.continues) {
+        super::sequels::save_successor(connection, earlier, id)?;
+    }
     let (kept, environment) = erasable::set_aside(connection, id, spec, snapshot)?;
     let values = params![id.0, environment, snapshot.map(OsText::as_bytes), key, encode(&kept)?];
     connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)

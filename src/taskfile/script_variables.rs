@@ -12,9 +12,7 @@ pub fn script_variables(spec: &JobSpec, task: &TaskSpec, job: JobRef, gpu_count:
         return Vec::new();
     }
     let provenance = spec.provenance.as_deref();
-    // A job that an earlier version accepted keeps its id, which its checkpoints' paths may hold.
-    let unique = provenance.map(|provenance| format!("-{}", provenance.unique)).unwrap_or_default();
-    let task_id = |index: usize| format!("headlet{unique}_{}-{index}", job.id);
+    let task_id = |index: usize| format!("{}-{index}", spec.id_stem(job.id, spec.layout.task_position(index as u32)));
     let array = provenance.and_then(|provenance| provenance.array.as_ref());
     let cluster = serde_json::json!({"cluster_name": "headlet", "cloud": "headlet", "region": null, "zone": null});
     let mut variables = vec![

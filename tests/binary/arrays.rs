@@ -56,7 +56,8 @@ fn only_the_failed_elements_can_be_run_again() {
     assert_eq!(sandbox.headlet(&["rerun", &id]).ok(), "3\n");
 
     sandbox.headlet(&["wait", "2", "3"]).ok();
-    assert_eq!([sandbox.log("2"), sandbox.log("3")], ["1\n3\n", "0\n1\n2\n3\n4\n"]);
+    assert_eq!([sandbox.log("2"), sandbox.log("3")], ["0\n1\n2\n3\n4\n"; 2]);
+    assert!(list(&sandbox.members("2")).iter().map(|element| &element["id"]).eq([1, 2, 1, 2, 1].iter()));
     sandbox.headlet(&["rerun", "3", "--failed"]).refused(&["nothing to rerun"]);
 }
 

@@ -44,6 +44,7 @@ mod pools;
 mod preemption;
 mod reapers;
 mod requests;
+mod reruns;
 mod restart;
 mod retries;
 mod scheduling;
@@ -53,6 +54,7 @@ mod settings;
 mod sharing;
 #[cfg(feature = "skypilot")]
 mod skylet;
+mod snapshot_code;
 mod snapshots;
 mod storage;
 mod strain;

@@ -111,7 +111,7 @@ fn read_only_files_are_copied_placed_again_and_pruned_without_root() {
     // The copy is made before the agent finds that there is no such job to wait for.
     sandbox.headlet(&["submit", "--after", "99", "task.yaml"]).refused(&["99"]);
     let snapshots = || std::fs::read_dir(sandbox.state().join("snapshots")).unwrap().count();
-    assert_eq!(snapshots(), 2);
+    assert_eq!(snapshots(), 3);
     sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
     assert_eq!(snapshots(), 0);
     sandbox.shell("chmod -R u+w . ~").ok();

@@ -17,7 +17,7 @@ fn a_grid_gives_its_values_as_variables_and_exact_arguments_and_shows_which_fail
 
     sandbox.headlet(&["rerun", "1", "--failed"]).ok();
     sandbox.wait("2");
-    assert_eq!(sandbox.log("2"), "start\n--lr=1e-4 2\n");
+    assert_eq!(sandbox.log("2.4"), "start\n--lr=1e-4 2\n");
     require!(sandbox.shell("command -v script").status.success().then_some(()).ok_or("script"));
     assert_contains(&on_terminal(&sandbox, "headlet logs 1").finish().ok(), "--- job 1.3 lr=1e-4 seed=1 ---");
 }

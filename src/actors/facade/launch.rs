@@ -7,23 +7,21 @@ use async_trait::async_trait;
 use super::{Core, Mutation, Pruning};
 use crate::actors::ask;
 use crate::actors::supervisor::SubmitJob;
+use crate::model::admission;
 use crate::model::calls::{Pruned, Submitted};
-use crate::model::error::{Error, Result};
+use crate::model::error::Result;
 use crate::model::fingerprint::Fingerprint;
-use crate::model::ids::{JobId, JobRef};
-use crate::model::job::{JobKind, JobState};
+use crate::model::ids::JobId;
 use crate::model::operation::Operation;
 use crate::model::plan::Plan;
-use crate::model::rerun::{Rerun, complete_environment, copy_afresh, respec};
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
-use crate::model::user::{Account, Asker};
-use crate::model::{admission, limits};
+use crate::model::user::Asker;
 
 /// A job that the policy has accepted, on its way to the supervisor.
 pub struct NewJob {
     pub spec: JobSpec,
-    /// The copy of its files, once it has one.
+    /// The copy of its files, once it has one. A rerun comes with the earlier job's.
     pub snapshot: Option<OsText>,
     /// What its submitter should know.
     pub notes: Vec<String>,
@@ -116,7 +114,7 @@ impl Core {
         Ok((spec, plan))
     }
 
-    async fn launch(&self, approved: Operation, snapshot: Option<OsText>) -> Result<Submitted> {
+    pub(super) async fn launch(&self, approved: Operation, snapshot: Option<OsText>) -> Result<Submitted> {
         let job = NewJob { spec: Self::approved_job(approved)?, snapshot, notes: Vec::new() };
         Admission { core: self, extensions: &self.extensions }.admit(job).await
     }
@@ -145,74 +143,4 @@ impl Mutation for Submit {
         }
         core.launch(approved, None).await
     }
-}
-
-pub struct Resubmit {
-    pub job: JobRef,
-    pub how: Rerun,
-    /// Its owner as they are now, if it is they who ask.
-    pub owner: Option<Account>,
-    /// Filled in by `describe`.
-    pub note: Option<String>,
-}
-
-impl Mutation for Resubmit {
-    type Answer = Submitted;
-
-    /// Whoever asks, it runs as its owner.
-    async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
-        let owner = core.check_owner(asker, self.job.id).await?;
-        self.owner = Some(asker.account.clone()).filter(|account| owner == Some(account.uid));
-        Ok(())
-    }
-
-    async fn describe(&mut self, core: &Core) -> Result<Operation> {
-        let target = self.job;
-        let job = core.store.read(move |database| database.job(target)).await?;
-        if !job.state.is_final() {
-            let problem = "is not over; wait for it, or cancel it first".into();
-            return Err(Error::WrongState { job: target, problem });
-        }
-        let members = match target.member {
-            _ if job.state == JobState::Succeeded && self.how.failed_only => Some(Vec::new()),
-            Some(member) => Some(vec![member]),
-            None if self.how.failed_only && job.kind != JobKind::Single => Some(unsuccessful(target.id, core).await?),
-            None => None,
-        };
-        let (mut spec, _) = core.current_spec(target.id).await?;
-        if spec.owner.is_some() && self.owner.is_none() {
-            // An admin's variables are not for another user's job.
-            self.how.base_env = None;
-        }
-        spec.owner = self.owner.take().or(spec.owner);
-        let mut spec = respec(spec, target, members, &self.how)?;
-        self.note = complete_environment(&mut spec, &self.how);
-        if self.how.fresh_snapshot {
-            copy_afresh(&mut spec, target, job.snapshot.is_some())?;
-        }
-        Ok(core.describe_launch(spec))
-    }
-
-    async fn perform(self, mut approved: Operation, core: &Core) -> Result<Submitted> {
-        let Self { job: target, how, note, .. } = self;
-        if let Operation::Launch { job } = &mut approved {
-            job.rerun_of = Some(target);
-        }
-        let snapshot = core.store.read(move |database| database.job(target)).await?.snapshot;
-        let mut submitted = core.launch(approved, snapshot.filter(|_| !how.fresh_snapshot)).await?;
-        submitted.notes.extend(note);
-        Ok(submitted)
-    }
-}
-
-/// The members that did not succeed.
-async fn unsuccessful(id: JobId, core: &Core) -> Result<Vec<u32>> {
-    let mut found = Vec::new();
-    let mut next = Some(0);
-    while let Some(from) = next {
-        let page = core.store.read(move |database| database.members(id, from, limits::PAGE_JOBS)).await?;
-        next = page.last().and_then(|last| last.member?.checked_add(1));
-        found.extend(page.iter().filter(|job| job.state != JobState::Succeeded).filter_map(|job| job.member));
-    }
-    Ok(found)
 }

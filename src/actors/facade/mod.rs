@@ -8,6 +8,7 @@ mod launch;
 mod mutations;
 pub mod policy;
 mod prune;
+mod rerun;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -17,10 +18,11 @@ use actix::{Actor, Addr, Context, Handler, Message, Recipient};
 use tokio::sync::Semaphore;
 
 pub use self::edit::Amend;
-pub use self::launch::{Admission, Extension, FitMachine, NewJob, Resubmit, Submit};
+pub use self::launch::{Admission, Extension, FitMachine, NewJob, Submit};
 pub use self::mutations::{CallHandler, CancelRequest};
 use self::policy::Reviewer;
 pub use self::prune::{PruneJobs, Pruning};
+pub use self::rerun::Resubmit;
 use super::allowance::Allowance;
 use super::requests::RequestOrder;
 use super::store::Store;
@@ -77,6 +79,8 @@ pub struct Core {
     pub handlers: BTreeMap<String, Lane>,
     /// In the order in which they see a new job.
     pub extensions: Vec<Arc<dyn Extension>>,
+    /// One at a time for each user.
+    pub reruns: Allowance,
 }
 
 /// Sends mutations to the facade on behalf of one origin.

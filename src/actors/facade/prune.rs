@@ -71,6 +71,7 @@ impl Mutation for PruneJobs {
                 let Some(&(last, _)) = jobs.last() else { break };
                 after = last;
                 let old = jobs.into_iter().filter(|(_, is_old)| *is_old).map(|(id, _)| id).collect();
+                let old = core.store.read(move |database| database.unneeded(old, ended_by)).await?;
                 pruned.jobs += pruning.remove(old, core).await?;
             }
         } else {
@@ -102,6 +103,8 @@ impl Pruning {
                 snapshots.extend(job.snapshot);
             }
         }
+        let going = old.clone();
+        core.store.read(move |database| database.check_unneeded(&going)).await?;
         self.only = Some(snapshots);
         Ok(old)
     }

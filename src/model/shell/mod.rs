@@ -45,9 +45,11 @@ fi"#;
 
 /// Runs in a subshell, because an interactive bash ignores TERM. A TERM that came while `.bashrc` was
 /// being read ended only the outer shell, and then the `kill` fails. It restores what `.bashrc` may
-/// not change: the caller's Python environment, each kept variable, and the directory.
-const AFTER_BASHRC: [&str; 4] = [
+/// not change: the snapshot's code, the caller's Python environment, each kept variable, and the directory.
+const AFTER_BASHRC: [&str; 6] = [
     "builtin kill -URG $PPID 2>/dev/null || exit 143",
+    r#"[ -z "$HEADLET_COPIED_PATH" ] || { PATH=$HEADLET_COPIED_PATH:$PATH; unset HEADLET_COPIED_PATH; }"#,
+    r#"[ -z "$HEADLET_PYTHON_HOOK" ] || { export PYTHONPATH=$HEADLET_PYTHON_HOOK${PYTHONPATH:+:$PYTHONPATH}; unset HEADLET_PYTHON_HOOK; }"#,
     r#"[ -z "$HEADLET_ACTIVE_PATH" ] || { PATH=$HEADLET_ACTIVE_PATH:$PATH; unset VIRTUAL_ENV HEADLET_ACTIVE_PATH; }"#,
     r#"for kept in ${!HEADLET_KEPT_@}; do export "${kept#HEADLET_KEPT_}=${!kept}"; unset $kept; done; unset kept"#,
     r#"builtin cd -- "$PWD" || exit"#,

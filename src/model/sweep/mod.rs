@@ -1,7 +1,7 @@
 //! Sweeps: arrays whose elements differ by named values.
 
 mod fill;
-mod script;
+pub mod script;
 mod spelling;
 mod usage;
 

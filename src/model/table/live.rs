@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::ids::JobRef;
-use crate::model::job::{Counts, Job, JobKind, JobState, OutputBytes, Usage};
+use crate::model::job::{Job, JobKind, JobState, OutputBytes, Usage};
 use crate::model::lease::Brevity;
 use crate::model::ledger::Grant;
 use crate::model::plan::{Hold, InFlight, Plan, Row};
@@ -52,7 +52,7 @@ impl StoredJob {
         let plan = whole.plan.clone()?;
         if let Some(counts) = &mut whole.job.members {
             // Totals are not stored as members change; they are added up again.
-            *counts = Counts { pending: plan.count(), ..Counts::default() };
+            *counts = plan.first_counts();
             whole.job.usage = Usage { disk_bytes: plan.stored_bytes, ..Usage::default() };
             whole.job.output_bytes = OutputBytes::default();
         }
@@ -277,10 +277,16 @@ impl LiveJob {
                 whole.state = JobState::Cancelled;
                 whole.reason = Some("cancelled".into());
             }
-            (_, None) => {
-                whole.state = JobState::Succeeded;
-                whole.exit_code = Some(0);
-            }
+            (_, None) => match self.plan.rest().and_then(|rest| rest.verdict()) {
+                Some((state, reason)) => {
+                    whole.state = state;
+                    whole.reason = Some(reason);
+                }
+                None => {
+                    whole.state = JobState::Succeeded;
+                    whole.exit_code = Some(0);
+                }
+            },
             (_, Some(first)) => {
                 let which = first.reference();
                 let why = first.reason.as_deref().unwrap_or(first.state.as_str());

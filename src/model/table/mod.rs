@@ -470,7 +470,9 @@ impl Table {
         if over && let Some(mut live) = self.jobs.remove(&id) {
             self.count_out(&live.plan);
             self.sites.hosts.forget(id);
-            live.whole_mut().blocked_by.clear();
+            if live.whole.job.state != JobState::Skipped {
+                live.whole_mut().blocked_by.clear();
+            }
             self.effects.extend((live.plan.has_on_end && !live.may_have_ended()).then_some(Effect::TellEnd(id)));
             self.ended.push((id.into(), live.whole.job.state));
             self.effects.push(Effect::Changed { row: live.whole, store: true });

@@ -1,0 +1,105 @@
+//! Which job took over the work of which, and what follows from that.
+
+use std::collections::HashSet;
+
+use rusqlite::{Connection, params};
+
+use super::read::key;
+use super::{Database, encode};
+use crate::model::error::{Doing, Error, Result};
+use crate::model::ids::{JobId, JobRef};
+use crate::model::job::Job;
+use crate::model::plan::{Dependency, Row};
+use crate::model::text::OsText;
+use crate::model::time::Timestamp;
+
+/// It goes with the earlier job, so it still tells of a successor that has been pruned.
+pub(super) const FORGET_SUCCESSOR: &str = "DELETE FROM settings WHERE name = 'successor:' || ?";
+
+pub(super) fn save_successor(connection: &Connection, earlier: JobId, later: JobId) -> rusqlite::Result<()> {
+    let sql = "REPLACE INTO settings VALUES ('successor:' || ?, ?)";
+    connection.execute(sql, params![earlier.0, encode(&later)?]).map(drop)
+}
+
+impl Database {
+    pub fn successor(&self, id: JobId) -> Result<Option<JobId>> {
+        Ok(self.select("SELECT value FROM settings WHERE name = 'successor:' || ?", [key(id)])?.pop())
+    }
+
+    /// The newest job on record that carries on this one's work, which may be the job itself.
+    pub fn latest(&self, id: JobId) -> Result<Job> {
+        let mut latest = self.row(id)?.job;
+        while let Some(next) = self.successor_row(latest.id)? {
+            latest = next.job;
+        }
+        Ok(latest)
+    }
+
+    /// Whether a later job has gone on with this latest one's work, or in its snapshot, though nothing leads to it:
+    /// it has been pruned, or is from before successors were stored.
+    pub fn was_taken_over(&self, latest: &Job) -> Result<bool> {
+        let has_later_user = |snapshot: &OsText| {
+            let mut query = self.connection.prepare("SELECT 1 FROM specs WHERE id > ? AND snapshot = ?")?;
+            query.exists(params![key(latest.id), snapshot.as_bytes()])
+        };
+        let is_shared = latest.snapshot.as_ref().map_or(Ok(false), has_later_user).doing(self.action("read"))?;
+        Ok(is_shared || self.successor(latest.id)?.is_some())
+    }
+
+    fn successor_row(&self, id: JobId) -> Result<Option<Row>> {
+        self.successor(id)?.map_or(Ok(None), |next| self.row_unless_pruned(next))
+    }
+
+    pub(super) fn row_unless_pruned(&self, id: JobId) -> Result<Option<Row>> {
+        match self.row(id) {
+            Err(Error::UnknownJob { .. }) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Those of these jobs whose results no rerun shows that outlasts a prune of all that had ended by then.
+    pub fn unneeded(&self, jobs: Vec<JobId>, ended_by: Timestamp) -> Result<Vec<JobId>> {
+        let is_old = |job: &Job| job.state.is_final() && job.ended_at <= Some(ended_by);
+        // A row that cannot be read must still be pruned.
+        Ok(jobs.into_iter().filter(|&id| !matches!(self.needed_by(id, is_old), Ok(Some(_)))).collect())
+    }
+
+    pub fn check_unneeded(&self, jobs: &[JobId]) -> Result<()> {
+        let going: HashSet<&JobId> = jobs.iter().collect();
+        for &id in jobs {
+            if let Some(rerun) = self.needed_by(id, |job| going.contains(&job.id))? {
+                let problem = format!("has some of the results of job {rerun}, its rerun; prune them together");
+                return Err(Error::WrongState { job: id.into(), problem });
+            }
+        }
+        Ok(())
+    }
+
+    /// A job that shows some of this one's members as its own, and that `goes` does not accept.
+    fn needed_by(&self, mut id: JobId, goes: impl Fn(&Job) -> bool) -> Result<Option<JobId>> {
+        while let Some(next) = self.successor_row(id)?.filter(|next| next.rest().is_some()) {
+            id = next.job.id;
+            if !goes(&next.job) {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
+    }
+
+    /// What a skipped job waited for, as that work stands now: each names the latest job, with its record if it has one.
+    pub fn awaited_by(&self, skipped: JobId) -> Result<Vec<(Dependency, Option<Job>)>> {
+        let mut dependencies = self.row(skipped)?.blocked_by;
+        if dependencies.is_empty() {
+            dependencies.extend(Dependency::all_of(&self.spec(skipped)?));
+        }
+        let as_it_stands = |dependency: Dependency| {
+            let on = self.latest(dependency.on.id).map(|latest| JobRef { id: latest.id, ..dependency.on });
+            match on.and_then(|on| Ok((on, self.job(on)?))) {
+                Ok((on, job)) => Ok((Dependency { on, ..dependency }, Some(job))),
+                Err(Error::UnknownJob { .. }) => Ok((dependency, None)),
+                Err(error) => Err(error),
+            }
+        };
+        dependencies.into_iter().map(as_it_stands).collect()
+    }
+}
