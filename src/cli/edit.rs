@@ -94,7 +94,7 @@ pub async fn run(session: &Session, Args { id, changes, priority }: Args) -> Com
 pub struct RerunArgs {
     /// The job, by id or name, or one member of it, such as 7.3
     id: JobName,
-    /// Leave out the elements or tasks that succeeded
+    /// Run only the elements or tasks that did not succeed, and then the jobs that were skipped for them
     #[arg(long)]
     failed: bool,
     /// Copy its files as they are now, and run in the copy
