@@ -80,7 +80,7 @@ pub use crate::model::environment::Environment;
 pub use crate::model::error::{Error, Result};
 pub use crate::model::ids::{JobId, JobRef, RequestId};
 pub use crate::model::info::{ExecutorStatus, GpuHolder, GpuUse, LaneStatus, Load, ProcessInfo, Stranger};
-pub use crate::model::input::{Input, Stdin, WindowSize};
+pub use crate::model::input::{Input, Screen, Stdin, WindowSize};
 pub use crate::model::job::Rank;
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, OutputBytes, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};

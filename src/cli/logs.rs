@@ -1,14 +1,15 @@
 //! `headlet logs`.
 
 use std::collections::VecDeque;
-use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
+use tokio::signal::unix::SignalKind;
 use tokio::sync::mpsc;
 
 use super::names::JobName;
-use super::output::{self, CommandResult, Failure};
+use super::output::{CommandResult, Failure};
 use super::session::Session;
+use super::user_terminal::{self, show_log};
 use super::{gaps, terminal_log};
 use crate::ray::gang::RankFilter;
 use crate::store::logs::{Changes, LogSender};
@@ -42,7 +43,19 @@ pub struct Args {
 }
 
 pub async fn run(session: &Session, args: Args) -> CommandResult {
-    Ok(show(session, args).await?.max(gaps::any_lost().into()))
+    let shown = async { Ok(show(session, args).await?.max(gaps::any_lost().into())) };
+    if !user_terminal::is_stdout() {
+        return shown.await;
+    }
+    // Starting an agent may block, and until there is one Ctrl-C can simply end the command.
+    session.client().await?;
+    // From here on, the log may have hidden the cursor or left the main screen.
+    let signalled = user_terminal::catch_signals(&[SignalKind::interrupt()])?;
+    tokio::select! {
+        biased;
+        code = signalled => Ok(code),
+        shown = shown => shown,
+    }
 }
 
 async fn show(session: &Session, Args { id, follow, tail, attempt, rank, last_line }: Args) -> CommandResult {
@@ -74,15 +87,15 @@ async fn show(session: &Session, Args { id, follow, tail, attempt, rank, last_li
             Ok(())
         };
         copy_parts(session, id, LogQuery { attempt, ..LogQuery::default() }, keep).await?;
-        output::write(&last.make_contiguous().concat())?;
+        show_log(&last.make_contiguous().concat())?;
         let rest = LogQuery { offset: read, ..LogQuery::following() };
         return if follow {
-            copy(session, id, rest, |bytes| output::write(&filter.apply(bytes))).await.map(|_| 0)
+            copy(session, id, rest, |bytes| show_log(&filter.apply(bytes))).await.map(|_| 0)
         } else {
             Ok(0)
         };
     }
-    copy(session, id, query, |bytes| output::write(&filter.apply(bytes))).await.map(|_| 0)
+    copy(session, id, query, |bytes| show_log(&filter.apply(bytes))).await.map(|_| 0)
 }
 
 enum RelayEnd {
@@ -94,9 +107,9 @@ enum RelayEnd {
 
 /// Writes the log to stdout. Returns how the job ended, if it was followed.
 pub async fn print(session: &Session, job: JobRef, query: LogQuery) -> Result<Option<Job>, Failure> {
-    match std::io::stdout().is_terminal() {
+    match user_terminal::is_stdout() {
         true => terminal_log::show(session, job, query).await,
-        false => copy(session, job, query, output::write).await,
+        false => copy(session, job, query, show_log).await,
     }
 }
 

@@ -43,6 +43,7 @@ mod systemd;
 mod table;
 mod terminal_log;
 mod usage;
+mod user_terminal;
 mod wait;
 
 use std::pin::{Pin, pin};
@@ -147,7 +148,9 @@ pub fn main() -> ExitCode {
         Some(command) => Cli { json_errors: false, command },
         None => parse_in_full(words),
     };
-    match dispatch(cli.command) {
+    let result = dispatch(cli.command);
+    user_terminal::restore();
+    match result {
         Ok(code) => code.into(),
         Err(Failure::ReaderLeft) => ExitCode::SUCCESS,
         Err(Failure::Error(error)) if cli.json_errors => {

@@ -1,7 +1,7 @@
 //! Writing to the terminal. Users' text is always made printable first; logs are the exception.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 
@@ -28,7 +28,8 @@ impl From<Error> for Failure {
 }
 
 pub fn note(message: impl Display) {
-    let _ = io::stderr().write_all(format!("headlet: {}\n", printable(&message.to_string())).as_bytes());
+    let end = if super::user_terminal::is_raw() && io::stderr().is_terminal() { "\r\n" } else { "\n" };
+    let _ = io::stderr().write_all(format!("headlet: {}{end}", printable(&message.to_string())).as_bytes());
 }
 
 /// Writes straight to stdout, with no buffer to hold back a progress bar's frame.

@@ -60,7 +60,7 @@ pub async fn run(session: &Session, Args { action, all, json }: Args) -> Command
         Some(Action::Logs { id, follow }) => {
             let mut log = client.request_log(id, LogQuery { follow, ..LogQuery::default() });
             while let Some(LogPart::Bytes { data, .. }) = log.next().await.transpose()? {
-                output::write(&data)?;
+                super::user_terminal::show_log(&data)?;
             }
             Ok(0)
         }

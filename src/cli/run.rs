@@ -9,10 +9,10 @@ use tokio::signal::unix::Signal;
 use tokio::sync::oneshot;
 
 use super::job_args::JobArgs;
-use super::output::{self, CommandResult, Failure, note, note_failure};
+use super::output::{CommandResult, Failure, note, note_failure};
 use super::session::Session;
 use super::submit::{self, INTERRUPTED, SubmitResult};
-use super::{attach, gaps, hints, logs};
+use super::{attach, gaps, hints, logs, user_terminal};
 use crate::{JobId, JobRef, JobState, Layout, LogQuery, Stdin};
 
 /// What a shell gives a program that SIGPIPE ended. The job itself goes on.
@@ -61,7 +61,7 @@ pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandR
         )
         .await?;
         match side_by_side.is_empty() {
-            true if has_terminal => attach::converse(session, id, LogQuery::following(), true).await,
+            true if has_terminal => attach::converse(session, id).await,
             true => logs::print(session, id.into(), LogQuery::following()).await,
             false => wait().await,
         }
@@ -114,7 +114,7 @@ fn hold_on(session: &Session, id: JobId) -> oneshot::Receiver<crate::Error> {
 async fn follow_labelled(session: &Session, task: JobRef, name: Option<&str>) -> Result<(), Failure> {
     let label = format!("({}) ", name.map_or_else(|| task.to_string(), Into::into)).into_bytes();
     let mut line = Vec::new();
-    let show = |line: &mut Vec<u8>| output::write(&[&label[..], &std::mem::take(line)].concat());
+    let show = |line: &mut Vec<u8>| user_terminal::show_log(&[&label[..], &std::mem::take(line)].concat());
     let labelled = |bytes: &[u8]| {
         bytes.split_inclusive(|&byte| byte == b'\n').try_for_each(|piece| {
             line.extend_from_slice(piece);
@@ -156,6 +156,7 @@ async fn cancel_on_interrupt(
                 Ok(jobs) if jobs.iter().all(|job| job.state.is_final()) => {}
                 // The job will not end soon, and Ctrl-C must still get the terminal back.
                 stuck => {
+                    user_terminal::restore();
                     for job in stuck.inspect_err(|error| note(error)).iter().flatten() { note_failure(job); }
                     std::process::exit(INTERRUPTED.into());
                 }

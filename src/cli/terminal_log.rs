@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::logs::copy_parts;
-use super::output::{self, Failure};
+use super::output::Failure;
 use super::queue;
 use super::session::Session;
+use super::user_terminal::{self, show_log};
 use crate::model::sweep;
 use crate::model::text::printable;
 use crate::store::logs::PIECE;
@@ -20,6 +21,7 @@ const LONGEST_FRAME: usize = 64 * 1024;
 /// Returns how the job ended, if it was followed.
 pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Option<Job>, Failure> {
     let job = session.call(async |client| client.job(id).await).await?;
+    let _loan = user_terminal::Loan;
     let mut screen = Screen { is_mid_line: false, frames: query.tail.map(|_| LastFrames::default()) };
     if job.kind == JobKind::Single || query.tail.is_some() || query.attempt.is_some() {
         return show_one(session, job, query, &mut screen).await;
@@ -75,7 +77,7 @@ pub async fn last_lines(session: &Session, id: JobRef) -> Result<(), Failure> {
         let mut line =
             line.rsplit(|&byte| byte == b'\n').find(|line| !line.trim_ascii().is_empty()).unwrap_or_default().to_vec();
         line.retain(|&byte| byte != b'\r');
-        output::write(&[label.as_bytes(), &line, b"\n"].concat())?;
+        show_log(&[label.as_bytes(), &line, b"\n"].concat())?;
     }
     Ok(())
 }
@@ -151,13 +153,13 @@ impl Screen {
             self.is_mid_line = last != b'\n';
         }
         match &mut self.frames {
-            Some(frames) => output::write(&frames.push(bytes)),
-            None => output::write(bytes),
+            Some(frames) => show_log(&frames.push(bytes)),
+            None => show_log(bytes),
         }
     }
 
     fn flush(&mut self) -> Result<(), Failure> {
-        self.frames.as_mut().map_or(Ok(()), |frames| output::write(&std::mem::take(&mut frames.line)))
+        self.frames.as_mut().map_or(Ok(()), |frames| show_log(&std::mem::take(&mut frames.line)))
     }
 
     fn heading(&mut self, text: &str) -> Result<(), Failure> {

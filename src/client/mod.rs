@@ -22,7 +22,7 @@ use crate::model::edit::Edit;
 use crate::model::error::{Error, Result, require};
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::ProcessInfo;
-use crate::model::input::Input;
+use crate::model::input::{Input, Screen};
 use crate::model::job::Job;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
@@ -260,6 +260,11 @@ impl Client {
     /// Returns once the job has started, and its stdin has taken all of this.
     pub async fn send_input(&self, job: JobId, input: Input) -> Result<()> {
         decoded(self.jobs().send_input(proto::InputRequest { id: job.0, input: Some(input.encode()) }).await)
+    }
+
+    /// What the job's terminal shows, once the job has started.
+    pub async fn screen(&self, job: JobId) -> Result<Screen> {
+        decoded(self.jobs().get_screen(wire(job)).await)
     }
 
     /// Holds on to a tied job until it is final. Dropping the last such future cancels the job.

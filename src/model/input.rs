@@ -38,7 +38,7 @@ impl Default for WindowSize {
 pub struct Input {
     /// The bytes.
     pub data: OsText,
-    /// Whether they are the last. A terminal then gets Ctrl-D.
+    /// Whether they are the last. Whatever reads a terminal then gets Ctrl-D, until more bytes are sent.
     pub is_last: bool,
     /// A new size for the terminal.
     pub size: Option<WindowSize>,
@@ -63,9 +63,22 @@ impl Input {
     }
 }
 
+/// What a job's terminal shows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Screen {
+    /// Makes a terminal of the same size show the same, with the lines that last scrolled away.
+    pub drawing: OsText,
+    /// Where in the job's log the output after that begins.
+    pub log_offset: u64,
+}
+
 /// What a worker reads from its input socket. It answers with one byte once the task's stdin has taken it all.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub task: TaskId,
     pub input: Input,
+    /// A [`Screen`] then follows the answer, if the worker has one.
+    #[serde(default)]
+    pub wants_screen: bool,
 }

@@ -40,6 +40,7 @@ pub mod stopping;
 pub mod sweep;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod terminal;
 pub mod tree;
 pub mod users;
 pub mod watch;

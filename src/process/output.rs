@@ -7,10 +7,15 @@ use std::fs::File;
 use std::io::{self, PipeReader, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use super::log_copy::LogCopy;
+use super::terminal::{self, screen::Emulator};
+use crate::model::input::Screen;
 use crate::model::task::Outcome;
+use crate::model::text::OsText;
 use crate::model::units::{MIB, format_size};
 use crate::store::logs::trim;
 
@@ -20,6 +25,9 @@ const LARGE_PIPE: u64 = 1 << 20;
 const SMALL_PIPE: u64 = 64 << 10;
 /// A log up to this size may use most of the room that is kept from larger ones.
 const SMALL_LOG: u64 = 64 << 10;
+/// Drawing can be slow, and the worker has deadlines to keep. So it takes small pieces, for this long at a time.
+const TIME_TO_DRAW: Duration = Duration::from_millis(5);
+const PIECE_TO_DRAW: u64 = 4096;
 
 /// `append` is for a log that several processes write. It rules out `splice`.
 pub fn open_log(path: &Path, append: bool) -> io::Result<File> {
@@ -53,7 +61,15 @@ impl Output {
         let log = BoundedLog::new(open_log(path, false)?, limit);
         // A job can open the pipe for reading too, and take what was just counted.
         rustix::io::ioctl_fionbio(&reader, true)?;
-        Ok(Self::Piped(Relay { reader: reader.into(), writer, log, copy: None, uncopied: 0, is_terminal: false }))
+        Ok(Self::Piped(Relay {
+            reader: reader.into(),
+            writer,
+            log,
+            copy: None,
+            uncopied: 0,
+            is_terminal: false,
+            emulator: None,
+        }))
     }
 
     pub fn for_task(&self) -> Option<BorrowedFd<'_>> {
@@ -108,12 +124,40 @@ pub struct Relay {
     pub copy: Option<LogCopy>,
     /// The bytes since a write to the copy failed.
     uncopied: u64,
-    pub is_terminal: bool,
+    is_terminal: bool,
+    emulator: Option<Box<Emulator>>,
 }
 
 impl Relay {
+    pub fn read_as_terminal(&mut self) {
+        self.is_terminal = true;
+        self.emulator = Emulator::new(terminal::size_of(&self.reader).unwrap_or_default()).map(Box::new);
+    }
+
+    pub fn screen(&mut self) -> Option<Screen> {
+        let drawing = OsText::from_bytes(self.emulate(|emulator| emulator.drawing())?);
+        Some(Screen { drawing, log_offset: self.log.file.seek(SeekFrom::End(0)).ok()? })
+    }
+
+    /// A panic on odd output costs the screen, and not the job.
+    fn emulate<T>(&mut self, work: impl FnOnce(&mut Emulator) -> T) -> Option<T> {
+        let mut emulator = self.emulator.take()?;
+        let size = terminal::size_of(&self.reader).unwrap_or_default();
+        let done = catch_unwind(AssertUnwindSafe(|| {
+            emulator.resize(size);
+            work(&mut emulator)
+        }));
+        self.emulator = done.is_ok().then_some(emulator);
+        done.ok()
+    }
+
     /// Moves what is in the pipe now. It never waits for more.
     pub fn pass_on(&mut self) {
+        if self.emulator.is_some() {
+            let began = Instant::now();
+            while self.copy_through(PIECE_TO_DRAW) == PIECE_TO_DRAW && began.elapsed() < TIME_TO_DRAW {}
+            return;
+        }
         // A terminal does not count what is still on its way.
         let waiting = if self.is_terminal { LARGE_PIPE } else { rustix::io::ioctl_fionread(&self.reader).unwrap_or(0) };
         if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
@@ -122,8 +166,15 @@ impl Relay {
         if !self.is_terminal && self.copy.is_none() && self.uncopied == 0 {
             return self.log.append(&self.reader, waiting);
         }
-        let mut bytes = Vec::new();
-        let _ = (&self.reader).take(waiting).read_to_end(&mut bytes);
+        self.copy_through(waiting);
+    }
+
+    /// For output that has more readers than the log. Returns how many bytes there were.
+    fn copy_through(&mut self, most: u64) -> u64 {
+        let mut bytes = Vec::with_capacity(most.min(PIECE_TO_DRAW) as usize);
+        let _ = (&self.reader).take(most).read_to_end(&mut bytes);
+        let count = bytes.len() as u64;
+        self.emulate(|emulator| emulator.print(&bytes));
         let copied = self.copy.as_mut().map(|copy| copy.write(&bytes));
         if self.uncopied > 0 || matches!(copied, Some(Err(_))) {
             self.uncopied += bytes.len() as u64;
@@ -133,10 +184,12 @@ impl Relay {
             self.copy = None;
         }
         self.log.append(&bytes[..], bytes.len() as u64);
+        count
     }
 
     /// Takes the last of the output. Returns how many bytes the disk had no room for.
     pub fn finish(&mut self) -> u64 {
+        self.emulator = None;
         self.pass_on();
         self.log.close_gap();
         self.log.dropped

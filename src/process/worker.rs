@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
 use super::handlers::Handlers;
+use super::input::Feed;
 use super::lease::HeldLease;
 use super::protocol::{self, FromWorker, Recycling, ToWorker};
 use super::record::{Record, RecordFile};
@@ -148,11 +149,13 @@ impl<'a> WorkerProcess<'a> {
 
     fn work(&mut self) {
         while self.run.is_some() || (self.agent.is_some() && !self.leaving) {
+            let feed = self.run.as_ref().and_then(RunningTask::feed);
             let due = self
                 .run
                 .as_ref()
                 .and_then(RunningTask::due)
                 .into_iter()
+                .chain(feed.and_then(Feed::due))
                 .chain(self.news_due)
                 .chain(self.lease.due())
                 .min();
@@ -165,14 +168,15 @@ impl<'a> WorkerProcess<'a> {
                 Some(reading(self.signals.fd())),
                 listener.map(reading),
                 self.run.as_ref().and_then(RunningTask::output).map(reading),
-                self.run.as_ref().and_then(RunningTask::input),
+                feed.map(Feed::listener).map(reading),
+                feed.and_then(Feed::awaited).map(|fd| (fd, PollFlags::POLLOUT)),
             ];
-            let [ordered, answered, signalled, called, printed, fed] = match &self.run {
+            let [ordered, answered, signalled, called, printed, fed, _] = match &self.run {
                 Some(run) => sys::ready_or(sources, run.pidfds(), timeout),
                 None => sys::rest_until_ready(sources),
             };
             if fed && let Some(run) = &mut self.run {
-                run.pass_input_on();
+                run.receive_input();
             }
             if printed && let Some(run) = &mut self.run {
                 run.pass_output_on();
@@ -190,6 +194,9 @@ impl<'a> WorkerProcess<'a> {
                 self.take_call();
             }
             self.advance();
+            if let Some(run) = &mut self.run {
+                run.pass_input_on();
+            }
         }
         self.end_runner();
         if let Some(files) = &self.files {

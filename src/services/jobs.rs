@@ -112,6 +112,11 @@ impl proto::jobs_server::Jobs for Api {
         answer(agent.send_input(JobId(asked.id), Wire::decode(asked.input.unwrap_or_default())?).await)
     }
 
+    async fn get_screen(&self, request: Request<proto::JobRef>) -> Answer<proto::Screen> {
+        let (agent, job) = self.open(request)?;
+        answer(agent.screen(JobId(job.id)).await)
+    }
+
     async fn tie(&self, request: Request<proto::JobRef>) -> Answer<proto::Job> {
         let (agent, job) = self.open(request)?;
         answer(agent.tie(JobId(job.id)).await)

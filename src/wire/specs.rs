@@ -9,7 +9,7 @@ use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
 use crate::model::caller::{Limit, ProcessSettings};
 use crate::model::edit::{Dependencies, Edit};
 use crate::model::error::{Error, Result, at_most};
-use crate::model::input::{Input, Stdin, WindowSize};
+use crate::model::input::{Input, Screen, Stdin, WindowSize};
 use crate::model::limits;
 use crate::model::rerun::Rerun;
 use crate::model::resources::Resources;
@@ -35,6 +35,7 @@ message! {
 }
 message!(Axis as Axis = Self::default(); names, values);
 message!(Input as Input = Self::default(); data, is_last, size, number);
+message!(Screen as Screen = Self::default(); drawing, log_offset);
 message!(Edit as Edit = Self::default(); cpus, memory, gpus, timeout_us: timeout, max_running, dependencies);
 message!(Dependencies as Dependencies = Self::default(); after, after_any);
 message! {

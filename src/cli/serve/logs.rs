@@ -8,8 +8,9 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
 use crate::cli::logs::{copy, print};
-use crate::cli::output::{self, CommandResult, Failure};
+use crate::cli::output::{CommandResult, Failure};
 use crate::cli::session::Session;
+use crate::cli::user_terminal::show_log;
 use crate::{Error, JobId, LogQuery, ServiceStatus};
 
 /// A line that is longer than this is broken, rather than held.
@@ -85,11 +86,11 @@ async fn marked(session: &Session, id: u32, job: JobId, query: LogQuery) -> Resu
                 whole.extend(mark.bytes().chain(line.drain(..)).chain(*b"\n"));
             }
         }
-        output::write(&whole)
+        show_log(&whole)
     };
     match copy(session, job.into(), query, &mut take).await {
         Ok(_) | Err(Failure::Error(Error::UnknownJob { .. })) if line.is_empty() => Ok(()),
-        Ok(_) => output::write(&[mark.as_bytes(), &line, b"\n"].concat()),
+        Ok(_) => show_log(&[mark.as_bytes(), &line, b"\n"].concat()),
         Err(failure) => Err(failure),
     }
 }

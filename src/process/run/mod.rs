@@ -335,6 +335,7 @@ impl RunningTask {
             None if goes_on => {}
             None => {
                 self.outcome.stop = self.outcome.stop.or(Some(why).filter(|_| self.cleaning.is_none()));
+                self.thaw_terminal();
                 let tree = self.tree();
                 self.ending = Some(Ending::begin_after(&self.had_term, &tree, self.job, self.task.kill_mode, grace));
             }

@@ -1,10 +1,9 @@
 //! A task's input and output.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nix::poll::PollFlags;
 use nix::sys::signal::Signal;
 use procfs::process::Stat;
 
@@ -12,11 +11,11 @@ use super::{RunningTask, WorkerContext};
 use crate::model::input::Stdin;
 use crate::model::shell::SHELLS;
 use crate::model::task::{End, Work};
-use crate::process::input::{Feed, open_terminal};
+use crate::process::input::Feed;
 use crate::process::log_copy::LogCopy;
 use crate::process::output::Output;
 use crate::process::tree::Tree;
-use crate::process::{identity, program};
+use crate::process::{identity, program, terminal};
 
 const HANG_UP_POLL: Duration = Duration::from_millis(100);
 
@@ -48,7 +47,9 @@ impl RunningTask {
         }
         let copy = self.open_copy(context)?;
         if let Some(relay) = self.output.relay() {
-            relay.is_terminal = is_terminal;
+            if is_terminal {
+                relay.read_as_terminal();
+            }
             relay.copy = copy;
         }
         Ok(())
@@ -62,7 +63,7 @@ impl RunningTask {
             self.feed = Some(Feed::new(socket, ours, theirs)?);
             return Ok(None);
         };
-        let (ours, theirs) = open_terminal(size)?;
+        let (ours, theirs) = terminal::open(size)?;
         self.feed = Some(Feed::new(socket, ours.try_clone()?, theirs.try_clone()?)?);
         Ok(Some((ours, theirs)))
     }
@@ -87,19 +88,39 @@ impl RunningTask {
         }
     }
 
-    /// Ready when [`pass_input_on`](Self::pass_input_on) has something to do.
-    pub fn input(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        self.feed.as_ref().map(Feed::awaited)
+    pub fn feed(&self) -> Option<&Feed> {
+        self.feed.as_ref()
+    }
+
+    pub fn receive_input(&mut self) {
+        if let Some(feed) = &mut self.feed {
+            feed.receive(self.task.id, || self.output.relay()?.screen());
+        }
     }
 
     pub fn pass_input_on(&mut self) {
-        if let Some(feed) = &mut self.feed {
-            feed.advance(self.task.id);
+        let Some(feed) = &mut self.feed else { return };
+        if let Some(keyboard) = &mut feed.keyboard {
+            keyboard.ignores_suspend = self.ending.is_some();
+        }
+        feed.advance();
+    }
+
+    /// Undoes Ctrl-S and Ctrl-Z, before the task is told to save. Ctrl-Z has stopped its data loaders too.
+    pub(super) fn thaw_terminal(&mut self) {
+        let Some(feed) = self.feed.as_ref().filter(|feed| feed.keyboard.is_some()) else { return };
+        terminal::restart_output(feed.theirs.as_fd());
+        let me = std::process::id() as i32;
+        let is_suspended = |stat: Stat| stat.state == 'T' && ![stat.tpgid, stat.session].contains(&stat.pgrp);
+        for process in self.tree().descendants(me) {
+            if identity::stat(process.pid).is_some_and(is_suspended) {
+                process.signal(me, &[Signal::SIGCONT]);
+            }
         }
     }
 
     fn ending_on_a_terminal(&self) -> Option<i32> {
-        self.main.filter(|_| self.ending.is_some() && self.feed.as_ref().is_some_and(|feed| feed.is_terminal))
+        self.main.filter(|_| self.ending.is_some() && self.feed.as_ref().is_some_and(|feed| feed.keyboard.is_some()))
     }
 
     pub(super) fn hang_up_due(&self) -> Option<Instant> {

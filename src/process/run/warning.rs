@@ -18,6 +18,7 @@ impl RunningTask {
     /// A setup gets no warning: it has nothing to save, and would only die of the signal.
     pub(super) fn warn(&mut self) {
         let Some(warning) = self.warning.take().filter(|_| self.outcome.phase == Phase::Run) else { return };
+        self.thaw_terminal();
         let tree = self.tree();
         let is_main = |child: &Descendant| self.main.is_none_or(|main| main == child.pid);
         let roots = tree.children(std::process::id() as i32).into_iter().filter(is_main).collect();

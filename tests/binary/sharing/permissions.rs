@@ -54,6 +54,7 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Jobs/Edit", Owner, client.edit(things.queued, Edit::default());
     "Jobs/SetHeld", Owner, client.set_held(things.queued, true);
     "Jobs/SendInput", Owner, client.send_input(things.running, Input::of("x"));
+    "Jobs/GetScreen", Owner, client.screen(things.running);
     "Jobs/Tie", Owner, client.tie(things.finished);
     "Jobs/GetUsage", Anyone, client.usage(None);
     "Jobs/Cancel", Owner, client.cancel_many([things.queued, things.running], None);

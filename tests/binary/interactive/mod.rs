@@ -1,5 +1,8 @@
 //! Jobs with a terminal or a pipe, and jobs that end with their caller.
 
+mod keys;
+mod screens;
+
 use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Child;
@@ -15,6 +18,8 @@ pub struct Terminal {
     theirs: File,
     child: Child,
     unread: String,
+    /// All that has been read.
+    shown: Vec<u8>,
 }
 
 impl Terminal {
@@ -29,11 +34,38 @@ impl Terminal {
         let mut command = sandbox.command("setsid");
         command.args(["--ctty", "bash", "-c", &format!("exec {script}")]).env("TERM", "dumb");
         let child = command.stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
-        Self { ours: ours.into(), theirs, child, unread: String::new() }
+        Self { ours: ours.into(), theirs, child, unread: String::new(), shown: Vec::new() }
     }
 
     pub fn press(&mut self, keys: &str) {
-        self.ours.write_all(keys.as_bytes()).unwrap();
+        let mut rest = keys.as_bytes();
+        eventually("the keys to be taken", || {
+            self.read();
+            while let Ok(count @ 1..) = self.ours.write(rest) {
+                rest = &rest[count..];
+            }
+            rest.is_empty()
+        });
+    }
+
+    fn read(&mut self) {
+        let mut bytes = Vec::new();
+        let _ = self.ours.read_to_end(&mut bytes);
+        self.unread += &String::from_utf8_lossy(&bytes);
+        self.shown.extend(bytes);
+    }
+
+    /// Until then, keys are not the job's.
+    fn await_raw_mode(&self) {
+        eventually("raw mode", || !termios::tcgetattr(&self.theirs).unwrap().local_modes.contains(LocalModes::ICANON));
+    }
+
+    /// What a person would see by now.
+    fn screen(&mut self) -> avt::Terminal {
+        self.read();
+        let mut screen = avt::Terminal::with_scrollback(100, 30, None).unwrap();
+        screen.feed(&*String::from_utf8_lossy(&self.shown));
+        screen
     }
 
     /// Reads up to the end of this text.
@@ -41,9 +73,7 @@ impl Terminal {
     pub fn expect(&mut self, text: &str) {
         let began = std::time::Instant::now();
         let end = awaited(text, || {
-            let mut bytes = Vec::new();
-            let _ = self.ours.read_to_end(&mut bytes);
-            self.unread += &String::from_utf8_lossy(&bytes);
+            self.read();
             assert!(began.elapsed() < PATIENCE * 9 / 10, "{text:?} is not in {:?}", self.unread);
             self.unread.find(text)
         });
@@ -51,8 +81,12 @@ impl Terminal {
     }
 
     /// Returns the exit code, once it is known that the terminal is as it was.
-    pub fn finish(mut self) -> i32 {
-        let status = awaited("its end", || self.child.try_wait().unwrap());
+    pub fn finish(&mut self) -> i32 {
+        let status = awaited("its end", || {
+            self.read();
+            self.child.try_wait().unwrap()
+        });
+        self.read();
         assert!(termios::tcgetattr(&self.theirs).unwrap().local_modes.contains(LocalModes::ICANON | LocalModes::ECHO));
         status.code().unwrap()
     }
