@@ -34,9 +34,6 @@ pub const RUNTIME_VARIABLES: [&str; 5] = [GPU_ORDER, THREADS, PORT, TORCHRUN_POR
 /// Each names a folder that often ends with the caller's shell or login.
 const TEMPORARY_FOLDERS: [&str; 5] = ["TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR"];
 
-/// Copies `$1` to `$2`, merging directories. A cluster's scheduler knows this step by its `$0`.
-const PLACE_MOUNT: &str = include_str!("place_mount.sh");
-
 /// Where the scheduler put an attempt.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Placement<'a> {
@@ -75,11 +72,15 @@ pub struct PoolVariables {
     env: Environment,
     #[serde(skip)]
     secrets: Environment,
+    /// Without those that went into its storage.
+    #[serde(skip)]
+    mounts: Vec<Mount>,
 }
 
 impl PoolVariables {
     pub(crate) fn of(host: &TaskSpec) -> Self {
-        Self { env: host.env.clone(), secrets: host.secrets.clone() }
+        let mounts = host.mounts.iter().filter(|mount| !host.has_storage_around(mount)).cloned().collect();
+        Self { env: host.env.clone(), secrets: host.secrets.clone(), mounts }
     }
 }
 
@@ -121,9 +122,7 @@ pub fn attempt(
 
     let setting_up = |argv| Step { phase: Phase::Setup, argv, env: kept_from_bashrc(task, &setup_env) };
     let running = |argv| Step { phase: Phase::Run, argv, env: kept_from_bashrc(task, &run_env) };
-    let mounts = task.mounts.iter().filter(|_| !task.has_own_files());
-    let mut steps: Vec<Step> = mounts.map(placing).map(setting_up).collect();
-    steps.extend(task.setup.as_ref().map(|script| setting_up(bash(task, script))));
+    let mut steps = Vec::from_iter(task.setup.as_ref().map(|script| setting_up(bash(task, script))));
     steps.extend(task.run.as_ref().map(|command| match command {
         Command::Argv(argv) => running(argv.clone()),
         // The worker cannot wait for processes that are elsewhere.
@@ -187,11 +186,6 @@ pub fn attempt(
     })
 }
 
-/// The command that copies a mount's source to its destination.
-pub fn placing(Mount { source, destination }: &Mount) -> Vec<OsText> {
-    vec!["sh".into(), "-c".into(), PLACE_MOUNT.into(), "file_mounts".into(), source.clone(), destination.clone()]
-}
-
 /// The task of one element of a sweep.
 fn with_values<'a>(mut task: Cow<'a, TaskSpec>, spec: &JobSpec, values: &Values) -> Cow<'a, TaskSpec> {
     if !values.is_empty() {
@@ -225,6 +219,12 @@ fn placed<'a>(task: &'a TaskSpec, placement: Placement<'_>) -> Cow<'a, TaskSpec>
         let task = task.to_mut();
         task.secrets = pool.secrets.without_those_of(&task.env).overlaid(&task.secrets);
         task.env = pool.env.overlaid(&task.env);
+        let is_wanted = |mount: &&Mount| {
+            let is_replaced = task.mounts.iter().any(|own| own.destination == mount.destination);
+            let is_in_reach = mount.destination.as_path().is_absolute() || task.cwd.is_none();
+            is_in_reach && !is_replaced && !task.has_storage_around(mount)
+        };
+        task.mounts = pool.mounts.iter().filter(is_wanted).chain(&task.mounts).cloned().collect();
     }
     if let Some(host) = placement.host {
         let task = task.to_mut();

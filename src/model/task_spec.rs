@@ -166,6 +166,10 @@ impl TaskSpec {
         !self.mounts.is_empty() || !self.storage.is_empty() || self.image.is_some() || self.needs_own_view
     }
 
+    pub(crate) fn has_storage_around(&self, mount: &Mount) -> bool {
+        self.storage.iter().any(|storage| storage.covers(mount.destination.as_path()))
+    }
+
     /// Checks the options that have a range, or that depend on each other.
     pub(crate) fn check_options(&self) -> Result<()> {
         at_most("the number of nodes", self.nodes as usize, limits::NODES)?;

@@ -22,7 +22,7 @@ const VARIABLE: &str = "HEADLET_MOUNT_PLAN";
 /// Holds what is [`Prepared`].
 pub const PREPARED: &str = "prepared.json";
 /// What fails in a user namespace, where no file is root's and no program gains a right.
-const NEEDS_MACHINES_USERS: [&str; 6] = ["sudo", "ssh", "scp", "sftp", "podman", "apptainer"];
+const NEEDS_MACHINES_USERS: [&str; 7] = ["sudo", "ssh", "scp", "sftp", "podman", "apptainer", "singularity"];
 /// The cluster's driver points a variable into each node's own copy of the snapshot.
 const SNAPSHOT: &str = "HEADLET_SNAPSHOT";
 /// A task's values of these are meant for its own programs, perhaps in a container.
@@ -277,6 +277,9 @@ pub(super) fn scripts(task: &TaskSpec) -> impl Iterator<Item = String> {
 
 fn unfit_for_namespace(script: &str) -> Option<&'static str> {
     let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
+    if code.clone().any(|line| line.contains("git@")) {
+        return Some("ssh");
+    }
     let mut words = code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c)));
     words.find_map(|word| NEEDS_MACHINES_USERS.into_iter().find(|&program| program == word))
 }
@@ -298,6 +301,7 @@ mod tests {
     fn a_program_counts_only_as_a_word_of_code() {
         assert_eq!(unfit_for_namespace("cd x && sudo apt install y"), Some("sudo"));
         assert_eq!(unfit_for_namespace("/usr/bin/ssh host"), Some("ssh"));
+        assert_eq!(unfit_for_namespace("git clone git@host:code"), Some("ssh"));
         assert_eq!(unfit_for_namespace("  # sudo is not needed\npython sudoku.py --no-sudo"), None);
     }
 }

@@ -59,7 +59,7 @@ pub fn run() -> Result<i32> {
         preparation.provide(place, &folder_of(number, plan), &mut mounts)?;
     }
     for mount in mounts {
-        preparation.add_mount(mount);
+        preparation.add_mount(mount)?;
     }
     let copies = preparation.make_copies()?;
     let Preparation { binds, mut showing, .. } = preparation;
@@ -175,13 +175,19 @@ impl Preparation<'_> {
     }
 
     /// Its copy is beside its source in the snapshot, where the job's other outputs are.
-    fn add_mount(&mut self, mount: &Mount) {
+    fn add_mount(&mut self, mount: &Mount) -> Result<()> {
         let is_pools = self.plan.copies.iter().take(self.plan.pools_copies).any(|pools| pools == mount);
         let mark = if is_pools { String::new() } else { self.elements_mark() };
         let source = mount.source.as_path().to_owned();
-        let folder = source.with_extension(format!("at-{}{mark}", digest(mount.destination.as_path())));
+        let mut folder = source.with_extension(format!("at-{}{mark}", digest(mount.destination.as_path())));
         let destination = self.in_full(&mount.destination);
+        // A new version starts while the old one still has its link, so where their files are the same, they share it.
+        if self.plan.is_standing && matches!(self.showing.means, Means::Links(_)) {
+            let files = trees::fingerprint(&source).doing(format_args!("read {}", source.display()))?;
+            folder = self.plan.root.as_path().join(format!("copy-{files:016x}{}{mark}", digest(&destination)));
+        }
         self.ingredients.push(Ingredient { source, destination, how: Placing::Adding, folder });
+        Ok(())
     }
 
     /// Its job may have no snapshot, so the copy is a lasting folder.

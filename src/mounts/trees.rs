@@ -1,6 +1,7 @@
 //! Listing and copying the files of a mount.
 
 use std::fs::{self, File, Metadata, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub const PARTIAL: &str = ".headlet-partial-";
 
 /// Tells a file from a later version of it. A copy has its source's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FileStamp(u64, i64, i64);
 
 impl FileStamp {
@@ -40,6 +41,18 @@ pub fn walk(top: &Path, mut visit: impl FnMut(&Path, &Metadata) -> io::Result<()
         }
     }
     Ok(())
+}
+
+/// The same for two copies of the same files.
+pub fn fingerprint(top: &Path) -> io::Result<u64> {
+    let mut sum = 0u64;
+    walk(top, |within, found| {
+        let mut hasher = DefaultHasher::new();
+        (within, (!found.is_dir()).then(|| FileStamp::of(found))).hash(&mut hasher);
+        sum = sum.wrapping_add(hasher.finish());
+        Ok(())
+    })?;
+    Ok(sum)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

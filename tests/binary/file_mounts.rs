@@ -143,3 +143,19 @@ fn a_cancel_or_a_killed_worker_leaves_no_mount_point() {
         assert!(!sandbox.home().join("a").exists() && !sandbox.exists("here"), "{}", sandbox.log(&job));
     }
 }
+
+#[test]
+fn a_pools_jobs_see_its_files_as_its_setup_left_them() {
+    for (sandbox, _) in require!(machines()) {
+        sandbox.shell("mkdir code; echo given > code/main").ok();
+        sandbox.write("pool.yaml", "pool: {workers: 1}\nfile_mounts: {~/code: code}\nsetup: echo built > ~/code/out");
+        sandbox.headlet(&["pool", "apply", "--name", "p", "pool.yaml"]).ok();
+        let ran = sandbox.headlet(&["run", "--pool", "p", "--array", "1-2", "-c", "cat ~/code/*"]);
+        assert_eq!(ran.ok(), "given\nbuilt\n".repeat(2));
+        sandbox.write("pool.yaml", sandbox.read("pool.yaml").replace("built", "again"));
+        sandbox.headlet(&["pool", "apply", "--name", "p", "pool.yaml"]).ok();
+        let output = || sandbox.headlet(&["run", "--pool", "p", "-c", "cat ~/code/out"]).text();
+        eventually("the new worker's setup has run", || output() == "again\n");
+        sandbox.headlet(&["pool", "down", "p"]).ok();
+    }
+}

@@ -55,9 +55,13 @@ def test_copies_of_files_folders_and_web_pages(alice, s3):
             run: set -e; echo changed > /data/new; echo $(cat /data/in/two here/two /page /site/in/two /again/one)
         """)
         try:
-            assert alice("run task.yaml").splitlines()[-1] == "2 2 1 2 1"
+            *_, seen, note = alice("run task.yaml").splitlines()
         finally:
             web.shutdown()
+    assert seen == "2 2 1 2 1"
+    [kept] = alice.state.glob("storage/job-*/data/*")
+    assert (kept.read_text(), str(kept.parent) in note) == ("changed\n", True)
+    assert not (alice.directory / "here").exists()
     assert sorted(s3.files()) == ["set/in/two", "set/one"]
     assert_nothing_left(alice)
 

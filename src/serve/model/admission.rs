@@ -6,7 +6,7 @@ use crate::model::ledger::Ledger;
 use crate::model::resources::{Capacity, Resources};
 use crate::model::secrets;
 use crate::model::spec::JobSpec;
-use crate::model::task_spec::{Mount, TaskSpec};
+use crate::model::task_spec::TaskSpec;
 
 /// A service whose fewest replicas never fit together would never be ready.
 pub fn room_for_replicas(spec: &ServiceSpec, capacity: &Capacity) -> Result<(), Error> {
@@ -44,9 +44,8 @@ pub fn join_pool(spec: &mut JobSpec, worker: &TaskSpec, capacity: &Capacity) -> 
     }
     // The caller's environment may be where the pool's secrets came from.
     spec.base_env = spec.base_env.take().map(|base| base.without_those_of(&worker.secrets));
-    let needs_them_later = |task: &TaskSpec| {
-        task.cleanup.is_some() || task.event_callback.is_some() || task.has_own_files() || !task.mounts.is_empty()
-    };
+    let needs_them_later =
+        |task: &TaskSpec| task.cleanup.is_some() || task.event_callback.is_some() || task.has_own_files();
     if spec.on_end.is_some() || spec.tasks.iter().any(needs_them_later) {
         spec.pool_secrets = worker.secrets.clone();
         // A rerun has marks where they were.
@@ -60,10 +59,6 @@ fn inherit_files(task: &mut TaskSpec, worker: &TaskSpec) {
     let own = task.storage.iter().map(|storage| &storage.destination);
     let own: Vec<_> = own.chain(task.mounts.iter().map(|mount| &mount.destination)).cloned().collect();
     task.storage.extend(worker.storage.iter().filter(|storage| !own.contains(&storage.destination)).cloned());
-    let is_unseen = |mount: &&Mount| {
-        let path = mount.destination.as_path();
-        path.is_absolute() && !worker.storage.iter().any(|storage| storage.covers(path))
-    };
-    task.mounts
-        .extend(worker.mounts.iter().filter(is_unseen).filter(|mount| !own.contains(&mount.destination)).cloned());
+    // It gets the pool's mounts as it starts.
+    task.needs_own_view |= !worker.mounts.is_empty();
 }
