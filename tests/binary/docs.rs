@@ -49,6 +49,7 @@ pages! {
     pytorch: "docs/pytorch.md",
     queue: "docs/queue.md",
     reliability: "docs/reliability.md",
+    reruns: "docs/reruns.md",
     services: "docs/services.md",
     settings: "docs/settings.md",
     sharing: "docs/sharing.md",
