@@ -35,6 +35,9 @@ fn judge_work(outcome: &Outcome) -> Verdict {
         .then(|| format!("{} of its output was dropped for want of disk space", format_size(outcome.dropped_output)));
     let report = outcome.report.as_deref();
     let warning = report.and_then(|report| report.warning.clone());
+    let uncopied = (outcome.uncopied_output > 0)
+        .then(|| format!("{} could not be written to its --output", format_size(outcome.uncopied_output)));
+    let dropped = dropped.into_iter().chain(uncopied).reduce(|first, second| format!("{first}; {second}"));
     let (state, reason) = match (outcome.stop, &outcome.end) {
         (Some(Stop::Cancelled), _) if outcome.needed_kill => (JobState::Cancelled, "cancelled; it took KILL".into()),
         (Some(Stop::Cancelled), _) => (JobState::Cancelled, "cancelled".into()),

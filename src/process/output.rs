@@ -99,13 +99,6 @@ impl Output {
         relay.log.file.metadata().map_or(0, |log| log.blocks() * 512)
     }
 
-    /// Says how much of it reached the log, and how much did not reach the copy.
-    pub fn count_into(&self, outcome: &mut Outcome) {
-        let Self::Piped(relay) = self else { return };
-        outcome.logged_output = relay.log.written;
-        outcome.uncopied_output = relay.uncopied;
-    }
-
     pub fn relay(&mut self) -> Option<&mut Relay> {
         if let Self::Piped(relay) = self { Some(relay) } else { None }
     }
@@ -187,12 +180,14 @@ impl Relay {
         count
     }
 
-    /// Takes the last of the output. Returns how many bytes the disk had no room for.
-    pub fn finish(&mut self) -> u64 {
+    /// Takes the last of the output. Says in the outcome where all of it went.
+    pub fn finish(&mut self, outcome: &mut Outcome) {
         self.emulator = None;
         self.pass_on();
         self.log.close_gap();
-        self.log.dropped
+        outcome.logged_output = self.log.written;
+        outcome.dropped_output = self.log.dropped;
+        outcome.uncopied_output = self.uncopied;
     }
 }
 

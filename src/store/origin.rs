@@ -4,7 +4,8 @@
 //! the times at which the kernel made a file and last changed it. The database keeps those of two files.
 
 use std::fs::{File, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::home::Home;
 use crate::model::ids::JobId;
 
-/// An empty file that is never written. Whatever copies over it changes its time.
+/// A file that is written only once. Whatever copies over it changes its time.
 const SEAL: &str = "commits.seal";
 /// A write sets both of a file's times, though a network file system may set them a little apart.
 const SAME_WRITE: Duration = Duration::from_millis(10);
@@ -28,7 +29,12 @@ pub struct Birthmark {
 impl Birthmark {
     /// Makes the seal if there is none. The agent can do without it, as on a full disk.
     pub fn of(home: &Home, tally: &Metadata) -> Option<Self> {
-        let seal = home.open_private(SEAL).ok()?.metadata().ok()?;
+        let path = home.path().join(SEAL);
+        if let Ok(mut new) = File::options().write(true).create_new(true).mode(0o600).open(&path) {
+            // A copy over an empty file might write nothing.
+            let _ = new.write_all(b"If this file changes, headlet takes its directory for a restored backup.\n");
+        }
+        let seal = path.metadata().ok()?;
         let tally_made = tally.created().ok().and_then(|made| made.duration_since(SystemTime::UNIX_EPOCH).ok());
         Some(Self { seal_changed: changed_at(&seal), tally_made })
     }

@@ -133,3 +133,24 @@ fn run_fails_if_the_log_limit_outruns_it() {
     let stalled = sandbox.shell(&format!("{run} | (fixture await wrote; cat >/dev/null)"));
     assert_contains(&stalled.exits(1).stderr, "log limit");
 }
+
+#[test]
+fn run_and_logs_fail_if_a_log_was_deleted_before_they_read_it() {
+    let sandbox = Sandbox::new();
+    // The second element is over, and its log gone, while the first is still being followed.
+    let script = "echo $HEADLET_ARRAY_INDEX
+                  [ $HEADLET_ARRAY_INDEX = 2 ] || { headlet wait 1.2; rm $HEADLET_HOME/logs/0/1/2.log; }";
+    let run = sandbox.headlet(&["run", "--cpus", "0", "--array", "1-2", "-c", script]).exits(1);
+    assert_contains(&run.stderr, "was deleted");
+    assert_eq!([run.text(), sandbox.headlet(&["logs", "1"]).exits(1).text()], ["1\n"; 2]);
+}
+
+#[test]
+fn run_fails_if_stdout_or_the_copy_cannot_be_written() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("headlet run -- echo result >/dev/full").refused(&["write to stdout"]);
+    let sandbox = require!(Sandbox::new().with_mounts("mkdir small && mount -t tmpfs -o size=64k tmpfs small"));
+    let run = sandbox.headlet(&["run", "--output", "small/copy", "--", "head", "-c", "1M", "/dev/zero"]).exits(1);
+    assert_contains(&run.stderr, "missing from the --output");
+    assert_reason(&sandbox.status("1"), "could not be written");
+}

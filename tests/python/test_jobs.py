@@ -61,6 +61,17 @@ def test_logs_come_as_they_are_written():
     assert job.logs(tail=1) == "two"
 
 
+def test_a_log_that_lacks_a_part_is_an_error(state):
+    job = headlet.submit("echo $HEADLET_ARRAY_INDEX", array=range(2))
+    job.wait()
+    (state / "logs/0" / str(job.id) / "1.log").unlink()
+    lines = job.logs(follow=True)
+    assert next(lines) == "0\n"
+    for read in (job.logs, lambda: next(lines)):
+        with pytest.raises(headlet.HeadletError, match="was deleted"):
+            read()
+
+
 def test_a_wait_that_times_out_leaves_the_job_and_cancel_ends_it():
     job = headlet.submit(["sleep", 600])
     after = headlet.submit("true", after=[job])

@@ -455,7 +455,9 @@ impl RunningTask {
 
     fn conclude(&mut self) -> Outcome {
         let _ = self.report_file().map(std::fs::remove_file);
-        self.outcome.dropped_output = self.output.relay().map_or(0, |relay| relay.finish());
+        if let Some(relay) = self.output.relay() {
+            relay.finish(&mut self.outcome);
+        }
         if let Work::Programs(Programs { account: Some(_), cwd, .. }) = &self.task.work {
             let row = ROW_BYTES + cwd.as_bytes().len() as u64 + self.task.options.values_bytes;
             self.outcome.usage.disk_bytes = row + self.output.disk_taken().saturating_sub(self.disk_before);
