@@ -105,11 +105,11 @@ fn room_to_start(task: &TaskSpec, spec: &JobSpec, inherited: usize) -> Result<()
 }
 
 fn task(task: &TaskSpec, base_env_bytes: usize) -> Result<(), Error> {
-    // Each mount, the setup, the run and the clean-up are sent to the worker with their environment.
+    // The setup, the run, the clean-up and the steps that mount are each sent to the worker with their environment.
     let env_bytes = base_env_bytes + 2 * (task.env.block().len() + task.secrets.block().len()) + limits::STEP_BYTES;
     at_most(
         "the environment's size times the number of steps",
-        (task.mounts.len() + if task.has_own_files() { 7 } else { 3 }) * env_bytes,
+        if task.has_own_files() { 7 * env_bytes } else { 3 * env_bytes },
         limits::TASK_BYTES,
     )?;
     let (argv, script) = match &task.run {

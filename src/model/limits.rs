@@ -11,7 +11,7 @@ pub const ENVIRONMENT_BYTES: usize = 1024 * 1024;
 pub const TASK_BYTES: usize = 12 * 1024 * 1024;
 /// What a step takes of that besides its variables.
 pub const STEP_BYTES: usize = 16 * 1024;
-pub const MOUNTS: usize = TASK_BYTES / STEP_BYTES;
+pub const MOUNTS: usize = 768;
 pub const NAME_BYTES: usize = 256;
 pub const ARRAY_ELEMENTS: u64 = 1_000_000;
 /// All of a sweep's values, and one element's. Each counts two bytes more than it has.
