@@ -12,7 +12,47 @@ class Break:
     upgraded: str
 
 
-BREAKS: dict[str, Break] = {}
+POLICY = """printf '#!/bin/sh\\ngrep -Eq "%s"' '{}' > policy; chmod +x policy; export HEADLET_POLICY=$PWD/policy
+headlet hold $(headlet submit --after $(headlet submit -- sleep 300) -- true)"""
+MOUNT = "echo '{{file_mounts: {{~/mounted: pool.yaml}}, run: {}}}' > mount.yaml; headlet run mount.yaml; "
+
+BREAKS = {
+    "a bare prune": Break(
+        step="`headlet prune` with neither ids nor `--older-than` needs `--yes`",
+        released="headlet run -- true; headlet prune",
+        upgraded="headlet run -- true; headlet prune --yes",
+    ),
+    "one key for two jobs": Break(
+        step="Give each job its own",
+        released="headlet submit --key a -- echo 1; headlet submit --key a -- echo 2",
+        upgraded="headlet submit --key a -- echo 1; headlet submit --key b -- echo 2",
+    ),
+    "a policy that rejects what it does not know": Break(
+        step="`policy.probe` and `Operation::Probe` are gone",
+        released=POLICY.format("jobs.launch|jobs.cancel"),
+        upgraded=POLICY.format("jobs.launch|jobs.cancel|jobs.hold"),
+    ),
+    "an old failure in wait --all": Break(
+        step="Add `--since D` to count a job every time",
+        released="headlet submit -- false; headlet wait --all || ! headlet wait --all",
+        upgraded="headlet submit -- false; headlet wait --all || ! headlet wait --all --since 1h",
+    ),
+    "a mount's files after the job": Break(
+        step="A `file_mounts` destination is seen by that job alone",
+        released=MOUNT.format("pwd") + "cat ~/mounted",
+        upgraded=MOUNT.format("cat ~/mounted"),
+    ),
+    "a script's leftovers": Break(
+        step="To have it ended with the script, pass `--leftovers kill`",
+        released="headlet run --timeout 5s -c 'sleep 300 &'",
+        upgraded="headlet run --timeout 5s --leftovers kill -c 'sleep 300 &'",
+    ),
+    "a comma within brackets": Break(
+        step="`--each` keeps a comma that is within brackets or quotes",
+        released="headlet run --each 'mark=[,]' -- true; headlet status 1.1",
+        upgraded="""headlet run --each 'mark="[","]"' -- true; headlet status 1.1""",
+    ),
+}
 
 
 def upgrade(program: str) -> str:

@@ -87,11 +87,13 @@ def test_the_example_sweep_finds_the_best_trial(new):
 def test_a_break_has_a_step_that_mends_it(new, name):
     each = BREAKS[name]
     assert each.step in " ".join((ROOT / "CHANGELOG.md").read_text().split())
-    old = Shell(manual.RELEASE, "bob")
-    for shell in (old, new):
+
+    def code(shell, script):
         manual.furnish(shell)
-    old.run(each.released)
-    old.attempt("headlet shutdown --cancel")
-    assert new.attempt(each.released).returncode != 0, "it still works, so take it off the list"
-    new.attempt("headlet shutdown --cancel")
-    new.run(each.upgraded)
+        done = shell.attempt(script)
+        shell.run("headlet queue; headlet shutdown --cancel; rm -rf ~/.local examples")
+        return done.returncode
+
+    assert code(Shell(manual.RELEASE, "bob"), each.released) == 0
+    assert code(new, each.released) != 0, "it still works, so take it off the list"
+    assert code(new, each.upgraded) == 0
