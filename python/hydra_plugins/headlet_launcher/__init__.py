@@ -51,7 +51,7 @@ class HeadletLauncher(Launcher):  # type: ignore[misc, unused-ignore]
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         # Hydra imports this file in every program, and most never launch.
         from headlet._errors import HeadletError
-from headlet._functions import queued
+        from headlet._functions import queued
 
         setup_globals()
         configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
