@@ -1,6 +1,6 @@
 //! Running podman or docker for one attempt's container.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -8,7 +8,6 @@ use std::process::{Command, Stdio};
 use super::{ContainerEngine, ContainerPlan, PLAN, arguments};
 use crate::model::error::{Doing, Error, Result, require};
 use crate::mounts::plan::{MountPlan, from_variable};
-use crate::process::program;
 
 /// Names the engine, for as long as there may be a container.
 pub const IN_USE: &str = "engine";
@@ -26,7 +25,7 @@ impl Engine {
     pub fn of_this_attempt() -> Result<Self> {
         let (plan, mounts): (ContainerPlan, _) = (from_variable(PLAN)?, MountPlan::read()?);
         let used = std::fs::read_to_string(mounts.in_work(IN_USE)).ok().and_then(|name| name.parse().ok());
-        let kind = used.or_else(|| plan.engines.iter().copied().find(|engine| has_program(&mounts, engine.as_str())));
+        let kind = used.or_else(|| plan.engines.iter().copied().find(|engine| mounts.has_tool(engine.as_str())));
         let kind = kind.ok_or_else(|| Error::invalid("neither podman nor docker is on the job's PATH; install one"))?;
         let name = format!("headlet-{}", mounts.work.as_path().file_name().unwrap_or_default().display());
         Ok(Self { plan, mounts, kind, name })
@@ -43,7 +42,7 @@ impl Engine {
     }
 
     pub fn keeps_cgroup(&self) -> bool {
-        self.kind == ContainerEngine::Podman && has_program(&self.mounts, "crun")
+        self.kind == ContainerEngine::Podman && self.mounts.has_tool("crun")
     }
 
     pub fn command<const N: usize>(&self, arguments: [&str; N]) -> Command {
@@ -71,6 +70,9 @@ impl Engine {
         let image = arguments::with_registry(image);
         let login = self.log_in(&image)?;
         let pulled = self.command(["pull", &image]).envs(login).status().doing(format_args!("run {}", self.kind))?;
+        // The work folder may be kept, and the login is of no more use.
+        let _ = std::fs::remove_file(self.mounts.in_work("login.json"));
+        let _ = std::fs::remove_dir_all(self.mounts.in_work("login"));
         require(pulled.success(), || {
             format!(
                 "cannot pull {image}; {} says why above. --image none runs the job on this machine itself",
@@ -104,8 +106,4 @@ impl Engine {
         })?;
         Ok(login)
     }
-}
-
-fn has_program(mounts: &MountPlan, name: &str) -> bool {
-    program::is_on_path(OsStr::new(name), mounts.tool_variable("PATH").as_ref().map(|path| path.as_os_str()))
 }

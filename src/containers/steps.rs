@@ -222,6 +222,8 @@ fn try_to_remove(tries: usize) -> Result<bool> {
             if let Some(attached) = attendant::find(&engine.mounts.in_work(ATTACHED)) {
                 attached.wait(Some(Instant::now() + Duration::from_secs(5)));
             }
+            // A step that never began has left its variables there.
+            let _ = fs::remove_dir_all(engine.control());
             let _ = fs::remove_file(note);
             return Ok(true);
         };

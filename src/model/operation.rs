@@ -290,6 +290,20 @@ impl Operation {
         }
     }
 
+    /// The change to the machine that comes with this job.
+    pub(crate) fn carried_by(job: &JobSpec) -> Option<Self> {
+        let hooks = Some(job.hooks.clone()).filter(|hooks| !hooks.is_empty());
+        Some(Self::Autostop { change: job.autostop.clone()?, hooks })
+    }
+
+    /// Gives the job such a change as the policy has left it.
+    pub(crate) fn hand_to(self, job: &mut JobSpec) {
+        if let Self::Autostop { change, hooks } = self {
+            job.autostop = Some(change);
+            job.hooks = hooks.unwrap_or_default();
+        }
+    }
+
     /// Carries out one that concerns only the table. Returns the jobs that were cancelled.
     pub(crate) fn apply(self, table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
         match self {

@@ -34,6 +34,9 @@ const OPTIONS: [(&str, &str); 9] = [
     ("RCLONE_VFS_LINKS", "true"),
 ];
 
+const ALIAS: &str = ":alias:";
+const ALIAS_OF: &str = "RCLONE_ALIAS_REMOTE";
+
 /// The files of one mounted bucket, within its folder.
 pub const MOUNT_POINT: &str = "mount";
 pub const CACHE: &str = "cache";
@@ -83,7 +86,7 @@ impl<'a> Bucket<'a> {
         let could_be_public = !anonymous.is_empty();
         bucket.remote.overrides.extend(anonymous);
         if could_be_public && bucket.probe()?.is_none() {
-            eprintln!("headlet: using {} without credentials, since none of yours open it", shown(url));
+            eprintln!("headlet: using {} without credentials, since none of yours open it", plan.masked(shown(url)));
             return Ok(bucket);
         }
         let next = match problem.contains("didn't find backend") {
@@ -114,10 +117,18 @@ impl<'a> Bucket<'a> {
         command
     }
 
+    /// Adds the bucket as an argument. If its address holds a secret, that goes by way of a variable.
+    fn name_in<'c>(&self, rclone: &'c mut Command) -> &'c mut Command {
+        match self.remote.target() {
+            target if self.plan.has_secret(&self.remote.url) => rclone.env(ALIAS_OF, target).arg(ALIAS),
+            target => rclone.arg(target),
+        }
+    }
+
     /// Returns why it cannot be listed.
     fn probe(&self) -> Result<Option<String>> {
         let mut listing = self.rclone();
-        listing.args(["lsf", "--quiet", "--retries=1", "--low-level-retries=2", "--", &self.remote.target()]);
+        self.name_in(listing.args(["lsf", "--quiet", "--retries=1", "--low-level-retries=2", "--"]));
         let mut child = listing.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().doing("run rclone")?;
         let mut said = Vec::new();
         if let Some(mut stderr) = child.stderr.take() {
@@ -132,15 +143,18 @@ impl<'a> Bucket<'a> {
 
     /// A file replaces `to`, and a folder is merged into it.
     pub fn copy_to(&self, to: &Path) -> Result<()> {
-        let url = shown(&self.remote.url);
+        let address = &self.remote.url;
+        let url = self.plan.masked(shown(address));
         eprintln!("headlet: copying {url}");
-        let mut copy = self.rclone();
-        match is_web_file(&self.remote.url) {
-            true => copy.args(["copyurl", "--quiet", "--", &self.remote.url]),
-            false => copy.args(["copyto", "--", &self.remote.target()]),
+        let is_secret = self.plan.has_secret(address);
+        let has_login = address.contains('?') || shown(address) != address;
+        let is_done = match is_web_file(address) {
+            true if is_secret || (has_login && self.plan.has_tool("curl")) => self.download(to)?,
+            true => self.with_progress(self.rclone().args(["copyurl", "--quiet", "--", address]).arg(to))?,
+            false if is_secret && self.copy_if_file(to)? => true,
+            false => self.with_progress(self.name_in(self.rclone().args(["copyto", "--"])).arg(to))?,
         };
-        let status = with_progress(copy.arg(to))?;
-        require(status, || format!("cannot copy {url}; rclone says why above"))?;
+        require(is_done, || format!("cannot copy {url}; the reason is above"))?;
         // A bucket has no folders, so a wrong path in it looks like an empty one.
         require(to.exists() || !self.remote.path.contains('/'), || {
             format!("there is nothing at {url}; check its path")
@@ -148,10 +162,37 @@ impl<'a> Bucket<'a> {
         if to.exists() { Ok(()) } else { fs::create_dir_all(to).doing(format_args!("create {}", to.display())) }
     }
 
+    /// rclone takes such an address only as an argument, and curl reads it from stdin.
+    fn download(&self, to: &Path) -> Result<bool> {
+        require(self.plan.has_tool("curl"), || "an address with a secret in it needs curl; install that".into())?;
+        let mut curl = self.plan.tool("curl");
+        curl.args("--config - --globoff --fail --location --retry 3 --silent --show-error --create-dirs".split(' '));
+        let quoted =
+            self.remote.url.replace('\\', r"\\").replace('"', r#"\""#).replace(' ', "%20").replace(['\r', '\n'], "");
+        self.plan.run_tool(curl.arg("--output").arg(to), &format!("url = \"{quoted}\"\n"))
+    }
+
+    /// An alias can stand only for a folder, so a file is picked out of the one that it is in.
+    fn copy_if_file(&self, to: &Path) -> Result<bool> {
+        let Some((folder, name)) = self.remote.path.rsplit_once('/') else { return Ok(false) };
+        let staged = to.with_added_extension("headlet-part");
+        let mut copy = self.rclone();
+        copy.env(ALIAS_OF, format!("{}{folder}", self.remote.backend));
+        copy.args(["copy", "--quiet", "--no-traverse", "--files-from-raw=-", ALIAS]).arg(&staged);
+        let is_file = self.plan.run_tool(&mut copy, name)? && staged.join(name).is_file();
+        let placed = if is_file { fs::rename(staged.join(name), to) } else { Ok(()) };
+        let _ = fs::remove_dir_all(staged);
+        placed.map(|()| is_file).doing(format_args!("write {}", to.display()))
+    }
+
+    fn with_progress(&self, rclone: &mut Command) -> Result<bool> {
+        self.plan.run_tool(rclone.env("RCLONE_STATS_LOG_LEVEL", "NOTICE"), "")
+    }
+
     /// Mounts it within `folder`, until [`close`](super::close).
     pub fn mount(&self, place: &Place, folder: &Path) -> Result<()> {
         let action = format!("mount {}", shown(&self.remote.url));
-        eprintln!("headlet: mounting {}", shown(&self.remote.url));
+        eprintln!("headlet: mounting {}", self.plan.masked(shown(&self.remote.url)));
         let is_read_only = place.read_only || self.remote.backend == ":http:";
         let point = folder.join(MOUNT_POINT);
         fs::create_dir_all(&point).doing(&action)?;
@@ -175,7 +216,7 @@ impl<'a> Bucket<'a> {
         mount.arg(folder.join(CACHE)).args(is_read_only.then_some("--read-only"));
         // Docker's daemon is another user. The folder keeps everyone else out.
         mount.args((self.plan.is_for_container && may_allow_others()).then_some("--allow-other"));
-        mount.args(["--", &self.remote.target()]).arg(&point).stdout(Stdio::null()).stderr(log);
+        self.name_in(mount.arg("--")).arg(&point).stdout(Stdio::null()).stderr(log);
         let attendant = Attendant::start(Some(&mut mount)).doing("run rclone")?;
         attendant.note_in(&folder.join(ATTENDANT)).doing(&action)?;
         let device = |path: &Path| fs::metadata(path).map(|about| about.dev()).ok();
@@ -198,7 +239,7 @@ impl<'a> Bucket<'a> {
     pub fn upload(&self, folder: &Path) -> Result<bool> {
         let mut upload = self.rclone();
         upload.args(["move", "--no-traverse", "--ignore-times", "--delete-empty-src-dirs", "--"]);
-        with_progress(upload.arg(folder).arg(self.remote.target()))
+        self.with_progress(self.name_in(upload.arg(folder)))
     }
 
     /// What [`upload`](Self::upload) does, for a shell that has the user's credentials.
@@ -207,10 +248,6 @@ impl<'a> Bucket<'a> {
         let variables: String = variables.map(|(name, value)| format!("{name}={} ", shell_word(value))).collect();
         format!("{variables}rclone move {} {}", shell_word(folder.display()), shell_word(self.remote.target()))
     }
-}
-
-fn with_progress(rclone: &mut Command) -> Result<bool> {
-    Ok(rclone.env("RCLONE_STATS_LOG_LEVEL", "NOTICE").status().doing("run rclone")?.success())
 }
 
 pub fn may_allow_others() -> bool {

@@ -11,7 +11,7 @@ use super::bucket::{ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, MOUNTED, Mounted
 use super::cache::{self, Unsent};
 use super::plan::{MountPlan, PREPARED, Place, Source, read_json};
 use super::prepare::{HOLDER, folder_of};
-use super::remote::shown;
+use super::remote::{Remote, shown};
 use super::{claims, copies, points};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task::Closing;
@@ -52,6 +52,8 @@ pub fn run() -> Result<i32> {
     give_back_paths(&plan);
     copies::close_all(&plan);
     if !problems.is_empty() {
+        let problems = plan.masked(&problems);
+        plan.mask_work_folder();
         eprint!("{problems}");
         let _ = fs::write(plan.in_work(INSTRUCTIONS), problems);
         return Ok(1);
@@ -96,10 +98,16 @@ fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {
         Some(Err(_)) if !plan.in_work(PREPARED).exists() => return Ok(()),
         Some(mounted) => mounted?,
     };
-    let bucket = Bucket { plan, remote: mounted.remote.clone() };
+    let mut bucket = Bucket { plan, remote: mounted.remote.clone() };
+    if let Source::Remote(url) = &place.source
+        && *url != bucket.remote.url
+    {
+        // An earlier run of this step has masked the file.
+        bucket.remote = Remote::of(url, plan)?;
+    }
     // The cache is not synced.
     let is_sound = machine::boot_id().is_ok_and(|boot| boot == mounted.boot);
-    let url = shown(&bucket.remote.url);
+    let url = plan.masked(shown(&bucket.remote.url));
     let (whole, partial) = (folder.join("unsent"), folder.join("partial"));
     let action = format!("collect the writes to {url} in {}", folder.display());
     for Unsent { file, name, is_whole, .. } in unsent(&mounted).doing(&action)? {

@@ -9,6 +9,7 @@ mod cache;
 mod claims;
 pub mod close;
 mod copies;
+mod discreet;
 pub mod folders;
 pub mod hosts;
 mod locks;

@@ -54,6 +54,9 @@ pub struct MountPlan {
     pub is_for_container: bool,
     /// A program that its scripts name, and that does not work in a user namespace.
     pub needs_machines_users: Option<String>,
+    /// Those that may have been filled into its addresses and paths.
+    #[serde(default, skip_serializing_if = "Environment::is_empty")]
+    pub(super) secrets: Environment,
     /// The caller's values, where the task has others.
     tool_env: Vec<(String, Option<OsText>)>,
     /// For a gang: the snapshot and the home as they are on the head.
@@ -118,7 +121,11 @@ impl MountPlan {
         if let Some(snapshot) = snapshot.filter(|_| task.nodes > 1) {
             launching.added_env.set(SNAPSHOT, snapshot.as_os_str());
         }
+        let sources = task.storage.iter().map(|storage| format!("{} {} ", storage.source, storage.destination));
+        let texts: String = sources.chain(task.mounts.iter().map(|mount| format!("{} ", mount.destination))).collect();
+        let is_filled_in = |(_, value): &(&OsStr, &OsStr)| texts.contains(&*value.to_string_lossy());
         Self {
+            secrets: task.secrets.iter().chain(spec.pool_secrets.iter()).filter(is_filled_in).collect(),
             is_root_public: settings.folders.is_public(spec.owner.as_ref()),
             work: work_folders(&root).join(format!("{member}-{}", id.number)).into(),
             places: task.storage.iter().map(place).collect(),
@@ -211,7 +218,7 @@ impl MountPlan {
     pub(super) fn written_buckets(&self) -> Option<String> {
         let written = self.places.iter().filter(|place| place.mode != StorageMode::Copy && !place.read_only);
         let urls = written.filter_map(|place| if let Source::Remote(url) = &place.source { Some(url) } else { None });
-        let urls: Vec<&str> = urls.map(|url| super::remote::shown(url)).collect();
+        let urls: Vec<String> = urls.map(|url| self.masked(super::remote::shown(url))).collect();
         (!urls.is_empty()).then(|| crate::model::text::shorten(&urls.join(", "), 200).into())
     }
 }

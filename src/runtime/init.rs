@@ -57,7 +57,8 @@ fn run_step(name: &str, argv: Vec<OsString>) -> ! {
         _ => Err(Error::invalid(format_args!("this headlet has no step {name:?}; install one version on every node"))),
     };
     std::process::exit(code.unwrap_or_else(|error| {
-        eprintln!("headlet: {error}");
+        let said = error.to_string();
+        eprintln!("headlet: {}", mounts::plan::MountPlan::read().map(|plan| plan.masked(&said)).unwrap_or(said));
         1
     }))
 }

@@ -94,5 +94,7 @@ fn a_policy_that_allows_only_launches_is_obeyed_in_all_else() {
     let sandbox = sandbox.with("HEADLET_STOP_COMMAND", "true");
     sandbox.headlet(&["run", "--", "true"]).ok();
     sandbox.headlet(&["prune", "1"]).refused(&["jobs.prune", "ask an admin"]);
+    sandbox.write("task.yaml", "resources: {autostop: 60}\nrun: 'true'");
+    sandbox.headlet(&["submit", "task.yaml"]).refused(&["ask an admin"]);
     assert_eq!(column(&sandbox.jobs(), "state"), ["succeeded"]);
 }

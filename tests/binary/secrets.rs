@@ -151,3 +151,56 @@ fn a_heartbeat_has_no_token() {
     let (beat, token) = (sandbox.read("beat"), sandbox.read("../state/dashboard.token"));
     assert!(beat.contains("HEADLET_HEARTBEAT={") && !beat.contains(token.trim()), "{beat}");
 }
+
+/// Serves the sandbox's files, to those who log in. Each request sends the arguments of all processes at that moment.
+fn with_private_site(sandbox: &Sandbox, test: impl FnOnce(&str)) -> String {
+    use std::io::{BufRead, BufReader, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, root) = (listener.local_addr().unwrap().to_string(), sandbox.path(""));
+    let (note, seen) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok);
+            let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+            let _ = note.send(String::from_iter(Process::all().map(Process::command_line)));
+            let path = head[0].split([' ', '?']).nth(1).unwrap().trim_start_matches('/');
+            // `tench-4242`, with no password.
+            let (status, body) = match std::fs::read(root.join(path)) {
+                _ if !head.iter().any(|line| line.ends_with("Basic dGVuY2gtNDI0Mjo=")) => (401, Vec::new()),
+                Ok(body) => (200, body),
+                Err(_) => (404, Vec::new()),
+            };
+            let fields =
+                format!("WWW-Authenticate: Basic realm=\"x\"\r\nConnection: close\r\nContent-Length: {}", body.len());
+            let _ = client.write_all(&[format!("HTTP/1.1 {status} X\r\n{fields}\r\n\r\n").as_bytes(), &body].concat());
+        }
+    });
+    test(&address);
+    seen.try_iter().collect()
+}
+
+#[test]
+fn a_token_in_an_address_is_in_no_argument_and_on_no_disk() {
+    let sandbox = Sandbox::new();
+    let commit = "git -c user.name=a -c user.email=a@b commit -qm one; git update-server-info";
+    sandbox.shell(&format!("git init -q code; cd code; echo cloned >a; git add a; {commit}")).ok();
+    sandbox.shell("git config --global credential.helper store; echo fetched >data").ok();
+    sandbox.write_program("../bin/rclone", "exit 1");
+    let sandbox = sandbox.with("T", "tench-4242");
+
+    let arguments = with_private_site(&sandbox, |site| {
+        let run = |file: &str| {
+            let workdir = format!("workdir: {{url: 'http://$T@{site}/code/.git'}}");
+            let mounts = format!("file_mounts: {{b: 'http://$T:@{site}/{file}'}}");
+            sandbox.write("task.yaml", format!("{workdir}\n{mounts}\nrun: cat a b"));
+            sandbox.headlet(&["run", "--secret", "T", "task.yaml"])
+        };
+        assert_contains(&run("data?key=$T").exits(0).text(), "cloned\nfetched\n");
+        assert_contains(&run("$T").exits(1).text(), &format!("cannot copy {site}/$T"));
+        assert!(!sandbox.headlet(&["check", "--json", "--secret", "T", "task.yaml"]).ok().contains("tench"));
+    });
+
+    assert!(arguments.contains("git") && arguments.contains("curl") && !arguments.contains("tench-4242"));
+    assert!(!sandbox.home().join(".git-credentials").exists());
+    await_erasing(&sandbox, "tench-");
+}

@@ -39,6 +39,25 @@ def test_every_kind_of_write_is_in_the_bucket_when_the_job_is_final(alice, s3, m
     assert_nothing_left(alice)
 
 
+def test_a_secret_in_a_buckets_address_is_in_no_argument_and_no_log(alice, s3):
+    s3.put("pike-4242/one", "1\n")
+    s3.put("set/pike-4242", "2\n")
+    alice.task("""
+        secrets: {T: pike-4242}
+        file_mounts:
+          /folder: s3://bucket/$T
+          /file: s3://bucket/set/$T
+          /mounted: {source: 's3://bucket/$T', mode: MOUNT}
+        run: |
+          set -e; echo 3 > /mounted/three
+          echo $(cat /folder/one /file /mounted/one) $(cat /proc/[0-9]*/cmdline 2>/dev/null | grep -ac 'pike-424[2]')
+    """)
+    log = alice("run task.yaml")
+    assert "1 2 1 0" in log.splitlines() and "pike-4242" not in log
+    assert "pike-4242/three" in s3.files()
+    assert_nothing_left(alice)
+
+
 def test_copies_of_files_folders_and_web_pages(alice, s3):
     s3.put("set/one", "1\n")
     s3.put("set/in/two", "2\n")

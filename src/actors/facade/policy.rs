@@ -139,6 +139,10 @@ impl Reviewer {
                 });
                 task.secrets = filled.collect();
             }
+            // A job must not get around the rule for a change that it carries.
+            if let Some(carried) = Operation::carried_by(job) {
+                self.decide(carried, user).await?.hand_to(job);
+            }
         }
         Ok(amended)
     }
