@@ -55,7 +55,12 @@ fn variables(task: &TaskSpec) -> BTreeMap<&[u8], Option<OsText>> {
 
 impl Fingerprint {
     pub fn of(spec: &JobSpec) -> Self {
-        Self::of_parts(spec, &PARTS)
+        if spec.tasks.iter().all(|task| task.secrets.is_empty()) {
+            return Self::of_parts(spec, &PARTS);
+        }
+        let mut without_values = spec.clone();
+        super::secrets::take_out(&mut without_values, None);
+        Self::of_parts(&without_values, &PARTS)
     }
 
     fn of_parts(spec: &JobSpec, parts: &[Part]) -> Self {

@@ -83,6 +83,10 @@ impl Replacer {
             self.text(original);
             self.text(replacement);
         }
+        for (given, redirected) in task.redirects.texts.iter_mut().chain(&mut task.redirects.folders) {
+            self.text(given);
+            self.text(redirected);
+        }
         let replaced = |(name, value): (&OsStr, &OsStr)| {
             (name.to_owned(), OsStr::from_bytes(&self.applied_to(value.as_bytes())).to_owned())
         };
@@ -157,6 +161,7 @@ fn by_name(secrets: &Environment, shortest: usize) -> Replacer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::fingerprint::Fingerprint;
     use crate::model::storage::{Storage, StorageMode};
 
     fn job(token: &str) -> JobSpec {
@@ -164,6 +169,7 @@ mod tests {
         let spec = spec.storage(Storage::new(format!("https://h/f?t={token}"), "/f", StorageMode::Copy));
         spec.env("URL", format!("db://{token}")).secret("T", token).each_task(|task| {
             task.workdir = Some(Workdir::git(format!("https://{token}@h/r"), Some(token)));
+            task.redirects.texts.push((format!("/p/x {token}").into(), format!("/copy/x {token}").into()));
             task.mounts.push(Mount::new(format!("/a/{token}"), format!("/b/{token}")));
         })
     }
@@ -175,6 +181,12 @@ mod tests {
         spec = spec.secret("T", "new");
         put_back(&mut spec);
         assert_eq!(spec, job("new"));
+    }
+
+    #[test]
+    fn a_repeated_submit_may_have_a_new_value() {
+        let [old, new] = ["the-old-token-0123456789", "the-new-token-0123456789"].map(job);
+        assert_eq!(Fingerprint::of(&old), Fingerprint::of(&new));
     }
 
     #[test]

@@ -81,17 +81,18 @@ impl JobsCopy {
         Ok(written)
     }
 
-    fn close(&self) {
+    fn close(&self, plan: &MountPlan) {
         let folder = self.folder();
         let Some(_alone) = locks::try_alone(&folder.join(LOCK)) else { return };
+        let destination = plan.masked(&self.destination.to_string());
         match self.keep_only_writes() {
             Ok(0) => {}
             Ok(count) => {
                 let files = counted(count, "file");
-                eprintln!("headlet: what the job wrote at {} is kept at {} ({files})", self.destination, self.path);
+                eprintln!("headlet: what the job wrote at {destination} is kept at {} ({files})", self.path);
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => eprintln!("headlet: the job's {} is kept whole at {}: {error}", self.destination, self.path),
+            Err(error) => eprintln!("headlet: the job's {destination} is kept whole at {}: {error}", self.path),
         }
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             if entry.file_name().as_encoded_bytes().starts_with(PARTIAL.as_bytes()) {
@@ -107,7 +108,7 @@ impl JobsCopy {
 pub fn close_all(plan: &MountPlan) {
     for record in fs::read_dir(plan.in_work(RECORDS)).into_iter().flatten().flatten() {
         if let Ok(copy) = read_json::<JobsCopy>(&record.path()) {
-            copy.close();
+            copy.close(plan);
         }
     }
 }
