@@ -105,6 +105,8 @@ fn launch(row: &JobLock<'_>) -> Result<Option<Driver>> {
     let mut bash = Command::new("bash");
     bash.args(["-c", &queued.command]).env_remove("HEADLET_JOB_ID").stdout(Stdio::null()).process_group(0);
     let pid = bash.spawn().doing("start the driver")?.id();
+    // A TERM must wait for `follow`, which gives the driver its grace period, however long this write takes.
+    Signals::take(&[Signal::SIGTERM]).doing("handle signals")?;
     row.set_pid(pid)?;
     // It is our child and is never reaped, so its pid stays its own.
     Ok(Driver::open_if(pid as i32, || true))

@@ -22,7 +22,9 @@ const IDLE: &[&str] = &[
 const BEFORE_A_PATH: &[&str] = &["--", "exec", "source", ".", "nohup", "time", "env"];
 
 /// For a script that runs where no worker sees its processes. It then lasts as long as they do, and fails if one does.
-const WAIT: &str = "\nheadlet_code=0; for headlet_job in $(jobs -p); do wait $headlet_job || headlet_code=$?; done; exit $headlet_code";
+/// It is one line with the script's first, which keeps the numbers of the lines.
+const WAIT_AT_EXIT: &str = "disown() { :; }; trap 'code=$?; set +eu; [ $code = 0 ] || exit $code; \
+    for job in $(jobs -p) $!; do wait $job || code=$?; done; wait; exit $code' EXIT; ";
 
 /// Gives the text of a file, if it is small enough to be a script.
 pub type ReadScript<'a> = &'a dyn Fn(&Path) -> Option<Vec<u8>>;
@@ -36,10 +38,10 @@ pub fn leaves_its_work(argv: &[OsText], read: ReadScript<'_>) -> bool {
     }
 }
 
-/// The script, with a wait at its end if it needs one.
+/// The script, made to wait when it ends if it needs to.
 pub fn waiting_for_its_work(script: &OsText) -> OsText {
     let leaves_it = Search { read: &|_| None, folder: PathBuf::new(), depth: 0 }.in_script(script.as_bytes());
-    if leaves_it { OsText::from_bytes([script.as_bytes(), WAIT.as_bytes()].concat()) } else { script.clone() }
+    if leaves_it { OsText::from_bytes([WAIT_AT_EXIT.as_bytes(), script.as_bytes()].concat()) } else { script.clone() }
 }
 
 struct Search<'a> {
