@@ -156,3 +156,11 @@ def test_each_rank_mounts_its_storage_and_unmounts_it(agent, tmp_path):
     storage = agent.folder / "state/storage"
     assert sorted(path.name for path in (storage / "ranks").iterdir()) == ["0", "data"], "each node has its own"
     assert list(storage.glob(".work/job-*")) == []
+
+
+def test_work_that_a_rank_only_starts_is_waited_for(agent):
+    job = agent.submit(*PAIR, "-c", f"({after('go')}; {note('done')}) & {note('up')} & disown")
+    job.until_noted("up-0", "up-1")
+    job.note("go")
+    job.finish()
+    assert job.noted() >= {"done-0", "done-1"}
