@@ -56,6 +56,9 @@ in_every_setting!(a_trainer_saves_however_it_was_started);
 fn a_driver_does_not_go_on_and_a_scripts_traps_run_after_the_save() {
     let sandbox = Sandbox::new();
     for script in [
+        "trap 'cp t.saved copy; exit' TERM; bash -c 'fixture train t; touch went-on'",
+        "trap 'cp t.saved copy; exit' TERM; (fixture train t; touch went-on) & wait",
+        "trap 'echo saved >copy; exit' TERM; bash -c 'fixture linger t; touch went-on'",
         "trap 'cp t.saved copy' EXIT; fixture drive wait",
         "trap 'cp t.saved copy; exit' TERM; output=$(fixture train t); touch went-on",
         "trap 'cp t.saved copy; exit' TERM; fixture drive collect",

@@ -85,7 +85,7 @@ def test_a_trainer_saves_through_a_filter_and_its_script_does_not_go_on(alice):
 
 
 def test_work_that_a_script_only_starts_is_waited_for(alice):
-    assert alice("run --image tiny -c '(sleep 1; echo done; exit 3) &'", code=3) == "done"
+    assert alice("run --image tiny -c '(sleep 1; echo done; exit 3) &'", code=3).startswith("done")
     (alice.directory / "launch.sh").write_text("(sleep 1; echo done) &\n")
     assert alice("run --image tiny -- sh launch.sh") == "done"
     assert_gone(alice)

@@ -115,7 +115,7 @@ impl RunningTask {
         let Some((command, setups)) = self.sessions.split_last() else { return Vec::new() };
         let is_it = |stat: &Stat| {
             let is_from_setup = setups.contains(&stat.session) || self.background.from_setup.contains(&stat.pid);
-            stat.session == *command || (stopping::is_in_background(stat) && !is_from_setup)
+            stat.session == *command || (stopping::was_put_in_background(stat) && !is_from_setup)
         };
         let children = tree.children(std::process::id() as i32);
         children.into_iter().filter_map(|child| identity::stat(child.pid)).filter(is_it).collect()

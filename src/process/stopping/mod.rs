@@ -23,7 +23,7 @@ use procfs::process::Stat;
 
 pub use self::family::Family;
 pub use self::ranks::Ranks;
-pub use self::seen::{Seen, is_in_background};
+pub use self::seen::{Seen, was_put_in_background};
 pub use self::sequence::{Round, Sequence};
 use super::identity::{self, POLL_WITHOUT_PIDFD, Process};
 use super::tree::Descendant;

@@ -40,7 +40,6 @@ pub struct Seen {
     pub parent: i32,
     pub reaction: Reaction,
     pub is_shell: bool,
-    /// A script started it with `&`, as far as its signals still show.
     pub is_in_background: bool,
     /// It is a copy of its parent, and has started no program of its own.
     pub is_fork: bool,
@@ -61,17 +60,30 @@ pub fn expects(stat: &Stat, signal: Signal) -> bool {
     has(stat.sigcatch | stat.blocked, signal)
 }
 
-/// A script has what it starts with `&` ignore INT and QUIT. Many programs then handle INT, and few QUIT.
-pub fn is_in_background(stat: &Stat) -> bool {
-    has(stat.sigignore, Signal::SIGQUIT)
+/// A script has what it starts with `&` ignore INT and QUIT. Many programs then handle INT, and bash always ignores QUIT.
+fn is_in_background(stat: &Stat, is_shell: bool) -> bool {
+    has(stat.sigignore, Signal::SIGQUIT) && (!is_shell || has(stat.sigignore, Signal::SIGINT))
+}
+
+/// Whether a script started this process with `&`, as far as its signals still show.
+pub fn was_put_in_background(stat: &Stat) -> bool {
+    is_in_background(stat, is_shell(stat, file_of(stat).as_deref()))
+}
+
+/// A script has its own name, and its interpreter's file.
+fn is_shell(stat: &Stat, file: Option<&Path>) -> bool {
+    let names = [Some(OsStr::new(&stat.comm)), file.and_then(Path::file_name)];
+    names.into_iter().flatten().any(|name| SHELLS.iter().any(|shell| name == *shell))
+}
+
+fn file_of(stat: &Stat) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{}/exe", stat.pid)).ok()
 }
 
 impl Seen {
-    /// What its `stat` line and its program's file tell. The rest is added by [`Self::note`] and its like.
+    /// What its `stat` line and its program's file tell. The rest is added by [`Self::note_words`] and its like.
     pub fn new(stat: &Stat, file: Option<PathBuf>, signal: Signal) -> Self {
-        // A script has its own name, and its interpreter's file.
-        let names = [Some(OsStr::new(&stat.comm)), file.as_deref().and_then(Path::file_name)];
-        let is_shell = names.into_iter().flatten().any(|name| SHELLS.iter().any(|shell| name == *shell));
+        let is_shell = is_shell(stat, file.as_deref());
         let catches = |signal| has(stat.sigcatch, signal);
         let reaction = if has(stat.sigignore, signal) {
             Reaction::Ignores
@@ -88,7 +100,7 @@ impl Seen {
             parent: stat.ppid,
             reaction,
             is_shell,
-            is_in_background: is_in_background(stat),
+            is_in_background: is_in_background(stat, is_shell),
             is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
             has_term_pending: false,
             file,
@@ -101,7 +113,7 @@ impl Seen {
     /// A process of this machine's.
     pub fn read(stat: &Stat, signal: Signal) -> Self {
         let folder = PathBuf::from(format!("/proc/{}", stat.pid));
-        let mut seen = Self::new(stat, std::fs::read_link(folder.join("exe")).ok(), signal);
+        let mut seen = Self::new(stat, file_of(stat), signal);
         seen.note_words(&std::fs::read(folder.join("cmdline")).unwrap_or_default());
         if stat.state == 'T' {
             seen.note_status(&String::from_utf8_lossy(&std::fs::read(folder.join("status")).unwrap_or_default()));

@@ -170,7 +170,8 @@ impl Sequence {
         }
         // A trap on TERM runs only once the command in the foreground has ended, and has its own plans for the rest.
         let traps = is_program && seen.is_shell && seen.reaction == Reaction::Handles;
-        children.filter(|&child| !(traps && all[child].is_in_background)).map(|child| (child, false)).collect()
+        let is_left = |child: &Seen| traps && child.is_in_background && !self.held.contains(&child.id);
+        children.filter(|&child| !is_left(&all[child])).map(|child| (child, false)).collect()
     }
 
     /// Keeps it from going on to its next command when the program below it ends.
