@@ -144,7 +144,12 @@ fn begin_step(engine: &Engine, argv: &[OsText]) -> Result<Attendant> {
     for (name, bytes) in [("variables", exports), ("script", shell::script_in(argv).unwrap_or_default())] {
         fs::write(engine.control().join(name), bytes).doing(format_args!("write the step's {name}"))?;
     }
-    let mut exec = engine.command(["exec", "--interactive"]);
+    // By default Ctrl-P Ctrl-Q ends the engine's client, and so the step. Docker cannot be told to have no such keys.
+    let detach_keys = match engine.kind {
+        ContainerEngine::Podman => "--detach-keys=",
+        ContainerEngine::Docker => "--detach-keys=ctrl-^,ctrl-@,ctrl-_,ctrl-^,ctrl-@,ctrl-_",
+    };
+    let mut exec = engine.command(["exec", "--interactive", detach_keys]);
     let is_terminal = engine.plan.has_terminal && std::io::IsTerminal::is_terminal(&std::io::stdin());
     exec.args(is_terminal.then_some("--tty")).arg("--workdir").arg(arguments::directory_inside(&directory));
     exec.args([&engine.name, "sh", &format!("{CONTROL}/step.sh")]).args(argv.iter().map(OsText::as_os_str));

@@ -8,10 +8,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use super::output::Relay;
 use super::terminal::keyboard::{self, Ends, Keyboard};
 use super::{protocol, sys, terminal};
 use crate::model::ids::TaskId;
-use crate::model::input::{Delivery, Input, Screen};
+use crate::model::input::{Delivery, Input};
+use crate::model::text::OsText;
 use crate::store::home;
 
 /// An agent that is stopped in the middle of a piece must not stop the worker.
@@ -80,8 +82,8 @@ impl Feed {
     }
 
     /// Only bytes wait for those before them. So input that the task never reads keeps nobody from attaching.
-    pub fn receive(&mut self, task: TaskId, screen: impl FnOnce() -> Option<Screen>) {
-        let Some((sender, Delivery { input, wants_screen, .. })) = self.accept(task) else { return };
+    pub fn receive(&mut self, task: TaskId, output: Option<&mut Relay>) {
+        let Some((sender, Delivery { mut input, wants_screen, .. })) = self.accept(task) else { return };
         let theirs = self.theirs.as_fd();
         if self.keyboard.is_some() {
             terminal::restart_output(theirs);
@@ -90,7 +92,7 @@ impl Feed {
         let is_repeat_of = |number: u64| input.number != 0 && input.number == number;
         if is_repeat_of(self.last_number) || (input.data.as_bytes().is_empty() && !input.is_last) {
             acknowledge(&sender);
-            if wants_screen && let Some(screen) = screen() {
+            if wants_screen && let Some(screen) = output.and_then(Relay::screen) {
                 let _ = protocol::send(&sender, &screen);
             }
             return;
@@ -106,9 +108,13 @@ impl Feed {
             }
         }
         self.pieces.retain(|piece| !piece.is_given_up());
-        if self.pieces.len() < MOST_PIECES {
-            self.pieces.push_back(Piece { sender, input, written: 0 });
+        if self.pieces.len() == MOST_PIECES {
+            return;
         }
+        let typed = input.data.as_bytes();
+        let kept = output.and_then(|output| output.emulate(|it| it.answers.without_repeats(typed, Instant::now())));
+        input.data = kept.map_or(input.data, OsText::from_bytes);
+        self.pieces.push_back(Piece { sender, input, written: 0 });
     }
 
     fn accept(&self, task: TaskId) -> Option<(UnixStream, Delivery)> {

@@ -133,7 +133,7 @@ impl Relay {
     }
 
     /// A panic on odd output costs the screen, and not the job.
-    fn emulate<T>(&mut self, work: impl FnOnce(&mut Emulator) -> T) -> Option<T> {
+    pub fn emulate<T>(&mut self, work: impl FnOnce(&mut Emulator) -> T) -> Option<T> {
         let mut emulator = self.emulator.take()?;
         let size = terminal::size_of(&self.reader).unwrap_or_default();
         let done = catch_unwind(AssertUnwindSafe(|| {

@@ -49,9 +49,9 @@ def shared():
 
 @pytest.fixture(scope="session")
 def images():
-    """`tiny` has only sh, and `tools` has bash too. Both are made of this machine's programs."""
+    """`tiny` has only sh, and `tools` has bash and stty too. Both are made of this machine's programs."""
     programs = ["sh", "sleep", "cat", "env", "id", "ls", "touch", "mkdir", "tty", "ln", "setsid"]
-    for image, more in [("tiny", []), ("tools", ["bash"])]:
+    for image, more in [("tiny", []), ("tools", ["stty", "bash"])]:
         root = LAB / image
         for folder in ["bin", "root", "tmp", "etc"]:
             (root / folder).mkdir(parents=True)

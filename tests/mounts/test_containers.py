@@ -177,6 +177,12 @@ def test_a_shell_on_a_terminal(alice):
     alice.await_log(job, "#")
     os.write(ours, b"echo on-$(tty)\n")
     alice.await_log(job, "on-/dev/pts/")
+    os.write(ours, b"echo reads-$((1 + 1)); read; read; echo goes-on-$((1 + 1))\n")
+    alice.await_log(job, "reads-2")
+    # The engine's keys for leaving, and then Ctrl-S.
+    for keys, echo in [(b"\x10", "^P"), (b"\x11", "^P"), (b"\n\x13\n", "goes-on-2")]:
+        os.write(ours, keys)
+        alice.await_log(job, echo)
     alice(f"cancel {job}")
     assert alice.status(job)["reason"] == "cancelled"
     attach.wait(60)

@@ -94,7 +94,7 @@ impl RunningTask {
 
     pub fn receive_input(&mut self) {
         if let Some(feed) = &mut self.feed {
-            feed.receive(self.task.id, || self.output.relay()?.screen());
+            feed.receive(self.task.id, self.output.relay());
         }
     }
 

@@ -15,7 +15,6 @@ pub enum Span<'a> {
     Broken(&'a [u8]),
 }
 
-#[cfg(any(feature = "cli", test))]
 impl<'a> Span<'a> {
     pub fn bytes(self) -> &'a [u8] {
         let (Self::Text(bytes) | Self::Sequence(bytes) | Self::Broken(bytes)) = self;

@@ -1,5 +1,6 @@
 //! A job's terminal, in its worker: what is typed on it, and what it shows.
 
+mod answers;
 pub mod escapes;
 pub mod keyboard;
 pub mod modes;

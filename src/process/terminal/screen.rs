@@ -1,9 +1,11 @@
 //! What a job's terminal shows, kept up as the job prints. An attach then costs one screen, however long the log is.
 
 use std::fmt::Write;
+use std::time::Instant;
 
 use avt::{Color, Pen, Row, ScreenKind, Terminal};
 
+use super::answers::Answers;
 use super::escapes::{ControlSequence, Span, Splitter};
 use super::modes::Modes;
 use crate::model::input::WindowSize;
@@ -17,6 +19,7 @@ pub struct Emulator {
     terminal: Terminal,
     splitter: Splitter,
     modes: Modes,
+    pub answers: Answers,
     /// The first bytes of a character.
     unfinished_text: Vec<u8>,
     /// Whether a program has named rows of the main screen by number, so that they must be drawn in their places.
@@ -34,6 +37,7 @@ impl Emulator {
             terminal: Terminal::with_scrollback(columns, rows, Some(HISTORY)).ok()?,
             splitter: Splitter::default(),
             modes: Modes::default(),
+            answers: Answers::default(),
             unfinished_text: Vec::new(),
             counts_rows: false,
         })
@@ -48,7 +52,7 @@ impl Emulator {
     }
 
     pub fn print(&mut self, output: &[u8]) {
-        let Self { terminal, splitter, modes, unfinished_text, counts_rows } = self;
+        let Self { terminal, splitter, modes, answers, unfinished_text, counts_rows } = self;
         splitter.split(output, |span| match span {
             Span::Text(text) => {
                 modes.note_text(text);
@@ -61,6 +65,7 @@ impl Emulator {
             Span::Sequence(sequence) => {
                 unfinished_text.clear();
                 modes.note_sequence(sequence);
+                answers.note_output(sequence, Instant::now);
                 terminal.feed(&*String::from_utf8_lossy(sequence));
                 if !*counts_rows && terminal.active_screen_kind() == ScreenKind::Primary {
                     *counts_rows = is_named(sequence, b"Hfd");

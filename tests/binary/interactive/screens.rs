@@ -38,6 +38,26 @@ fn old_questions_reach_no_terminal_and_new_ones_reach_an_attached_one() {
 }
 
 #[test]
+fn a_question_gets_one_answer_from_two_terminals() {
+    let sandbox = Sandbox::new();
+    sandbox.submit(&["--tty", "-c", r"echo begun; read; printf '\033[6n'; head -n 2 >typed"]);
+    let mut terminals = [(); 2].map(|()| Terminal::running(&sandbox, "headlet attach 1"));
+    for terminal in &mut terminals {
+        terminal.expect("begun");
+        terminal.await_raw_mode();
+    }
+    terminals[0].press("\r");
+    for terminal in &mut terminals {
+        terminal.expect("\x1b[6n");
+    }
+    for terminal in &mut terminals {
+        terminal.press("\x1b[3;1Rkey\r");
+    }
+    sandbox.wait("1");
+    assert_eq!(sandbox.read("typed"), "\x1b[3;1Rkey\nkey\n");
+}
+
+#[test]
 fn a_screen_that_was_drawn_long_ago_is_shown_whole_though_its_log_was_dropped() {
     let sandbox = Sandbox::new();
     let ticks = r"seq 20000 | sed 's/.*/\x1b[5;1Htick &\r/'";
