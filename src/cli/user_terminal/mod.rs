@@ -26,6 +26,8 @@ struct Changes {
     splitter: Splitter,
     filter: QuestionFilter,
     modes: Modes,
+    /// After a broken sequence, as in a binary file, a terminal may swallow all until a string's end.
+    may_await_end: bool,
 }
 
 fn changes() -> MutexGuard<'static, Changes> {
@@ -69,22 +71,24 @@ pub fn show_all(output: &[u8]) -> Result<(), Failure> {
 
 fn show(output: &[u8], pass: impl Fn(&mut QuestionFilter, Span<'_>, &mut Vec<u8>) -> bool) -> Result<(), Failure> {
     let mut shown = Vec::with_capacity(output.len());
-    let Changes { splitter, filter, modes, .. } = &mut *changes();
+    let Changes { splitter, filter, modes, may_await_end, .. } = &mut *changes();
     splitter.split(output, |span| match (pass(filter, span, &mut shown), span) {
         (true, Span::Text(text)) => modes.note_text(text),
         (true, Span::Sequence(sequence)) => modes.note_sequence(sequence),
-        _ => {}
+        (true, Span::Broken(_)) => *may_await_end = true,
+        (false, _) => {}
     });
     output::write(&shown)
 }
 
 /// It does nothing if nothing was changed.
 pub fn restore() {
-    let Changes { before_raw, modes, .. } = std::mem::take(&mut *changes());
+    let Changes { before_raw, modes, may_await_end, .. } = std::mem::take(&mut *changes());
     if let Some(before) = before_raw {
         let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &before);
     }
-    let _ = output::write(modes.undo().as_bytes());
+    let end = if may_await_end { "\x1b\\" } else { "" };
+    let _ = output::write(format!("{end}{}", modes.undo()).as_bytes());
 }
 
 /// Restores the terminal when it is dropped.

@@ -133,6 +133,15 @@ fn however_it_ends_the_terminal_is_as_it_was() {
 }
 
 #[test]
+fn a_string_that_a_job_never_ended_is_ended() {
+    let sandbox = Sandbox::new();
+    let mut terminal = Terminal::running(&sandbox, r"headlet run --tty -- printf '\033Pqstray\n'");
+    terminal.expect("stray\r");
+    terminal.finish();
+    assert!(terminal.unread.ends_with("\n\x1b\\"), "{:?}", terminal.unread);
+}
+
+#[test]
 fn an_attach_that_waited_shows_a_job_that_ends_at_once() {
     let sandbox = Sandbox::new();
     for _ in 0..3 {
