@@ -53,7 +53,8 @@ def test_a_secret_in_a_buckets_address_is_in_no_argument_and_no_log(alice, s3):
           echo $(cat /folder/one /file /mounted/one) $(cat /proc/[0-9]*/cmdline 2>/dev/null | grep -ac 'pike-424[2]')
     """)
     log = alice("run task.yaml")
-    assert "1 2 1 0" in log.splitlines() and "pike-4242" not in log
+    assert "1 2 1 0" in log.splitlines()
+    assert "pike-4242" not in log
     assert "pike-4242/three" in s3.files()
     assert_nothing_left(alice)
 
