@@ -28,17 +28,40 @@ fn a_value_is_text_wherever_a_script_has_its_placeholder() {
     let items = ["$(touch made) `touch made`", "a  b'; touch made; \" * \\"];
     sandbox.write("items", format!("\u{feff}{}\r\n\r\n{}\r\n", items[0], items[1]));
     let script = "printf '%s\\n' {HEADLET_ITEM} \"{HEADLET_ITEM}\" '{HEADLET_ITEM}' \"$HEADLET_ITEM\"\n\
-                  cat <<END\n{HEADLET_ITEM}\nEND";
+                  cat <<END\n{HEADLET_ITEM}\n$(printf %s {HEADLET_ITEM})\nEND";
     for command in [&["-c", script][..], &["--", "env", "-u", "HOME", "sh", "-ec", script]] {
         let ran = sandbox.headlet(&[&["run", "--each-line", "items"], command].concat());
-        assert_eq!(ran.ok(), items.map(|item| format!("{item}\n").repeat(5)).concat());
+        assert_eq!(ran.ok(), items.map(|item| format!("{item}\n").repeat(6)).concat());
     }
-    for script in ["eval echo {HEADLET_ITEM}", "sh -c 'echo {HEADLET_ITEM}'", "echo $(({HEADLET_ITEM}))"] {
+    for script in [
+        "eval echo {HEADLET_ITEM}",
+        "sh -c 'echo {HEADLET_ITEM}'",
+        "echo $(({HEADLET_ITEM}))",
+        "echo ${a[{HEADLET_ITEM}]}",
+    ] {
         sandbox.headlet(&["run", "--each-line", "items", "-c", script]).refused(&["read as code", "touch made"]);
     }
     assert!(!sandbox.exists("made"));
     let script = "sh -c 'echo {n}' && echo $(({n} + 1)) {{n}} | awk '{print}'";
     assert_eq!(sandbox.headlet(&["run", "--each", "n=1", "-c", script]).ok(), "1\n2 {n}\n");
+    assert_eq!(sandbox.headlet(&["run", "--each", "n=3", "--", "bash", "-c", "echo {1..{n}}"]).ok(), "1 2 3\n");
+    sandbox.write("train", "echo \"$@\"");
+    assert_eq!(sandbox.headlet(&["run", "--each", "n=a b", "--", "sh", "train", "-c", "{n}"]).ok(), "-c a b\n");
+}
+
+#[test]
+fn each_element_runs_in_the_image_that_its_value_names() {
+    let mut sandbox = Sandbox::new();
+    // An engine that only notes what it is asked.
+    sandbox.write("docker", format!("#!/bin/sh\nprintf '%s\\n' \"$@\" >> {}", sandbox.path("asked").display()));
+    let path = sandbox.shell("chmod +x docker; printf %s \"$PWD:$PATH\"").ok();
+    sandbox.set("PATH", path);
+    sandbox.set("HEADLET_CONTAINER_ENGINE", "docker");
+    let sweep = ["--image", "example.test/python:{v}", "--", "true"];
+    sandbox.wait(&sandbox.submit(&[&["--each", "v=3.11,3.12"], &sweep[..]].concat()));
+    let images = sandbox.shell("grep example.test asked | sort -u").ok();
+    assert_eq!(images, "example.test/python:3.11\nexample.test/python:3.12\n");
+    sandbox.headlet(&[&["submit", "--each", "v=--privileged"], &sweep[..]].concat()).refused(&["an image's name"]);
 }
 
 #[test]

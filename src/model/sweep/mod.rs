@@ -1,6 +1,7 @@
 //! Sweeps: arrays whose elements differ by named values.
 
 mod fill;
+mod format_strings;
 pub mod script;
 mod spelling;
 mod usage;

@@ -1,5 +1,6 @@
 //! How each part of a shell script is quoted, so that a value can be put there as text.
 
+use super::format_strings::is_format_string;
 use crate::model::shell::SHELLS;
 use crate::model::text::OsText;
 
@@ -11,10 +12,12 @@ const INTERPRETERS: [&str; 6] = ["perl", "ruby", "node", "julia", "Rscript", "su
 const EVALUATORS: [&str; 6] = ["eval", "ssh", "trap", "let", "watch", "parallel"];
 /// Each takes a program of its own, which is nearly always in single quotes.
 pub const FILTERS: [&str; 6] = ["awk", "gawk", "mawk", "sed", "jq", "yq"];
-const BEFORE_COMMAND: [&str; 12] =
-    ["if", "then", "elif", "else", "do", "while", "until", "!", "{", "time", "sudo", "exec"];
+const BEFORE_COMMAND: [&str; 16] = [
+    "if", "then", "elif", "else", "do", "while", "until", "!", "{", "time", "sudo", "exec", "env", "nice", "nohup",
+    "timeout",
+];
 /// How far around a placeholder its line is searched.
-const NEARBY: usize = 200;
+pub(super) const NEARBY: usize = 200;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Quoting {
@@ -37,12 +40,16 @@ pub fn is_inert(value: &str) -> bool {
 /// Which argument is a script, as in `bash -lc SCRIPT`, and whether its shell is of the `sh` family.
 pub fn among(argv: &[OsText]) -> Option<(usize, bool)> {
     let shell = argv.iter().position(|word| is_one_of(word.as_bytes(), SHELLS))?;
-    let asks_for_script = |word: &OsText| flags_in(word.as_bytes()).contains(&b'c');
-    // A `-c` after a script's file is that script's own.
-    let is_file = |word: &OsText| word.as_bytes().ends_with(b".sh");
-    let flag = shell + argv[shell..].iter().take_while(|word| !is_file(word)).position(asks_for_script)?;
-    let script = (flag..argv.len()).find(|&at| !argv[at].as_bytes().starts_with(b"-"))?;
-    Some((script, !is_one_of(argv[shell].as_bytes(), &OTHER_SHELLS)))
+    let (mut script, mut asks_for_script) = (shell + 1, false);
+    // Its options end at the first other word. A `-c` after a script's file is that script's own.
+    while let option @ [b'-' | b'+', ..] = argv.get(script)?.as_bytes() {
+        asks_for_script |= flags_in(option).contains(&b'c') || option == b"--command";
+        let is_short = !option.starts_with(b"--");
+        let has_value =
+            matches!(option, b"--rcfile" | b"--init-file") || (is_short && matches!(option, [.., b'o' | b'O']));
+        script += 1 + usize::from(has_value);
+    }
+    asks_for_script.then(|| (script, !is_one_of(argv[shell].as_bytes(), &OTHER_SHELLS)))
 }
 
 fn flags_in(word: &[u8]) -> &[u8] {
@@ -57,21 +64,44 @@ pub fn is_one_of(word: &[u8], programs: &[&str]) -> bool {
     programs.iter().any(|program| program.as_bytes() == program_name(word))
 }
 
-fn line_after(text: &[u8], at: usize) -> &[u8] {
+pub(super) fn line_after(text: &[u8], at: usize) -> &[u8] {
     text[at..text.len().min(at + NEARBY)].split(|&byte| byte == b'\n').next().unwrap_or_default()
 }
 
-/// Whether the braces at this place are Python's own, as in `f"{x}"` or `"{x}".format(x=1)`.
-pub fn is_format_string(text: &[u8], at: usize) -> bool {
-    let before = text[at.saturating_sub(NEARBY)..at].rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
-    let opens_one = |three: &[u8]| b" (=,[+".contains(&three[0]) && three[1] == b'f' && b"\"'\\".contains(&three[2]);
-    before.windows(3).any(opens_one) || memchr::memmem::find(line_after(text, at), b".format(").is_some()
+/// Whether the placeholder is an end of a range such as `{1..{n}}`, which a shell expands before any variable.
+fn is_in_range(script: &[u8], at: usize) -> bool {
+    let before = &script[..at];
+    let after = line_after(script, at).splitn(2, |&byte| byte == b'}').nth(1).unwrap_or_default();
+    (before.ends_with(b"{") || before.ends_with(b"..")) && (after.starts_with(b"..") || after.starts_with(b"}"))
+}
+
+/// The length of the expansion that the text begins with, if that has arithmetic: `${a[i]}`, `${s:1:2}` or `$[1+2]`.
+fn arithmetic_expansion(text: &[u8]) -> Option<usize> {
+    let (open, close) = match text {
+        [b'$', b'[', ..] => (b'[', b']'),
+        [b'$', b'{', inside @ ..] => {
+            let name = inside.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"_#!@*".contains(byte)).count();
+            match &inside[name..] {
+                [b':', b'-' | b'=' | b'+' | b'?', ..] | [b'[', b'@' | b'*', b']', b'}', ..] => return None,
+                [b'[' | b':', ..] => (b'{', b'}'),
+                _ => return None,
+            }
+        }
+        _ => return None,
+    };
+    let mut depth = 0;
+    let closes = |&byte: &u8| {
+        depth += i32::from(byte == open) - i32::from(byte == close);
+        depth == 0
+    };
+    Some(text[1..].iter().position(closes).map_or(text.len(), |last| last + 2))
 }
 
 /// `all` is what [`quoting`] gave.
 pub fn quoting_at(script: &[u8], all: &[Quoting], at: usize) -> Quoting {
     match all[at] {
         Quoting::Code | Quoting::Document if is_format_string(script, at) => Quoting::Kept,
+        Quoting::Bare if is_in_range(script, at) => Quoting::Code,
         quoting => quoting,
     }
 }
@@ -100,7 +130,7 @@ enum Expecting {
     OnlyCode,
 }
 
-/// The script itself, or what is within one `$(…)`, pair of backticks or pair of parentheses.
+/// The script itself, a here-document, or what is within one `$(…)`, pair of backticks or pair of parentheses.
 #[derive(Default)]
 struct Level {
     closer: Option<u8>,
@@ -108,6 +138,10 @@ struct Level {
     is_code: bool,
     is_arithmetic: bool,
     in_double_quotes: bool,
+    /// Until its `esac`, a `)` ends a pattern.
+    open_cases: usize,
+    /// If it is a here-document: the word that ends it, and how it is read.
+    document: Option<(Vec<u8>, Quoting)>,
     word: Vec<u8>,
     expecting: Expecting,
     /// Those that begin after this line: the word that ends each, and how it is read.
@@ -141,6 +175,12 @@ impl<'a> ScriptReader<'a> {
 
     fn read(&mut self, byte: u8) {
         let rest = self.rest();
+        if self.level.document.is_some() {
+            return self.read_document(byte);
+        }
+        if let Some(length) = arithmetic_expansion(rest) {
+            return self.take_into_word(length, Quoting::Code);
+        }
         let length_to = |end: u8, from: usize| memchr::memchr(end, &rest[from..]).map_or(rest.len(), |at| from + at);
         match byte {
             b'\\' if rest.starts_with(b"\\\n") => self.take(2, Quoting::Kept),
@@ -165,7 +205,7 @@ impl<'a> ScriptReader<'a> {
                 self.take_into_word(length_to(b'\'', 1) + 1, if is_program { Quoting::Code } else { Quoting::Single });
             }
             b'(' => self.enter(1, b')'),
-            b')' if self.level.closer == Some(b')') => self.leave(),
+            b')' if self.level.closer == Some(b')') && self.level.open_cases == 0 => self.leave(),
             _ if self.level.is_arithmetic => self.take(1, Quoting::Code),
             b'#' if self.level.word.is_empty() => self.take(length_to(b'\n', 1), Quoting::Kept),
             b'<' if rest.starts_with(b"<<") => self.begin_document(),
@@ -174,7 +214,42 @@ impl<'a> ScriptReader<'a> {
                 self.take(1, Quoting::Bare);
             }
             b';' | b'&' | b'|' | b')' | b'\n' => self.end_command(byte),
-            _ => self.take_into_word(1, Quoting::Bare),
+            _ => {
+                self.count_cases();
+                self.take_into_word(1, Quoting::Bare);
+            }
+        }
+    }
+
+    fn count_cases(&mut self) {
+        if self.level.word.is_empty() && self.level.expecting == Expecting::Program {
+            match self.rest().split(|byte| b" \t\n;)".contains(byte)).next() {
+                Some(b"case") => self.level.open_cases += 1,
+                Some(b"esac") => self.level.open_cases = self.level.open_cases.saturating_sub(1),
+                _ => {}
+            }
+        }
+    }
+
+    /// Quotes mean nothing there, but a command within it is read as any other.
+    fn read_document(&mut self, byte: u8) {
+        let Some((end, quoting)) = &self.level.document else { return };
+        let rest = self.rest();
+        let line = || rest.split_inclusive(|&byte| byte == b'\n').next().unwrap_or(rest);
+        if self.script[..self.found.len()].ends_with(b"\n") && line().trim_ascii() == end {
+            self.take(line().len(), Quoting::Kept);
+            self.level = self.outer.pop().unwrap_or_default();
+            return;
+        }
+        match byte {
+            _ if *quoting == Quoting::Code => self.take(line().len(), Quoting::Code),
+            b'\\' => self.take(2, Quoting::Kept),
+            b'`' => self.enter(1, b'`'),
+            b'$' if rest.starts_with(b"$(") => self.enter(2, b')'),
+            _ => match arithmetic_expansion(rest) {
+                Some(length) => self.take(length, Quoting::Code),
+                None => self.take(1, Quoting::Document),
+            },
         }
     }
 
@@ -206,10 +281,9 @@ impl<'a> ScriptReader<'a> {
         };
         self.level.expecting = match self.level.expecting {
             kept @ (Expecting::OnlyCode | Expecting::QuotedCode) => kept,
-            Expecting::OneWordOfCode if word.starts_with(b"-") => Expecting::OneWordOfCode,
+            Expecting::OneWordOfCode if word.starts_with(b"-") || word == b"pipefail" => Expecting::OneWordOfCode,
             Expecting::OneWordOfCode => Expecting::Text,
-            Expecting::InterpretersFlags if flags_in(&word).ends_with(b"c") => Expecting::OneWordOfCode,
-            Expecting::InterpretersFlags if word == b"-e" => Expecting::OneWordOfCode,
+            Expecting::InterpretersFlags if matches!(flags_in(&word), [.., b'c' | b'e']) => Expecting::OneWordOfCode,
             Expecting::InterpretersFlags if word == b"-m" || word.contains(&b'.') => Expecting::Text,
             Expecting::InterpretersFlags => Expecting::InterpretersFlags,
             _ if is_interpreter => Expecting::InterpretersFlags,
@@ -217,6 +291,8 @@ impl<'a> ScriptReader<'a> {
             Expecting::Program if word == b"[[" && compares_numbers() => Expecting::OnlyCode,
             Expecting::Program if is_one_of(&word, &FILTERS) => Expecting::QuotedCode,
             Expecting::Program if is_one_of(&word, &BEFORE_COMMAND) || word.contains(&b'=') => Expecting::Program,
+            // As in `timeout -k 5 60 ssh`.
+            Expecting::Program if matches!(word[0], b'-' | b'0'..=b'9') => Expecting::Program,
             Expecting::Program | Expecting::Text => Expecting::Text,
         };
     }
@@ -246,13 +322,10 @@ impl<'a> ScriptReader<'a> {
         if separator != b'\n' {
             return;
         }
-        for (end, quoting) in std::mem::take(&mut self.level.documents) {
-            for line in self.rest().split_inclusive(|&byte| byte == b'\n') {
-                self.take(line.len(), quoting);
-                if line.trim_ascii() == end {
-                    break;
-                }
-            }
+        // The first is read first.
+        for document in std::mem::take(&mut self.level.documents).into_iter().rev() {
+            let inner = Level { document: Some(document), ..Level::default() };
+            self.outer.push(std::mem::replace(&mut self.level, inner));
         }
     }
 }
@@ -277,6 +350,14 @@ mod tests {
                 "cat <<A >{x}\n'{x}\nA\ncat <<-'B'\n{x}\n\tB\npython <<C\n{x}\nC\na {x}",
                 &[Bare, Document, Code, Code, Bare],
             ),
+            ("a ${b[{x}]} \"${b:{x}:1}\" $[{x}] ${b:-{x}} ${b[@]} {x}", &[Code, Code, Code, Bare, Bare]),
+            ("a {1..{x}} {{x}..9} {x}..{x} {a,{x}}", &[Code, Code, Bare, Bare, Bare]),
+            (
+                "a <<A <<'B'\n$(b {x}) $(({x})) \\{x} \"{x}\nA\n$(b {x})\nB\na {x}",
+                &[Bare, Code, Kept, Document, Code, Bare],
+            ),
+            (r#"a "$(case b in b) c {x};; esac) {x}" {x}"#, &[Bare, Double, Bare]),
+            ("timeout 9 ssh h {x}; perl -ne '{x}' {x}; bash -e -o pipefail -c '{x}'", &[Code, Code, Bare, Code]),
             ("a $'\\'{x}' `b {x}` '{x}", &[Code, Bare, Single]),
         ] {
             let all = quoting(script.as_bytes(), true);
@@ -285,9 +366,23 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_shells_script_is_the_first_word_after_its_options() {
+        for (argv, expected) in [
+            ("env bash -l -euo pipefail -c script", Some(6)),
+            ("bash -c -o pipefail script", Some(4)),
+            ("bash --rcfile file -ic script name", Some(4)),
+            ("bash -e train -c config", None),
+            ("sh -c", None),
+        ] {
+            let words = Vec::from_iter(argv.split(' ').map(OsText::from));
+            assert_eq!(among(&words).map(|(at, _)| at), expected, "{argv}");
+        }
+    }
+
     proptest::proptest! {
         #[test]
-        fn any_script_is_read_to_its_end(script in r#"[a'"`$()<\\#\n -]{0,30}"#) {
+        fn any_script_is_read_to_its_end(script in r#"[a'"`$(){}\[:<\\#\n -]{0,30}"#) {
             assert_eq!(quoting(script.as_bytes(), true).len(), script.len());
         }
     }

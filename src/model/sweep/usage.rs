@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::fill::{Placeholder, placeholders};
+use super::format_strings::is_format_string;
 use super::script::{self, Quoting};
 use super::spelling::{are_relatives, is_word, resembles};
 use super::{Axis, mentions};
@@ -106,7 +107,7 @@ impl NameUsage {
             if names.contains(word) {
                 self.filled.insert(word.into());
                 self.in_code.extend(is_code.then(|| word.into()));
-            } else if !is_code && role != Role::FiltersArgument && !script::is_format_string(text, at.start) {
+            } else if !is_code && role != Role::FiltersArgument && !is_format_string(text, at.start) {
                 others.push(word);
             }
         }
