@@ -50,9 +50,10 @@ impl Agent {
                     continue;
                 }
                 match self.perform(Resubmit::new(id.into(), for_dependent(how, &job, awaited))).await {
-                    Ok(Submitted { id: again, .. }) => {
+                    Ok(Submitted { id: again, notes }) => {
                         queued.insert(again);
                         first.notes.push(format!("job {id} was skipped for it, and is queued again as job {again}"));
+                        first.notes.extend(notes.iter().map(|note| format!("job {again}: {note}")));
                     }
                     Err(error) => {
                         first.notes.push(format!("job {id} stays skipped until `headlet rerun {id}`: {error}"));

@@ -1,6 +1,6 @@
 //! Which job took over the work of which, and what follows from that.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use rusqlite::{Connection, params};
 
@@ -28,11 +28,16 @@ impl Database {
 
     /// The newest job on record that carries on this one's work, which may be the job itself.
     pub fn latest(&self, id: JobId) -> Result<Job> {
-        let mut latest = self.row(id)?.job;
-        while let Some(next) = self.successor_row(latest.id)? {
-            latest = next.job;
+        // A row holds a whole sweep, so only the last is read.
+        let mut is_on_record =
+            self.connection.prepare_cached("SELECT 1 FROM jobs WHERE id = ?").doing(self.action("read"))?;
+        let mut latest = id;
+        while let Some(next) = self.successor(latest)?
+            && is_on_record.exists([key(next)]).doing(self.action("read"))?
+        {
+            latest = next;
         }
-        Ok(latest)
+        Ok(self.row(latest)?.job)
     }
 
     /// Whether a later job has gone on with this latest one's work, or in its snapshot, though nothing leads to it:
@@ -60,14 +65,16 @@ impl Database {
     /// Those of these jobs whose results no rerun shows that outlasts a prune of all that had ended by then.
     pub fn unneeded(&self, jobs: Vec<JobId>, ended_by: Timestamp) -> Result<Vec<JobId>> {
         let is_old = |job: &Job| job.state.is_final() && job.ended_at <= Some(ended_by);
+        let mut known = HashMap::new();
         // A row that cannot be read must still be pruned.
-        Ok(jobs.into_iter().filter(|&id| !matches!(self.needed_by(id, is_old), Ok(Some(_)))).collect())
+        Ok(jobs.into_iter().filter(|&id| !matches!(self.needed_by(id, is_old, &mut known), Ok(Some(_)))).collect())
     }
 
     pub fn check_unneeded(&self, jobs: &[JobId]) -> Result<()> {
         let going: HashSet<&JobId> = jobs.iter().collect();
+        let mut known = HashMap::new();
         for &id in jobs {
-            if let Some(rerun) = self.needed_by(id, |job| going.contains(&job.id))? {
+            if let Some(rerun) = self.needed_by(id, |job| going.contains(&job.id), &mut known)? {
                 let problem = format!("has some of the results of job {rerun}, its rerun; prune them together");
                 return Err(Error::WrongState { job: id.into(), problem });
             }
@@ -75,15 +82,27 @@ impl Database {
         Ok(())
     }
 
-    /// A job that shows some of this one's members as its own, and that `goes` does not accept.
-    fn needed_by(&self, mut id: JobId, goes: impl Fn(&Job) -> bool) -> Result<Option<JobId>> {
-        while let Some(next) = self.successor_row(id)?.filter(|next| next.rest().is_some()) {
-            id = next.job.id;
-            if !goes(&next.job) {
-                return Ok(Some(id));
+    /// A job that shows some of this one's members as its own, and that `goes` does not accept. `known` keeps the
+    /// answer for each job on the way, so that a chain of reruns is read once, and not once for each of them.
+    fn needed_by(
+        &self,
+        mut id: JobId,
+        goes: impl Fn(&Job) -> bool,
+        known: &mut HashMap<JobId, Option<JobId>>,
+    ) -> Result<Option<JobId>> {
+        let mut passed = Vec::new();
+        let answer = loop {
+            if let Some(&answer) = known.get(&id) {
+                break answer;
             }
-        }
-        Ok(None)
+            passed.push(id);
+            match self.successor_row(id)?.filter(|next| next.rest().is_some()) {
+                Some(next) if goes(&next.job) => id = next.job.id,
+                next => break next.map(|next| next.job.id),
+            }
+        };
+        known.extend(passed.into_iter().map(|id| (id, answer)));
+        Ok(answer)
     }
 
     /// What a skipped job waited for, as that work stands now: each names the latest job, with its record if it has one.

@@ -89,6 +89,32 @@ fn a_job_whose_results_a_rerun_shows_is_pruned_only_with_it() {
 }
 
 #[test]
+fn the_last_of_a_chain_of_reruns_keeps_all_before_it_from_a_prune() {
+    let sandbox = failed_sweep();
+    for _ in 0..3 {
+        rerun(&sandbox, &["1.1"]);
+    }
+    sandbox.headlet(&["prune", "1", "2", "3"]).refused(&["results of job 4"]);
+    sandbox.headlet(&["pause"]).ok();
+    sandbox.headlet(&["rerun", "1.1"]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
+    assert_eq!(sandbox.status("5")["rerun_of"], "4.1");
+    assert_eq!(list(&sandbox.members("5")).len(), 3);
+    sandbox.headlet(&["cancel", "5"]).ok();
+    assert_contains(&sandbox.headlet(&["prune", "--yes"]).stderr, "removed 5 jobs");
+}
+
+#[test]
+fn a_skipped_job_that_is_queued_again_names_the_variables_that_it_lacks() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--", "false"]).exits(1);
+    sandbox.shell("REPORT_TOKEN=of-the-first-shell headlet submit --after 1 -- true").ok();
+    sandbox.wait("2");
+    let notes = sandbox.headlet(&["rerun", "1", "--failed"]).stderr;
+    assert!(notes.lines().any(|note| note.contains("job 4: ") && note.contains("REPORT_TOKEN")), "{notes}");
+}
+
+#[test]
 fn what_a_failure_skipped_runs_once_all_that_it_needs_has_succeeded() {
     let sandbox = failed_sweep();
     sandbox.headlet(&["run", "--name", "other", "--env", "lr=4", "-c", NEEDS_FIX]).exits(3);
