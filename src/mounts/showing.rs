@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use nix::unistd::{AccessFlags, access};
+
 use super::claims::{self, Wanted};
 use super::copies::JobsCopy;
 use super::plan::{Bind, MountPlan, Prepared};
@@ -103,6 +105,21 @@ impl Showing<'_> {
         if !self.means.may_be_links() {
             return Ok(false);
         }
+        if let Some(Bind { destination, .. }) = binds.iter().find(|bind| self.needs_protection(bind)) {
+            return match &self.means {
+                Means::Links(why) => Err(Error::invalid(format_args!(
+                    "cannot make {destination} read-only. This machine gives a job no mounts of its own ({why}); \
+                     use `mode: COPY`, leave out `read_only`, or allow user namespaces"
+                ))),
+                Means::LinksIfFree(program) => {
+                    eprintln!(
+                        "headlet: {program} may not work in this job, which needs mounts of its own to make {destination} read-only"
+                    );
+                    Ok(false)
+                }
+                Means::Container | Means::View => Ok(false),
+            };
+        }
         // A file of the user's own that holds the same need not give way.
         let is_there = |Bind { source, destination, .. }: &&Bind| {
             !claims::is_link(self.plan, destination.as_path())
@@ -130,6 +147,12 @@ impl Showing<'_> {
             eprintln!("headlet: this machine gives a job no /etc/hosts of its own ({why}), so names end in .localhost");
         }
         Ok(true)
+    }
+
+    /// Whether a link would let the task write to what is read-only. A bucket's own mount refuses writes.
+    fn needs_protection(&self, Bind { source, read_only, .. }: &Bind) -> bool {
+        let source = source.as_path();
+        *read_only && !source.starts_with(self.plan.work.as_path()) && access(source, AccessFlags::W_OK).is_ok()
     }
 
     fn make_points<'a>(&self, wanted: impl Iterator<Item = (&'a Path, bool)>) -> Result<()> {

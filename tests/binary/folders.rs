@@ -72,6 +72,20 @@ fn settings_say_where_folders_are_and_which_stand_for_buckets() {
 }
 
 #[test]
+fn a_read_only_folder_is_never_shown_through_a_link() {
+    for (sandbox, has_views) in [(require!(with_views()), true), (require!(without_views()), false)] {
+        run(&sandbox, &[], "volumes: {~/data: set}\nrun: echo kept > ~/data/file");
+        // To name ssh is to ask for links.
+        let mount = "file_mounts: {~/data: {name: set, config: {mount: {read_only: true}}}}";
+        sandbox.write("task.yaml", format!("{mount}\nrun: echo ssh; ! rm ~/data/file"));
+        let job = sandbox.submit(&["task.yaml"]);
+        assert_eq!(sandbox.wait(&job)["state"], if has_views { "succeeded" } else { "failed_setup" });
+        assert_contains(&sandbox.log(&job), "data read-only");
+        assert_eq!(sandbox.shell("cat $HEADLET_HOME/storage/set/file").ok(), "kept\n");
+    }
+}
+
+#[test]
 fn each_element_of_a_sweep_has_its_own_folders() {
     let sandbox = require!(with_views());
     let yaml =
