@@ -13,6 +13,7 @@ use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::limits;
 use crate::model::rewriting::Launching;
+use crate::model::spec::Layout;
 use crate::model::storage::{Storage, StorageMode};
 use crate::model::task_spec::{self, Mount, TaskSpec};
 use crate::model::text::OsText;
@@ -49,6 +50,9 @@ pub struct MountPlan {
     /// It is one of several jobs that keep running on the same files, or runs on such a one.
     #[serde(default)]
     pub is_standing: bool,
+    /// It is one of a job's tasks that run side by side.
+    #[serde(default)]
+    pub is_in_group: bool,
     /// Names for this machine.
     pub hosts: Vec<String>,
     pub is_for_container: bool,
@@ -133,6 +137,7 @@ impl MountPlan {
             pools_copies: task.mounts.iter().take_while(|mount| spec.pool.is_some() && !is_own(mount)).count(),
             element: id.job.member.filter(|_| !spec.layout.is_pipeline()),
             is_standing: spec.controller.is_endless || spec.pool.is_some(),
+            is_in_group: spec.layout == Layout::Parallel,
             hosts: hosts::of(spec),
             is_for_container: task.image.is_some(),
             needs_machines_users: scripts(task).find_map(|script| unfit_for_namespace(&script)).map(Into::into),

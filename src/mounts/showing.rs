@@ -79,6 +79,8 @@ impl Showing<'_> {
 
     fn binds_for(&mut self, copies: &[JobsCopy], storage: &[Bind]) -> Result<Vec<Bind>> {
         let (mut binds, mut merged) = (Vec::new(), Vec::new());
+        // What never ends would never give up its turn, nor would a task that needs another of its group to run.
+        let takes_turns = !self.plan.is_standing && !self.plan.is_in_group;
         let points = MountPoints::lock(self.plan).doing("list the mount points")?;
         for copy in copies {
             let (source, destination) = (copy.path.as_path(), copy.destination.as_path());
@@ -88,8 +90,7 @@ impl Showing<'_> {
                 continue;
             }
             let parts = merging::binds_for(source, destination, &self.directory, &points, self.plan)?;
-            // What never ends would never give up its turn.
-            if parts.first().is_some_and(|part| part.destination.as_path() != destination) && !self.plan.is_standing {
+            if parts.first().is_some_and(|part| part.destination.as_path() != destination) && takes_turns {
                 merged.push((destination.to_owned(), copy.outline()));
             }
             binds.extend(parts);

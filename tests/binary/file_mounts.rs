@@ -95,6 +95,20 @@ fn a_folder_is_merged_with_the_users_and_outputs_go_there() {
 }
 
 #[test]
+fn tasks_that_need_each_other_take_no_turns_at_a_folder() {
+    for (sandbox, _) in require!(machines()) {
+        sandbox.shell("mkdir ~/data a b; echo mine > ~/data/mine; echo a > a/a; echo b > b/b").ok();
+        let task = |own: &str, other: &str| {
+            let script = format!("cp ~/data/{own} ~/{own}; until [ -e ~/{other} ]; do sleep 0.01; done");
+            format!("---\nname: {own}\nresources: {{cpus: 0.1}}\nfile_mounts: {{~/data: {own}}}\nrun: {script}\n")
+        };
+        sandbox.write("task.yaml", format!("name: both\nexecution: parallel\n{}{}", task("a", "b"), task("b", "a")));
+        log_of_success(&sandbox, &sandbox.submit(&["task.yaml"]));
+        assert_eq!(sandbox.shell("cat ~/a ~/b; ls ~/data").ok(), "a\nb\nmine\n");
+    }
+}
+
+#[test]
 fn what_a_job_writes_in_its_copy_reaches_its_retry_and_its_next_task_and_is_kept() {
     for (sandbox, _) in require!(machines()) {
         sandbox.shell("mkdir -p code/deep; echo given | tee code/log code/deep/same > extra").ok();
