@@ -73,6 +73,16 @@ fn a_driver_does_not_go_on_and_a_scripts_traps_run_after_the_save() {
 }
 
 #[test]
+fn a_trap_that_waits_for_its_command_is_not_left_to_kill() {
+    let sandbox = Sandbox::new();
+    let script = "trap 'wait; touch saved' TERM; sh -c 'echo $$ >p; mv p t.pid; exec sleep 600' & wait";
+    let id = sandbox.submit(&["--grace", "6s", "-c", script]);
+    sandbox.process("t");
+    sandbox.headlet(&["cancel", &id]).ok();
+    assert!(sandbox.exists("saved"));
+}
+
+#[test]
 fn a_trainer_gets_one_term_whatever_its_parent_does_with_its_own() {
     let sandbox = Sandbox::new();
     sandbox.write("t.slow", "");

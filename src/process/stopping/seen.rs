@@ -39,6 +39,8 @@ pub struct Seen {
     pub id: ProcessId,
     pub parent: i32,
     pub reaction: Reaction,
+    /// A trap may have it save with USR1 or USR2, in place of TERM.
+    pub handles_user_signal: bool,
     pub is_shell: bool,
     pub is_in_background: bool,
     /// It is a copy of its parent, and has started no program of its own.
@@ -99,6 +101,7 @@ impl Seen {
             id: identity::id_of(stat),
             parent: stat.ppid,
             reaction,
+            handles_user_signal: catches(Signal::SIGUSR1) || catches(Signal::SIGUSR2),
             is_shell,
             is_in_background: is_in_background(stat, is_shell),
             is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,

@@ -99,6 +99,9 @@ impl Sequence {
         while let Some((at, may_wait)) = next.pop() {
             next.extend(self.visit(&cast, at, may_wait, &mut round).into_iter().rev());
         }
+        if self.halfway <= now {
+            self.tell_stragglers(&cast, &mut round);
+        }
         round.resume.extend(round.term.iter().rev());
         round.due = self.due(family, &round, now);
         round
@@ -213,10 +216,31 @@ impl Sequence {
         }
     }
 
+    /// A program may be waiting for a command that it runs, or for its input, and would not save before KILL. So those
+    /// get TERM after all, unless they are its helpers, pass output on, may be serving it, or may be saving themselves.
+    fn tell_stragglers(&mut self, cast: &Cast<'_>, round: &mut Round) {
+        let (family, all) = (cast.family, cast.family.all);
+        let commands_of = |program: Place| {
+            let is_separate = move |at: &Place| all[program].is_shell || !family.is_helper(*at);
+            family.children[program].iter().copied().filter(is_separate).filter(|&at| !family.is_fed(at))
+        };
+        let mut tops = Vec::from_iter(round.programs.iter().copied().flat_map(commands_of));
+        let outside = cast.feeders.iter().copied().filter(|at| !cast.waiting.contains(at));
+        tops.extend(outside.filter(|&at| !family.ancestors(at).any(|above| cast.programs.contains(&above))));
+        let is_needed = |&at: &Place| all[at].handles_it() || all[at].handles_user_signal || all[at].has_socket;
+        for top in tops.into_iter().filter(|&at| self.original.contains(&all[at].id)) {
+            let whole = family.walk(&[top], |_| true);
+            if !self.told.contains_key(&all[top].id) && !whole.iter().any(is_needed) {
+                let ids = whole.into_iter().map(|at| all[at].id);
+                round.term.extend(ids.filter(|&id| self.told.insert(id, false).is_none()));
+            }
+        }
+    }
+
     fn due(&self, family: &Family<'_>, round: &Round, now: Instant) -> Option<Instant> {
         let script_runs = round.programs.is_empty() && family.all.iter().any(|seen| self.goes_on(seen));
         let watches = script_runs || self.wards.values().any(Option::is_some);
-        let times = [watches.then_some(now + CLOSE_WATCH), (!self.wards.is_empty()).then_some(self.halfway)];
+        let times = [watches.then_some(now + CLOSE_WATCH), (now < self.halfway).then_some(self.halfway)];
         times.into_iter().chain(self.filters.values().copied()).flatten().min()
     }
 }

@@ -10,6 +10,7 @@ fn process(pid: i32, parent: i32, reaction: Reaction, command: &str) -> Seen {
         id: ProcessId { pid, start_ticks: 0 },
         parent,
         reaction,
+        handles_user_signal: false,
         is_shell: program == "bash",
         is_in_background: false,
         is_fork: false,
@@ -106,6 +107,26 @@ fn a_ward_gets_term_only_if_its_parent_has_not_passed_one_on() {
         assert_eq!(play.after(&[], 1), (vec![], vec![]));
         assert_eq!(play.after(ended, seconds).1, told);
     }
+}
+
+#[test]
+fn what_a_program_may_be_waiting_for_gets_term_halfway() {
+    let mut play = Play::new(vec![
+        process(1, 0, Reaction::Dies, "bash job.sh"),
+        with_pipe(process(2, 1, Reaction::Dies, "feed"), 1, 80, false),
+        with_pipe(with_pipe(process(3, 1, Reaction::Handles, "train"), 0, 80, true), 1, 90, false),
+        with_pipe(process(4, 3, Reaction::Dies, "convert"), 0, 80, true),
+        Seen { is_fork: true, ..process(5, 3, Reaction::Dies, "train") },
+        Seen { handles_user_signal: true, ..process(6, 3, Reaction::Dies, "saver") },
+        Seen { has_socket: true, ..process(9, 3, Reaction::Dies, "store") },
+        with_pipe(process(7, 3, Reaction::Dies, "tee log"), 0, 90, true),
+    ]);
+    assert_eq!(play.after(&[], 0), (vec![1], vec![3]));
+    play.all.push(process(8, 3, Reaction::Dies, "upload"));
+    assert_eq!(play.after(&[], 14), (vec![], vec![]));
+    assert_eq!(play.after(&[], 1), (vec![], vec![2]));
+    assert_eq!(play.after(&[2], 0), (vec![], vec![4]));
+    assert_eq!(play.after(&[], 1), (vec![], vec![]));
 }
 
 #[test]
