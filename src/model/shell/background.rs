@@ -17,6 +17,12 @@ const DEEPEST: usize = 8;
 const IDLE: &[&str] = &[
     "echo", "printf", "date", "disown", "jobs", "ps", "exit", "return", "true", ":", "cd", "popd", "set", "export",
     "local", "trap", "if", "then", "elif", "else", "fi", "[", "[[", "test", "do", "done", "for", "esac", "}", "(", ")",
+    "let", "shift", "unset", "declare",
+];
+/// After a `|` or within `$(…)`, these too only help to report.
+const TEXT_TOOLS: &[&str] = &[
+    "tee", "cat", "grep", "head", "tail", "wc", "awk", "sed", "cut", "tr", "sort", "expr", "logger", "mail",
+    "hostname", "pgrep", "pidof", "pwd", "whoami", "ls", "basename", "dirname", "realpath", "readlink",
 ];
 /// A script's path may follow these.
 const BEFORE_A_PATH: &[&str] = &["--", "exec", "source", ".", "nohup", "time", "env"];
@@ -72,6 +78,13 @@ fn name(command: &Command) -> &[u8] {
     program_and_arguments(&command.words).first().map_or(b":", Vec::as_slice)
 }
 
+/// Whether it is among these, and so is all that it substitutes. `acc=$(python eval.py)` does work.
+fn only_reports(command: &Command, is_text_tool_idle: bool, depth: usize) -> bool {
+    let is_idle = is_among(name(command), IDLE) || (is_text_tool_idle && is_among(name(command), TEXT_TOOLS));
+    let mut inner = command.substitutions.iter().flat_map(|script| commands::of(script));
+    is_idle && depth < DEEPEST && inner.all(|inner| only_reports(&inner, true, depth + 1))
+}
+
 impl Search<'_> {
     fn in_script(&self, script: &[u8]) -> bool {
         let commands = commands::of(script);
@@ -80,7 +93,7 @@ impl Search<'_> {
 
     /// Goes back from the end to the last command that does something.
     fn in_commands(&self, commands: &[Command], whole: &[Command]) -> bool {
-        let mut is_last_in_loop = false;
+        let (mut is_last_in_loop, mut feeds_work) = (false, false);
         for (at, command) in commands.iter().enumerate().rev() {
             if command.is_in_background {
                 return true;
@@ -91,7 +104,10 @@ impl Search<'_> {
                 return false;
             }
             is_last_in_loop |= name(command) == b"done";
-            if is_pause || command.is_piped_into || is_among(name(command), IDLE) {
+            let is_idle = is_pause || only_reports(command, command.is_piped_into, 0);
+            // In `echo yes | train`, the work is not the pipeline's first command.
+            feeds_work |= command.is_piped_into && !is_idle;
+            if command.is_piped_into || (is_idle && !feeds_work) {
                 continue;
             }
             let moves = commands[..at].iter().filter(|earlier| name(earlier) == b"cd");
@@ -167,6 +183,8 @@ mod tests {
             "train & pid=$! # then run `tail -f log`\necho $(date; hostname) 'it & runs' >>pids",
             "for gpu in 0 1; do\n  CUDA_VISIBLE_DEVICES=$gpu train &\n  sleep 5\ndone\n",
             "(train &)",
+            "for seed in 1 2; do train & ((n++)); gpu=$((n % 2)); done",
+            "train & echo \"on `hostname` as $(pgrep -f train | head -1)\"; ps aux | grep train",
             "{ prepare; train; } &",
             "if [ -e data ]; then train & else echo none; fi",
             "python - <<'END' &\nprint('it is')\nEND",
@@ -190,6 +208,9 @@ mod tests {
             "tensorboard & python train.py 2>&1 | tee log; echo done",
             "tensorboard & train & wait $!",
             "monitor & sleep 60",
+            "server & score=$(python eval.py); echo $score",
+            "server & echo \"score: `python eval.py`\"",
+            "server & echo yes | python train.py | tee log",
             "server & for i in 1 2; do sleep 1; done",
             "server & until ready; do sleep 1; done",
             "monitor & for seed in 1 2; do train; done",

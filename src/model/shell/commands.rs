@@ -5,6 +5,8 @@
 pub struct Command {
     /// Without their quotes.
     pub words: Vec<Vec<u8>>,
+    /// The scripts in its `$(…)` and backquotes.
+    pub substitutions: Vec<Vec<u8>>,
     /// An `&` follows it.
     pub is_in_background: bool,
     /// A `|` comes before it.
@@ -77,6 +79,7 @@ impl Reader<'_> {
                 self.end_command();
                 self.skip_documents();
             }
+            [b'(', b'(', ..] => self.skip_brackets(),
             [bracket @ (b'(' | b')'), rest @ ..] => {
                 self.rest = rest;
                 self.end_command();
@@ -117,11 +120,20 @@ impl Reader<'_> {
             match (byte, quote) {
                 (_, Some(open)) if byte == open => quote = None,
                 (_, Some(b'\'')) => word.push(byte),
-                (b'\'' | b'"' | b'`', None) => quote = Some(byte),
+                (b'\'' | b'"', None) => quote = Some(byte),
+                (b'`', _) => {
+                    let script = &rest[..memchr::memchr(b'`', rest).unwrap_or(rest.len())];
+                    self.rest = rest.get(script.len() + 1..).unwrap_or_default();
+                    self.current.substitutions.push(script.into());
+                    word.push(b'$');
+                }
                 (b'\\', _) => word.extend(self.rest.split_off_first()),
                 (b'$' | b'=', _) if rest.starts_with(b"(") && (byte == b'$' || quote.is_none()) => {
                     word.push(byte);
                     self.skip_brackets();
+                    if byte == b'$' {
+                        self.current.substitutions.push(rest[..rest.len() - self.rest.len()].into());
+                    }
                 }
                 _ => word.push(byte),
             }
