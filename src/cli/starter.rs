@@ -20,7 +20,14 @@ pub fn agents_part(environment: &Environment) -> Environment {
         let key = name.to_str().and_then(|name| name.strip_prefix("HEADLET_"));
         key.is_some_and(|key| Settings::KEYS.iter().any(|known| known.eq_ignore_ascii_case(key)))
     };
-    environment.without(|name| !is_among(name, FOR_THE_AGENT) && !is_setting(name))
+    let mut part = environment.without(|name| !is_among(name, FOR_THE_AGENT) && !is_setting(name));
+    // A command in another directory may start the next agent with these.
+    for name in ["HEADLET_HOME", "HEADLET_CONFIG"] {
+        if let Some(Ok(path)) = environment.get(name).map(std::path::absolute) {
+            part.set(name, path);
+        }
+    }
+    part
 }
 
 /// Whether a command left this agent with hard limits or a niceness that it cannot undo, and one that this command

@@ -59,6 +59,15 @@ fn an_agent_that_cannot_shed_them_makes_way_and_keeps_its_jobs_and_settings() {
 }
 
 #[test]
+fn the_next_agent_has_the_same_state_wherever_it_is_started_from() {
+    let sandbox = Sandbox::new().unprivileged();
+    let relative = r#"cd "${HEADLET_HOME%/*}"; HEADLET_HOME=${HEADLET_HOME##*/}"#;
+    sandbox.shell(&format!("ulimit -n 300; {relative} headlet run -- true")).ok();
+    sandbox.shell("mkdir elsewhere; cd elsewhere; headlet wait 1").ok();
+    assert_eq!(sandbox.agent_log().matches("agent is running").count(), 2);
+}
+
+#[test]
 fn no_variable_signal_or_descriptor_of_the_first_command_reaches_a_later_job() {
     let sandbox = Sandbox::new();
     let first = "env --ignore-signal=CHLD,USR1,TERM --block-signal=USR2 FIRST=only-first PATH=/only-first:$PATH";
