@@ -294,6 +294,15 @@ pub fn bash_script(prelude: &str, variables: &Variables, command: &str) -> Strin
     format!("{on_term}\n{prelude}\nunset HISTFILE\n{exports}{command}\n")
 }
 
+/// A setup's command runs a file of SkyPilot's in a second interactive shell, which would save that as history too. So
+/// the file first gets the same precaution, after which no `~/.bashrc` can undo it. Its lines keep their numbers.
+pub fn without_history(setup: &str) -> String {
+    match setup.split_once("/bin/bash -i ").and_then(|(_, rest)| rest.split_whitespace().next()) {
+        Some(file) => format!("sed -i '1s/^/unset HISTFILE; /' {file}; {setup}"),
+        None => setup.into(),
+    }
+}
+
 #[cfg(test)]
 #[path = "program_tests.rs"]
 mod tests;

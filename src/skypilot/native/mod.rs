@@ -10,7 +10,7 @@ use self::shell::{Ended, Script, Shells};
 use super::files::{ConfigDb, JobLock, JobsDb, open_shared};
 use super::keeper::Kept;
 use super::model::job::{SkyJob, Status};
-use super::model::program::{self, Program, bash_script};
+use super::model::program::{self, Program, bash_script, without_history};
 use super::node::Node;
 use crate::model::error::{Doing, Error, Result, require};
 
@@ -93,7 +93,7 @@ fn run_steps(node: &Node, jobs: &JobsDb, id: i64, program: &Program, shells: &mu
     let prelude = given(PRELUDE_VARIABLE)?;
     shells.say(STARTED);
     if let Some(setup) = &program.setup {
-        let text = bash_script(&prelude, &setup.variables, &setup.command);
+        let text = bash_script(&prelude, &setup.variables, &without_history(&setup.command));
         match shells.run(Script { text, label: "setup", log: node.expand(&setup.log), is_setup: true })? {
             Ended::Cancelled => return Ok((Status::Cancelled, 0)),
             Ended::With(0 | CUT_SHORT) => {}

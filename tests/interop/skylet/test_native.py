@@ -159,6 +159,16 @@ def test_a_cancelled_program_gets_one_term_and_what_it_says_then_is_logged(headl
     assert " saved\n" in headlet.run_log(job_id).read_text()
 
 
+def test_a_setup_is_not_saved_as_history(headlet):
+    with (headlet.home / ".bashrc").open("a") as bashrc:
+        bashrc.write("\nHISTFILE=~/history\n")
+    (headlet.home / "history").touch()
+    (headlet.home / "setup").write_text("#!/bin/bash\nexport TOKEN=hunter2\necho $TOKEN >> ~/journal\n")
+    until_final(headlet, headlet.grpc.submit(generated("true", "/bin/bash -i ~/setup 2>&1")), "succeeded")
+    assert headlet.journal() == ["hunter2"]
+    assert "hunter2" not in (headlet.home / "history").read_text()
+
+
 def test_a_cancelled_setup_goes_no_further(headlet):
     (headlet.home / "setup").write_text("sh -c 'echo $$ > ~/setup.pid; exec sleep 600'\necho went on >> ~/journal")
     job_id = headlet.grpc.submit(generated("echo ran >> ~/journal", "/bin/bash -i ~/setup"), until="SETTING_UP")
