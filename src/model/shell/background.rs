@@ -93,10 +93,11 @@ impl Search<'_> {
 
     /// Goes back from the end to the last command that does something.
     fn in_commands(&self, commands: &[Command], whole: &[Command]) -> bool {
-        let (mut is_last_in_loop, mut feeds_work) = (false, false);
+        let (mut is_last_in_loop, mut feeds_work, mut looks_in) = (false, false, false);
         for (at, command) in commands.iter().enumerate().rev() {
             if command.is_in_background {
-                return true;
+                let first = commands[..=at].iter().rfind(|earlier| !earlier.is_piped_into);
+                return !looks_in || first.is_some_and(|first| is_among(name(first), &["nohup", "setsid"]));
             }
             // In `for …; do train & sleep 5; done`, the pause only spaces the starts.
             let is_pause = is_last_in_loop && name(command) == b"sleep";
@@ -104,7 +105,12 @@ impl Search<'_> {
                 return false;
             }
             is_last_in_loop |= name(command) == b"done";
-            let is_idle = is_pause || only_reports(command, command.is_piped_into, 0);
+            // In `nohup train & sleep 5; tail log`, the rest only looks in on work that was meant to outlive it.
+            let is_look = !is_pause
+                && !command.is_piped_into
+                && (name(command) == b"sleep" || is_among(name(command), TEXT_TOOLS));
+            looks_in |= is_look;
+            let is_idle = is_pause || is_look || only_reports(command, command.is_piped_into, 0);
             // In `echo yes | train`, the work is not the pipeline's first command.
             feeds_work |= command.is_piped_into && !is_idle;
             if command.is_piped_into || (is_idle && !feeds_work) {
@@ -183,6 +189,7 @@ mod tests {
             "train & pid=$! # then run `tail -f log`\necho $(date; hostname) 'it & runs' >>pids",
             "for gpu in 0 1; do\n  CUDA_VISIBLE_DEVICES=$gpu train &\n  sleep 5\ndone\n",
             "(train &)",
+            "nohup train 2>&1 | tee log & sleep 5; tail log",
             "for seed in 1 2; do train & ((n++)); gpu=$((n % 2)); done",
             "train & echo \"on `hostname` as $(pgrep -f train | head -1)\"; ps aux | grep train",
             "{ prepare; train; } &",
@@ -208,6 +215,7 @@ mod tests {
             "tensorboard & python train.py 2>&1 | tee log; echo done",
             "tensorboard & train & wait $!",
             "monitor & sleep 60",
+            "nohup tensorboard & sleep 5; train",
             "server & score=$(python eval.py); echo $score",
             "server & echo \"score: `python eval.py`\"",
             "server & echo yes | python train.py | tee log",
