@@ -87,6 +87,9 @@ pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandR
         Ok(Some(job)) => {
             note_failure(&job);
             let is_incomplete = gaps::note_a_broken_copy(&job) || gaps::any_missing();
+            if let (JobState::Succeeded, Some(reason), false) = (job.state, &job.reason, is_incomplete) {
+                note(format_args!("job {id} succeeded, but {reason}"));
+            }
             let never_ran = job.state == JobState::Cancelled && job.exit_code.is_none();
             Ok(if never_ran { INTERRUPTED } else { job.shell_code().max(is_incomplete.into()) })
         }

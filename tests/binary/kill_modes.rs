@@ -146,6 +146,8 @@ fn a_helper_beside_the_command_is_ended_and_named() {
     let job = sandbox.wait(&id);
     assert_eq!(job["state"], "succeeded");
     assert_reason(&job, "left running was ended: fixture");
+    let run = sandbox.headlet(&["run", "-c", "fixture linger other & fixture await other.pid; true"]).exits(0);
+    assert!(run.stderr.contains("left running was ended"), "{}", run.stderr);
     sandbox.headlet(&["run", "--leftovers", "kill", "-c", "fixture linger work &"]).ok();
 }
 

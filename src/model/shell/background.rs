@@ -24,8 +24,8 @@ const TEXT_TOOLS: &[&str] = &[
     "tee", "cat", "grep", "head", "tail", "wc", "awk", "sed", "cut", "tr", "sort", "expr", "logger", "mail",
     "hostname", "pgrep", "pidof", "pwd", "whoami", "ls", "basename", "dirname", "realpath", "readlink",
 ];
-/// A script's path may follow these.
-const BEFORE_A_PATH: &[&str] = &["--", "exec", "source", ".", "nohup", "time", "env"];
+/// How many of a command's words may name the script that it runs, as the third of `timeout 1h ./launch.sh` does.
+const LEADING_WORDS: usize = 16;
 
 /// For a script that runs where no worker sees its processes. It then lasts as long as they do, and fails if one does.
 /// It is one line with the script's first, which keeps the numbers of the lines.
@@ -97,7 +97,9 @@ impl Search<'_> {
         for (at, command) in commands.iter().enumerate().rev() {
             if command.is_in_background {
                 let first = commands[..=at].iter().rfind(|earlier| !earlier.is_piped_into);
-                return !looks_in || first.is_some_and(|first| is_among(name(first), &["nohup", "setsid"]));
+                return !looks_in
+                    || is_last_in_loop
+                    || first.is_some_and(|first| is_among(name(first), &["nohup", "setsid"]));
             }
             // In `for …; do train & sleep 5; done`, the pause only spaces the starts.
             let is_pause = is_last_in_loop && name(command) == b"sleep";
@@ -130,19 +132,23 @@ impl Search<'_> {
     }
 
     fn in_command(&self, words: &[Vec<u8>]) -> bool {
-        let read = |file: &[u8]| (self.read)(&self.folder.join(path(file)));
+        let read = |file: &[u8]| {
+            // What `$HERE/launch.sh` begins with is not known, and is most often the job's directory.
+            let rest = file.strip_prefix(b"$").and_then(|rest| Some(&rest[memchr::memchr(b'/', rest)? + 1..]));
+            (self.read)(&self.folder.join(path(rest.unwrap_or(file))))
+        };
         let script = if let Some(shell) = words.iter().position(|word| is_shell(word)) {
             let arguments = &words[shell + 1..];
             let flags = arguments.iter().take_while(|word| word.starts_with(b"-") || *word == b"pipefail").count();
             let is_inline = arguments[..flags].iter().any(|flag| !flag.starts_with(b"--") && flag.contains(&b'c'));
             arguments.get(flags).and_then(|first| if is_inline { Some(first.clone()) } else { read(first) })
         } else {
-            let start = words.iter().rposition(|word| is_among(word, BEFORE_A_PATH)).map_or(0, |at| at + 1);
+            let is_sourced = words.first().is_some_and(|first| is_among(first, &["source", "."]));
             let is_for_a_shell = |text: &Vec<u8>| match text.strip_prefix(b"#!") {
                 Some(rest) => rest.split(u8::is_ascii_whitespace).take(4).any(is_shell),
-                None => !text.contains(&0),
+                None => (is_sourced || words.len() == 1) && !text.contains(&0),
             };
-            let mut files = [start, 0].into_iter().filter_map(|at| program_and_arguments(&words[at..]).first());
+            let mut files = words.iter().take(LEADING_WORDS).filter(|word| is_sourced || word.contains(&b'/'));
             files.find_map(|file| read(file).filter(is_for_a_shell))
         };
         script.is_some_and(|script| self.in_script(&script))
@@ -189,6 +195,10 @@ mod tests {
             "train & pid=$! # then run `tail -f log`\necho $(date; hostname) 'it & runs' >>pids",
             "for gpu in 0 1; do\n  CUDA_VISIBLE_DEVICES=$gpu train &\n  sleep 5\ndone\n",
             "(train &)",
+            "for i in 1 2; do train & done; sleep 1; echo started",
+            "timeout 1h uv run ./launch.sh",
+            "bash $(dirname $0)/launch.sh",
+            "source launch.sh",
             "nohup train 2>&1 | tee log & sleep 5; tail log",
             "for seed in 1 2; do train & ((n++)); gpu=$((n % 2)); done",
             "train & echo \"on `hostname` as $(pgrep -f train | head -1)\"; ps aux | grep train",

@@ -50,7 +50,10 @@ pub struct Seen {
     pub file: Option<PathBuf>,
     pub words: Vec<Vec<u8>>,
     pub pipes: Vec<PipeEnd>,
+    /// A socket, or a terminal's far end.
     pub has_socket: bool,
+    /// Its one thread is waiting for a child to end, so it does nothing else until then.
+    pub only_waits: bool,
 }
 
 fn has(mask: u64, signal: Signal) -> bool {
@@ -110,6 +113,7 @@ impl Seen {
             words: Vec::new(),
             pipes: Vec::new(),
             has_socket: false,
+            only_waits: false,
         }
     }
 
@@ -118,6 +122,7 @@ impl Seen {
         let folder = PathBuf::from(format!("/proc/{}", stat.pid));
         let mut seen = Self::new(stat, file_of(stat), signal);
         seen.note_words(&std::fs::read(folder.join("cmdline")).unwrap_or_default());
+        seen.only_waits = stat.num_threads == 1 && std::fs::read(folder.join("wchan")).is_ok_and(|at| at == b"do_wait");
         if stat.state == 'T' {
             seen.note_status(&String::from_utf8_lossy(&std::fs::read(folder.join("status")).unwrap_or_default()));
         }
@@ -142,7 +147,7 @@ impl Seen {
 
     pub fn note_descriptor(&mut self, number: &str, target: &str, reads: impl FnOnce() -> bool) {
         let Ok(descriptor) = number.parse() else { return };
-        self.has_socket |= descriptor > 2 && target.starts_with("socket:");
+        self.has_socket |= descriptor > 2 && (target.starts_with("socket:") || target.ends_with("/ptmx"));
         let pipe = target.strip_prefix("pipe:[").and_then(|rest| rest.strip_suffix(']')?.parse().ok());
         self.pipes.extend(pipe.map(|pipe| PipeEnd { descriptor, pipe, reads: reads() }));
     }
@@ -178,7 +183,9 @@ impl Seen {
         let matches = |given, run| {
             self.name_at(given).is_some_and(|name| other.name_at(run) == Some(name)) && is_from(given, run)
         };
-        !is_same_program && (1..self.words.len()).any(|given| matches(given, 0) || matches(given, subject))
+        let line = other.words.join(&b' ');
+        let is_it = |given| matches(given, 0) || matches(given, subject) || self.words[given] == line;
+        !is_same_program && (1..self.words.len()).any(is_it)
     }
 
     /// Where an interpreter has its script or module.

@@ -42,6 +42,8 @@ pub struct Sequence {
     told: HashMap<ProcessId, bool>,
     /// The shells and launchers that wait for a program below them.
     held: HashSet<ProcessId>,
+    /// Those of them that have been stopped.
+    paused: HashSet<ProcessId>,
     /// The shells that go on.
     spared: HashSet<ProcessId>,
     /// Who passes a program's output on, and until when they may once it has no more.
@@ -64,9 +66,9 @@ struct Cast<'a> {
 impl Sequence {
     /// `told` have had their TERM already, as a warning.
     pub fn new(script_goes_on: bool, halfway: Instant, told: &[ProcessId]) -> Self {
-        let (original, held, spared, filters, wards) = Default::default();
+        let (original, held, paused, spared, filters, wards) = Default::default();
         let told = told.iter().map(|&id| (id, true)).collect();
-        Self { script_goes_on, halfway, original, told, held, spared, filters, wards }
+        Self { script_goes_on, halfway, original, told, held, paused, spared, filters, wards }
     }
 
     pub fn next(&mut self, family: &Family<'_>, now: Instant) -> Round {
@@ -181,13 +183,18 @@ impl Sequence {
     fn hold(&mut self, family: &Family<'_>, at: Place, round: &mut Round) {
         let seen = &family.all[at];
         let is_new = self.held.insert(seen.id);
-        if !seen.serves() {
-            round.stop.extend(is_new.then_some(seen.id));
-        } else if is_new && !seen.handles_it() && family.is_launcher(at) {
+        if is_new && seen.serves() && !seen.handles_it() && family.is_launcher(at) {
             // Like `conda run`, it may show the program's output only once that has ended.
             self.filters.insert(seen.id, None);
-        } else if !self.filters.contains_key(&seen.id) {
+        }
+        if self.filters.contains_key(&seen.id) || self.paused.contains(&seen.id) {
+            return;
+        }
+        if seen.serves() && !seen.only_waits {
             round.held_open.push(seen.id);
+        } else {
+            self.paused.insert(seen.id);
+            round.stop.push(seen.id);
         }
     }
 

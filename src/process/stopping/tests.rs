@@ -19,6 +19,7 @@ fn process(pid: i32, parent: i32, reaction: Reaction, command: &str) -> Seen {
         words: command.split(' ').map(Into::into).collect(),
         pipes: Vec::new(),
         has_socket: false,
+        only_waits: false,
     }
 }
 
@@ -58,6 +59,9 @@ fn a_launcher_is_known_by_the_command_that_it_was_given() {
     assert!(was_given("python /bin/torchrun --nproc 2 -m pkg.train", "python -u -m pkg.train"));
     assert!(was_given("python /bin/deepspeed train.py a", "python -u train.py --local_rank=0 a"));
     assert!(was_given("timeout 1h ./train", "./train"));
+    let mut script = process(1, 0, Reaction::Handles, "script -qec _ /dev/null");
+    script.words[2] = "python train.py".into();
+    assert!(script.was_given(&process(2, 1, Reaction::Handles, "python train.py")));
     assert!(!was_given("python train.py --devices 2", "python /work/train.py --devices 2"));
     assert!(!was_given("python train.py --logdir runs", "python /bin/tensorboard --logdir runs"));
     assert!(!was_given("python train.py --out runs", "rsync -a runs host:"));
@@ -136,4 +140,12 @@ fn a_parent_that_replaces_its_children_is_not_waited_on_for_ever() {
     assert_eq!(play.after(&[], 0), (vec![], vec![2]));
     play.all.push(worker(3));
     assert_eq!(play.after(&[2], 0), (vec![], vec![1, 3]));
+}
+
+#[test]
+fn a_driver_that_only_waits_for_its_forks_is_paused_though_it_has_pipes() {
+    let driver = with_pipe(Seen { only_waits: true, ..process(1, 0, Reaction::Dies, "pool") }, 3, 70, true);
+    let mut play = Play::new(vec![driver, Seen { is_fork: true, ..process(2, 1, Reaction::Handles, "pool") }]);
+    assert_eq!(play.after(&[], 0), (vec![1], vec![2]));
+    assert_eq!(play.after(&[2], 0), (vec![], vec![1]));
 }

@@ -126,9 +126,10 @@ static int launch(const char *how, char **argv) {
     size_t size = 0;
     if (collects) close(ends[1]);
     for (ssize_t got; collects && (got = read(ends[0], output + size, sizeof output - size)) > 0;) size += got;
-    while (wait(&status) > 0) {
-        /* torchrun takes up to 100 ms to notice. */
-        if (status != 0 && copies > 1) usleep(500000), pass_on(SIGTERM);
+    for (pid_t ended; (ended = waitpid(-1, &status, copies > 1 ? WNOHANG : 0)) >= 0;) {
+        /* torchrun polls, and takes up to 100 ms to notice. */
+        if (copies > 1) usleep(ended && status ? 500000 : 10000);
+        if (copies > 1 && ended && status) pass_on(SIGTERM);
     }
     close(open("went-on", O_WRONLY | O_CREAT, 0644));
     return write(1, output, size) < 0 || status != 0;
