@@ -7,6 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use super::environment::Environment;
+use super::plain_words::is_plain_words;
 use super::secrets;
 use super::text::some_of;
 
@@ -20,6 +21,9 @@ const OF_A_SESSION: &str = "SSH_* TMUX* TERM_* VSCODE_* XDG_SESSION_* DBUS_* LES
     XAUTHORITY WINDOWID STY KRB5CCNAME OLDPWD PS1 _ HEADLET_WORKER INVOCATION_ID JOURNAL_STREAM";
 /// Under such a name, even a short number may be a credential.
 const TELLING_WORDS: [&str; 5] = ["TOKEN", "SECRET", "PASS", "KEY", "PIN"];
+/// Under these, a word may be one too.
+const TELLING_OF_WORDS: &str = "AUTH CRED PW PSK SALT COOKIE BEARER PRIVATE LOGIN SESSION LICENSE OTP SIGNATURE HOOK JWT \
+    HMAC ACCESS _PAT_ _TOK_ _SK_ _DSN_ _API_";
 
 /// Whether a list of names, with spaces between them, has this one.
 pub fn is_among(name: &OsStr, list: &str) -> bool {
@@ -34,10 +38,17 @@ pub fn kept(whole: &Environment, secrets: &Environment, top_folders: &HashSet<Os
     let mut block = Vec::new();
     for (name, value) in whole.iter() {
         let is_harmless = |text: &str| {
-            let is_telling = || TELLING_WORDS.iter().any(|word| name.to_string_lossy().to_uppercase().contains(word));
+            let is_telling = || has_any(&name.to_string_lossy(), TELLING_WORDS);
+            let is_setting = || {
+                is_plain_words(text)
+                    && !is_telling()
+                    && !has_any(&name.to_string_lossy(), TELLING_OF_WORDS.split(' '))
+                    && !has_any(text, ["TOKEN", "SECRET", "PASSW"])
+            };
             text.is_empty()
                 || (is_switch_or_short_number(text) && !is_telling())
-                || (is_paths(text, top_folders) && (secrets.is_empty() || secrets::masked(text, secrets) == text))
+                || ((is_paths(text, top_folders) || is_setting())
+                    && (secrets.is_empty() || secrets::masked(text, secrets) == text))
         };
         block.extend(name.as_bytes());
         if (value.to_str().is_some_and(is_harmless) && !is_among(name, OF_A_SESSION)) || is_among(name, KEPT) {
@@ -47,6 +58,12 @@ pub fn kept(whole: &Environment, secrets: &Environment, top_folders: &HashSet<Os
         block.push(0);
     }
     Environment::from_block(&block)
+}
+
+/// In any case of letters. A `_` also matches either end of the text.
+fn has_any<'a>(text: &str, words: impl IntoIterator<Item = &'a str>) -> bool {
+    let text = format!("_{}_", text.to_uppercase()).replace("TOKENIZER", "");
+    words.into_iter().any(|word| text.contains(word))
 }
 
 /// Such as `true`, `42` or `0.0001`.
@@ -104,15 +121,34 @@ mod tests {
         {
             assert!(is_kept(name, value), "{name}");
         }
-        for value in ["hunter2", "482913", "/K7MDENG/bPx", "/data/db?pw=x", "https://u:p@h", "/data/hidden-place"] {
+        for value in [
+            "hf-51c2e",
+            "hidden-place",
+            "my-secret",
+            "482913",
+            "/K7MDENG/bPx",
+            "/data/db?pw=x",
+            "https://u:p@h",
+            "/data/hidden-place",
+        ] {
             assert!(!is_kept("X", value), "{value}");
         }
         assert!(!is_kept("door_pin", "1234") && !is_kept("SSH_AUTH_SOCK", "/data/agent"));
     }
 
     #[test]
+    fn a_word_is_kept_unless_its_name_sounds_like_a_credentials() {
+        for name in ["MODEL", "MODEL_PATH", "TOKENIZER"] {
+            assert!(is_kept(name, "vit_large"), "{name}");
+        }
+        for name in ["PGPASSWORD", "MYSQL_PWD", "GH_PAT", "basic_auth", "TOKENIZER_TOKEN"] {
+            assert!(!is_kept(name, "hunter2"), "{name}");
+        }
+    }
+
+    #[test]
     fn a_rerun_takes_from_its_caller_only_what_was_dropped() {
-        let first = Environment::from_iter([("A", "old-a"), ("PATH", "/old"), ("B", "old-b"), ("TMUX", "t")]);
+        let first = Environment::from_iter([("A", "old a"), ("PATH", "/old"), ("B", "old b"), ("TMUX", "t")]);
         let caller = Environment::from_iter([("A", "new-a"), ("PATH", "/new"), ("C", "new-c")]);
         let (env, missing) = completed(&kept(&first, &Environment::default(), &HashSet::new()), &caller);
         assert_eq!(env, Environment::from_iter([("A", "new-a"), ("PATH", "/old")]));

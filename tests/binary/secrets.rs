@@ -84,7 +84,7 @@ fn no_process_has_a_secret_in_its_arguments() {
 #[test]
 fn a_callers_variables_go_with_their_last_job_and_a_rerun_takes_its_own_callers() {
     let sandbox = Sandbox::new();
-    let first = "export ODD_NAME=pike-first GONE=pike-gone LR=0.01 VIRTUAL_ENV=/venv PATH=/venv/bin:$PATH";
+    let first = "export ODD_NAME=pike-1f7a GONE=pike-9c0e LR=0.01 VIRTUAL_ENV=/venv PATH=/venv/bin:$PATH";
     let submit = "headlet submit -c 'echo $ODD_NAME ${GONE-unset} ${NEW-unset} $LR $VIRTUAL_ENV ${PATH%%:*} >>seen'";
     sandbox.shell(&format!("{first}; headlet pause; {submit}; {submit}; headlet hold 2; headlet resume")).ok();
     sandbox.wait("1");
@@ -93,15 +93,27 @@ fn a_callers_variables_go_with_their_last_job_and_a_rerun_takes_its_own_callers(
     sandbox.wait("2");
     await_erasing(&sandbox, "pike-");
 
-    let again = sandbox.shell("ODD_NAME=pike-second NEW=x LR=5 headlet rerun 1").exits(0);
+    let again = sandbox.shell("ODD_NAME=pike-2b8d NEW=x LR=5 headlet rerun 1").exits(0);
 
     assert_contains(&again.stderr, "without GONE,");
     sandbox.wait("3");
-    let firsts = "pike-first pike-gone unset 0.01 /venv /venv/bin\n".repeat(2);
-    assert_eq!(sandbox.read("seen"), firsts + "pike-second unset unset 0.01 /venv /venv/bin\n");
+    let firsts = "pike-1f7a pike-9c0e unset 0.01 /venv /venv/bin\n".repeat(2);
+    assert_eq!(sandbox.read("seen"), firsts + "pike-2b8d unset unset 0.01 /venv /venv/bin\n");
     sandbox.kill_agent();
     sandbox.ensure_agent();
     await_erasing(&sandbox, "pike-");
+}
+
+#[test]
+fn a_rerun_has_the_plain_words_that_its_first_run_had() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("MODEL=vit_large DB_PWD=pike-word headlet run -c 'echo ${MODEL-default}; false'").exits(1);
+    await_erasing(&sandbox, "pike-");
+    for (shell, id) in [("MODEL=bert", "2"), ("", "3")] {
+        sandbox.shell(&format!("{shell} headlet rerun 1 --failed")).ok();
+        sandbox.wait(id);
+        assert_eq!(sandbox.log(id), "vit_large\n");
+    }
 }
 
 #[test]
@@ -132,7 +144,7 @@ fn the_environments_of_jobs_that_ended_under_the_first_format_are_erased() {
     let sandbox = Sandbox::new();
     sandbox.shell(&format!("cp -r {}/tests/fixtures/state-1 $HEADLET_HOME", env!("CARGO_MANIFEST_DIR"))).ok();
     let old = rusqlite::Connection::open(sandbox.state().join("headlet.db")).unwrap();
-    old.execute("INSERT INTO environments VALUES (99, 0, ?)", [b"PATH=/usr/bin\0OLD=pike-old\0"]).unwrap();
+    old.execute("INSERT INTO environments VALUES (99, 0, ?)", [b"PATH=/usr/bin\0OLD=pike-0e1d\0"]).unwrap();
     old.execute("UPDATE specs SET environment = 99 WHERE id = (SELECT id FROM jobs WHERE name = 'done')", []).unwrap();
     drop(old);
     sandbox.ensure_agent();
