@@ -15,7 +15,7 @@ use crate::model::sweep;
 use crate::model::text::shorten;
 use crate::model::time::parse_duration;
 use crate::process::clock;
-use crate::{Client, Filter, Job, JobState, Listing, Summary, Timestamp};
+use crate::{Client, Filter, Job, JobKind, JobState, Listing, Summary, Timestamp};
 
 /// More than this is of no use on a screen, and would make a long queue slow to look at.
 const ROWS_BY_DEFAULT: usize = 50;
@@ -108,6 +108,16 @@ async fn tabulate(client: Client, listing: &Listing, most: usize, is_shared: boo
             add_row(&mut table, job, now);
         }
         found += batch.len();
+    }
+    // A job that has no members is shown itself.
+    if let Some(id) = listing.members_of.filter(|_| found == 0 && most > 0) {
+        let job = client.job(id).await?;
+        let is_wanted = (listing.states.is_empty() || listing.states.contains(&job.state))
+            && (listing.name.is_none() || listing.name == job.name)
+            && (listing.user.is_none() || listing.user == job.user);
+        if job.kind == JobKind::Single && is_wanted {
+            add_row(&mut table, &Summary::from(&job), now);
+        }
     }
     Ok((table, found > most))
 }

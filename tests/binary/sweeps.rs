@@ -121,7 +121,7 @@ fn a_sweep_that_makes_no_sense_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.write("names.csv", "lr,seed\n");
     sandbox.write("paths.csv", "PATH\n/data\n");
-    let many = format!("={}", "1,".repeat(1500));
+    let many = format!("={}1", "1,".repeat(1500));
     for (options, part) in [
         (&["--each", "a=1", "--each", "a=2"][..], "two values named"),
         (&["--each-row", "names.csv"], "names.csv: it has no values"),
@@ -147,4 +147,27 @@ fn a_range_names_the_elements_that_there_are() {
     let [waits, ended] = ["pending", "cancelled"];
     assert_eq!(column(&sandbox.members("1"), "state"), [waits, ended, ended, waits, waits, waits, ended]);
     sandbox.headlet(&["cancel", "1.20-30"]).refused(&["no members from 20 to 30"]);
+}
+
+#[test]
+fn a_name_with_a_format_stays_with_a_note() {
+    let run = Sandbox::new().headlet(&["run", "--each", "lr=1", "--", "echo", "{lr}", "{lr:.2f}"]).exits(0);
+    assert_contains(&run.stderr, "{lr:.2f} stays as it is");
+    assert_eq!(run.text(), "1 {lr:.2f}\n");
+}
+
+#[test]
+fn the_queue_of_a_job_without_members_is_that_job() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--name", "alone", "--", "true"]).ok();
+    assert_contains(&sandbox.headlet(&["queue", "alone"]).ok(), "succeeded");
+    assert!(!sandbox.headlet(&["queue", "alone", "--state", "failed"]).ok().contains("alone"));
+}
+
+#[test]
+fn an_empty_value_must_be_written_in_quotes() {
+    let sandbox = Sandbox::new();
+    let slip = sandbox.headlet(&["run", "--each", "lr=1,2,", "--", "true"]).exits(2);
+    assert_contains(&slip.stderr, r#"an empty one as """#);
+    assert_eq!(sandbox.headlet(&["run", "--each", r#"lr="""#, "--", "echo", "<{lr}>"]).ok(), "<>\n");
 }

@@ -52,6 +52,11 @@ BREAKS = {
         released="headlet run --each 'mark=[,]' -- true; headlet status 1.1",
         upgraded="""headlet run --each 'mark="[","]"' -- true; headlet status 1.1""",
     ),
+    "an empty value": Break(
+        step="`--each` refuses an empty value that has no quotes",
+        released="headlet run --each flag=,-v -- true",
+        upgraded="""headlet run --each 'flag="",-v' -- true""",
+    ),
 }
 
 

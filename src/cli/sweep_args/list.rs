@@ -10,6 +10,12 @@ pub fn axis(text: &str) -> Result<Axis, ParseError> {
     }
     let (mut values, mut rest) = (Vec::new(), Some(list));
     while let Some(list) = rest.map(str::trim_start) {
+        if list.is_empty() || list.starts_with(',') {
+            return Err(ParseError::new(
+                text,
+                r#"a list with a value on each side of every comma; write an empty one as """#,
+            ));
+        }
         let (value, after) = quoted(list).or_else(|| bare(list)).ok_or_else(|| {
             ParseError::new(
                 text,
@@ -75,14 +81,14 @@ mod tests {
         for (list, values) in [
             ("[1,2],[3,[4,5]]", &["[1,2]", "[3,[4,5]]"][..]),
             (r#"{"a":"]","b":2},(0,1]"#, &[r#"{"a":"]","b":2}"#, "(0,1]"]),
-            ("0.1, 0.2 ,,é", &["0.1", "0.2", "", "é"]),
+            (r#"0.1, 0.2 ,"",é"#, &["0.1", "0.2", "", "é"]),
             (r#""0,1", ' a ',"[""""#, &["0,1", " a ", "[\""]),
             (r#"it's,Bob's,--opt="a,b",a\,b,\d"#, &["it's", "Bob's", r#"--opt="a,b""#, "a,b", r"\d"]),
             (":),:(", &[":)", ":("]),
         ] {
             assert_eq!(axis(&format!("x={list}")).unwrap(), Axis::of("x", values), "{list}");
         }
-        for text in ["x=[1,2", "x={1..3}", "x=", "=1"] {
+        for text in ["x=[1,2", "x={1..3}", "x=", "=1", "x=1,2,", "x=1, ,2"] {
             assert!(axis(text).is_err(), "{text}");
         }
     }

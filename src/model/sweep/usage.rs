@@ -77,6 +77,8 @@ pub struct NameUsage {
     filled: HashSet<String>,
     /// Those of them that go where quotes cannot protect a value.
     in_code: BTreeSet<String>,
+    /// The first name that has a format after it, as in `{lr:.2f}`, with that format.
+    formatted: Option<(String, String)>,
     /// Words in braces that are no names, each with whether its text has several such, as a format string does.
     unknown: Vec<(String, bool)>,
 }
@@ -108,6 +110,8 @@ impl NameUsage {
                 self.filled.insert(word.into());
                 self.in_code.extend(is_code.then(|| word.into()));
             } else if !is_code && role != Role::FiltersArgument && !is_format_string(text, at.start) {
+                let formatted = word.split_once(':').filter(|(name, format)| names.contains(name) && is_format(format));
+                self.formatted = self.formatted.take().or(formatted.map(|(name, format)| (name.into(), format.into())));
                 others.push(word);
             }
         }
@@ -147,6 +151,12 @@ impl NameUsage {
             Some((word.as_str(), name.as_str()))
         })
     }
+}
+
+/// Such as `.2f` or `03d`, as opposed to a value in YAML's or jq's braces.
+fn is_format(text: &str) -> bool {
+    let width = text.strip_suffix(['d', 'e', 'f', 'g', 's', '%']).unwrap_or(text);
+    !text.is_empty() && width.chars().all(|next| next.is_ascii_digit() || ".<>+".contains(next))
 }
 
 fn values_by_name(axes: &[Axis]) -> HashMap<&str, impl Iterator<Item = &String> + Clone> {
@@ -223,6 +233,11 @@ pub fn note(spec: &JobSpec) -> Option<String> {
         return None;
     }
     let usage = NameUsage::of(spec);
+    if let Some((name, format)) = &usage.formatted {
+        return Some(format!(
+            "{{{name}:{format}}} stays as it is; only {{{name}}} is filled in, with the value as written"
+        ));
+    }
     let has_all = || spec.sweep.iter().take(COMPARED).all(|axis| usage.has_any_of(axis));
     let (stray, _) = usage
         .unknown
