@@ -1,5 +1,6 @@
 //! A new job from an old one.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::array::ArraySpec;
@@ -11,7 +12,7 @@ use super::input::Stdin;
 use super::job::{Job, JobState};
 use super::lasting_env;
 use super::redirects::Redirects;
-use super::sequel::{Part, Rest, Sequel};
+use super::sequel::{Part, PastRuns, Rest, Sequel};
 use super::spec::JobSpec;
 use super::sweep;
 use super::task_spec::{TaskSpec, Workdir};
@@ -73,6 +74,7 @@ impl Earlier {
             has_outputs: is_in_place || has_rest || stands_alone,
             id_stems: (0..spec.tasks.len()).map(stem).collect(),
             part,
+            spares: None,
         };
         let mut notes = Vec::new();
         if stands_alone {
@@ -84,10 +86,26 @@ impl Earlier {
             notes.push(format!("its log goes to {output}, to keep it apart from the earlier run's"));
             spec.output = Some(output);
         }
-        if self.repeats_success() && whole.snapshot.is_none() && !has_fresh_files {
-            notes.push("it runs in the directory of a run that succeeded; --snapshot keeps their outputs apart".into());
-        }
         Ok((sequel, notes))
+    }
+
+    /// The user's own directories, as opposed to snapshots, in which the rerun would repeat what has succeeded.
+    pub fn directories_at_risk(&self, spec: &JobSpec, how: &Rerun) -> Vec<OsText> {
+        let snapshot = self.whole.snapshot.as_ref();
+        if !self.repeats_success() || how.failed_only || (how.fresh_snapshot && snapshot.is_none()) {
+            return Vec::new();
+        }
+        let mut directories = Vec::new();
+        for cwd in spec.tasks.iter().filter_map(|task| task.cwd.as_ref().or(spec.cwd.as_ref())) {
+            // Each element of a sweep may fill in another one.
+            let is_settled =
+                |part: &&std::ffi::OsStr| spec.sweep.is_empty() || !part.as_encoded_bytes().contains(&b'{');
+            let top = OsText::from(PathBuf::from_iter(cwd.as_path().iter().take_while(is_settled)));
+            if !snapshot.is_some_and(|root| top.as_path().starts_with(root.as_path())) && !directories.contains(&top) {
+                directories.push(top);
+            }
+        }
+        directories
     }
 
     /// Whether it may go on where the last run stopped: that is over, and none of what runs again has succeeded.
@@ -97,8 +115,6 @@ impl Earlier {
     }
 
     fn repeats_success(&self) -> bool {
-        let has_success =
-            |job: &Job| job.state == JobState::Succeeded || job.members.is_some_and(|all| all.succeeded > 0);
         match &self.chosen {
             Some(chosen) => chosen.iter().any(|&(_, state)| state == JobState::Succeeded),
             None => has_success(&self.whole) || has_success(&self.latest),
@@ -137,6 +153,16 @@ impl Earlier {
             sweep::mentions(path, "id") || (path.as_path().is_relative() && spec.tasks.iter().all(is_in_snapshot));
         (!is_own).then(|| OsText::from_bytes([path.as_bytes(), b".{id}"].concat()))
     }
+}
+
+fn has_success(job: &Job) -> bool {
+    job.state == JobState::Succeeded || job.members.is_some_and(|all| all.succeeded > 0)
+}
+
+/// Those of these jobs in which something succeeded.
+pub fn past_runs(directories: Vec<OsText>, jobs: &[Job]) -> PastRuns {
+    let times = jobs.iter().filter(|job| has_success(job)).filter_map(|job| job.started_at.zip(job.ended_at));
+    PastRuns { directories, times: times.collect() }
 }
 
 /// The spec that repeats `job`, with the changes asked for.

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::array::ArraySpec;
 use super::ids::JobId;
 use super::job::{Counts, JobState};
+use super::text::OsText;
+use super::time::Timestamp;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +25,17 @@ pub struct Sequel {
     pub has_outputs: bool,
     /// By position, the stem that each task's id keeps, since the paths of its checkpoints may hold it.
     pub id_stems: Vec<Option<String>>,
+    /// What they wrote is copied before it is queued.
+    #[serde(skip)]
+    pub spares: Option<PastRuns>,
+}
+
+/// Runs that succeeded in the user's own directories.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PastRuns {
+    pub directories: Vec<OsText>,
+    /// When each started and ended.
+    pub times: Vec<(Timestamp, Timestamp)>,
 }
 
 /// The members that a job runs, if they are not all that its layout has.

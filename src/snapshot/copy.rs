@@ -286,7 +286,7 @@ fn inspect(source: &Path, what: &str) -> Result<Metadata> {
 }
 
 /// The job could not have read it either, so it is no reason to refuse the job.
-fn is_unreadable(path: &Path, found: &Metadata) -> bool {
+pub fn is_unreadable(path: &Path, found: &Metadata) -> bool {
     let needed = if found.is_dir() { Access::READ_OK | Access::EXEC_OK } else { Access::READ_OK };
     !found.is_symlink() && access(path, needed) == Err(rustix::io::Errno::ACCESS)
 }

@@ -73,11 +73,15 @@ impl Extension for Snapshots {
 
         let (owner, core) = (spec.owner.clone(), rest.core);
         let origin = serde_json::json!({"name": spec.name, "directory": spec.cwd, "submitted_at": (core.clock)().wall});
-        let submitted = rest.admit(NewJob { spec, snapshot, notes }).await;
-        match (&submitted, copied) {
-            (Err(_), Some(root)) => discard(root, owner.as_ref(), core).await,
-            (Ok(Submitted { id, .. }), Some(root)) => label(root, *id, origin, owner.as_ref(), core).await,
-            (_, None) => {}
+        let (kept, submitted) = match keep_outputs(&spec, &mut notes, core).await {
+            Ok(kept) => (kept, rest.admit(NewJob { spec, snapshot, notes }).await),
+            Err(error) => (None, Err(error)),
+        };
+        for root in copied.into_iter().chain(kept) {
+            match &submitted {
+                Ok(Submitted { id, .. }) => label(root, *id, origin.clone(), owner.as_ref(), core).await,
+                Err(_) => discard(root, owner.as_ref(), core).await,
+            }
         }
         submitted
     }
@@ -172,6 +176,16 @@ async fn copy_again(
         }
     }
     Ok(root)
+}
+
+/// Copies what a rerun could overwrite in the user's own directories. Returns where the copy is, if there is one.
+async fn keep_outputs(spec: &JobSpec, notes: &mut Vec<String>, core: &Core) -> Result<Option<OsText>> {
+    let Some(runs) = spec.sequel.as_ref().and_then(|sequel| sequel.spares.clone()) else { return Ok(None) };
+    let root = OsText::from(new_root(spec, core));
+    notes.extend(
+        take(&Snapshot { root: root.clone(), outputs_of: Some(runs), ..Snapshot::default() }, spec, core).await?,
+    );
+    Ok(FileWork::Resolve(vec![root.clone()]).run_as(spec.owner.as_ref(), core).await?.pop().flatten().map(|_| root))
 }
 
 fn replaced(mut text: &[u8], old: &[u8], new: &[u8]) -> OsText {

@@ -68,7 +68,7 @@ pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(Job
     let clones = workdirs.iter().any(|(workdir, _)| matches!(workdir, Workdir::Git { .. }));
     let git_env = spec.base_env.clone().filter(|_| clones).unwrap_or_default();
     let secrets = spec.tasks.iter().flat_map(|task| task.secrets.iter()).collect();
-    Some((spec, Snapshot { root: root.into(), workdirs, mounts, git_env, secrets, earlier: None }))
+    Some((spec, Snapshot { root: root.into(), workdirs, mounts, git_env, secrets, ..Snapshot::default() }))
 }
 
 /// Makes the task's sources absolute, and drops mounts that are in place already.

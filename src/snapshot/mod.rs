@@ -16,6 +16,7 @@ mod pattern;
 mod progress;
 #[cfg(test)]
 mod tests;
+mod written;
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -33,9 +34,11 @@ pub use self::layout::plan;
 #[cfg(feature = "skypilot")]
 pub use self::pattern::Pattern;
 use self::progress::CopyProgress;
+use self::written::Written;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::secrets::masked;
+use crate::model::sequel::PastRuns;
 use crate::model::task_spec::Workdir;
 use crate::model::text::OsText;
 use crate::store::home::create_private;
@@ -56,6 +59,9 @@ pub struct Snapshot {
     secrets: Environment,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     earlier: Option<EarlierSnapshot>,
+    /// No job runs in this one: it only keeps what these runs wrote, and is not made if that is nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    outputs_of: Option<PastRuns>,
 }
 
 impl Snapshot {
@@ -80,11 +86,15 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     if fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::invalid(format_args!("{root:?} already holds files; move them away and submit again")));
     }
+    let written = snapshot.outputs_of.as_ref().map(|runs| Written::find(runs, root)).transpose()?;
+    if let Some(nothing) = written.as_ref().filter(|written| written.is_empty()) {
+        return Ok(Vec::from_iter(nothing.note(root)));
+    }
     create_private(root.parent().unwrap_or(root))
         .and_then(|()| fs::create_dir_all(root))
         .doing(format_args!("create {root:?}"))?;
     let hidden = |text: &String| masked(text, &snapshot.secrets);
-    let filled = progress::reporting(std::io::stdout(), |progress| fill(&snapshot, root, progress));
+    let filled = progress::reporting(std::io::stdout(), |progress| fill(&snapshot, written.as_ref(), root, progress));
     let filled = filled.map(|notes| notes.iter().map(hidden).collect());
     filled.map_err(|error| Error::invalid(hidden(&error.to_string()))).inspect_err(|_| {
         if let Err(error) = remove(root) {
@@ -93,7 +103,7 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     })
 }
 
-fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec<String>> {
+fn fill(snapshot: &Snapshot, written: Option<&Written>, root: &Path, progress: &CopyProgress) -> Result<Vec<String>> {
     // Opened first, since `syncfs` reports only the write errors that came after.
     let handle = File::open(root).doing(format_args!("open {root:?}"))?;
     let mut copier = Copier::new(root, progress);
@@ -108,7 +118,9 @@ fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec
     for (source, copy) in &snapshot.mounts {
         copier.mount(source.as_path(), copy.as_path())?;
     }
-    if snapshot.earlier.as_ref().is_none_or(|earlier| !earlier.with_submitted) {
+    if let Some(written) = written {
+        written.copy(root, &mut copier)?;
+    } else if snapshot.earlier.as_ref().is_none_or(|earlier| !earlier.with_submitted) {
         let sources = snapshot.sources();
         let manifest = Manifest::of(root, sources.clone())?;
         manifest.write(root)?;
@@ -119,6 +131,7 @@ fn fill(snapshot: &Snapshot, root: &Path, progress: &CopyProgress) -> Result<Vec
     let note = snapshot.earlier.as_ref().map(|earlier| earlier.bring(root, &mut copier)).transpose()?;
     let mut notes = copier.finish()?;
     notes.extend(note.flatten());
+    notes.extend(written.and_then(|written| written.note(root)));
     rustix::fs::syncfs(handle).doing(format_args!("sync {root:?}"))?;
     Ok(notes)
 }

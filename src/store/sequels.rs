@@ -51,6 +51,30 @@ impl Database {
         Ok(is_shared || self.successor(latest.id)?.is_some())
     }
 
+    /// The runs whose outputs may be what this job's directory holds now: those that gave its results, and the
+    /// latest rerun of the same command that succeeded there.
+    pub fn runs_behind(&self, job: JobRef) -> Result<Vec<Job>> {
+        let whole = self.row(job.id)?;
+        let sql = "SELECT row FROM jobs WHERE id > ? AND standing = 1 ORDER BY id DESC LIMIT 1000";
+        let is_repeat = |later: &Job| {
+            later.rerun_of.is_some()
+                && (later.uid, &later.cwd, &later.command) == (whole.job.uid, &whole.job.cwd, &whole.job.command)
+        };
+        let later = self.select::<Row>(sql, [key(job.id)])?;
+        let mut runs = Vec::from_iter(later.into_iter().map(|row| row.job).find(is_repeat));
+        if job.member.is_some() {
+            runs.push(self.job(job)?);
+            return Ok(runs);
+        }
+        runs.push(self.latest(job.id)?);
+        let mut next = Some(whole);
+        while let Some(row) = next {
+            next = row.rest().map_or(Ok(None), |rest| self.row_unless_pruned(rest.job))?;
+            runs.push(row.job);
+        }
+        Ok(runs)
+    }
+
     fn successor_row(&self, id: JobId) -> Result<Option<Row>> {
         self.successor(id)?.map_or(Ok(None), |next| self.row_unless_pruned(next))
     }

@@ -110,6 +110,8 @@ fn a_skipped_job_that_is_queued_again_names_the_variables_that_it_lacks() {
     sandbox.headlet(&["run", "--", "false"]).exits(1);
     sandbox.shell("REPORT_TOKEN=of-the-first-shell headlet submit --after 1 -- true").ok();
     sandbox.wait("2");
+    // Otherwise the rerun may fail again before the skipped job is looked at.
+    sandbox.headlet(&["pause"]).ok();
     let notes = sandbox.headlet(&["rerun", "1", "--failed"]).stderr;
     assert!(notes.lines().any(|note| note.contains("job 4: ") && note.contains("REPORT_TOKEN")), "{notes}");
 }
@@ -201,4 +203,50 @@ fn a_member_that_succeeded_is_rerun_in_a_copy_with_the_others_outputs() {
     assert_eq!(output(&sandbox.status("1"), "out-1/model"), "1\n");
     assert_eq!([output(&again, "out-0/model"), output(&again, "out-1/model")], ["0\n", "1x\n"]);
     sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
+}
+
+/// Reruns a job to its end. Returns the place of the copy that a note names.
+fn kept_by_rerun(sandbox: &Sandbox, arguments: &[&str]) -> Option<std::path::PathBuf> {
+    let again = sandbox.headlet(&[&["rerun"], arguments].concat()).exits(0);
+    sandbox.wait(again.text().trim());
+    again.stderr.lines().find_map(|note| Some(note.split_once(") is in ")?.1.into()))
+}
+
+#[test]
+fn what_a_run_wrote_in_the_users_directory_is_copied_before_a_rerun_overwrites_it() {
+    let sandbox = Sandbox::new().unprivileged();
+    let script = "mkdir -p out .git env; echo $LR | tee out/model .git/index env/pyvenv.cfg";
+    sandbox.shell("touch -d yesterday code").ok();
+    sandbox.headlet(&["run", "--env", "LR=1", "-c", script]).ok();
+    sandbox.shell("touch -d tomorrow notes").ok();
+
+    let copies = ["LR=2", "LR=3"].map(|value| kept_by_rerun(&sandbox, &["1", "--env", value]).unwrap());
+    assert_eq!(sandbox.read("out/model"), "3\n");
+    sandbox.headlet(&["prune", "--yes"]).ok();
+    for (copy, model) in copies.iter().zip(1..) {
+        assert_eq!(sandbox.shell(&format!("cd {copy:?}; ls -A; cat out/model")).ok(), format!("out\n{model}\n"));
+    }
+    sandbox.headlet(&["prune", "--snapshots", "--yes"]).ok();
+    assert!(!copies.iter().any(|copy| copy.exists()));
+}
+
+#[test]
+fn a_sweeps_outputs_are_copied_whichever_job_made_them() {
+    let sandbox = Sandbox::new();
+    let script = format!("{NEEDS_FIX}; echo $lr$X >model-$lr");
+    sandbox.headlet(&["run", "--name", "sweep", "--each", "lr=1,2", "-c", &script]).exits(3);
+    fix(&sandbox, "2");
+    assert_eq!(kept_by_rerun(&sandbox, &["sweep", "--failed"]), None);
+    let copy = kept_by_rerun(&sandbox, &["sweep", "--env", "X=x"]).unwrap();
+    assert_eq!(sandbox.shell(&format!("cat {copy:?}/model-* model-*")).ok(), "1\n2\n1x\n2x\n");
+}
+
+#[test]
+fn a_rerun_says_nothing_if_nothing_was_written_and_is_refused_if_too_much_was() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["run", "--", "true"]).ok();
+    assert_eq!(kept_by_rerun(&sandbox, &["1"]), None);
+    sandbox.headlet(&["run", "--", "truncate", "-s", "21G", "sparse"]).ok();
+    sandbox.headlet(&["rerun", "3"]).refused(&["sparse", "too much", "--snapshot"]);
+    assert_eq!(sandbox.shell("find $HEADLET_HOME -path '*/snapshots/*'").ok(), "");
 }

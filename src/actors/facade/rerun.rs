@@ -10,7 +10,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobKind, JobState};
 use crate::model::limits;
 use crate::model::operation::Operation;
-use crate::model::rerun::{Earlier, Rerun, complete_environment, copy_afresh, respec};
+use crate::model::rerun::{Earlier, Rerun, complete_environment, copy_afresh, past_runs, respec};
 use crate::model::sequel::Sequel;
 use crate::model::spec::{JobSpec, Layout};
 use crate::model::text::OsText;
@@ -106,7 +106,13 @@ impl Mutation for Resubmit {
         if earlier.whole.state == JobState::Skipped && self.how.edit.dependencies.is_none() {
             self.how.edit.dependencies = Some(still_awaited(self.job.id, core).await?);
         }
-        let (sequel, mut notes) = earlier.follow(&mut spec, self.how.fresh_snapshot)?;
+        let (mut sequel, mut notes) = earlier.follow(&mut spec, self.how.fresh_snapshot)?;
+        let directories = earlier.directories_at_risk(&spec, &self.how);
+        if !directories.is_empty() {
+            let job = self.job;
+            let runs = core.store.read(move |database| database.runs_behind(job)).await?;
+            sequel.spares = Some(past_runs(directories, &runs));
+        }
         if spec.owner.is_some() && self.owner.is_none() {
             // An admin's variables are not for another user's job.
             self.how.base_env = None;

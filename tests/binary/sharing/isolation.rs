@@ -93,3 +93,11 @@ fn an_admin_who_reruns_a_job_hands_over_no_variable() {
     lab.alice.shell("TOKEN=renewed headlet rerun 1").ok();
     assert_eq!(["2", "3"].map(|id| lab.alice.headlet(&["logs", id, "--follow"]).ok()), ["unset\n", "renewed\n"]);
 }
+
+#[test]
+fn the_outputs_that_a_rerun_would_overwrite_are_copied_as_their_owner() {
+    let lab = require!(Lab::new());
+    lab.alice.shell("cd; headlet run --env LR=1 -c 'echo $LR >model'; headlet wait $(headlet rerun 1 --env LR=2)").ok();
+    let copies = lab.alice.shell("cd; find .local/state -name model -user $(id -u) -exec cat {} model ';'").ok();
+    assert_eq!(copies, "1\n2\n");
+}
