@@ -97,9 +97,7 @@ impl Search<'_> {
         for (at, command) in commands.iter().enumerate().rev() {
             if command.is_in_background {
                 let first = commands[..=at].iter().rfind(|earlier| !earlier.is_piped_into);
-                return !looks_in
-                    || is_last_in_loop
-                    || first.is_some_and(|first| is_among(name(first), &["nohup", "setsid"]));
+                return !looks_in || is_last_in_loop || first.is_some_and(|first| name(first) == b"nohup");
             }
             // In `for …; do train & sleep 5; done`, the pause only spaces the starts.
             let is_pause = is_last_in_loop && name(command) == b"sleep";
@@ -110,7 +108,7 @@ impl Search<'_> {
             // In `nohup train & sleep 5; tail log`, the rest only looks in on work that was meant to outlive it.
             let is_look = !is_pause
                 && !command.is_piped_into
-                && (name(command) == b"sleep" || is_among(name(command), TEXT_TOOLS));
+                && (name(command) == b"sleep" && at + 1 < commands.len() || is_among(name(command), TEXT_TOOLS));
             looks_in |= is_look;
             let is_idle = is_pause || is_look || only_reports(command, command.is_piped_into, 0);
             // In `echo yes | train`, the work is not the pipeline's first command.
@@ -225,6 +223,8 @@ mod tests {
             "tensorboard & python train.py 2>&1 | tee log; echo done",
             "tensorboard & train & wait $!",
             "monitor & sleep 60",
+            "nohup monitor & sleep 60",
+            "(setsid daemon &); sleep 1; echo done",
             "nohup tensorboard & sleep 5; train",
             "server & score=$(python eval.py); echo $score",
             "server & echo \"score: `python eval.py`\"",
