@@ -34,7 +34,7 @@ fn it_runs_for_a_job_that_ended_without_an_agent_and_not_again() {
 
 #[test]
 fn one_that_dies_with_its_agent_is_run_by_the_next_with_all_its_variables() {
-    let sandbox = Sandbox::new().with("LYING", "around");
+    let sandbox = Sandbox::new().with("LYING", "x7Qp2-9fK4z");
     sandbox.submit(&[
         "--on-end",
         &format!("[ -e first.pid ] || exec fixture linger first; echo $LYING >lying; {TELL}"),
@@ -48,8 +48,8 @@ fn one_that_dies_with_its_agent_is_run_by_the_next_with_all_its_variables() {
     first.await_end();
     sandbox.ensure_agent();
     sandbox.await_text("told", "1 succeeded 0 k\n");
-    assert_eq!(sandbox.read("lying"), "around\n");
-    eventually("the erasing", || sandbox.shell("grep -rl LYING=around $HEADLET_HOME").stdout.is_empty());
+    assert_eq!(sandbox.read("lying"), "x7Qp2-9fK4z\n");
+    eventually("the erasing", || sandbox.shell("grep -rl LYING=x7Qp2-9fK4z $HEADLET_HOME").stdout.is_empty());
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn one_user_cannot_fill_the_queue() {
 #[test]
 fn one_user_cannot_fill_the_disk_and_the_count_outlasts_the_agent() {
     let lab = require!(Lab::with(&[("HEADLET_USER_DISK", "1MB")]));
-    let flood = "for turn in {1..40}; do headlet run -c 'yes | head -c 3000000' >/dev/null 2>&1 || break; done";
+    let flood = "for turn in {1..40}; do headlet wait $(headlet submit -c 'yes | head -c 3000000') || break; done";
     lab.alice.shell(flood).ok();
     let kibibytes: u64 = lab.root.shell("du -sk ../state/logs | cut -f1").ok().trim().parse().unwrap();
     assert!(kibibytes < 2048, "{kibibytes} KiB");
