@@ -4,7 +4,6 @@ The head shares the tests' namespaces. Each other node has its own network, proc
 and sees an empty folder where the head keeps its files.
 """
 
-import contextlib
 import json
 import os
 import secrets
@@ -106,30 +105,30 @@ class Node:
         (self.bin / "sitecustomize.py").write_text("import signal; signal.pause()")
 
     def kill_raylet(self) -> None:
-        self._only(lambda command: command[0].endswith("/raylet")).kill()
+        for raylet in self._matching(lambda command: command[0].endswith("/raylet")):
+            raylet.kill()
 
     def kill_ray_worker(self) -> None:
-        self._only(lambda command: command[0].startswith("ray::Rank")).kill()
+        def only() -> psutil.Process | None:
+            found = self._matching(lambda command: command[0].startswith("ray::Rank"))
+            return found[0] if len(found) == 1 else None
 
-    def _only(self, accept) -> psutil.Process:
+        # The last gang's may still be on its way out.
+        until("there is just one rank", only).kill()
+
+    def _matching(self, accept) -> list[psutil.Process]:
         def matches(process: psutil.Process) -> bool:
             try:
                 return accept(process.cmdline() or [""])
             except psutil.NoSuchProcess:
                 return False
 
-        def only() -> psutil.Process | None:
-            found = list(filter(matches, self.daemon.descendants()))
-            return found[0] if len(found) == 1 else None
-
-        # The last gang's may still be on its way out.
-        return until("there is just one such process", only)
+        return list(filter(matches, self.daemon.descendants()))
 
     def leave(self) -> None:
         # Plugged in, so that Ray sees its connections close.
         ip(f"link set dev {self.name} master {BRIDGE}")
-        with contextlib.suppress(ValueError):
-            self.kill_raylet()
+        self.kill_raylet()
         until(f"Ray has noticed that {self.name} is gone", lambda: not self.is_in_ray())
         self.daemon.kill()
 
