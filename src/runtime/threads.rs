@@ -162,6 +162,7 @@ fn run(
     let _ = store_closed.recv();
     let served = api_thread.join().unwrap_or_else(|_| Err("it panicked").doing("serve the API"));
     tracing::info!("the agent has stopped");
+    lock.release();
     if code == 0 {
         served
     } else {

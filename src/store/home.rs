@@ -36,6 +36,15 @@ pub struct HomeLock {
     machine: Option<File>,
 }
 
+impl HomeLock {
+    /// Closing the files is not enough while a child that another thread is starting has copies of them.
+    pub fn release(self) {
+        for file in [self.directory, self.file].into_iter().chain(self.machine) {
+            let _ = file.unlock();
+        }
+    }
+}
+
 impl Home {
     pub fn at(path: &Path) -> Self {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
