@@ -28,6 +28,7 @@ pub mod machine;
 mod memory;
 pub mod output;
 pub mod outsiders;
+pub mod patience;
 mod port;
 pub mod program;
 pub mod protocol;
