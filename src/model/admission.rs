@@ -51,12 +51,15 @@ pub fn validate(spec: &JobSpec) -> Result<(), Error> {
 }
 
 fn whole_job_options(spec: &JobSpec) -> Result<(), Error> {
-    if !spec.sweep.is_empty() {
+    // Values that are kept were checked when they came.
+    if !spec.sweep.is_empty() && spec.kept_sweep.is_none() {
         sweep::validate(&spec.sweep)?;
         let beyond = sweep::count(&spec.sweep) as u32;
         require(matches!(&spec.layout, Layout::Array(array) if array.first_from(beyond).is_none()), || {
             format!("a sweep is an array, with indexes below its {beyond} choices")
         })?;
+    }
+    if !spec.sweep.is_empty() {
         sweep::check_placeholders(spec)?;
     }
     let runs_once = |task: &TaskSpec| task.nodes == 1 && task.retry.retries == 0 && task.retry.always_on.is_empty();

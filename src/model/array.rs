@@ -59,6 +59,10 @@ impl ArraySpec {
         begun.map(|span| u64::from((span.last.min(index - 1) - span.first) / span.step) + 1).sum()
     }
 
+    pub(crate) fn indexes(&self) -> impl Iterator<Item = u32> {
+        self.spans.iter().flat_map(|span| (span.first..=span.last).step_by(span.step as usize))
+    }
+
     /// The smallest index that is `from` or above.
     pub(crate) fn first_from(&self, from: u32) -> Option<u32> {
         let span = self.spans.get(self.spans.partition_point(|span| span.last < from))?;

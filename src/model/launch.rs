@@ -43,6 +43,8 @@ pub struct Placement<'a> {
     /// The pool's worker that it runs on.
     pub host: Option<&'a Job>,
     pub snapshot: Option<&'a OsText>,
+    /// Those of a sweep's element.
+    pub values: Option<&'a Values>,
     pub host_variables: Option<&'a Environment>,
     pub pool_variables: Option<&'a PoolVariables>,
     /// Its record, if edits have made its resources and its time limit differ from the spec's.
@@ -108,7 +110,7 @@ pub fn attempt(
 ) -> Result<Task> {
     let task = spec.task_of(id.job.member).ok_or(Error::UnknownJob { job: id.job })?;
     let snapshot = placement.snapshot;
-    let values = sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0));
+    let values = placement.values.cloned().unwrap_or_default();
     let task = &*with_values(placed(task, placement), spec, &values);
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
     let own_env = own_environment(spec, task, id, gpu_count, extensions);
@@ -241,11 +243,11 @@ pub fn callback(
     spec: &JobSpec,
     id: AttemptId,
     status: &str,
-    pool_variables: Option<&PoolVariables>,
+    placement: Placement<'_>,
     extensions: &LaunchExtensions,
 ) -> Option<Work> {
-    let task = placed(spec.task_of(id.job.member)?, Placement { pool_variables, ..Placement::default() });
-    let task = &*with_values(task, spec, &sweep::values_of(&spec.sweep, id.job.member.unwrap_or(0)));
+    let task = placed(spec.task_of(id.job.member)?, placement);
+    let task = &*with_values(task, spec, &placement.values.cloned().unwrap_or_default());
     let event = [
         ("JOB_ID", id.job.id.to_string()),
         ("JOB_STATUS", status.into()),

@@ -14,7 +14,7 @@ use super::sequel::{Part, Rest};
 use super::shares::Counted;
 use super::site::Site;
 use super::spec::{JobSpec, Layout};
-use super::sweep::{self, Axis};
+use super::sweep::{self, KeptSweep};
 use super::task_spec::{RetryPolicy, TaskSpec};
 use super::text::{OsText, shorten};
 use super::time::Timestamp;
@@ -29,6 +29,8 @@ pub struct Row {
     pub job: Job,
     /// On a whole job's row, unless it is a finished plain job that was never edited.
     pub plan: Option<Arc<Plan>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<Arc<KeptSweep>>,
     /// Dependencies that are not met yet. A job that was skipped keeps them, for its rerun.
     pub blocked_by: Vec<Dependency>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,8 +77,6 @@ pub struct Plan {
     /// What storing the job takes of its owner's cap, before anything has run.
     #[serde(default, skip_serializing_if = "super::job::is_zero")]
     pub stored_bytes: u64,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub sweep: Vec<Axis>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_on_end: bool,
     /// Its layout, and its tasks' resources and time limits, then replace those of the stored spec.
@@ -159,7 +159,6 @@ impl Row {
             owner: spec.owners_uid(),
             is_preemptible: spec.preemptible,
             stored_bytes,
-            sweep: spec.sweep.clone(),
             has_on_end: spec.on_end.is_some(),
             is_edited: false,
             part: spec.part().cloned().map(Box::new),
@@ -201,7 +200,8 @@ impl Row {
         }
         job.members = (job.kind != JobKind::Single).then(|| plan.first_counts());
         let hold = spec.controller.hold.as_deref().map(|reason| Hold::ByController(reason.into()));
-        Self { job, plan: Some(Arc::new(plan)), blocked_by: Dependency::all_of(spec).collect(), hold, run: None }
+        let blocked_by = Dependency::all_of(spec).collect();
+        Self { job, plan: Some(Arc::new(plan)), sweep: spec.kept_sweep.clone(), blocked_by, hold, ..Self::default() }
     }
 
     pub fn rest(&self) -> Option<Rest> {
@@ -220,7 +220,7 @@ impl Row {
             state if state.is_final() => (JobState::Skipped, Some("an earlier task did not succeed")),
             _ => (JobState::Pending, None),
         };
-        let values = sweep::values_of(&plan.sweep, index);
+        let values = self.sweep.as_ref().map(|sweep| sweep.values_of(index)).unwrap_or_default();
         Some(Job {
             id: whole.id,
             member: Some(index),
@@ -245,9 +245,10 @@ impl Row {
     }
 }
 
-/// Its spec, and its row, which is mostly its plan.
+/// Its spec, its sweep's values, and its row, which is mostly its plan.
 fn stored_size(spec: &JobSpec, tasks: &[TaskPlan]) -> u64 {
-    rmp_serde::to_vec_named(&(spec, tasks)).map_or(0, |bytes| bytes.len() as u64)
+    let values = spec.kept_sweep.as_ref().map_or(0, |sweep| sweep.bytes());
+    values + rmp_serde::to_vec_named(&(spec, tasks)).map_or(0, |bytes| bytes.len() as u64)
 }
 
 impl Dependency {

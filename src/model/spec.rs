@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -17,7 +18,7 @@ use super::input::Stdin;
 use super::resources::{GpuRequest, Resources};
 use super::sequel::{Part, Sequel};
 use super::storage::Storage;
-use super::sweep::{self, Axis};
+use super::sweep::{self, Axis, KeptSweep};
 use super::task_spec::{Command, KillMode, Mount, TaskSpec, Workdir};
 use super::text::OsText;
 use super::units::Amount;
@@ -39,6 +40,9 @@ pub struct JobSpec {
     /// The values that an array's indexes stand for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sweep: Vec<Axis>,
+    /// Once the job is accepted, this has those values, and `sweep` only their names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_sweep: Option<Arc<KeptSweep>>,
     /// Where to run; by default, the caller's directory.
     pub cwd: Option<OsText>,
     /// The environment to start from; by default, the caller's.
@@ -327,6 +331,13 @@ impl JobSpec {
                 user: self.owner.as_ref().map_or(agents_user, |owner| &owner.name).into(),
                 array: earlier.and_then(|earlier| earlier.array).or(own_array),
             }));
+        }
+    }
+
+    /// A rerun goes on with the earlier job's.
+    pub(crate) fn keep_sweep(&mut self, id: JobId) {
+        if self.kept_sweep.is_none() && !self.sweep.is_empty() {
+            self.kept_sweep = Some(KeptSweep::take_from(&mut self.sweep, id).into());
         }
     }
 

@@ -14,6 +14,7 @@ mod reserve;
 mod schema;
 mod search;
 mod sequels;
+mod sweeps;
 mod tally;
 mod write;
 

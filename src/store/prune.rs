@@ -59,6 +59,8 @@ impl Database {
                 "DELETE FROM members WHERE id = ?",
                 "DELETE FROM specs WHERE id = ?",
                 super::sequels::FORGET_SUCCESSOR,
+                super::sweeps::FORGET_PIECES,
+                super::sweeps::FORGET_JOB,
             ] {
                 let mut delete = connection.prepare_cached(sql)?;
                 jobs.iter().try_for_each(|id| delete.execute([id.0]).map(drop))?;

@@ -1,17 +1,19 @@
 //! Queries. Each costs what its answer does, however long the history.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 
-use super::{Database, Setting, decode, erasable};
+use super::{Database, Setting, decode, erasable, sweeps};
+use crate::model::array::ArraySpec;
 use crate::model::calls::Filter;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobKind};
-use crate::model::plan::Row;
+use crate::model::plan::{Plan, Row};
 use crate::model::shares::PastUse;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
@@ -69,7 +71,7 @@ impl Database {
     }
 
     fn unfinished_jobs(&self) -> rusqlite::Result<Vec<StoredJob>> {
-        let (mut jobs, mut last_plan) = (Vec::new(), None);
+        let (mut jobs, mut last_plan) = (Vec::new(), None::<Arc<Plan>>);
         let sql = format!("SELECT row FROM jobs WHERE {} id > 0 ORDER BY id", condition(Filter::Unfinished));
         for whole in self.connection.prepare(&sql)?.query_map([], |row| decode::<Row>(row, 0))? {
             let mut whole = whole?;
@@ -78,6 +80,8 @@ impl Database {
                 last_plan = whole.plan;
             }
             whole.plan = last_plan.clone();
+            let part = last_plan.as_ref().and_then(|plan| plan.part.as_ref());
+            sweeps::load(&self.connection, &mut whole.sweep, part.map(|part| &part.own))?;
             let (id, has_members) = (whole.job.id, whole.job.kind != JobKind::Single);
             let Some(mut job) = StoredJob::new(whole) else { continue };
             if has_members {
@@ -170,9 +174,10 @@ impl Database {
         let mut wanted: Vec<u32> = plan.listed_from(from).take(limit).collect();
         let mut found = Vec::new();
         let mut next = Some(whole);
-        while let Some(whole) = next.take() {
+        while let Some(mut whole) = next.take() {
             let is_own = |index: &mut u32| whole.plan.as_ref().is_some_and(|plan| plan.has(*index));
-            found.extend(self.own_members(&whole, &Vec::from_iter(wanted.extract_if(.., is_own)))?);
+            let own = Vec::from_iter(wanted.extract_if(.., is_own));
+            found.extend(self.own_members(&mut whole, &own)?);
             if let Some(rest) = whole.rest().filter(|_| !wanted.is_empty()) {
                 next = self.row_unless_pruned(rest.job)?;
             }
@@ -181,10 +186,15 @@ impl Database {
         Ok(found)
     }
 
-    fn own_members(&self, whole: &Row, indexes: &[u32]) -> Result<Vec<Job>> {
+    fn own_members(&self, whole: &mut Row, indexes: &[u32]) -> Result<Vec<Job>> {
         let Some((&first, &last)) = indexes.first().zip(indexes.last()) else { return Ok(Vec::new()) };
         let rows = self.member_rows(whole.job.id, first, last)?;
         let mut rows: BTreeMap<_, _> = rows.into_iter().map(|row| (row.job.member, row.job)).collect();
+        if let Some(untouched) =
+            ArraySpec::of(indexes.iter().copied().filter(|&index| !rows.contains_key(&Some(index))), None)
+        {
+            sweeps::load(&self.connection, &mut whole.sweep, Some(&untouched)).doing(self.action("read"))?;
+        }
         Ok(indexes
             .iter()
             .filter_map(|&index| rows.remove(&Some(index)).or_else(|| whole.untouched_member(index)))
@@ -198,7 +208,7 @@ impl Database {
         )
     }
 
-    /// The job's spec. Once the job is final, its secrets and most of its caller's variables have names but no values.
+    /// The job's spec, without its sweep's values. Once the job is final, its secrets and most of its caller's variables have names but no values.
     pub fn spec(&self, id: JobId) -> Result<JobSpec> {
         let mut spec = self.lasting_spec(id)?;
         let query = self.connection.prepare_cached("SELECT 1 FROM jobs WHERE id = ? AND standing = 0");

@@ -28,7 +28,6 @@ impl Database {
 
     /// The newest job on record that carries on this one's work, which may be the job itself.
     pub fn latest(&self, id: JobId) -> Result<Job> {
-        // A row holds a whole sweep, so only the last is read.
         let mut is_on_record =
             self.connection.prepare_cached("SELECT 1 FROM jobs WHERE id = ?").doing(self.action("read"))?;
         let mut latest = id;

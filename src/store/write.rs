@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::tally::Tally;
-use super::{Database, Setting, crash, encode, erasable, unencodable};
+use super::{Database, Setting, crash, encode, erasable, sweeps, unencodable};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::fingerprint::check_repeat;
 use crate::model::ids::JobId;
@@ -134,6 +134,7 @@ fn insert_spec(
     if let Some(earlier) = spec.sequel.as_ref().and_then(|sequel| sequel.continues) {
         super::sequels::save_successor(connection, earlier, id)?;
     }
+    sweeps::save(connection, id, spec)?;
     let (kept, environment) = erasable::set_aside(connection, id, spec, snapshot)?;
     let values = params![id.0, environment, snapshot.map(OsText::as_bytes), key, encode(&kept)?];
     connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)
@@ -141,10 +142,13 @@ fn insert_spec(
 
 pub(super) fn original_of(connection: &Connection, spec: &JobSpec) -> rusqlite::Result<Option<Result<JobId>>> {
     let Some(key) = spec.stored_key() else { return Ok(None) };
-    connection
-        .prepare_cached("SELECT id, spec FROM specs WHERE key = ?")?
-        .query_row([key], |row| Ok(check_repeat(spec, JobId(row.get(0)?), &super::decode(row, 1)?)))
-        .optional()
+    let read = |row: &rusqlite::Row<'_>| Ok((JobId(row.get(0)?), super::decode::<JobSpec>(row, 1)?));
+    let found = connection.prepare_cached("SELECT id, spec FROM specs WHERE key = ?")?.query_row([key], read);
+    let Some((id, first)) = found.optional()? else { return Ok(None) };
+    if first.fingerprint.is_some() {
+        return Ok(Some(check_repeat(spec, id, &first)));
+    }
+    Ok(Some(check_repeat(&sweeps::spelt_out(connection, spec.clone())?, id, &sweeps::spelt_out(connection, first)?)))
 }
 
 pub(super) fn job_with_key(connection: &Connection, key: &str) -> rusqlite::Result<Option<JobId>> {

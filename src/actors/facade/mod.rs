@@ -54,6 +54,18 @@ pub trait Mutation: Send + 'static {
     /// The operation that the policy is shown. It may move fields out of `self`: `perform` gets them back.
     fn describe(&mut self, core: &Core) -> impl Future<Output = Result<Operation>>;
 
+    /// Adds what only a policy needs to see, since that costs more than the operation does: each value of a kept sweep.
+    fn spell_out(&mut self, operation: Operation, core: &Core) -> impl Future<Output = Result<Operation>> {
+        async move {
+            match operation {
+                Operation::Launch { job } if job.kept_sweep.is_some() => Ok(Operation::Launch {
+                    job: core.store.read(move |database| database.with_whole_sweep(job)).await?,
+                }),
+                other => Ok(other),
+            }
+        }
+    }
+
     /// Whether it waits for the policy's consent. If not, the policy is only shown it.
     fn needs_consent(&self, _: &Core) -> impl Future<Output = bool> {
         async { true }
@@ -160,6 +172,7 @@ impl<M: Mutation> Handler<Perform<M>> for Facade {
             let mut operation = mutation.describe(&core).await?;
             tracing::debug!(operation = %operation.name(), channel = ?origin.channel, uid = origin.uid, "received");
             if let Some(reviewer) = reviewer {
+                operation = mutation.spell_out(operation, &core).await?;
                 if origin.channel != Channel::Agent && mutation.needs_consent(&core).await {
                     operation = reviewer.review(operation, user.as_ref()).await?;
                 } else {

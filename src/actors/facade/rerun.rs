@@ -137,6 +137,8 @@ impl Mutation for Resubmit {
             }
             job.rerun_of = Some(self.job);
             job.sequel = Some(sequel.into());
+            let spec = std::mem::take(job);
+            *job = core.store.read(move |database| database.with_own_values(spec)).await?;
         }
         let mut submitted = core.launch(approved, snapshot).await?;
         submitted.notes.extend(notes);

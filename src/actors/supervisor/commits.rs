@@ -16,7 +16,7 @@ use crate::actors::reaper::Order;
 use crate::model::error::{Error, Result};
 use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::job::JobKind;
-use crate::model::launch;
+use crate::model::launch::{self, Placement};
 use crate::model::lease::Followers;
 use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
@@ -192,8 +192,13 @@ impl Supervisor {
         }
         for (attempt, status) in outbox.callbacks {
             let Ok(spec) = spec_of(attempt) else { continue };
-            let from_pool = spec.pool.as_deref().and_then(|pool| self.table.pool_variables(pool));
-            if let Some(work) = launch::callback(&spec, attempt, status, from_pool, &self.peers.extensions) {
+            let pool_variables = spec.pool.as_deref().and_then(|pool| self.table.pool_variables(pool));
+            // The table forgets a member that has ended, and the change that ended it is in this commit.
+            let changed = outbox.rows.get(&attempt.job).map(|(row, _)| Arc::clone(row));
+            let row = changed.or_else(|| self.peers.view.row(attempt.job));
+            let values = row.as_ref().map(|row| &row.job.values);
+            let placement = Placement { pool_variables, values, ..Placement::default() };
+            if let Some(work) = launch::callback(&spec, attempt, status, placement, &self.peers.extensions) {
                 self.peers.callbacks.do_send(RunCallback { job: attempt.job, work, done: None });
             }
         }

@@ -308,6 +308,7 @@ impl Supervisor {
         let now = self.now();
         job_span(id.into()).in_scope(|| debug!("SubmitJob"));
         spec.note_provenance(&self.peers.own_user.1, uuid::Uuid::now_v7);
+        spec.keep_sweep(id);
         let mut row = Row::accepted(id, &spec, snapshot.clone(), now.wall);
         row.job.uid.get_or_insert(self.peers.own_user.0);
         row.job.user.get_or_insert_with(|| self.peers.own_user.1.clone());

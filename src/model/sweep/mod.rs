@@ -2,6 +2,7 @@
 
 mod fill;
 mod format_strings;
+mod kept;
 pub mod script;
 mod spelling;
 mod usage;
@@ -11,6 +12,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 pub use self::fill::{fill_task, filled, filled_directory};
+pub use self::kept::KeptSweep;
 #[cfg(feature = "cli")]
 pub use self::usage::NameUsage;
 pub use self::usage::{check_placeholders, note};
@@ -58,17 +60,6 @@ pub fn count(axes: &[Axis]) -> u64 {
     axes.iter().map(|axis| axis.choices().len() as u64).fold(1, u64::saturating_mul)
 }
 
-pub fn values_of(axes: &[Axis], index: u32) -> Values {
-    let mut rest = index as usize;
-    let mut values = Values::new();
-    for axis in axes.iter().rev() {
-        let choices = axis.choices().len().max(1);
-        values.extend(axis.names.iter().cloned().zip(axis.choices().nth(rest % choices).unwrap_or_default().to_vec()));
-        rest /= choices;
-    }
-    values
-}
-
 pub fn validate(axes: &[Axis]) -> Result<()> {
     let mut seen = HashSet::new();
     for name in axes.iter().flat_map(|axis| &axis.names) {
@@ -103,17 +94,4 @@ pub fn mentions(text: &OsText, name: &str) -> bool {
 /// As in `lr=1e-3 seed=2`.
 pub fn described(values: &Values) -> String {
     Vec::from_iter(values.iter().map(|(name, value)| format!("{name}={}", shorten(value, 60)))).join(" ")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_last_axis_changes_fastest() {
-        let axes = [Axis::of("lr", ["a", "b"]), Axis::table(["x", "y"], [[1, 2], [3, 4], [5, 6]])];
-        assert_eq!(count(&axes), 6);
-        let found = [0, 1, 3, 5].map(|index| described(&values_of(&axes, index)));
-        assert_eq!(found, ["lr=a x=1 y=2", "lr=a x=3 y=4", "lr=b x=1 y=2", "lr=b x=5 y=6"]);
-    }
 }

@@ -348,6 +348,7 @@ impl Table {
             gpus: member.map_or(&[], |member| &member.job.gpus),
             machines_gpus: &self.ledger.capacity().gpus,
             snapshot: member.and_then(|member| member.job.snapshot.as_ref()),
+            values: member.map(|member| &member.job.values),
             host: host.and_then(|host| self.jobs.get(&host)).map(|host| &host.whole.job),
             host_variables: host.and_then(|host| self.sites.hosts.variables.get(&host)),
             pool_variables: self.jobs.get(&job.id).and_then(|live| self.pool_variables(live.plan.pool.as_deref()?)),
