@@ -114,6 +114,17 @@ def test_a_killed_worker_fails_one_call_and_leaves_nothing(pool):
     assert pool.submit(abs, -1).result() == 1
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="buffersize is new in 3.14")
+@pytest.mark.parametrize("chunksize", [1, 3])
+def test_a_buffered_map_gives_every_result(pool, chunksize):
+    assert list(pool.map(abs, range(12), buffersize=2, chunksize=chunksize)) == list(range(12))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="buffersize is new in 3.14")
+def test_a_buffered_map_keeps_its_executor():
+    assert list(headlet.Executor(2).map(abs, range(12), buffersize=2)) == list(range(12))
+
+
 def test_a_map_that_fails_lets_started_calls_finish(pool):
     def work(n):
         if n == 0:

@@ -32,6 +32,19 @@ def test_warm_workers_come_first_then_burst_ones_then_the_queue():
     assert not any(map(is_alive, starts()))
 
 
+def test_a_dead_workers_call_is_collected_quietly():
+    source = """
+        import gc, os, sys, headlet
+        sys.unraisablehook = print
+        with headlet.Executor(1) as pool:
+            for _ in range(5):
+                assert pool.submit(os._exit, 1).exception()
+                gc.collect()
+            print(pool.submit(abs, -1).result())
+    """
+    assert script(source) == "1\n"
+
+
 def test_a_worker_is_replaced_after_so_many_calls():
     with headlet.Executor(1, max_tasks_per_child=2) as pool:
         a, b, c, d = (pool.submit(os.getpid).result() for _ in range(4))

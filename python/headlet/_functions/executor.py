@@ -58,7 +58,7 @@ class Executor(concurrent.futures.Executor):
         _options.check_names(options, _options.CallOptions.__annotations__)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        prepare = bytes(pickling.call_as_bytes((initializer, tuple(initargs), {}))) if initializer else None
+        prepare = pickling.call_as_bytes((initializer, tuple(initargs), {})) if initializer else None
         given = {name: value for name, value in options.items() if value is not None}
         self._pid = os.getpid()
         self._is_shut_down = False
@@ -146,12 +146,20 @@ class _SparingRunningCalls(concurrent.futures.Executor):
     """The standard `map` cancels all its futures after one has failed, and counts on the running ones to refuse."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = weakref.proxy(executor)
+        self._executor = executor
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = self._executor.submit(fn, *args, **kwargs)
         future._spares_running = True
         return future
+
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
+        results = super().map(fn, *iterables, **options)
+        return self._staying_alive_for(results) if options.get("buffersize") else results
+
+    def _staying_alive_for(self, results: Iterator[T]) -> Iterator[T]:
+        """The standard `map` holds its executor weakly, and without it ends early in silence."""
+        yield from results
 
 
 def _run_chunk(function: Callable[..., T], rows: Iterable[tuple[Any, ...]]) -> list[T]:

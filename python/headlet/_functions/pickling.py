@@ -18,7 +18,7 @@ import cloudpickle
 from .errors import RemoteError, RemoteTraceback
 from .future import Work
 
-Bytes = Union[bytes, bytearray, memoryview]
+Bytes = Union[bytes, bytearray]
 
 _CACHED_FUNCTION: type = type(functools.cache(abs))
 # `from random import random` is a method of this object, and a copy of it would repeat its numbers in every call.
@@ -102,10 +102,10 @@ def _global_at_fault(function: Any) -> str | None:
     return None
 
 
-def call_as_bytes(work: Work) -> memoryview:
+def call_as_bytes(work: Work) -> bytes:
     buffer = io.BytesIO()
     dump_call(work, buffer)
-    return buffer.getbuffer()
+    return buffer.getvalue()
 
 
 class _ValuePickler(_Pickler):
