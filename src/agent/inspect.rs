@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use super::Agent;
 use crate::actors::metrics::Metrics;
-use crate::model::error::{Error, Result};
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::info::ProcessInfo;
 use crate::model::job::Job;
 use crate::model::limits;
 use crate::model::text::some_of;
 use crate::model::time::Timestamp;
+use crate::process::patience::Patience;
 use crate::process::{identity, tree};
+
+/// Reading one waits for the process's memory, which a hung file system or driver can keep locked.
+const COMMAND_LINES: Patience = Patience::seconds(5, "one that is stuck in the kernel");
 
 impl Agent {
     /// The unfinished job with this name, or else the newest that had it.
@@ -37,7 +41,7 @@ impl Agent {
         // An element that waits in a lease has a worker, whose processes are another's.
         let worker = job.worker_pid.filter(|_| job.started_at.is_some());
         let describe = move || worker.map(|worker| tree::describe(worker, limits::PROCESSES_SHOWN)).unwrap_or_default();
-        Ok(self.parts.lifecycle.api_runtime.spawn_blocking(describe).await?)
+        self.parts.lifecycle.api_runtime.spawn(COMMAND_LINES.blocking(describe)).await?.doing("list its processes")
     }
 
     /// What the present attempt has used. Its worker adds that up only at its end.

@@ -142,8 +142,7 @@ async fn interrupt_jobs(session: &Session) -> Result<()> {
     }
     home.create()?;
     // Commands that would start an agent wait for this lock.
-    let turn = home.open_private("start.lock")?;
-    turn.lock().doing("wait for another command to start the agent")?;
+    let _turn = session.take_turn().await?;
     let _agents_lock = take_agents_place(session).await?;
     let boot = machine::boot_id()?;
     stop_workers(&home, &boot).doing("list the workers")?;

@@ -1,6 +1,5 @@
 //! What the commands that are an agent share: its flags, its start, and its way into the background.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
@@ -14,6 +13,7 @@ use super::output::{self, CommandResult, note};
 use super::systemd::Unit;
 use crate::AgentBuilder;
 use crate::model::error::{Doing, Error, Result};
+use crate::process::patience::Patience;
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
 use crate::runtime::rest;
@@ -22,6 +22,8 @@ use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
 const FLAGS_FILE: &str = "agent.flags";
+/// It goes on starting after that, since it may only be migrating a long history.
+const START: Patience = Patience::seconds(120, "it");
 
 #[derive(clap::Args, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -206,13 +208,11 @@ pub fn await_background(mut command: std::process::Command, log: &Path) -> Resul
     use std::process::Stdio;
     let action = "start an agent";
     command.stdin(Stdio::null()).stdout(Stdio::piped());
-    let mut child = command.spawn().doing(action)?;
-    let mut said = Vec::new();
-    child.stdout.take().map(|mut stdout| stdout.read_to_end(&mut said)).transpose().doing(action)?;
-    child.wait().doing(action)?;
-    serde_json::from_slice::<Result<()>>(&said)
-        .map_err(|_| format!("it exited; see {}", log.display()))
-        .doing(action)?
+    let child = command.spawn().doing(action)?;
+    let listen = move || child.wait_with_output();
+    let said = START.call(listen).flatten().map_err(|error| error.to_string());
+    let verdict = said.and_then(|said| serde_json::from_slice(&said.stdout).map_err(|_| "it exited".into()));
+    verdict.map_err(|problem| format!("{problem}; see {}", log.display())).doing(action)?
 }
 
 fn start_logging(as_json: bool) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A command's way to its agent: starting one if there is none, and riding through a restart.
 
 use std::cell::{OnceCell, RefCell};
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -17,13 +17,16 @@ use crate::agent::info::Info;
 use crate::client::{Client, Remote};
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result, require};
-use crate::process::{guests, machine, sweep};
+use crate::process::patience::Patience;
+use crate::process::{guests, identity, machine, sweep};
 use crate::store::home::Home;
 
 /// After a crash, how long a waiting command leaves it to systemd or the user to restart the agent.
 const RESTART_PATIENCE: Duration = Duration::from_secs(10);
 /// How long another agent may hold the lock without listening, as it starts or stops.
 const START_PATIENCE: Duration = Duration::from_secs(60);
+const TURN: Patience = Patience::seconds(240, "the command that holds start.lock (is it stopped?)");
+const NOTICE_A_STOP_AFTER: Duration = Duration::from_secs(2);
 const SHARED_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// A larger one is set aside when the next agent starts.
@@ -68,6 +71,9 @@ impl Session {
             None => Client::connect_at(&self.home).await?,
         };
         self.client.replace(Some(client.clone()));
+        if let Some(agent) = client.agents_pid() {
+            tokio::spawn(say_if_stopped(agent));
+        }
         Ok(client)
     }
 
@@ -133,11 +139,7 @@ impl Session {
         drop(seen);
         self.forget();
         let _only_this_call = self.starting.lock().await;
-        let turn = self.home.open_private("start.lock")?;
-        // Without blocking, so that the connection is closed meanwhile.
-        while matches!(turn.try_lock(), Err(TryLockError::WouldBlock)) {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+        let _turn = self.take_turn().await?;
         let mut environment = machine::environment();
         match self.running().await {
             Ok(client) if self.is_cramped(&client) => {
@@ -267,17 +269,25 @@ impl Session {
         let _only_this_call = self.starting.lock().await;
         self.home.create()?;
         // Racing commands take turns, and all but the first find an agent.
-        let turn = self.home.open_private("start.lock")?;
-        turn.lock().doing("wait for another command to start the agent")?;
+        let mut turn = self.take_turn().await?;
         if let Some(unit) = Flags::remembered(&self.home).unit {
             // At a reboot the unit needs this lock to end its jobs, and starting it waits for that.
             turn.unlock().doing("let the unit stop")?;
             if let Some(client) = self.start_unit(&unit).await? {
                 return Ok(client);
             }
-            turn.lock().doing("wait for another command to start the agent")?;
+            turn = self.take_turn().await?;
         }
-        self.reach_or_spawn(&machine::environment()).await
+        let client = self.reach_or_spawn(&machine::environment()).await;
+        drop(turn);
+        client
+    }
+
+    /// Locks `start.lock`, until the file is dropped. Connections go on closing meanwhile, which its holder may be waiting for.
+    pub async fn take_turn(&self) -> Result<File> {
+        let turn = self.home.open_private("start.lock")?;
+        let locked = tokio::task::spawn_blocking(move || TURN.lock(&turn).map(|()| turn));
+        locked.await?.doing("start the agent")
     }
 
     /// For the holder of `start.lock`.
@@ -336,6 +346,14 @@ impl Session {
         command.envs(guests::variable_to_outlive_tasks());
         command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
         daemon::await_background(command, &log)
+    }
+}
+
+/// A stopped agent still takes connections. The command waits on, since what it has sent may yet be carried out.
+async fn say_if_stopped(agent: i32) {
+    tokio::time::sleep(NOTICE_A_STOP_AFTER).await;
+    if identity::stat(agent).is_some_and(|stat| stat.state == 'T') {
+        note(format_args!("the agent is stopped, as by Ctrl-Z; waiting until `kill -CONT {agent}` continues it"));
     }
 }
 

@@ -4,13 +4,17 @@ use std::fmt;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use nix::unistd::{User, getuid};
 use serde::{Deserialize, Serialize};
 
 use crate::process::identity;
+use crate::process::patience::Patience;
 use crate::store::home::env_path;
+
+/// Longer than the 90 s that systemd gives a unit to start.
+const SYSTEMD: Patience = Patience::seconds(100, "systemd");
 
 /// A unit that runs an agent.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -105,7 +109,7 @@ fn is_under_a_users_manager(cgroup: &str) -> bool {
 
 /// What the command printed, or the first line of its complaint.
 fn answer(command: &mut Command) -> Result<String, String> {
-    let output = command.stdin(Stdio::null()).output().map_err(|error| error.to_string())?;
+    let output = SYSTEMD.output(command).map_err(|error| error.to_string())?;
     let first_line = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().next().unwrap_or_default().to_owned();
     if output.status.success() { Ok(first_line(&output.stdout)) } else { Err(first_line(&output.stderr)) }
 }

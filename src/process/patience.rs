@@ -1,6 +1,6 @@
 //! The deadline on a wait for another process, a path or a device. `docs/stalls.md` lists the waits.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -16,6 +16,7 @@ use crate::model::time::brief;
 
 /// A program that is stuck in the kernel outlives its KILL, and is then left behind.
 const TIME_TO_DIE: Duration = Duration::from_secs(1);
+const LOCK_POLL: Duration = Duration::from_millis(2);
 
 /// What is waited for, and for how long. Running out of it is an error of the kind `TimedOut`.
 #[derive(Debug, Clone, Copy)]
@@ -91,6 +92,18 @@ impl Patience {
     /// Awaits a future, which is dropped if it is late.
     pub async fn on<T>(self, future: impl Future<Output = T>) -> io::Result<T> {
         tokio::time::timeout(self.limit, future).await.map_err(|_| self.ran_out())
+    }
+
+    /// Locks a file, whose holder may be stopped.
+    pub fn lock(self, file: &File) -> io::Result<()> {
+        let deadline = Instant::now() + self.limit;
+        loop {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) if Instant::now() > deadline => return Err(self.ran_out()),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_POLL),
+                locked => return Ok(locked?),
+            }
+        }
     }
 
     /// For work that may take any time, so long as it moves.
@@ -207,6 +220,16 @@ mod tests {
         assert_eq!(SHORT.call(hang).unwrap_err().kind(), io::ErrorKind::TimedOut);
         assert_eq!(SHORT.blocking(hang).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
         assert_eq!((LONG.call(|| 1).unwrap(), LONG.blocking(|| 2).await.unwrap()), (1, 2));
+    }
+
+    #[test]
+    fn a_lock_is_waited_for_only_so_long() {
+        let held = tempfile::NamedTempFile::new().unwrap();
+        let other = held.reopen().unwrap();
+        SHORT.lock(held.as_file()).unwrap();
+        assert_eq!(SHORT.lock(&other).unwrap_err().kind(), io::ErrorKind::TimedOut);
+        held.as_file().unlock().unwrap();
+        LONG.lock(&other).unwrap();
     }
 
     #[test]

@@ -5,7 +5,7 @@ mod scheduler;
 mod survey;
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use self::gang::RayLink;
 pub use self::scheduler::Ray;
@@ -13,9 +13,11 @@ use self::survey::Survey;
 use crate::fit::model::Cluster;
 use crate::model::environment::Environment;
 use crate::model::error::{Doing, Error, Result};
+use crate::process::patience::Patience;
 use crate::store::home::{Home, create_private, replace};
 
 const DRIVER: &str = include_str!("driver.py");
+const SURVEY: Patience = Patience::seconds(60, "Ray");
 
 /// How this process reaches the cluster at `address`. The driver is written into the state directory
 /// under its checksum, so that a job which outlives an upgrade keeps the one that it began with.
@@ -45,8 +47,9 @@ pub fn survey(link: RayLink) -> Result<Cluster> {
     let step = link.survey();
     let mut driver = Command::new(link.python.as_os_str());
     driver.args(step.argv.iter().skip(1).map(|word| word.as_os_str())).env_clear().envs(step.env.iter());
-    let missing = format!("run {} (ray_python names the Python that has Ray)", link.python);
-    let said = driver.stdin(Stdio::null()).output().doing(missing)?;
+    let said = SURVEY
+        .output(&mut driver)
+        .doing(format_args!("run {} (ray_python names the Python that has Ray)", link.python))?;
     if !said.status.success() {
         let words = String::from_utf8_lossy(if said.stdout.is_empty() { &said.stderr } else { &said.stdout });
         return Err(Error::invalid(words.trim().lines().last().unwrap_or("Ray's driver ended without a word")));

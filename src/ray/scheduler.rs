@@ -23,7 +23,6 @@ use crate::model::user::allowed;
 
 /// A survey takes seconds, so a recent one may accept a gang. Only a new one refuses.
 const SURVEY_KEPT: Duration = Duration::from_secs(60);
-const SURVEY_TIME_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Ray {
@@ -47,7 +46,7 @@ impl Ray {
         {
             return Ok(cluster.clone());
         }
-        let request = NewRequest::calling(OperationName::RaySurvey, Lane::Long, link)?.within(SURVEY_TIME_LIMIT);
+        let request = NewRequest::calling(OperationName::RaySurvey, Lane::Long, link)?.within(super::SURVEY.limit);
         let cluster: Cluster = serde_json::from_str(&request.run(&core.requests).await?).doing("read Ray's answer")?;
         *last_survey() = Some((Instant::now(), cluster.clone()));
         Ok(cluster)

@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use tokio::net::UnixStream;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::spawn_blocking;
 
 pub use self::calls::CallPlace;
 use self::calls::CallRoom;
@@ -19,12 +18,14 @@ use crate::actors::allowance::Allowance;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::operation::{Channel, Origin};
 use crate::model::user::{Account, Asker};
+use crate::process::patience::Patience;
 use crate::process::{sys, users};
 use crate::store::home::{self, Home};
 use crate::wire::net::PortAccess;
 
 /// How many of a user's connections beyond their bound are kept for a moment, to be told so.
 const TOLD_OF_REFUSAL: usize = 256;
+const DIRECTORY: Patience = Patience::seconds(20, "the machine's list of users (try `getent passwd`)");
 
 /// Clones share their counts.
 #[derive(Clone, Default)]
@@ -46,8 +47,9 @@ pub struct Visitor {
 
 impl Callers {
     pub fn of_a_shared_agent(home: &Home, admin_group: Option<&str>, most_connections: usize) -> Result<Self> {
-        let find = |group| {
-            users::group_id(group).ok_or_else(|| {
+        let find = |group: &str| {
+            let name = group.to_owned();
+            DIRECTORY.call(move || users::group_id(&name)).doing("find admin_group")?.ok_or_else(|| {
                 Error::invalid(format_args!("admin_group: there is no group {group:?}; make it with `groupadd`"))
             })
         };
@@ -76,7 +78,7 @@ impl Callers {
         };
         let origin = async {
             let groups = sys::peer_groups(socket.as_fd()).doing("find your groups")?;
-            let account = spawn_blocking(move || users::account_with(uid, peer.gid(), groups)).await?;
+            let account = look_up(move || users::account_with(uid, peer.gid(), groups)).await?;
             // A user who runs containers has thousands of such ids, and each would get a share.
             let unlisted = || Error::Forbidden {
                 problem: format!(
@@ -98,7 +100,7 @@ impl Callers {
         };
         let known = Arc::clone(shared);
         let find = move || if is_ports_own { users::account_of(0) } else { known.tokens.holder(&shown, channel) };
-        let account = spawn_blocking(find).await?.ok_or(Error::Unauthenticated)?;
+        let account = look_up(find).await?.ok_or(Error::Unauthenticated)?;
         if access.admitted.get().is_none() {
             let _ = access.admitted.set(shared.connections.take(Some(account.uid), "connections")?);
         }
@@ -118,8 +120,13 @@ impl Callers {
             )
         })?;
         let uid = asker.account.uid;
-        spawn_blocking(move || shared.tokens.of(uid, channel, renew)).await?
+        look_up(move || shared.tokens.of(uid, channel, renew)).await?
     }
+}
+
+/// Users may be listed on a server, which can hang.
+async fn look_up<T: Send + 'static>(find: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    DIRECTORY.blocking(find).await.doing("tell who you are")
 }
 
 impl Users {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::controller::signs::live_managed_jobs;
-use super::files::{AutostopConfig, open_shared};
+use super::files::{AutostopConfig, LOCK, open_shared};
 use super::node::{Node, boot_time};
 use super::{RETRY_AFTER, Skylet};
 use crate::autostop::{ToOwner, teardown};
@@ -110,7 +110,7 @@ async fn run_hooks(skylet: &Skylet, event: HookEvent) {
 /// `sky stop` and `sky down` run hooks too. Whoever first writes the claim runs them, once.
 fn claim_hooks(skylet: &Skylet, event: HookEvent) -> Result<Vec<Hook>> {
     let (mut claim, action) = (open_shared(&skylet.node.teardown_claim())?, "claim the hooks");
-    claim.lock().doing(action)?;
+    LOCK.lock(&claim).doing(action)?;
     if claim.metadata().doing(action)?.len() > 0 {
         return Ok(Vec::new());
     }

@@ -11,7 +11,10 @@ use super::files::open_shared;
 use super::model::job::{SkyJob, Times};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::shell_word;
+use crate::process::patience::Patience;
 use crate::store::home::env_path;
+
+const PYTHON: Patience = Patience::seconds(600, "SkyPilot's Python");
 
 /// The skylet version of SkyPilot 0.14.1, whose protocol is served to any runtime up to it.
 const PROTOCOL_VERSION: u32 = 42;
@@ -174,7 +177,7 @@ impl Node {
 
     /// Runs code whose last line of output is JSON. Fails with the last line of its complaint.
     pub fn ask_python<T: DeserializeOwned>(&self, code: &str) -> Result<T, String> {
-        let said = self.python(&["-c", code]).output().map_err(|error| error.to_string())?;
+        let said = PYTHON.output(&mut self.python(&["-c", code])).map_err(|error| error.to_string())?;
         let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_owned();
         serde_json::from_str(&last_line(&said.stdout)).map_err(|_| last_line(&said.stderr))
     }
@@ -183,7 +186,7 @@ impl Node {
     pub fn run_logged(&self, mut command: Command) -> Result<(), String> {
         let path = self.skylet_log();
         let log = || open_shared(&path).map_err(|error| error.to_string());
-        let status = command.stdout(log()?).stderr(log()?).status().map_err(|error| error.to_string())?;
+        let status = PYTHON.status(command.stdout(log()?).stderr(log()?)).map_err(|error| error.to_string())?;
         status.success().then_some(()).ok_or_else(|| format!("{status}; see {}", path.display()))
     }
 

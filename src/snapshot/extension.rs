@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 
 use super::code_paths::CodePaths;
 use super::earlier::EarlierSnapshot;
-use super::layout::plan_with;
+use super::layout;
 use super::{FileWork, Snapshot, users_folder};
 use crate::actors::facade::{Admission, Core, Extension, NewJob, Pruning};
 use crate::actors::requests::{NewRequest, RequestOrder};
@@ -235,22 +235,22 @@ async fn redirect(spec: &mut JobSpec, snapshot: &Snapshot, core: &Core) -> Resul
 
 async fn plan(spec: &JobSpec, root: &Path, core: &Core) -> Result<Option<(JobSpec, Snapshot)>> {
     let (wanted, root) = (spec.clone(), root.to_owned());
-    let Some(owner) = &spec.owner else { return Ok(spawn_blocking(move || super::plan(&wanted, &root)).await?) };
-    // Root follows none of the user's paths. A first pass finds those that matter, and the user resolves them.
+    // The user's paths may hang, and root must not follow them. So a first pass only finds those that matter.
     let (asked, wanted, root) = spawn_blocking(move || {
         let mut asked: Vec<OsText> = Vec::new();
-        plan_with(&wanted, &root, &mut |path| {
+        layout::plan(&wanted, &root, &mut |path| {
             asked.push(path.into());
             None
         });
         (asked, wanted, root)
     })
     .await?;
+    let owner = spec.owner.as_ref();
     let resolved =
-        if asked.is_empty() { Vec::new() } else { FileWork::Resolve(asked.clone()).run_as(Some(owner), core).await? };
+        if asked.is_empty() { Vec::new() } else { FileWork::Resolve(asked.clone()).run_as(owner, core).await? };
     let real: HashMap<OsText, Option<OsText>> = asked.into_iter().zip(resolved).collect();
     Ok(spawn_blocking(move || {
-        plan_with(&wanted, &root, &mut |path| Some(real.get(&path.into())?.as_ref()?.as_path().into()))
+        layout::plan(&wanted, &root, &mut |path| Some(real.get(&path.into())?.as_ref()?.as_path().into()))
     })
     .await?)
 }

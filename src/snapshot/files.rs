@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 
 use super::code_paths::CodePaths;
 use crate::actors::facade::Core;
@@ -16,7 +15,12 @@ use crate::model::operation::OperationName;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
 use crate::model::user::Account;
+use crate::process::patience::Patience;
 use crate::process::program::is_on_path;
+
+const LOOK: Patience = Patience::seconds(30, "the file system of its directory, a mount's source or PATH");
+/// The next prune goes on where this one stopped.
+const REMOVAL: Patience = Patience::seconds(3600, "the file system of its snapshot");
 
 /// Where a shared agent's snapshots are: with their user, whose space the outputs then take. Machines may share a home.
 pub fn users_folder(home: &Path) -> PathBuf {
@@ -84,10 +88,12 @@ impl FileWork {
     }
 
     pub async fn run_as(self, owner: Option<&Account>, core: &Core) -> Result<Vec<Option<OsText>>> {
+        let patience = if matches!(self, Self::Remove { .. }) { REMOVAL } else { LOOK };
         if owner.is_none() {
-            return spawn_blocking(|| self.run()).await?;
+            return patience.blocking(|| self.run()).await.doing("use the job's files")?;
         }
-        let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?.on_behalf_of(owner);
+        let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?;
+        let request = request.on_behalf_of(owner).within(patience.limit);
         serde_json::from_str(&request.run(&core.requests).await?).doing("read a worker's answer")
     }
 }

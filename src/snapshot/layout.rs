@@ -8,18 +8,13 @@ use crate::model::spec::JobSpec;
 use crate::model::storage::Storage;
 use crate::model::task_spec::{Mount, TaskSpec, Workdir};
 
-/// The job as it runs from copies under `root`, and those copies. `None` if it needs none.
-///
-/// Tasks that name the same workdir share one copy, so that they see each other's outputs.
-pub fn plan(spec: &JobSpec, root: &Path) -> Option<(JobSpec, Snapshot)> {
-    plan_with(spec, root, &mut |path| path.canonicalize().ok())
-}
-
 /// Gives a path without its links.
 type RealPath<'a> = &'a mut dyn FnMut(&Path) -> Option<PathBuf>;
 
-/// The same, and touches no file itself.
-pub fn plan_with(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(JobSpec, Snapshot)> {
+/// The job as it runs from copies under `root`, and those copies. `None` if it needs none. It touches no file itself.
+///
+/// Tasks that name the same workdir share one copy, so that they see each other's outputs.
+pub fn plan(spec: &JobSpec, root: &Path, real: RealPath<'_>) -> Option<(JobSpec, Snapshot)> {
     if !super::has_files(spec) {
         return None;
     }

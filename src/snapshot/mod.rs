@@ -30,7 +30,6 @@ pub use self::extension::{ListSnapshots, Snapshots, copy_files, discard, has_fil
 pub use self::files::{FileWork, users_folder};
 #[cfg(feature = "cli")]
 pub use self::git::credentials;
-pub use self::layout::plan;
 #[cfg(feature = "skypilot")]
 pub use self::pattern::Pattern;
 use self::progress::CopyProgress;
@@ -41,7 +40,10 @@ use crate::model::secrets::masked;
 use crate::model::sequel::PastRuns;
 use crate::model::task_spec::Workdir;
 use crate::model::text::OsText;
+use crate::process::patience::Patience;
 use crate::store::home::create_private;
+
+const STANDING_STILL: Patience = Patience::seconds(300, "their file system or git server");
 
 /// The copies that one job needs.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,17 +95,17 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
     create_private(root.parent().unwrap_or(root))
         .and_then(|()| fs::create_dir_all(root))
         .doing(format_args!("create {root:?}"))?;
-    let hidden = |text: &String| masked(text, &snapshot.secrets);
-    let filled = progress::reporting(std::io::stdout(), |progress| fill(&snapshot, written.as_ref(), root, progress));
-    let filled = filled.map(|notes| notes.iter().map(hidden).collect());
-    filled.map_err(|error| Error::invalid(hidden(&error.to_string()))).inspect_err(|_| {
-        if let Err(error) = remove(root) {
-            tracing::warn!("cannot remove {root:?}: {error}");
-        }
-    })
+    let (secrets, root) = (snapshot.secrets.clone(), root.to_owned());
+    let hidden = |text: &String| masked(text, &secrets);
+    let discard = move || remove(&root).unwrap_or_else(|error| tracing::warn!("cannot remove {root:?}: {error}"));
+    let copy = move |progress: &CopyProgress| fill(&snapshot, written.as_ref(), progress);
+    let filled = progress::reporting(std::io::stdout(), STANDING_STILL, copy, discard.clone());
+    let filled = filled.doing("copy the job's files").flatten().map(|notes| notes.iter().map(hidden).collect());
+    filled.map_err(|error| Error::invalid(hidden(&error.to_string()))).inspect_err(|_| discard())
 }
 
-fn fill(snapshot: &Snapshot, written: Option<&Written>, root: &Path, progress: &CopyProgress) -> Result<Vec<String>> {
+fn fill(snapshot: &Snapshot, written: Option<&Written>, progress: &CopyProgress) -> Result<Vec<String>> {
+    let root = snapshot.root.as_path();
     // Opened first, since `syncfs` reports only the write errors that came after.
     let handle = File::open(root).doing(format_args!("open {root:?}"))?;
     let mut copier = Copier::new(root, progress);
@@ -132,6 +134,7 @@ fn fill(snapshot: &Snapshot, written: Option<&Written>, root: &Path, progress: &
     let mut notes = copier.finish()?;
     notes.extend(note.flatten());
     notes.extend(written.and_then(|written| written.note(root)));
+    progress.begin_sync();
     rustix::fs::syncfs(handle).doing(format_args!("sync {root:?}"))?;
     Ok(notes)
 }

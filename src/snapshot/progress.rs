@@ -1,18 +1,24 @@
-//! Tells the user that a slow copy is still going.
+//! Tells the user that a slow copy is still going, and gives up one that stands still.
 
-use std::io::Write;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
+
+use procfs::process::Process;
 
 use crate::model::text::counted;
 use crate::model::units::format_size;
+use crate::process::patience::Patience;
+use crate::process::tree::Tree;
+
+const THREAD: &str = "headlet-copy";
 
 #[derive(Default)]
 pub struct CopyProgress {
     files: AtomicU64,
     bytes: AtomicU64,
+    is_syncing: AtomicBool,
 }
 
 impl CopyProgress {
@@ -23,24 +29,58 @@ impl CopyProgress {
     pub fn add_bytes(&self, bytes: u64) {
         self.bytes.fetch_add(bytes, Relaxed);
     }
+
+    /// A sync shows no progress, however well it goes.
+    pub fn begin_sync(&self) {
+        self.is_syncing.store(true, Relaxed);
+    }
+
+    fn so_far(&self) -> String {
+        match (self.files.load(Relaxed), self.bytes.load(Relaxed)) {
+            (0, 0) => String::new(),
+            (files, bytes) => format!(": {}, {}", counted(files, "file"), format_size(bytes)),
+        }
+    }
 }
 
-/// Writes a line for each second that `work` takes. A thread does it, since git and the sync block.
-pub fn reporting<T>(mut out: impl Write + Send, work: impl FnOnce(&CopyProgress) -> T) -> T {
-    let progress = &CopyProgress::default();
-    let started = Instant::now();
-    thread::scope(|scope| {
-        let (_working, done) = mpsc::channel::<()>();
-        // The copy matters more than its report, so neither a missing thread nor a closed pipe stops it.
-        let _ = thread::Builder::new().spawn_scoped(scope, move || {
-            while done.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                let so_far = match (progress.files.load(Relaxed), progress.bytes.load(Relaxed)) {
-                    (0, 0) => String::new(),
-                    (files, bytes) => format!(": {}, {}", counted(files, "file"), format_size(bytes)),
-                };
-                let _ = writeln!(out, "copying the job's files{so_far} ({}s)", started.elapsed().as_secs());
+/// Does `work` on a thread, and writes a line for each second that it takes.
+///
+/// If it stands still it is given up. Should it go on after all, `undo` is called at its end.
+pub fn reporting<T: Send + 'static>(
+    mut out: impl Write,
+    patience: Patience,
+    work: impl FnOnce(&CopyProgress) -> T + Send + 'static,
+    undo: impl FnOnce() + Send + 'static,
+) -> io::Result<T> {
+    let progress = Arc::new(CopyProgress::default());
+    let shared = Arc::clone(&progress);
+    let (answer, answered) = mpsc::sync_channel(0);
+    let worker = std::thread::Builder::new().name(THREAD.into());
+    let worker = worker.spawn(move || answer.send(work(&shared)).unwrap_or_else(|_| undo()))?;
+    let (started, mut movement) = (Instant::now(), patience.progress());
+    loop {
+        match answered.recv_timeout(Duration::from_secs(1)) {
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            // The answer is missing only after a panic.
+            ended => {
+                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                return ended.map_err(io::Error::other);
             }
-        });
-        work(progress)
-    })
+        }
+        // The copy matters more than its report, so a closed pipe does not stop it.
+        let _ = writeln!(out, "copying the job's files{} ({}s)", progress.so_far(), started.elapsed().as_secs());
+        if !progress.is_syncing.load(Relaxed) {
+            movement.note((progress.bytes.load(Relaxed), signs_of_life()))?;
+        }
+    }
+}
+
+/// It changes whenever the copy's thread runs, or git reads or writes. git wakes up often while it waits.
+fn signs_of_life() -> u64 {
+    let threads = Process::myself().and_then(|me| me.tasks()).into_iter().flatten().flatten();
+    let copiers = threads.filter_map(|thread| thread.status().ok()).filter(|status| status.name == THREAD);
+    let turns = copiers.flat_map(|status| [status.voluntary_ctxt_switches, status.nonvoluntary_ctxt_switches]);
+    let programs = Tree::now().own_descendants().into_iter();
+    let bytes = programs.filter_map(|program| Process::new(program.pid).and_then(|program| program.io()).ok());
+    turns.flatten().chain(bytes.map(|io| io.rchar + io.wchar)).sum()
 }

@@ -16,6 +16,18 @@ fn info_and_shutdown_start_no_agent() {
 }
 
 #[test]
+fn a_command_says_that_its_agent_is_stopped_and_goes_on_when_it_is_continued() {
+    let sandbox = Sandbox::new();
+    sandbox.ensure_agent();
+    let agent = sandbox.agent();
+    sandbox.signal(agent, Signal::SIGSTOP);
+    let run = sandbox.start(&["run", "--", "echo", "ran"]);
+    eventually("the note", || run.stderr().contains(&format!("kill -CONT {}", agent.pid)));
+    sandbox.signal(agent, Signal::SIGCONT);
+    assert_eq!(run.finish().ok(), "ran\n");
+}
+
+#[test]
 fn fifty_racing_clients_end_up_with_one_agent() {
     let sandbox = Sandbox::new();
     let clients: Vec<_> = (0..50).map(|_| sandbox.start(&["submit", "--", "true"])).collect();

@@ -66,7 +66,7 @@ fn a_policy_that_is_missing_or_hangs_refuses_a_prune() {
     let sandbox = with_policy("if grep -qv jobs.launch; then fixture linger policy; fi");
     let sandbox = sandbox.with("HEADLET_POLICY_TIMEOUT", "2s");
     sandbox.headlet(&["run", "--", "true"]).ok();
-    sandbox.headlet(&["prune", "--yes"]).refused(&["no answer"]);
+    sandbox.headlet(&["prune", "--yes"]).refused(&["did not answer"]);
     std::fs::remove_file(sandbox.path("policy")).unwrap();
     sandbox.headlet(&["prune", "--yes"]).refused(&["cannot run"]);
     assert_eq!(sandbox.state_of("1"), "succeeded");

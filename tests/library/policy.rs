@@ -77,7 +77,7 @@ async fn a_policy_that_hangs_refuses_and_does_not_hold_up_shutdown() {
     let agent = Embedded::with(|builder| builder.settings(settings).policy(policy));
     // Dropped before the agent, so that a failure here ends the test.
     let _hold = hold;
-    assert!(refusal(&agent).await.contains("no answer"));
+    assert!(refusal(&agent).await.contains("did not answer"));
     in_time(agent.shutdown()).await.unwrap();
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
@@ -22,8 +23,8 @@ use crate::model::operation::{Operation, OperationName};
 use crate::model::request::RequestFailure;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
-use crate::model::time::brief;
 use crate::model::user::User;
+use crate::process::patience::Patience;
 
 /// An admin policy for an embedding program.
 pub trait Policy: Send + Sync + 'static {
@@ -150,25 +151,23 @@ impl Reviewer {
     /// Anything but a clear yes is a no.
     async fn decide(&self, operation: Operation, user: Option<&User>) -> Result<Operation, Refusal> {
         let name = operation.name();
-        match tokio::time::timeout(self.limit, self.ask(operation, user)).await {
-            Ok(Ok(amended)) if amended.name() != name => {
-                Err(Refusal::Said("it answered with another operation".into()))
-            }
-            Ok(answer) => answer,
-            Err(_) => Err(Refusal::NoAnswer(format!("it gave no answer within {}", brief(self.limit)))),
+        match self.patience().on(self.ask(operation, user)).await?? {
+            amended if amended.name() != name => Err(Refusal::Said("it answered with another operation".into())),
+            amended => Ok(amended),
         }
+    }
+
+    fn patience(&self) -> Patience {
+        Patience { what: "it", limit: self.limit }
     }
 
     async fn ask(&self, mut operation: Operation, user: Option<&User>) -> Result<Operation, Refusal> {
         let program = match &self.source {
             PolicySource::Embedded(policy) => {
                 let policy = Arc::clone(policy);
-                // A thread of its own: one that hangs must not use up the runtime's.
-                let (verdict, review) = tokio::sync::oneshot::channel();
-                let ask = move || verdict.send(policy.review(&mut operation).map(|()| operation)).is_ok();
-                let thread = std::thread::Builder::new().name("headlet-policy".into()).spawn(ask);
-                thread.map_err(|error| Refusal::NoAnswer(error.to_string()))?;
-                return review.await.unwrap_or_else(|_| Err("it panicked".into())).map_err(Refusal::Said);
+                let review = AssertUnwindSafe(move || policy.review(&mut operation).map(|()| operation));
+                let verdict = self.patience().blocking(|| catch_unwind(review)).await?;
+                return verdict.unwrap_or_else(|_| Err("it panicked".into())).map_err(Refusal::Said);
             }
             PolicySource::Program(program) => OsText::from(program),
         };
@@ -190,6 +189,12 @@ impl Reviewer {
             }
             Err(error) => Err(no_answer(error)),
         }
+    }
+}
+
+impl From<std::io::Error> for Refusal {
+    fn from(error: std::io::Error) -> Self {
+        Self::NoAnswer(error.to_string())
     }
 }
 

@@ -8,7 +8,7 @@ mod nodes;
 mod tests;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::Value;
 
@@ -16,6 +16,9 @@ use super::model::{Cluster, Growth, parse_quantity};
 use crate::model::error::{Doing, Result};
 use crate::model::named_enum;
 use crate::model::text::shorten;
+use crate::process::patience::Patience;
+
+const TOOL: Patience = Patience::seconds(60, "it");
 
 named_enum! {
     /// What adds nodes to a cluster.
@@ -95,7 +98,7 @@ fn saved(file: &Path, makes_sense: impl Fn(&Value) -> bool, source: &str) -> Res
 }
 
 fn ask(program: &str, arguments: &[&str]) -> Result<Vec<u8>, String> {
-    let run = Command::new(program).args(arguments).stdin(Stdio::null()).output();
+    let run = TOOL.output(Command::new(program).args(arguments));
     let said = run.map_err(|error| format!("{program} cannot be run ({error})"))?;
     let complaint = String::from_utf8_lossy(&said.stderr);
     let gist = complaint.lines().find(|line| line.starts_with("ERROR")).or(complaint.trim().lines().last());

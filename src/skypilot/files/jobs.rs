@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rusqlite::{Connection, Params, params};
 
-use super::{SharedDb, open_shared};
+use super::{LOCK, SharedDb, open_shared};
 use crate::model::error::{Doing, Error, Result};
 use crate::skypilot::model::job::{PARKED, Queued, SkyJob, Status, log_dir};
 use crate::skypilot::node::{Node, now};
@@ -115,7 +115,7 @@ impl JobsDb {
             return Ok(None);
         }
         let file = self.lock_file(id)?;
-        file.lock().doing(format_args!("lock job {id}"))?;
+        LOCK.lock(&file).doing(format_args!("lock job {id}"))?;
         self.locked(id, file)
     }
 

@@ -6,16 +6,16 @@ mod jobs;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 
 pub use self::config::{AutostopConfig, ConfigDb};
 pub use self::jobs::{JobLock, JobsDb, NewJob};
 use crate::model::error::{Doing, Result};
+use crate::process::patience::Patience;
 
 /// As long as Python waits for us.
-const BUSY_PATIENCE: Duration = Duration::from_secs(60);
+pub const LOCK: Patience = Patience::seconds(60, "the SkyPilot process that holds the lock");
 
 /// One of SkyPilot's databases. Reads have a connection of their own, so that none of them queues
 /// behind a write that is waiting for Python.
@@ -31,7 +31,7 @@ impl SharedDb {
         path.parent().map(std::fs::create_dir_all).transpose().doing(&action)?;
         let connect = || -> rusqlite::Result<_> {
             let connection = Connection::open(&path)?;
-            connection.busy_timeout(BUSY_PATIENCE)?;
+            connection.busy_timeout(LOCK.limit)?;
             // It is refused while someone else is making the same change.
             let _ = connection.pragma_update(None, "journal_mode", "wal");
             connection.pragma_update(None, "cache_size", -256)?;
