@@ -85,6 +85,7 @@ pub use crate::model::job::Rank;
 pub use crate::model::job::{Attempt, Counts, Job, JobKind, JobState, OutputBytes, Usage};
 pub use crate::model::lanes::{Lane, LaneSize, LaneUse, Profile};
 pub use crate::model::operation::{Operation, OperationName};
+pub use crate::model::range::MemberRange;
 pub use crate::model::request::{Request, RequestFailure, RequestState};
 pub use crate::model::rerun::Rerun;
 pub use crate::model::resources::{Capacity, Gpu, GpuRequest, Resources};

@@ -3,9 +3,11 @@
 //! It runs queries in the order they come, commits among them, and sends only replies.
 //! If it panics, the agent stops.
 
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 use actix::{Actor, Handler, Message, Recipient, SyncArbiter, SyncContext};
+use futures::future::Either;
+use tokio::sync::Semaphore;
 
 use super::ask;
 use crate::model::error::Result;
@@ -14,6 +16,21 @@ use crate::store::Database;
 /// Sends queries, which are served in order.
 #[derive(Clone)]
 pub struct Store(pub Recipient<Query>);
+
+/// How many of one client's reads may be with the store at once. The rest wait outside, so that however many calls
+/// it has open, another client's commit or read comes after only a few of them.
+#[derive(Clone)]
+pub struct ReadTurns(Arc<Semaphore>);
+
+impl ReadTurns {
+    pub fn of_one_client() -> Self {
+        Self(Semaphore::new(4).into())
+    }
+
+    pub fn unlimited() -> Self {
+        Self(Semaphore::new(Semaphore::MAX_PERMITS).into())
+    }
+}
 
 /// Does the query's work, or passes on why there is no database to do it with, and answers.
 type Serve = Box<dyn FnOnce(Result<&mut Database>) + Send>;
@@ -35,13 +52,40 @@ impl Store {
         (Self(actor.recipient()), closed)
     }
 
+    /// It is left out if nobody waits for its answer any more.
     pub fn read<T: Send + 'static, F>(&self, read: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         F: FnOnce(&Database) -> Result<T> + Send + 'static,
     {
         ask(&self.0, move |reply| Query {
-            serve: Box::new(move |database| _ = reply.send(database.and_then(|database| read(database)))),
+            serve: Box::new(move |database| {
+                if !reply.is_closed() {
+                    let _ = reply.send(database.and_then(|database| read(database)));
+                }
+            }),
         })
+    }
+
+    /// As [`read`](Self::read), once the client has a turn.
+    pub fn read_in_turn<T: Send + 'static, F>(
+        &self,
+        turns: &ReadTurns,
+        read: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        F: FnOnce(&Database) -> Result<T> + Send + 'static,
+    {
+        let (store, turns) = (self.clone(), Arc::clone(&turns.0));
+        let send = move |turn| {
+            store.read(move |database| {
+                let _turn = turn;
+                read(database)
+            })
+        };
+        match Arc::clone(&turns).try_acquire_owned() {
+            Ok(turn) => Either::Left(send(Some(turn))),
+            Err(_) => Either::Right(async move { send(turns.acquire_owned().await.ok()).await }),
+        }
     }
 
     pub fn write<T: Send + 'static, F>(&self, write: F) -> impl Future<Output = Result<T>> + use<T, F>

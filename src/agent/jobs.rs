@@ -6,7 +6,7 @@ use futures::{Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
-use crate::actors::facade::{Amend, PruneJobs, Submit};
+use crate::actors::facade::{Amend, CancelRanges, PruneJobs, Submit};
 use crate::actors::supervisor::{Commit, FindJobs, Until, WatchJob, WatchQueue};
 use crate::actors::{Inspect, ask};
 use crate::model::calls::{Prune, Pruned, Submitted};
@@ -16,6 +16,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::info::GpuUse;
 use crate::model::job::Job;
 use crate::model::operation::Operation;
+use crate::model::range::MemberRange;
 use crate::model::spec::JobSpec;
 use crate::model::user::Asker;
 
@@ -51,12 +52,7 @@ impl Agent {
     pub(crate) async fn record(&self, job: JobRef) -> Result<Job> {
         match self.parts.view.job(job) {
             Some(live) => Ok(live),
-            None => self
-                .parts
-                .store
-                .read(move |database| database.job(job))
-                .await
-                .map(|stored| self.parts.view.freshen(stored)),
+            None => self.read(move |database| database.job(job)).await.map(|stored| self.parts.view.freshen(stored)),
         }
     }
 
@@ -71,9 +67,7 @@ impl Agent {
             match watched.await? {
                 Some(found) => Ok(found),
                 None => match self.record(job).await {
-                    Err(Error::UnknownJob { .. }) => {
-                        self.parts.store.read(move |database| database.just_pruned(job)).await
-                    }
+                    Err(Error::UnknownJob { .. }) => self.read(move |database| database.just_pruned(job)).await,
                     found => found,
                 },
             }
@@ -112,8 +106,24 @@ impl Agent {
         grace: Option<Duration>,
     ) -> Result<Vec<Job>> {
         let jobs = jobs.into_iter().map(Into::into).collect();
+        self.once_settled(self.order_cancel(Some(jobs), grace).await?).await
+    }
+
+    /// As [`cancel_many`](Self::cancel_many), for ranges of members and any other jobs. Of a range's members it returns
+    /// only those that had processes to end.
+    pub async fn cancel_ranges(
+        &self,
+        ranges: Vec<MemberRange>,
+        jobs: Vec<JobRef>,
+        grace: Option<Duration>,
+    ) -> Result<Vec<Job>> {
+        let others = Operation::Cancel { jobs: Some(jobs), grace };
+        self.once_settled(self.perform(CancelRanges { ranges, others }).await?).await
+    }
+
+    async fn once_settled(&self, cancelled: Vec<JobRef>) -> Result<Vec<Job>> {
         let mut ended = Vec::new();
-        for job in self.order_cancel(Some(jobs), grace).await? {
+        for job in cancelled {
             ended.push(self.watch(job, Until::Settled).await?);
         }
         Ok(ended)

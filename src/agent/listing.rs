@@ -27,15 +27,14 @@ impl Agent {
                 let Some(from) = after.member.map_or(Some(0), |last| last.checked_add(1)) else {
                     return Ok(Page::default());
                 };
-                let mut members = self.parts.store.read(move |database| database.members(id, from, limit)).await?;
+                let mut members = self.read(move |database| database.members(id, from, limit)).await?;
                 let next = members.last().filter(|_| members.len() == limit).map(Job::reference);
                 members.retain(|member| listing.name.is_none() || member.name == listing.name);
                 (members, next)
             }
             None => {
                 let asked = listing.clone();
-                let search =
-                    self.parts.store.read(move |database| database.search(&asked, Cursor::After(after.id), limit));
+                let search = self.read(move |database| database.search(&asked, Cursor::After(after.id), limit));
                 let (rows, next): (Vec<Row>, _) = search.await?;
                 (rows.into_iter().map(|row| row.job).collect(), next.map(Into::into))
             }
@@ -73,8 +72,7 @@ impl Agent {
             let summarised = |page: Page| (page.jobs.iter().map(Summary::from).collect(), page.next);
             return async move { agent.list(listing).await.map(summarised) }.boxed();
         }
-        let search =
-            self.parts.store.read(move |database| database.search(&listing, Cursor::After(after.id), listing.limit));
+        let search = self.read(move |database| database.search(&listing, Cursor::After(after.id), listing.limit));
         search.map(|found| found.map(|(batch, next)| (batch, next.map(Into::into)))).boxed()
     }
 
@@ -94,7 +92,7 @@ impl Agent {
     ) -> Result<(Vec<Summary>, Option<JobId>)> {
         let asked = listing.clone();
         let (mut found, next) =
-            self.parts.store.read(move |database| database.search(&asked, Cursor::Before(before), limit)).await?;
+            self.read(move |database| database.search(&asked, Cursor::Before(before), limit)).await?;
         self.keep_accepted(&mut found, listing);
         Ok((found, next))
     }
@@ -109,7 +107,7 @@ impl Agent {
         }
         let mut start = JobId(0);
         if let Some(time) = listing.since.map(|since| clock::wall().minus(since)) {
-            start = self.parts.store.read(move |database| database.last_id_before(time)).await?;
+            start = self.read(move |database| database.last_id_before(time)).await?;
         }
         let Some(mut left) = listing.last else { return Ok(start.into()) };
         let mut before = Some(JobId(u64::MAX));

@@ -30,7 +30,7 @@ use crate::actors::allowance::Allowance;
 use crate::actors::facade::{Facade, Mutation, Requester};
 use crate::actors::pool::ExecutorPool;
 use crate::actors::requests::Requests;
-use crate::actors::store::Store;
+use crate::actors::store::{ReadTurns, Store};
 use crate::actors::supervisor::Supervisor;
 use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
@@ -43,6 +43,7 @@ use crate::model::operation::{Operation, Origin};
 use crate::model::plan::Row;
 use crate::mounts::folders::Folders;
 use crate::serve::controller::ServiceController;
+use crate::store::Database;
 use crate::store::home::Home;
 use crate::store::logs::Changes;
 use crate::ties::Ties;
@@ -56,6 +57,7 @@ use crate::ties::Ties;
 pub struct Agent {
     pub(crate) parts: Arc<Parts>,
     pub(crate) origin: Origin,
+    pub(crate) turns: ReadTurns,
 }
 
 pub(crate) struct Parts {
@@ -170,7 +172,19 @@ impl Agent {
 
     /// A handle whose operations have this origin.
     pub(crate) fn on_behalf_of(&self, origin: Origin) -> Self {
-        Self { parts: Arc::clone(&self.parts), origin }
+        Self { parts: Arc::clone(&self.parts), origin, turns: self.turns.clone() }
+    }
+
+    /// A handle for one connection, whose reads take turns with other clients' calls.
+    pub(crate) fn for_one_client(self) -> Self {
+        Self { turns: ReadTurns::of_one_client(), ..self }
+    }
+
+    fn read<T: Send + 'static, F>(&self, read: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        F: FnOnce(&Database) -> Result<T> + Send + 'static,
+    {
+        self.parts.store.read_in_turn(&self.turns, read)
     }
 
     pub(crate) fn perform<M: Mutation>(&self, mutation: M) -> impl Future<Output = Result<M::Answer>> + use<M> {

@@ -41,7 +41,7 @@ impl Agent {
         loop {
             let before = queued.len();
             for id in std::mem::take(&mut skipped) {
-                let Some((job, awaited)) = self.parts.store.read(move |database| revivable(database, id)).await? else {
+                let Some((job, awaited)) = self.read(move |database| revivable(database, id)).await? else {
                     skipped.push(id);
                     continue;
                 };

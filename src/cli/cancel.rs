@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::names::{JobName, resolve_all};
+use super::names::{JobName, Targets};
 use super::output::{CommandResult, note, note_failure};
 use super::session::Session;
 use crate::model::time::parse_duration;
@@ -26,10 +26,12 @@ pub struct Args {
 }
 
 pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> CommandResult {
-    let ids = resolve_all(session, &ids).await?;
+    let Targets { jobs, ranges } = Targets::of(session, &ids).await?;
     let grace = if force { Some(Duration::ZERO) } else { grace };
-    let cancel = async |client: crate::Client| {
-        if all { client.cancel_all(grace).await } else { client.cancel_many(ids.clone(), grace).await }
+    let cancel = async |client: crate::Client| match (all, ranges.is_empty()) {
+        (true, _) => client.cancel_all(grace).await,
+        (false, true) => client.cancel_many(jobs.clone(), grace).await,
+        (false, false) => client.cancel_ranges(ranges.clone(), jobs.clone(), grace).await,
     };
     Ok(report(&session.call(cancel).await?))
 }

@@ -21,6 +21,7 @@ mod info;
 mod job_args;
 mod logs;
 mod manual;
+mod members;
 mod names;
 mod output;
 mod prune;

@@ -4,10 +4,12 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::str::FromStr;
 
-use super::queue;
+use futures::TryStreamExt;
+
 use super::session::Session;
 use crate::model::error::{Error, Result, require};
-use crate::{Job, JobId, JobRef, Listing};
+use crate::model::limits;
+use crate::{JobId, JobRef, Listing, MemberRange, Summary};
 
 /// `7`, `7.3`, `train` or `train.3`. What reads as an id is one.
 #[derive(Debug, Clone)]
@@ -38,8 +40,8 @@ impl JobName {
         self.0 == "none"
     }
 
-    /// The members that `17.1-5` or `sweep.1-5` names, if it is of that form. An array may lack some indexes.
-    async fn range(&self, session: &Session) -> Result<Option<Vec<JobRef>>> {
+    /// The members that `17.1-5` or `sweep.1-5` names, if it is of that form. It is an error if there are none.
+    async fn range(&self, session: &Session) -> Result<Option<MemberRange>> {
         let parts = || {
             let (job, (first, last)) =
                 self.0.rsplit_once('.').and_then(|(job, range)| Some((job, range.split_once('-')?)))?;
@@ -49,12 +51,8 @@ impl JobName {
         if self.resolve(session).await.is_ok() {
             return Ok(None);
         }
-        let id = job.resolve_whole(session).await?;
-        let listing = Listing { after: first.checked_sub(1).map(|before| id.member(before)), ..Listing::members(id) };
-        let (members, _) = queue::list(session, listing, last.saturating_sub(first) as usize + 1).await?;
-        let within: Vec<JobRef> = members.iter().map(Job::reference).filter(|job| job.member <= Some(last)).collect();
-        require(!within.is_empty(), || format!("job {id} has no members from {first} to {last}"))?;
-        Ok(Some(within))
+        let range = MemberRange { id: job.resolve_whole(session).await?, first, last };
+        if listed(session, range, 1).await?.is_empty() { Err(range.emptiness()) } else { Ok(Some(range)) }
     }
 
     pub async fn resolve_whole(&self, session: &Session) -> Result<JobId> {
@@ -67,16 +65,52 @@ impl JobName {
     }
 }
 
-/// Each job once, however often and in whatever ways it is named.
-pub async fn resolve_all(session: &Session, names: &[JobName]) -> Result<Vec<JobRef>> {
-    let mut jobs = Vec::new();
-    for name in names {
-        match name.range(session).await? {
-            Some(members) => jobs.extend(members),
-            None => jobs.push(name.resolve(session).await?),
+/// What some names stand for. Each job is there once, however often it is named.
+#[derive(Default)]
+pub struct Targets {
+    pub jobs: Vec<JobRef>,
+    pub ranges: Vec<MemberRange>,
+}
+
+impl Targets {
+    pub async fn of(session: &Session, names: &[JobName]) -> Result<Self> {
+        let mut targets = Self::default();
+        for name in names {
+            match name.range(session).await? {
+                Some(range) => targets.ranges.push(range),
+                None => targets.jobs.push(name.resolve(session).await?),
+            }
         }
+        keep_first_of_each(&mut targets.jobs);
+        Ok(targets)
     }
+}
+
+/// The jobs to wait for, with each member of a range.
+pub async fn resolve_all(session: &Session, names: &[JobName]) -> Result<Vec<JobRef>> {
+    let Targets { mut jobs, ranges } = Targets::of(session, names).await?;
+    for range in ranges {
+        jobs.extend(listed(session, range, limits::DEPENDENCIES + 1).await?);
+        keep_first_of_each(&mut jobs);
+        require(jobs.len() <= limits::DEPENDENCIES, || {
+            format!(
+                "with {range}, the number of dependencies is over the limit of {}; wait for the whole job, {}",
+                limits::DEPENDENCIES,
+                range.id
+            )
+        })?;
+    }
+    Ok(jobs)
+}
+
+/// Up to `most` of the range's members.
+async fn listed(session: &Session, range: MemberRange, most: usize) -> Result<Vec<JobRef>> {
+    let listing = Listing { limit: range.listing().limit.min(most), ..range.listing() };
+    let members = session.call(async |client| client.summaries(listing.clone()).try_concat().await).await?;
+    Ok(members.iter().map(Summary::reference).filter(|job| range.contains(job.member)).collect())
+}
+
+fn keep_first_of_each(jobs: &mut Vec<JobRef>) {
     let mut seen = HashSet::new();
     jobs.retain(|&job| seen.insert(job));
-    Ok(jobs)
 }

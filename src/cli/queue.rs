@@ -15,7 +15,7 @@ use crate::model::sweep;
 use crate::model::text::shorten;
 use crate::model::time::parse_duration;
 use crate::process::clock;
-use crate::{Client, Filter, Job, JobKind, JobState, Listing, Summary, Timestamp};
+use crate::{Client, Filter, JobKind, JobState, Listing, Summary, Timestamp};
 
 /// More than this is of no use on a screen, and would make a long queue slow to look at.
 const ROWS_BY_DEFAULT: usize = 50;
@@ -138,23 +138,6 @@ async fn keep_showing(session: &Session, listing: Listing, most: usize, is_share
         }
         shown = states;
         tokio::time::sleep(WATCH_EVERY).await;
-    }
-}
-
-/// Up to `most` jobs, and whether there are more.
-pub async fn list(session: &Session, mut listing: Listing, most: usize) -> Result<(Vec<Job>, bool)> {
-    let mut found = Vec::new();
-    loop {
-        // Among members, the limit counts those that a filter leaves out too.
-        listing.limit = if listing.after.is_some() { 0 } else { most.saturating_add(1) };
-        let page = session.call(async |client| client.list(listing.clone()).await).await?;
-        found.extend(page.jobs);
-        listing.after = page.next;
-        if found.len() > most || listing.after.is_none() {
-            let has_more = found.len() > most;
-            found.truncate(most);
-            return Ok((found, has_more));
-        }
     }
 }
 

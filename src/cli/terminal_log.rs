@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use super::logs::copy_parts;
+use super::members::next_page;
 use super::output::Failure;
-use super::queue;
 use super::session::Session;
 use super::user_terminal::{self, show_log};
 use crate::model::sweep;
 use crate::model::text::printable;
 use crate::store::logs::PIECE;
-use crate::{Job, JobKind, JobRef, Listing, LogQuery};
+use crate::{Job, JobKind, JobRef, LogQuery, MemberRange};
 
 /// How long output waits to learn which attempt it is from, should the agent be slow.
 const ATTEMPT_PATIENCE: Duration = Duration::from_millis(500);
@@ -27,10 +27,8 @@ pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Opti
         return show_one(session, job, query, &mut screen).await;
     }
     // Each member has attempts of its own.
-    let mut listing = Listing::members(id.id);
-    loop {
-        let (members, has_more) = queue::list(session, listing.clone(), 100).await?;
-        listing.after = members.last().map(Job::reference);
+    let mut rest = Some(MemberRange::all_of(id.id));
+    while let Some(members) = next_page(session, &mut rest).await? {
         for member in members {
             if member.started_at.is_some() || (query.follow && !member.state.is_final()) {
                 if job.kind == JobKind::Array {
@@ -43,21 +41,26 @@ pub async fn show(session: &Session, id: JobRef, query: LogQuery) -> Result<Opti
                 show_one(session, member, query, &mut screen).await?;
             }
         }
-        match (has_more, query.follow) {
-            (true, _) => {}
-            (false, true) => return Ok(Some(session.wait(async |client| client.wait(id).await).await?)),
-            (false, false) => return Ok(None),
-        }
     }
+    Ok(if query.follow { Some(session.wait(async |client| client.wait(id).await).await?) } else { None })
 }
 
 /// For each member that has begun: its id, its values and its last line that is not blank, with tabs between them.
 pub async fn last_lines(session: &Session, id: JobRef) -> Result<(), Failure> {
     let job = session.call(async |client| client.job(id).await).await?;
-    let members = match job.kind {
-        JobKind::Single => vec![job],
-        _ => queue::list(session, Listing::members(id.id), usize::MAX).await?.0,
-    };
+    if job.kind == JobKind::Single {
+        return show_last_lines(session, &[job]).await;
+    }
+    // A rerun also shows what earlier jobs ran.
+    let has_begun = job.started_at.is_some() || job.rerun_of.is_some();
+    let mut rest = has_begun.then(|| MemberRange::all_of(id.id));
+    while let Some(members) = next_page(session, &mut rest).await? {
+        show_last_lines(session, &members).await?;
+    }
+    Ok(())
+}
+
+async fn show_last_lines(session: &Session, members: &[Job]) -> Result<(), Failure> {
     for member in members.iter().filter(|member| member.started_at.is_some()) {
         let mut frames = LastFrames::default();
         let mut line = Vec::new();

@@ -1,18 +1,19 @@
 //! `headlet wait`.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use futures::future::{try_join, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 
 use super::bar::Bar;
-use super::names::{JobName, resolve_all};
+use super::names::{JobName, Targets};
 use super::output::{CommandResult, note, note_failure, progress};
 use super::session::Session;
-use super::{gaps, queue};
+use super::{gaps, members};
 use crate::model::error::Result;
 use crate::model::time::{brief, parse_duration};
 use crate::process::clock;
@@ -41,27 +42,52 @@ pub async fn run(session: &Session, Args { ids, all, since }: Args) -> CommandRe
     if all {
         return wait_for_all(session, since).await;
     }
-    let ids = resolve_all(session, &ids).await?;
-    let ended = RefCell::new(BTreeMap::new());
+    let Targets { jobs, ranges } = Targets::of(session, &ids).await?;
+    let unfinished = RefCell::new(BTreeSet::from_iter(jobs.iter().copied()));
+    let mut ranges: Vec<_> = ranges.into_iter().map(|range| (range, Some(range), 0)).collect();
+    // How many have ended, and the highest of their exit codes.
+    let outcome = Cell::new((0, 0));
+    let count = |job: &Job| {
+        gaps::note_losses(job);
+        outcome.update(|(ended, code): (u64, u8)| (ended + 1, code.max(job.shell_code())));
+    };
     // All are watched at once, so that a mistyped id is reported now, and a job that ends early cannot be pruned unseen.
     let wait_for_the_rest = async |client: Client| {
-        let rest: Vec<JobRef> = ids.iter().copied().filter(|id| !ended.borrow().contains_key(id)).collect();
-        let mut ends = futures::stream::iter(rest).map(|id| client.wait(id)).buffer_unordered(WATCHED_AT_ONCE);
-        while let Some(job) = ends.try_next().await? {
-            note_failure(&job);
-            gaps::note_losses(&job);
-            ended.borrow_mut().insert(job.reference(), job);
-        }
-        Ok(())
+        let client = &client;
+        let named = async {
+            let rest = Vec::from_iter(unfinished.borrow().iter().copied());
+            let end_of = async |id| client.wait(id).await.map(|job| (id, job));
+            let mut ends = futures::stream::iter(rest).map(end_of).buffer_unordered(WATCHED_AT_ONCE);
+            while let Some((id, job)) = ends.try_next().await? {
+                note_failure(&job);
+                count(&job);
+                unfinished.borrow_mut().remove(&id);
+            }
+            Ok(())
+        };
+        let in_ranges = ranges.iter_mut().map(|(_, rest, failures)| {
+            members::wait_for(client, rest, move |member| {
+                *failures += usize::from(member.state != JobState::Succeeded);
+                if *failures <= FAILURES_NAMED {
+                    note_failure(&member);
+                }
+                count(&member);
+            })
+        });
+        try_join(named, try_join_all(in_ranges)).await.map(drop)
     };
-    let first_unfinished = || ids.iter().copied().find(|id| !ended.borrow().contains_key(id));
+    let first_unfinished = || jobs.iter().copied().find(|id| unfinished.borrow().contains(id));
     tokio::select! {
         biased;
         waited = session.wait(wait_for_the_rest) => waited?,
         never = show_progress(session, first_unfinished), if std::io::stderr().is_terminal() => match never {},
     }
-    let code = |job: &Job| if ids.len() == 1 { job.shell_code() } else { u8::from(job.state != JobState::Succeeded) };
-    Ok(ended.borrow().values().map(code).max().unwrap_or(0))
+    for (range, _, failures) in ranges.into_iter().filter(|&(.., failures)| failures > FAILURES_NAMED) {
+        let more = failures - FAILURES_NAMED;
+        note(format_args!("and {more} more of {range} did not succeed; `headlet queue {}` lists them", range.id));
+    }
+    let (ended, code) = outcome.get();
+    Ok(if ended == 1 { code } else { code.min(1) })
 }
 
 async fn wait_for_all(session: &Session, since: Option<Duration>) -> CommandResult {
@@ -82,7 +108,8 @@ async fn wait_for_all(session: &Session, since: Option<Duration>) -> CommandResu
         return Ok(0);
     }
     // The mark must pass no job that has yet to end, and another script may have submitted one just now.
-    let newest = queue::list(session, Listing { last: Some(1), ..Listing::default() }, 1).await?.0.pop();
+    let newest = Listing { last: Some(1), limit: 1, ..Listing::default() };
+    let newest = session.call(async |client| client.list(newest.clone()).await).await?.jobs.pop();
     wait_idle().await?;
     let failed = failures(session, unsuccessful()).await?;
     for job in failed.iter().take(FAILURES_NAMED) {

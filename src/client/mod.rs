@@ -24,6 +24,7 @@ use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::ProcessInfo;
 use crate::model::input::{Input, Screen};
 use crate::model::job::Job;
+use crate::model::range::MemberRange;
 use crate::model::request::Request;
 use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
@@ -194,6 +195,18 @@ impl Client {
             grace_us: grace.map(micros),
         };
         decoded(self.jobs().cancel(request).await)
+    }
+
+    /// Cancels ranges of members and any other jobs, and waits until their processes are gone.
+    pub async fn cancel_ranges(
+        &self,
+        ranges: Vec<MemberRange>,
+        jobs: Vec<JobRef>,
+        grace: Option<Duration>,
+    ) -> Result<Vec<Job>> {
+        let request =
+            proto::CancelRangesRequest { ranges: ranges.encode(), jobs: jobs.encode(), grace_us: grace.map(micros) };
+        decoded(self.jobs().cancel_ranges(request).await)
     }
 
     /// Cancels every unfinished job. Returns those that have survivors.

@@ -20,6 +20,8 @@ pub const ELEMENT_BYTES: usize = 16 << 10;
 pub const INPUT_BYTES: usize = 1 << 20;
 pub const PIPELINE_TASKS: usize = 1000;
 pub const DEPENDENCIES: usize = 10_000;
+/// The jobs in one cancel, once its ranges are spelt out for an admin policy.
+pub const SHOWN_TO_POLICY: usize = 100_000;
 pub const RETRIES: u32 = 1000;
 pub const UNFINISHED_JOBS: usize = 1_000_000;
 pub const PAGE_JOBS: usize = 1000;

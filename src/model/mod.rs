@@ -28,6 +28,7 @@ pub mod operation;
 mod plain_words;
 pub mod plan;
 pub mod queue;
+pub mod range;
 pub mod redirects;
 pub mod request;
 pub mod rerun;

@@ -11,6 +11,7 @@ use super::error::{Error, Result};
 use super::ids::{JobId, JobRef, RequestId};
 use super::launch::PoolVariables;
 use super::plan::{Cancel, Hold};
+use super::range::MemberRange;
 use super::spec::JobSpec;
 use super::table::Table;
 use super::time::{Now, optional_seconds, seconds};
@@ -307,14 +308,7 @@ impl Operation {
     /// Carries out one that concerns only the table. Returns the jobs that were cancelled.
     pub(crate) fn apply(self, table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
         match self {
-            Self::Cancel { jobs, grace } => {
-                let jobs = jobs.unwrap_or_else(|| table.finite().map(JobRef::from).collect());
-                let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
-                for &job in &jobs {
-                    table.cancel(job, cancel, now);
-                }
-                return Ok(jobs);
-            }
+            Self::Cancel { .. } => return self.cancel(&[], table, now),
             Self::SetPriority { job, .. } if !table.is_unfinished(job.into()) => {
                 let problem = "is over, so its priority no longer matters".into();
                 return Err(Error::WrongState { job: job.into(), problem });
@@ -335,6 +329,20 @@ impl Operation {
             other => return Err(other.misdirected()),
         }
         Ok(Vec::new())
+    }
+
+    /// Carries out a cancel, which these ranges are part of. Of their members it returns those that have yet to end.
+    pub(crate) fn cancel(self, ranges: &[MemberRange], table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
+        let Self::Cancel { jobs, grace } = self else { return Err(self.misdirected()) };
+        let mut jobs = jobs.unwrap_or_else(|| table.finite().map(JobRef::from).collect());
+        let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
+        for &job in &jobs {
+            table.cancel(job, cancel, now);
+        }
+        for &range in ranges {
+            jobs.extend(table.cancel_range(range, cancel, now));
+        }
+        Ok(jobs)
     }
 
     /// For code that was handed another operation than its own.

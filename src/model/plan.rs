@@ -9,6 +9,7 @@ use super::ids::{JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
 use super::queue::Shape;
+use super::range::CancelledRanges;
 use super::resources::Resources;
 use super::sequel::{Part, Rest};
 use super::shares::Counted;
@@ -31,6 +32,8 @@ pub struct Row {
     pub plan: Option<Arc<Plan>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sweep: Option<Arc<KeptSweep>>,
+    #[serde(skip_serializing_if = "CancelledRanges::is_empty")]
+    pub cancelled: CancelledRanges,
     /// Dependencies that are not met yet. A job that was skipped keeps them, for its rerun.
     pub blocked_by: Vec<Dependency>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -213,7 +216,8 @@ impl Row {
         let plan = self.plan.as_ref().filter(|plan| plan.layout != Layout::Single && plan.has(index))?;
         let whole = &self.job;
         let task = plan.task(index);
-        let (state, reason) = match whole.state {
+        let cancelled_at = self.cancelled.around(index).map(|range| range.at);
+        let (state, reason) = match cancelled_at.map_or(whole.state, |_| JobState::Cancelled) {
             JobState::Cancelling | JobState::Cancelled => (JobState::Cancelled, Some("cancelled before it started")),
             JobState::Skipped => (JobState::Skipped, whole.reason.as_deref()),
             JobState::Succeeded => (JobState::Skipped, Some("the primary tasks ended before it started")),
@@ -239,7 +243,7 @@ impl Row {
             timeout: task.timeout,
             values,
             submitted_at: whole.submitted_at,
-            ended_at: whole.ended_at,
+            ended_at: cancelled_at.or(whole.ended_at),
             ..Job::default()
         })
     }

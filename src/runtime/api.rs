@@ -84,7 +84,7 @@ pub async fn serve(
         let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
         builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let api = || Api(agent.clone(), callers.clone());
+    let api = || Api(callers.clone());
     let routes = Routes::new(JobsServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(RequestsServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(NodeServer::new(api()).max_decoding_message_size(MESSAGE_BYTES))
@@ -160,7 +160,7 @@ impl Server {
         let is_refused = matches!(proof, Proof::Peer(Err(_)));
         let place = (!is_refused).then(|| Arc::clone(&self.room).try_acquire_owned().ok()).flatten();
         let has_place = place.is_some();
-        let server = self.clone();
+        let server = Self { agent: self.agent.clone().for_one_client(), ..self.clone() };
         let call = move |request| server.clone().answer(request, proof.clone(), has_place);
         let mut http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
         http.max_frame_size(1 << 20).max_concurrent_streams(CALLS_ON_A_CONNECTION).auto_date_header(false);
@@ -198,7 +198,7 @@ impl Server {
             Ok(admitted) => admitted,
             Err(refusal) => return Ok(Status::from(refusal).into_http()),
         };
-        request.extensions_mut().insert(origin);
+        request.extensions_mut().insert(self.agent.on_behalf_of(origin));
         let began = Instant::now();
         let uri = request.uri().clone();
         let request = request.map(tonic::body::Body::new);

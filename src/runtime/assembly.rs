@@ -17,7 +17,7 @@ use crate::actors::facade::{Core, Facade, FitMachine, Requester};
 use crate::actors::pool::{ExecutorPool, WorkerDied, Workers};
 use crate::actors::reaper::ReaperFactory;
 use crate::actors::requests::Requests;
-use crate::actors::store::Store;
+use crate::actors::store::{ReadTurns, Store};
 use crate::actors::supervisor::{self, Supervisor};
 use crate::actors::ticker::Ticker;
 use crate::actors::view::View;
@@ -236,7 +236,7 @@ pub fn assemble(
         users_followers: Allowance::part_of(most_followers),
         lifecycle,
     };
-    let agent = Agent { parts: Arc::new(parts), origin: Channel::Library.into() };
+    let agent = Agent { parts: Arc::new(parts), origin: Channel::Library.into(), turns: ReadTurns::unlimited() };
     let periodic = configuration.events.into_iter().map(|event| event.bound_to(&agent));
     watched::start_in(ticker_context, Ticker::new(periodic.collect()));
     agent

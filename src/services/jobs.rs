@@ -67,6 +67,11 @@ impl proto::jobs_server::Jobs for Api {
         answer(agent.cancel_many(Vec::<JobRef>::decode(asked.jobs)?, grace).await)
     }
 
+    async fn cancel_ranges(&self, request: Request<proto::CancelRangesRequest>) -> Answer<proto::JobList> {
+        let (agent, proto::CancelRangesRequest { ranges, jobs, grace_us }) = self.open(request)?;
+        answer(agent.cancel_ranges(Wire::decode(ranges)?, Wire::decode(jobs)?, Wire::decode(grace_us)?).await)
+    }
+
     async fn rerun(&self, request: Request<proto::RerunRequest>) -> Answer<proto::Submitted> {
         let (agent, asked) = self.open(request)?;
         answer(agent.rerun(JobRef::decode(asked.job.unwrap_or_default())?, Rerun::decode(asked)?).await)

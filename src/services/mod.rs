@@ -12,19 +12,18 @@ use tonic::Response;
 
 use crate::agent::Agent;
 use crate::model::error::{Error, Result};
-use crate::model::operation::Origin;
 use crate::sharing::Callers;
 use crate::wire::{Answer, Streamed, Wire};
 
 /// Implements each gRPC service.
 #[derive(Clone)]
-pub struct Api(pub Agent, pub Callers);
+pub struct Api(pub Callers);
 
 impl Api {
-    /// A handle that acts for the caller, whose origin the listener has attached, and what is asked.
+    /// The handle that acts for the caller, which the listener has attached, and what is asked.
     fn open<P>(&self, request: tonic::Request<P>) -> Result<(Agent, P)> {
-        let origin = request.extensions().get::<Origin>().ok_or(Error::Unauthenticated)?.clone();
-        Ok((self.0.on_behalf_of(origin), request.into_inner()))
+        let agent = request.extensions().get::<Agent>().ok_or(Error::Unauthenticated)?.clone();
+        Ok((agent, request.into_inner()))
     }
 }
 

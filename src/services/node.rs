@@ -13,7 +13,7 @@ impl proto::node_server::Node for Api {
         let mut info = if asked.without_gpu_use { agent.info_without_gpu_use().await } else { agent.info().await }?;
         let dashboard = agent.parts.identity.dashboard_url.as_ref().and_then(|url| url.split_once('='));
         if let Some((address, _)) = dashboard.filter(|_| agent.asker().is_some()) {
-            let token = self.1.token_of(agent.asker(), Channel::Dashboard, false).await;
+            let token = self.0.token_of(agent.asker(), Channel::Dashboard, false).await;
             info.dashboard_url = token.ok().map(|token| format!("{address}={token}"));
         }
         answer(Ok(info))
@@ -49,6 +49,6 @@ impl proto::node_server::Node for Api {
 
     async fn get_token(&self, request: Request<proto::TokenRequest>) -> Answer<proto::UserToken> {
         let (agent, asked) = self.open(request)?;
-        Ok(proto::UserToken { token: self.1.token_of(agent.asker(), Channel::Port, asked.renew).await? }.into())
+        Ok(proto::UserToken { token: self.0.token_of(agent.asker(), Channel::Port, asked.renew).await? }.into())
     }
 }

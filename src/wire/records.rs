@@ -11,6 +11,7 @@ use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::{GpuHolder, GpuUse, LaneStatus, ProcessInfo, Stranger};
 use crate::model::job::{Attempt, Counts, Job, Rank};
 use crate::model::lanes::Lane;
+use crate::model::range::MemberRange;
 use crate::model::request::{Request, RequestFailure, RequestResult};
 use crate::model::resources::Gpu;
 use crate::model::summary::Summary;
@@ -40,6 +41,7 @@ message!(Attempt as Attempt = Self::default(); state, exit_code, reason, started
 message!(Counts as Counts = Self::default(); pending, running, succeeded, failed, cancelled, skipped);
 message!(Rank as Rank = Self::default(); rank, address, gpus, exit_code);
 message!(JobRef as JobRef = JobId(0).into(); id, member);
+message!(MemberRange as MemberRange = Self::default(); id, first, last);
 message!(Submitted as Submitted = Self { id: JobId(0), notes: Vec::new() }; id, notes);
 message!(ProcessInfo as ProcessInfo = Self::default(); pid, depth, cpu_time_us: cpu_time, memory, command);
 message! {

@@ -4,6 +4,7 @@ mod cascade;
 mod commits;
 mod gate;
 mod panics;
+mod reads;
 mod rig;
 mod simulation;
 mod stand_in;

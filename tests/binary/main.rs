@@ -15,6 +15,7 @@ mod bashrc;
 mod cancel;
 mod commands;
 mod containment;
+mod cost;
 mod damage;
 #[cfg(feature = "dashboard")]
 mod dashboard;

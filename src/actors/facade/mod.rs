@@ -8,6 +8,7 @@ mod launch;
 mod mutations;
 pub mod policy;
 mod prune;
+mod ranges;
 mod rerun;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ pub use self::launch::{Admission, Extension, FitMachine, NewJob, Submit};
 pub use self::mutations::{CallHandler, CancelRequest};
 use self::policy::Reviewer;
 pub use self::prune::{PruneJobs, Pruning};
+pub use self::ranges::CancelRanges;
 pub use self::rerun::Resubmit;
 use super::allowance::Allowance;
 use super::requests::RequestOrder;

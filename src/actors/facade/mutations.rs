@@ -42,18 +42,23 @@ impl Mutation for Operation {
     }
 
     async fn perform(self, approved: Operation, core: &Core) -> Result<Vec<JobRef>> {
-        // A typo in one id must not leave the rest half cancelled.
-        if let Self::Cancel { jobs: Some(jobs), .. } = &approved {
-            let among = jobs.clone();
-            for job in ask(&core.supervisor, |reply| FindJobs::NotUnfinished { among, reply }).await? {
-                core.store.read(move |database| database.job(job)).await?;
-            }
-        }
+        core.check_named_jobs(&approved).await?;
         core.apply(approved).await
     }
 }
 
 impl Core {
+    /// A typo in one id of a cancel must not leave the rest half cancelled.
+    pub(super) async fn check_named_jobs(&self, operation: &Operation) -> Result<()> {
+        if let Operation::Cancel { jobs: Some(jobs), .. } = operation {
+            let among = jobs.clone();
+            for job in ask(&self.supervisor, |reply| FindJobs::NotUnfinished { among, reply }).await? {
+                self.store.read(move |database| database.job(job)).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the job's owner, if this user may change it.
     pub(super) async fn check_owner(&self, asker: &Asker, id: JobId) -> Result<Owner> {
         let job = self.store.read(move |database| database.job(id.into())).await?;

@@ -281,6 +281,9 @@ impl Supervisor {
                 false => self.peers.view.insert(Arc::clone(row)),
             }
             self.watchers.job_changed(job);
+            if is_stored {
+                self.watchers.ranges_cancelled(row, |member| self.peers.view.row(member).is_some());
+            }
             if let (Some(start), JobKind::Single) = (job.started_at, job.kind) {
                 let metrics = &self.peers.view.metrics;
                 let was = before.as_ref().map(|before| &before.job);

@@ -12,6 +12,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::operation::Operation;
 use crate::model::plan::Row;
+use crate::model::range::MemberRange;
 use crate::model::spec::JobSpec;
 use crate::model::table::PlanEdit;
 use crate::model::text::OsText;
@@ -40,6 +41,15 @@ pub struct EditJob {
 #[rtype(result = "()")]
 pub struct Apply {
     pub operation: Operation,
+    pub reply: Reply<Vec<JobRef>>,
+}
+
+/// As [`Apply`], for a cancel and ranges that end with it. The answer has those of their members that have yet to end.
+#[derive(Debug, Message)]
+#[rtype(result = "()")]
+pub struct CancelWithRanges {
+    pub ranges: Vec<MemberRange>,
+    pub others: Operation,
     pub reply: Reply<Vec<JobRef>>,
 }
 

@@ -347,6 +347,19 @@ impl Handler<Apply> for Supervisor {
     }
 }
 
+impl Handler<CancelWithRanges> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, CancelWithRanges { ranges, others, reply }: CancelWithRanges, ctx: &mut Context<Self>) {
+        let now = self.now();
+        match others.cancel(&ranges, &mut self.table, now) {
+            Ok(cancelled) => self.acknowledge(reply, cancelled),
+            Err(refusal) => _ = reply.send(Err(refusal)),
+        }
+        self.step(ctx);
+    }
+}
+
 impl Handler<Commit> for Supervisor {
     type Result = ();
 

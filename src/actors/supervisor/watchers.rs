@@ -1,11 +1,13 @@
 //! Who is waiting for which job.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use super::Until;
 use crate::actors::Reply;
 use crate::model::ids::JobRef;
 use crate::model::job::Job;
+use crate::model::plan::Row;
 
 type Watcher = (Until, Reply<Option<Job>>);
 
@@ -49,7 +51,18 @@ impl Watchers {
     /// Sends whoever still waits for the job, or for its members, to the store.
     pub fn job_gone(&mut self, job: JobRef) {
         let last = job.member.map_or(job.id.member(u32::MAX), |_| job);
-        let left = self.by_job.extract_if(job..=last, |_, _| true).flat_map(|(_, watchers)| watchers);
+        self.send_to_store(job..=last, |_| true);
+    }
+
+    /// The same for the members that were cancelled as a range, and so have no row whose change would tell of it.
+    pub fn ranges_cancelled(&mut self, whole: &Row, has_row: impl Fn(JobRef) -> bool) {
+        for range in whole.cancelled.all() {
+            self.send_to_store(whole.job.id.member(range.first)..=whole.job.id.member(range.last), |job| !has_row(job));
+        }
+    }
+
+    fn send_to_store(&mut self, jobs: RangeInclusive<JobRef>, is_gone: impl Fn(JobRef) -> bool) {
+        let left = self.by_job.extract_if(jobs, |&job, _| is_gone(job)).flat_map(|(_, watchers)| watchers);
         for (_, reply) in left {
             let _ = reply.send(Ok(None));
         }

@@ -9,6 +9,7 @@ use crate::model::lease::Brevity;
 use crate::model::ledger::Grant;
 use crate::model::plan::{Hold, InFlight, Plan, Row};
 use crate::model::queue::{Holder, QueuePosition};
+use crate::model::range::{CancelledRange, MemberRange};
 use crate::model::spec::Layout;
 use crate::model::time::Timestamp;
 
@@ -58,6 +59,9 @@ impl StoredJob {
         }
         let own_member = (whole.job.members.is_none() && !whole.job.attempts.is_empty()).then(|| whole.clone());
         let mut stored = Self(Box::new(LiveJob::new(whole, plan)));
+        for range in stored.0.whole.cancelled.all().to_vec() {
+            stored.0.count_cancelled(range);
+        }
         if let Some(row) = own_member {
             stored.add_member(row);
         }
@@ -128,7 +132,48 @@ impl LiveJob {
     }
 
     pub fn is_untouched(&self, index: u32) -> bool {
-        self.plan.has(index) && self.cursor.is_some_and(|cursor| index >= cursor) && !self.touched.contains(&index)
+        let is_ahead = self.plan.has(index) && self.cursor.is_some_and(|cursor| index >= cursor);
+        is_ahead && !self.touched.contains(&index) && self.whole.cancelled.around(index).is_none()
+    }
+
+    pub fn untouched_within(&self, range: MemberRange) -> impl Iterator<Item = u32> {
+        let first = self.cursor.and_then(|cursor| self.first_spared_from(cursor.max(range.first)));
+        std::iter::successors(first, |last| self.first_spared_from(last.checked_add(1)?))
+            .take_while(move |&index| index <= range.last)
+            .filter(|index| !self.touched.contains(index))
+    }
+
+    /// The first member from this index on that is in no cancelled range.
+    fn first_spared_from(&self, from: u32) -> Option<u32> {
+        let mut index = self.plan.first_from(from)?;
+        while let Some(range) = self.whole.cancelled.around(index) {
+            index = self.plan.next_after(range.last)?;
+        }
+        Some(index)
+    }
+
+    /// Ends the elements of an array that nothing has happened to, and gives them no records.
+    pub fn cancel_untouched(&mut self, range: MemberRange, at: Timestamp) {
+        for range in self.whole.cancelled.covering(self.untouched_within(range), at) {
+            self.whole_mut().cancelled.add(range);
+            self.count_cancelled(range);
+        }
+    }
+
+    fn count_cancelled(&mut self, range: CancelledRange) {
+        self.whole_mut().job.members.get_or_insert_default().shift(range.count, JobState::Pending, JobState::Cancelled);
+        self.primaries_left -= range.count;
+        if self.first_failed.is_none() {
+            self.first_failed = self.whole.untouched_member(range.first).map(Box::new);
+        }
+        self.advance_cursor();
+    }
+
+    fn advance_cursor(&mut self) {
+        self.cursor = self.cursor.and_then(|cursor| self.first_spared_from(cursor));
+        while let Some(cursor) = self.cursor.filter(|cursor| self.touched.remove(cursor)) {
+            self.cursor = cursor.checked_add(1).and_then(|next| self.first_spared_from(next));
+        }
     }
 
     pub fn is_unfinished(&self, index: u32) -> bool {
@@ -153,9 +198,7 @@ impl LiveJob {
     /// Takes in a member's record, as if it had been pending until now.
     pub fn restore(&mut self, index: u32, job: Job, run: Option<InFlight>) {
         self.touched.insert(index);
-        while let Some(cursor) = self.cursor.filter(|cursor| self.touched.remove(cursor)) {
-            self.cursor = self.plan.next_after(cursor);
-        }
+        self.advance_cursor();
         self.members.insert(index, Box::new(Member { job, run }));
     }
 

@@ -11,6 +11,7 @@ mod hosts;
 mod leases;
 mod live;
 mod pace;
+mod ranges;
 mod sites;
 mod start_limits;
 #[cfg(test)]

@@ -57,6 +57,7 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Jobs/GetScreen", Owner, client.screen(things.running);
     "Jobs/Tie", Owner, client.tie(things.finished);
     "Jobs/GetUsage", Anyone, client.usage(None);
+    "Jobs/CancelRanges", Owner, client.cancel_ranges(Vec::new(), vec![things.queued.into()], None);
     "Jobs/Cancel", Owner, client.cancel_many([things.queued, things.running], None);
     "Jobs/WaitIdle", Anyone, client.wait_idle();
     "Jobs/MarkReported", Anyone, client.mark_reported(headlet::JobId(0));
