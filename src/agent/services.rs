@@ -10,7 +10,7 @@ use crate::serve::model::{ServiceSpec, ServiceStatus, UpdateMode, names};
 use crate::serve::mutations::{Deploy, ReserveVersion, Scale, TakeDown};
 
 impl Agent {
-    /// Starts a service or a pool. Once this returns it is on disk, and its endpoint is open.
+    /// Starts a service or a pool. Once this returns it is on disk, and its endpoint is open with or without the agent.
     pub async fn serve(&self, name: &str, spec: ServiceSpec) -> Result<ServiceStatus> {
         self.deploy(name, spec, Intent::Create).await
     }
@@ -25,6 +25,7 @@ impl Agent {
     pub async fn scale_service(&self, name: &str, replicas: Option<u32>) -> Result<ServiceStatus> {
         let controller = self.parts.services.clone().recipient();
         self.perform(Scale { controller, name: self.full_name(name), replicas }).await?;
+        self.await_routes(name).await?;
         self.service(name).await
     }
 
@@ -37,7 +38,13 @@ impl Agent {
             spec: ServiceSpec { replica, ..spec },
             intent,
         });
-        Ok(self.shown(deployed.await?))
+        let status = deployed.await?;
+        self.await_routes(name).await?;
+        Ok(self.shown(status))
+    }
+
+    async fn await_routes(&self, name: &str) -> Result<()> {
+        ask(&self.parts.services, |reply| ServiceOrder::AwaitRoutes { name: self.full_name(name), reply }).await
     }
 
     fn full_name(&self, name: &str) -> String {
@@ -107,7 +114,8 @@ impl Agent {
 
     /// Drains one replica and ends it. Another takes its place.
     pub async fn end_replica(&self, name: &str, replica: u32) -> Result<()> {
-        self.order_down(name, Some(replica), false).await
+        self.order_down(name, Some(replica), false).await?;
+        self.await_routes(name).await
     }
 
     /// Takes a service or a pool down, and waits until its processes are gone and its port is closed.

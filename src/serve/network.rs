@@ -51,7 +51,9 @@ impl RealNetwork {
     /// This blocks, while it ends any balancer whose service the database has lost.
     pub fn new(program: PathBuf, home: Home, stored: &[Service]) -> Self {
         let known: Vec<&str> = stored.iter().map(|service| service.incarnation.as_str()).collect();
-        if let Err(error) = control::end_all_but(&home, &known) {
+        if control::has_had_any(&home)
+            && let Err(error) = control::end_all_but(&home, &known)
+        {
             tracing::warn!(%error, "cannot end a load balancer that has no service");
         }
         Self { program, home }

@@ -113,25 +113,19 @@ async fn obey(mut agent: UnixStream, port: &TcpListener, rotation: &Rotation) ->
     let mut orders = frames(orders);
     let Some(first) = next::<Routes>(&mut orders).await else { return Ok(()) };
     rotation.set(first);
-    let take_orders = async {
-        while let Some(routes) = next(&mut orders).await {
-            rotation.set(routes);
-        }
-        Ok(())
-    };
-    let report = async {
-        // All that came while there was no agent would read as one burst.
-        let first = rotation.traffic();
-        let mut traffic = Traffic { requests: first.has_waiting.into(), ..first };
-        loop {
-            reports.write_all(&protocol::frame(&traffic)?).await?;
+    // All that came while there was no agent would read as one burst.
+    let first = rotation.traffic();
+    let mut traffic = Traffic { requests: first.has_waiting.into(), ..first };
+    loop {
+        reports.write_all(&protocol::frame(&traffic)?).await?;
+        let has_news = async {
             tokio::time::sleep(REPORT_EVERY).await;
             rotation.changed().await;
-            traffic = rotation.traffic();
+        };
+        tokio::select! {
+            routes = next(&mut orders) => rotation.set(routes.ok_or(io::ErrorKind::UnexpectedEof)?),
+            () = has_news => {}
         }
-    };
-    tokio::select! {
-        ended = take_orders => ended,
-        ended = report => ended,
+        traffic = rotation.traffic();
     }
 }

@@ -1,7 +1,7 @@
 //! What an agent and a balancer say to each other, framed as the workers' protocol is. A balancer outlives the binary
 //! that started it, so fields are only ever added, and a value that an older one cannot read needs a new field.
 //!
-//! Each connection begins with the balancer passing its listening socket.
+//! Each connection begins with the balancer passing its listening socket. It answers each [`Routes`] with [`Traffic`].
 
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub struct Routes {
     pub wait: Duration,
     /// What it is then told.
     pub why_empty: String,
+    /// Counts the changes that this agent has made.
+    pub serial: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -69,4 +71,12 @@ pub struct Traffic {
     pub has_waiting: bool,
     /// The draining replicas that have no request in flight.
     pub drained: Vec<u32>,
+    /// That of the routes that it goes by. A balancer from an earlier release does not say.
+    pub serial: Option<u64>,
+}
+
+impl Traffic {
+    pub fn confirms(&self, serial: u64) -> bool {
+        self.serial.is_none_or(|said| said == serial)
+    }
 }

@@ -86,7 +86,6 @@ impl Rotation {
         line.known.extend(before.into_iter().filter(|(_, backend)| backend.is_busy()));
         line.routes = Some(routes);
         self.rerouted.notify_waiters();
-        self.changed.notify_one();
     }
 
     pub fn drop_the_dead(&self, may_have_agent: bool) {
@@ -125,7 +124,8 @@ impl Rotation {
             line.known.remove(replica);
         }
         let has_waiting = self.waiting.load(Ordering::Relaxed) > 0;
-        Traffic { requests: self.requests.swap(0, Ordering::Relaxed), has_waiting, drained }
+        let serial = line.routes.as_ref().map(|routes| routes.serial);
+        Traffic { requests: self.requests.swap(0, Ordering::Relaxed), has_waiting, drained, serial }
     }
 
     pub fn count_request(&self) {

@@ -49,6 +49,11 @@ pub enum ServiceOrder {
         name: String,
         reply: Reply<()>,
     },
+    /// Answered once its load balancer has heard of every change so far.
+    AwaitRoutes {
+        name: String,
+        reply: Reply<()>,
+    },
     List {
         reply: Reply<Vec<ServiceStatus>>,
     },

@@ -20,7 +20,7 @@ use tokio::sync::{oneshot, watch};
 use self::balancing::BalancerLink;
 use self::jobs::{KnownJobs, KnownWorld};
 pub use self::messages::*;
-use super::model::{Service, ServiceStatus};
+use super::model::{Service, ServiceState, ServiceStatus};
 use super::network::Network;
 use crate::actors::facade::Requester;
 use crate::actors::store::Store;
@@ -179,9 +179,12 @@ impl Managed {
 
     fn status(&self, jobs: &KnownJobs) -> ServiceStatus {
         let status = self.service.status(|job| jobs.with_tenant(job));
+        let is_mute =
+            self.balancer.problem.is_some() && matches!(status.state, ServiceState::Ready | ServiceState::Idle);
         ServiceStatus {
+            state: if is_mute { ServiceState::Starting } else { status.state },
             reason: self.balancer.problem.clone().or(status.reason),
-            settled: status.settled && !self.balancer.is_lacking(),
+            settled: status.settled && (self.service.endpoint.is_none() || self.balancer.has_its_routes()),
             balancer_pid: self.balancer.pid,
             ..status
         }

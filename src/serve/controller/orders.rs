@@ -52,6 +52,7 @@ impl Handler<ServiceOrder> for ServiceController {
                 let closed = self.named(&name).map(|managed| managed.service.is_closing = true);
                 self.acknowledge(&name, closed, reply, ctx);
             }
+            ServiceOrder::AwaitRoutes { name, reply } => self.await_routes(name, reply, ctx),
             ServiceOrder::List { reply } => {
                 _ = reply.send(Ok(self.services.values().map(|managed| managed.status(&self.jobs)).collect()))
             }

@@ -88,6 +88,84 @@ fn a_killed_balancer_is_replaced_and_its_port_stays_open_meanwhile() {
 }
 
 #[test]
+fn what_a_command_has_answered_holds_without_the_agent() {
+    let sandbox = Sandbox::new();
+    let [first, second] = ["a", "b"].map(|name| write_service(&sandbox, name, "replicas: 1"));
+    let then_kill = |command: &str| {
+        sandbox.ensure_agent();
+        let agent = sandbox.agent();
+        let printed = sandbox.shell(&format!("headlet serve {command} && kill -KILL {}", agent.pid)).ok();
+        agent.await_end();
+        get(printed.trim_end().trim_start_matches("http://"), "/")
+    };
+    assert_eq!(then_kill(&format!("up {first} --name s")).body, "a 1");
+    assert_eq!(then_kill(&format!("update s {second}")).body, "b 2");
+    assert_eq!(then_kill("scale s 0 --no-wait").status, 503);
+    let none = write_service(&sandbox, "c", "replicas: 0");
+    assert_eq!(then_kill(&format!("up {none} --name t --no-wait")).status, 503);
+}
+
+#[test]
+fn a_stopped_balancer_is_owned_up_to_and_replaced() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 1");
+    let stopped = balancer(&sandbox);
+    sandbox.signal(stopped, Signal::SIGSTOP);
+    let mut waiting = Connection::to(&address);
+    waiting.ask("GET", "/");
+    let mute = await_status(&sandbox, "the truth", |status| status["state"] != "ready");
+    assert_reason(&mute, "load balancer does not answer");
+    assert_eq!(mute["settled"], false);
+    assert_eq!(waiting.answer().body, "a 1");
+    stopped.assert_gone();
+    await_status(&sandbox, "the recovery", |status| status["state"] == "ready" && status["reason"].is_null());
+}
+
+#[test]
+fn an_update_outlasts_a_stopped_balancer() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 1");
+    let stopped = balancer(&sandbox);
+    sandbox.signal(stopped, Signal::SIGSTOP);
+    sandbox.headlet(&["serve", "update", "s", &write_service(&sandbox, "b", "replicas: 1")]).ok();
+    stopped.assert_gone();
+    assert_eq!(get(&address, "/").body, "b 2");
+}
+
+#[test]
+fn a_balancer_without_its_socket_is_replaced() {
+    let sandbox = Sandbox::new();
+    let address = up(&sandbox, "a", "replicas: 1");
+    for has_agent in [true, false] {
+        let cut_off = balancer(&sandbox);
+        if !has_agent {
+            sandbox.shut_down();
+            // It would otherwise leave by itself.
+            sandbox.signal(cut_off, Signal::SIGSTOP);
+        }
+        sandbox.shell("rm -r $HEADLET_HOME/balancers").ok();
+        sandbox.ensure_agent();
+        cut_off.await_end();
+        await_status(&sandbox, "the next", |status| status["settled"] == true);
+        assert_eq!(get(&address, "/").body, "a 1");
+    }
+}
+
+#[test]
+fn a_stopped_balancer_without_its_socket_is_ended_without_an_agent() {
+    for how in ["--cancel", "--interrupt"] {
+        let sandbox = Sandbox::new();
+        up(&sandbox, "a", "replicas: 0");
+        let cut_off = balancer(&sandbox);
+        sandbox.shut_down();
+        sandbox.signal(cut_off, Signal::SIGSTOP);
+        sandbox.shell("rm $HEADLET_HOME/balancers/*").ok();
+        sandbox.headlet(&["shutdown", how]).ok();
+        cut_off.assert_gone();
+    }
+}
+
+#[test]
 fn no_way_of_ending_a_service_leaves_its_balancer() {
     let sandbox = Sandbox::new();
     for command in [&["serve", "down", "s"][..], &["shutdown", "--cancel"], &["shutdown", "--interrupt"]] {
