@@ -12,11 +12,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::Agent;
 use crate::actors::supervisor::Until;
 use crate::model::calls::Listing;
-use crate::model::error::{Doing, Error, Result};
+use crate::model::error::{Error, Result};
 use crate::model::ids::{JobRef, RequestId};
 use crate::model::job::{Job, JobKind};
 use crate::model::text::counted;
-use crate::store::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, LogSender, find_tail};
+use crate::store::logs::{LineEnds, Log, LogFile, LogPart, LogQuery, LogSender, find_tail, unreadable};
 
 impl Agent {
     /// A job's log: the bytes that it wrote to stdout and stderr, unchanged.
@@ -208,6 +208,6 @@ async fn seek_tail(
         }
         Ok(start)
     };
-    reader.position = spawn_blocking(search).await?.doing("read the log")?;
+    reader.position = spawn_blocking(search).await?.map_err(|error| unreadable("the log", &error))?;
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
@@ -12,7 +12,9 @@ use rustix::net::{
 use tokio::net::TcpStream;
 
 /// Out of descriptors, `accept` fails at once, again and again.
-const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+const PAUSE_WHEN_SHORT: Duration = Duration::from_millis(100);
+/// So many descriptors are left for the work that clients wait for.
+const SPARE_DESCRIPTORS: u64 = 16;
 
 /// Sends small writes at once, and gives up within two minutes on a peer that vanished without a word.
 pub fn tune(socket: &TcpStream) -> io::Result<()> {
@@ -23,15 +25,21 @@ pub fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)
 }
 
-/// The connections that a listener accepts, through its failures.
-pub fn accepted<C>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = C> {
+/// The connections that a listener accepts, through its failures. Near the limit on descriptors they come slowly.
+pub fn accepted<C: AsRawFd>(attempts: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = C> {
     attempts.filter_map(|attempt| async move {
-        if let Err(error) = &attempt {
-            tracing::warn!(%error, "cannot accept a client");
-            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+        let accepted = attempt.inspect_err(|error| tracing::warn!(%error, "cannot accept a client")).ok();
+        if accepted.as_ref().is_none_or(is_among_the_last) {
+            tokio::time::sleep(PAUSE_WHEN_SHORT).await;
         }
-        attempt.ok()
+        accepted
     })
+}
+
+/// The kernel gives out the lowest free number, so all below this one are in use.
+fn is_among_the_last(descriptor: &impl AsRawFd) -> bool {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.is_some_and(|limit| descriptor.as_raw_fd() as u64 + SPARE_DESCRIPTORS >= limit)
 }
 
 /// Sends a number with a descriptor attached.

@@ -43,6 +43,43 @@ fn followers_and_connections_are_bounded_and_term_stops_an_agent_that_has_both()
     }
 }
 
+#[test]
+fn commands_ride_through_an_agent_that_has_no_descriptor_left() {
+    let sandbox = Sandbox::new();
+    sandbox.headlet(&["pause"]).ok();
+    // An array's log has no one file, so each element's is opened by the agent.
+    let script = "echo $HEADLET_ARRAY_INDEX; fixture await go-$HEADLET_ARRAY_INDEX";
+    let run = sandbox.start(&["run", "--tied", "--array", "1-2", "-c", script]);
+    eventually("the job", || !list(&sandbox.jobs()).is_empty());
+    sandbox.headlet(&["resume"]).ok();
+    let follow = sandbox.start(&["logs", "1", "--follow"]);
+    run.await_output("1\n");
+    follow.await_output("1\n");
+    sandbox.await_state("1.2", "running");
+
+    let agent = sandbox.agent();
+    let limit = |count: &str| sandbox.shell(&format!("prlimit --pid {} --nofile={count}:", agent.pid)).ok();
+    limit("3");
+    let wait = sandbox.start(&["wait", "1"]);
+    let refusals = || sandbox.agent_log().matches("cannot accept").count();
+    sandbox.release("go-1");
+    let before = refusals();
+    eventually("the shortage to last", || refusals() > before + 5);
+    limit("1024");
+    sandbox.release("go-2");
+    assert_eq!([run, follow, wait].map(|command| command.finish().ok()), ["1\n2\n", "1\n2\n", ""]);
+}
+
+#[test]
+fn more_commands_than_the_agent_has_descriptors_for_take_turns() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("ulimit -n 64; headlet queue").ok();
+    let runs = [(); 40].map(|()| sandbox.start_shell("ulimit -n 64; headlet run --tied --cpus 0 -- echo shown"));
+    for run in runs {
+        assert_eq!(run.finish().ok(), "shown\n");
+    }
+}
+
 /// `HEADLET_LEAK_JOBS=100000` runs it at full size.
 #[test]
 fn many_jobs_leave_memory_descriptors_and_threads_where_a_thousand_did() {

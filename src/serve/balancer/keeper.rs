@@ -178,7 +178,7 @@ impl Keeper {
             let ask_at = Instant::now() + ASK_EVERY;
             loop {
                 tokio::select! {
-                    heard = hear() => _ = heard?,
+                    heard = hear() => drop(heard?),
                     Ok(()) = routes.changed() => break,
                     () = sleep_until(ask_at) => break,
                 }

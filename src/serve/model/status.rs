@@ -18,7 +18,7 @@ named_enum! {
     /// Where a service or a pool stands.
     #[derive(Default)]
     ServiceState, "a service's state" {
-        /// No replica is ready, and some are on their way.
+        /// No replica is ready, and some are on their way. Or its load balancer is being replaced.
         #[default]
         Starting = "starting",
         /// At least one replica is ready.
@@ -56,7 +56,7 @@ pub struct ServiceStatus {
     pub target: u32,
     /// How many replicas are taking requests or jobs.
     pub ready: u32,
-    /// Whether it has its target of ready replicas, all of that version, and no others.
+    /// Whether it has its target of ready replicas, all of that version, and no others, and its load balancer knows.
     pub settled: bool,
     /// Whether its replicas kept failing, so that no more are started until it is updated.
     pub given_up: bool,

@@ -1,5 +1,6 @@
 //! Reading a log file in bounded pieces, without blocking the runtime.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rustix::io::{ReadWriteFlags, preadv2};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use tokio::task::spawn_blocking;
 
 use super::trim;
@@ -59,7 +60,7 @@ impl LogFile {
     }
 
     pub fn unreadable(&self, error: &io::Error) -> Error {
-        Error::System { action: format!("read {}", self.path.display()), cause: error.to_string() }
+        unreadable(self.path.display(), error)
     }
 
     /// The first piece of the bytes from `start` to `end`. Empty if the file has shrunk.
@@ -73,6 +74,16 @@ impl LogFile {
         }
         let read = move || file.read_at(&mut piece, start).map(|read| Bytes::from(piece).slice(..read));
         spawn_blocking(read).await.map_err(io::Error::other)?
+    }
+}
+
+/// A reader that is told `Unavailable` hangs up and asks again. One that waited here would keep descriptors of its own.
+pub fn unreadable(log: impl Display, error: &io::Error) -> Error {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE | Errno::NFILE) => {
+            Error::Unavailable { problem: format!("cannot read {log} for now: {error}") }
+        }
+        _ => Error::System { action: format!("read {log}"), cause: error.to_string() },
     }
 }
 

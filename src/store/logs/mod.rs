@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 pub use self::changes::Changes;
 #[cfg(feature = "cli")]
 pub use self::file::PIECE;
-pub use self::file::{LineEnds, LogFile, find_tail};
+pub use self::file::{LineEnds, LogFile, find_tail, unreadable};
 use crate::model::error::{Error, Result};
 use crate::model::job::Job;
 
