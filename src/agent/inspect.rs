@@ -22,7 +22,7 @@ impl Agent {
     /// The unfinished job with this name, or else the newest that had it.
     pub async fn find(&self, name: &str) -> Result<JobId> {
         let (wanted, owner) = (name.to_owned(), self.askers_uid());
-        match &self.parts.store.read(move |database| database.named(&wanted, owner)).await?[..] {
+        match &self.read(move |database| database.named(&wanted, owner)).await?[..] {
             [] => Err(Error::invalid(format_args!(
                 "no job has the id or name {name:?}; `headlet queue --all` lists them"
             ))),
@@ -60,7 +60,7 @@ impl Agent {
 
     /// What runs now, and up to about `limit` jobs and members that have run since then.
     pub(crate) async fn ran_since(&self, since: Timestamp, limit: usize) -> Result<(Vec<Job>, bool)> {
-        let stored = self.parts.store.read(move |database| database.ran_since(since, limit)).await?;
+        let stored = self.read(move |database| database.ran_since(since, limit)).await?;
         let is_cut = stored.len() == limit;
         let stored = stored.into_iter().map(|job| self.parts.view.freshen(job));
         let all: BTreeMap<JobRef, Job> = stored.chain(self.running()).map(|job| (job.reference(), job)).collect();

@@ -94,31 +94,39 @@ impl Agent {
             seek_tail(&mut reader, vec![path.clone()], query.tail, Some(range)).await?;
             return reader.send_file(path, Some(range.1)).await;
         }
-        let sources = if job.kind == JobKind::Single {
-            vec![(target, job.state.is_final())]
-        } else {
-            self.members(&job, query.follow).await?
-        };
-        // While following, bytes have no fixed offset until all that come before them are written.
-        let fixed =
-            sources.iter().position(|(_, is_over)| query.follow && !is_over).map_or(sources.len(), |first| first + 1);
+        let is_single = job.kind == JobKind::Single;
+        let mut sources = Vec::from_iter(is_single.then_some((target, job.state.is_final())));
+        let mut rest = (!is_single).then(|| Listing::members(job.id));
         if query.tail.is_some() {
+            // While following, bytes have no fixed offset until all that come before them are written.
+            let is_open = |(_, is_over): &(JobRef, bool)| query.follow && !is_over;
+            while let Some(page) = self.next_members(&mut rest, query.follow).await? {
+                sources.extend(&page);
+                if page.iter().any(is_open) {
+                    break;
+                }
+            }
+            let fixed = sources.iter().position(is_open).map_or(sources.len(), |first| first + 1);
             let paths = sources[..fixed].iter().map(|(source, _)| self.parts.home.job_log(*source)).collect();
             seek_tail(&mut reader, paths, query.tail, None).await?;
         }
         let mut ended = job.state.is_final().then_some(job);
-        for (source, is_over) in sources {
-            let path = self.parts.home.job_log(source);
-            if is_over || !query.follow {
-                reader.send_file(path, None).await?;
-                continue;
+        let mut page = Some(sources);
+        while let Some(sources) = page {
+            for (source, is_over) in sources {
+                let path = self.parts.home.job_log(source);
+                if is_over || !query.follow {
+                    reader.send_file(path, None).await?;
+                    continue;
+                }
+                let mut latest = self.watch(source, Until::Started).await?;
+                match latest.state.is_final() {
+                    true => reader.send_file(path, None).await?,
+                    false => latest = reader.follow_file(path, self.wait(source)).await?,
+                }
+                ended = Some(latest).filter(|_| source == target);
             }
-            let mut latest = self.watch(source, Until::Started).await?;
-            match latest.state.is_final() {
-                true => reader.send_file(path, None).await?,
-                false => latest = reader.follow_file(path, self.wait(source)).await?,
-            }
-            ended = Some(latest).filter(|_| source == target);
+            page = self.next_members(&mut rest, query.follow).await?;
         }
         if query.follow {
             let ended = match ended {
@@ -151,15 +159,13 @@ impl Agent {
         Ok((start, bytes))
     }
 
-    /// The members that have a log or may get one, each with whether it is over.
-    async fn members(&self, job: &Job, follow: bool) -> Result<Vec<(JobRef, bool)>> {
-        let mut found = Vec::new();
-        let note = |member: Job| {
-            let is_over = member.state.is_final();
-            found.extend((member.started_at.is_some() || (follow && !is_over)).then(|| (member.reference(), is_over)));
-        };
-        self.each_job(Listing::members(job.id), note).await?;
-        Ok(found)
+    /// Of the next page of members, those that have a log or may get one, each with whether it is over.
+    async fn next_members(&self, rest: &mut Option<Listing>, follow: bool) -> Result<Option<Vec<(JobRef, bool)>>> {
+        let Some(listing) = rest.take() else { return Ok(None) };
+        let page = self.list(listing.clone()).await?;
+        *rest = page.next.map(|last| Listing { after: Some(last), ..listing });
+        let has_log = |member: &&Job| member.started_at.is_some() || (follow && !member.state.is_final());
+        Ok(Some(page.jobs.iter().filter(has_log).map(|member| (member.reference(), member.state.is_final())).collect()))
     }
 }
 

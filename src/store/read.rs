@@ -135,14 +135,13 @@ impl Database {
     }
 
     pub fn job(&self, job: JobRef) -> Result<Job> {
-        match job.member {
-            None => self.row(job.id).map(|row| row.job),
-            Some(index) => self
-                .members(job.id, index, 1)?
-                .pop()
-                .filter(|found| found.member == job.member)
-                .ok_or(Error::UnknownJob { job }),
-        }
+        let Some(index) = job.member else { return self.row(job.id).map(|row| row.job) };
+        // The job's own row may be long, if it lists the scattered members of a rerun.
+        let found = match self.member_rows(job.id, index, index)?.pop() {
+            Some(row) => Some(row.job),
+            None => self.members(job.id, index, 1)?.pop(),
+        };
+        found.filter(|found| found.member == job.member).ok_or(Error::UnknownJob { job })
     }
 
     /// Whole jobs after this id, in order.

@@ -135,7 +135,11 @@ fn insert_spec(
         super::sequels::save_successor(connection, earlier, id)?;
     }
     sweeps::save(connection, id, spec)?;
-    let (kept, environment) = erasable::set_aside(connection, id, spec, snapshot)?;
+    let (mut kept, environment) = erasable::set_aside(connection, id, spec, snapshot)?;
+    if let Some(sequel) = &mut kept.sequel {
+        // The plan has it. It may list most of a sweep, and the spec is read for each member's start.
+        sequel.part.take_if(|part| part.rest.is_some());
+    }
     let values = params![id.0, environment, snapshot.map(OsText::as_bytes), key, encode(&kept)?];
     connection.prepare_cached("INSERT INTO specs VALUES (?, ?, ?, ?, ?)")?.execute(values).map(|_| None)
 }

@@ -83,6 +83,45 @@ fn one_element_of_a_finished_sweep_is_reached_and_rerun_without_the_rest() {
 }
 
 #[test]
+fn a_scattered_rerun_of_a_rerun_runs_just_what_is_left() {
+    let sandbox = Sandbox::new();
+    let script = "echo {n}; [ $((n % 2)) = 0 ] || [ $n -lt ${FIXED:-0} ]";
+    sandbox.shell(&format!("headlet run --each n=$(seq -s, 0 69) -c '{script}'")).exits(1);
+    for (fixed, id, failed) in [("FIXED=60", "2", 5), ("FIXED=70", "3", 0)] {
+        sandbox.shell(&format!("headlet pause && headlet rerun 1 --failed --env {fixed}")).ok();
+        sandbox.shut_down();
+        sandbox.headlet(&["resume"]).ok();
+        assert_eq!(sandbox.wait(id)["members"]["failed"], failed);
+    }
+    assert_eq!(["3.68", "3.33", "3.69"].map(|member| sandbox.status(member)["id"].clone()), [1, 2, 3]);
+    assert_eq!(sandbox.log("3"), (0..70).map(|n| format!("{n}\n")).collect::<String>());
+}
+
+#[test]
+fn a_log_goes_on_across_pages_of_members() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("headlet pause && headlet submit --array 0-2500 -c 'echo $HEADLET_ARRAY_INDEX'").ok();
+    let follower = sandbox.start(&["logs", "--follow", "--tail", "5", "1"]);
+    sandbox.headlet(&["cancel", "1.1-998", "1.1001-2499"]).ok();
+    sandbox.headlet(&["resume"]).ok();
+    assert_eq!([follower.finish().ok(), sandbox.log("1")], ["0\n999\n1000\n2500\n"; 2]);
+    assert_eq!(sandbox.headlet(&["logs", "--tail", "3", "1"]).ok(), "999\n1000\n2500\n");
+    assert_eq!(sandbox.headlet(&["logs", "--last-line", "1"]).ok().lines().last(), Some("1.2500\t2500"));
+}
+
+#[test]
+fn each_hook_of_an_element_has_its_values() {
+    let sandbox = Sandbox::new();
+    sandbox.write("task.yaml", "run: 'true'\nevent_callback: touch $JOB_STATUS-{n}\n");
+    sandbox
+        .shell("headlet pause && headlet submit --each n=a,b task.yaml && headlet cancel 1.1-1 && headlet resume")
+        .ok();
+    for name in ["STARTED-a", "SUCCEEDED-a", "CANCELLED-b"] {
+        sandbox.await_file(name);
+    }
+}
+
+#[test]
 fn a_sweep_is_kept_until_the_last_job_that_has_it_is_pruned() {
     let sandbox = Sandbox::new();
     sandbox.shell("headlet pause && headlet submit --each n=$(seq -s, 100) -- echo {n} && headlet cancel 1").ok();

@@ -40,6 +40,7 @@ const GROWTH: &[Case] = &[
     ("tail", logs::tail),
     ("requests", requests::measure),
     ("sizes", sizes::measure),
+    ("sweeps", sizes::sweeps),
     ("slow-sync", slow_sync::measure),
 ];
 

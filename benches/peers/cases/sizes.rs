@@ -10,7 +10,10 @@ use crate::options::Options;
 use crate::processes::cpu_seconds;
 use crate::queues::{Headlet, Queue};
 use crate::table::{Table, milliseconds};
-use crate::{Result, SLOTS};
+use crate::{Result, SLOTS, ensure_count};
+
+/// How many of a sweep's elements are touched one at a time, whatever its size.
+const TOUCHED: usize = 50;
 
 /// Prepares what is not to be measured, and returns what is.
 type Prepare = fn(&Headlet, usize) -> Result<Work<'_>>;
@@ -24,9 +27,23 @@ const WORKS: [(&str, usize, Prepare); 6] = [
     ("stalled readers", 100, stalled_readers),
     ("jobs pruned", 10_000, history),
 ];
+const SWEEP_WORKS: [(&str, usize, Prepare); 4] = [
+    ("sweep rows waiting, one at a time", 10_000, one_of_a_waiting_sweep),
+    ("sweep rows finished, one at a time", 10_000, one_of_a_finished_sweep),
+    ("sweep rows cancelled", 10_000, cancelled_sweep),
+    ("sweep rows run", 2_000, running_sweep),
+];
 
 pub fn measure(options: &Options) -> Result {
-    for (name, usual, prepare) in WORKS {
+    measure_each(options, &WORKS)
+}
+
+pub fn sweeps(options: &Options) -> Result {
+    measure_each(options, &SWEEP_WORKS)
+}
+
+fn measure_each(options: &Options, works: &[(&str, usize, Prepare)]) -> Result {
+    for &(name, usual, prepare) in works {
         let [mut cpu, mut memory, mut written, mut held] =
             ["The agent's CPU, ms", "Its peak memory, KiB", "It wrote, KiB", "The slowest `info`, ms"].map(Table::new);
         for size in [usual, 10 * usual].map(|size| options.size(size)).repeat(options.runs) {
@@ -100,6 +117,72 @@ fn elements(headlet: &Headlet, size: usize) -> Result<Work<'_>> {
         headlet.command(&["submit", "--after-any", "1", "--", "true"]).succeed()?;
         headlet.command(&["cancel", "1"]).succeed()?;
         headlet.command(&["wait", "2"]).succeed()
+    }))
+}
+
+/// Job 1, in a queue that is paused.
+fn submit_sweep(headlet: &Headlet, size: usize) -> Result {
+    std::fs::write(headlet.sandbox().file("lines"), (0..size).map(|row| format!("input-{row}\n")).collect::<String>())?;
+    headlet.command(&["pause"]).succeed()?;
+    headlet.command(&["submit", "--each-line", "lines", "--", "/bin/echo", "{HEADLET_ITEM}"]).succeed()
+}
+
+fn touched(size: usize) -> impl Iterator<Item = String> {
+    (0..TOUCHED).map(move |step| format!("1.{}", step * size / TOUCHED))
+}
+
+fn one_of_a_waiting_sweep(headlet: &Headlet, size: usize) -> Result<Work<'_>> {
+    submit_sweep(headlet, size)?;
+    Ok(Box::new(move || {
+        for element in touched(size) {
+            let commands: [&[&str]; 7] = [
+                &["status", &element],
+                &["submit", "--after", &element, "--", "true"],
+                &["cancel", &element],
+                &["logs", "--follow", &element],
+                &["hold", "1"],
+                &["edit", "1", "--timeout", "1h"],
+                &["release", "1"],
+            ];
+            commands.iter().try_for_each(|command| headlet.command(command).succeed())?;
+        }
+        Ok(())
+    }))
+}
+
+fn one_of_a_finished_sweep(headlet: &Headlet, size: usize) -> Result<Work<'_>> {
+    submit_sweep(headlet, size)?;
+    headlet.command(&["cancel", "1"]).succeed()?;
+    headlet.command(&["resume"]).succeed()?;
+    Ok(Box::new(move || {
+        for element in touched(size) {
+            headlet.command(&["status", &element]).succeed()?;
+            let rerun = headlet.command(&["rerun", &element]).text()?;
+            let again = element.replacen('1', rerun.trim(), 1);
+            headlet.command(&["wait", &again]).succeed()?;
+            headlet.command(&["logs", &again]).succeed()?;
+        }
+        Ok(())
+    }))
+}
+
+/// It is submitted, cancelled as a range, and listed.
+fn cancelled_sweep(headlet: &Headlet, size: usize) -> Result<Work<'_>> {
+    Ok(Box::new(move || {
+        submit_sweep(headlet, size)?;
+        headlet.command(&["cancel", &format!("1.0-{size}")]).succeed()?;
+        let listed = headlet.command(&["queue", "1", "--state", "cancelled"]).text()?;
+        ensure_count("cancelled elements", listed.lines().count() - 1, size)
+    }))
+}
+
+/// It is submitted, followed to its end, and waited for as a range.
+fn running_sweep(headlet: &Headlet, size: usize) -> Result<Work<'_>> {
+    Ok(Box::new(move || {
+        submit_sweep(headlet, size)?;
+        headlet.command(&["resume"]).succeed()?;
+        ensure_count("lines", headlet.command(&["logs", "--follow", "1"]).text()?.lines().count(), size)?;
+        headlet.command(&["wait", &format!("1.0-{size}")]).succeed()
     }))
 }
 

@@ -3,6 +3,7 @@
 mod examples;
 mod progress;
 mod properties;
+mod ranges;
 mod sharing;
 
 use super::*;
