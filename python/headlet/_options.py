@@ -140,7 +140,7 @@ def submission(command: Command, options: Mapping[str, Any]) -> tuple[list[str],
     extras = {
         "secrets": _values("secret", secret),
         "sweep": sweep,
-        "tied": bool(rest.pop("tied", False)),
+        "tied_to": os.getpid() if rest.pop("tied", False) else None,
     }
     return flags(rest) + _work(command), f"{json.dumps(extras)}\n".encode()
 

@@ -51,8 +51,8 @@ class Watcher:
         self._socket.close()
 
 
-def hold(job: str) -> None:
-    """Holds on to a tied job for as long as both it and this process last."""
+def hold(job: str) -> threading.Thread:
+    """Holds on to a tied job for as long as both it and this process last. The thread ends with the job."""
     watcher = Watcher(ties=True)
     watcher.add(job)
 
@@ -60,4 +60,6 @@ def hold(job: str) -> None:
         with contextlib.closing(watcher), contextlib.suppress(HeadletError):
             watcher.next_end()
 
-    threading.Thread(target=await_end, name=f"headlet-tie-{job}", daemon=True).start()
+    thread = threading.Thread(target=await_end, name=f"headlet-tie-{job}", daemon=True)
+    thread.start()
+    return thread

@@ -13,6 +13,7 @@ use super::output::{CommandResult, Failure, note, note_failure};
 use super::session::Session;
 use super::submit::{self, INTERRUPTED, SubmitResult};
 use super::{attach, gaps, hints, logs, user_terminal};
+use crate::model::caller::TiedTo;
 use crate::{JobId, JobRef, JobState, Layout, LogQuery, Stdin};
 
 /// What a shell gives a program that SIGPIPE ended. The job itself goes on.
@@ -44,6 +45,7 @@ pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandR
     spec.stdin = spec.stdin.or(stdin.then_some(Stdin::Pipe));
     // Without its caller it would wait for ever, or take a part of its input for the whole.
     spec.tied = tied || stdin;
+    spec.tied_to = spec.tied.then(|| TiedTo::process(std::process::id() as i32)).flatten();
     hints::note_a_missing_terminal(&spec);
     let (is_tied, has_terminal) = (spec.tied, matches!(spec.stdin, Some(Stdin::Terminal(_))));
     let side_by_side: Vec<_> =
@@ -54,6 +56,7 @@ pub async fn run(session: &Session, Args { stdin, tied, job }: Args) -> CommandR
         SubmitResult::QueuedDespiteInterrupt(id) => (id, true),
         SubmitResult::Interrupted => return Ok(INTERRUPTED),
     };
+    session.has_a_job.set(true);
     let wait = async || Ok(Some(session.wait(async |client| client.wait(id).await).await?));
     let follow = async {
         try_join_all(

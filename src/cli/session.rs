@@ -1,10 +1,11 @@
 //! A command's way to its agent: starting one if there is none, and riding through a restart.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,8 @@ pub struct Session {
     pub remote: Option<Remote>,
     /// The mask that the command was started with, for its jobs.
     pub umask: u32,
+    /// Whether the command follows a job that it submitted, which a refusal would cut short.
+    pub has_a_job: Cell<bool>,
     client: RefCell<Option<Client>>,
     /// The one that the agent had when the command began to wait. It is never read.
     database: OnceCell<Option<File>>,
@@ -57,6 +60,7 @@ impl Session {
             home,
             remote: Remote::from_env()?,
             umask: daemon::take_umask(),
+            has_a_job: Cell::new(false),
             client: RefCell::new(None),
             database: OnceCell::new(),
             starting: tokio::sync::Mutex::default(),
@@ -90,6 +94,7 @@ impl Session {
             home: self.home.clone(),
             remote: self.remote.clone(),
             umask: self.umask,
+            has_a_job: self.has_a_job.clone(),
             client: RefCell::default(),
             database: OnceCell::new(),
             starting: tokio::sync::Mutex::default(),
@@ -178,6 +183,13 @@ impl Session {
             self.check_database()?;
             match call(client).await {
                 Err(Error::Unavailable { .. }) => self.await_agent().await?,
+                Err(Error::Overloaded { problem }) if self.has_a_job.get() => {
+                    static SAID: Once = Once::new();
+                    SAID.call_once(|| note(format_args!("waiting for room: {problem}")));
+                    // A connection that was refused stays so.
+                    self.forget();
+                    tokio::time::sleep(LONGEST_PAUSE).await;
+                }
                 result => return result,
             }
         }

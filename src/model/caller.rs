@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::ids::ProcessId;
 use super::named_enum;
 
 /// The value of a limit that is not set, as the kernel writes it.
@@ -44,6 +45,14 @@ pub struct ProcessSettings {
     pub limits: BTreeMap<LimitName, Limit>,
     /// The cores that it may run on. Empty for any.
     pub cores: Vec<u32>,
+}
+
+/// The process that a tied job ends with.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TiedTo {
+    pub process: ProcessId,
+    /// The boot and the namespaces in which that id holds.
+    pub scope: String,
 }
 
 /// The most that an agent can give to its jobs.

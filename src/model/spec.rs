@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::array::ArraySpec;
 use super::autostop::{AutostopChange, Hook};
-use super::caller::ProcessSettings;
+use super::caller::{ProcessSettings, TiedTo};
 use super::controller::ControllerOptions;
 use super::environment::Environment;
 use super::fingerprint::Fingerprint;
@@ -80,6 +80,9 @@ pub struct JobSpec {
     /// It is cancelled unless a caller [holds on](crate::Agent::tie) to it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub tied: bool,
+    /// The process that holds on to it until a caller does, and while there is no agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) tied_to: Option<TiedTo>,
     /// Bash to run once the whole job is final, with `HEADLET_STATE` and `HEADLET_EXIT_CODE`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_end: Option<OsText>,
@@ -376,6 +379,7 @@ impl JobSpec {
             autostop: None,
             hooks: Vec::new(),
             tied: false,
+            tied_to: None,
             sequel: None,
             ..self
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::caller::ProcessSettings;
+use super::caller::{ProcessSettings, TiedTo};
 use super::enforcement::Overrun;
 use super::environment::Environment;
 use super::ids::TaskId;
@@ -92,6 +92,9 @@ pub struct Programs {
     pub report: Option<OsText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub caller: Option<ProcessSettings>,
+    /// While there is no agent, the worker cancels the task when this ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tied_to: Option<TiedTo>,
     /// Variables that get a port which is the task's own while it runs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub port_variables: Vec<String>,
@@ -112,6 +115,7 @@ impl Programs {
             closing: None,
             report: None,
             caller: None,
+            tied_to: None,
             port_variables: Vec::new(),
             folder_variables: Vec::new(),
             account: None,

@@ -9,6 +9,7 @@ use procfs::process::Stat;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 
 use super::sys;
+use crate::model::caller::TiedTo;
 use crate::model::environment::Environment;
 use crate::model::ids::ProcessId;
 
@@ -83,6 +84,35 @@ pub fn is_gone(id: ProcessId) -> bool {
     match stat(id.pid) {
         Some(stat) => !is_live(&stat) || id_of(&stat) != id,
         None => matches!(std::fs::exists(format!("/proc/{}", id.pid)), Ok(false)),
+    }
+}
+
+/// Where this process's pids and start times hold. Finding it out takes no descriptor.
+fn scope(boot: &str) -> String {
+    let namespaces =
+        ["pid", "time"].map(|kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default());
+    format!("{boot} {} {}", namespaces[0].display(), namespaces[1].display())
+}
+
+impl TiedTo {
+    /// It is looked at only while no call holds on to its job, which is rarely for long.
+    pub const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+    #[cfg(feature = "cli")]
+    pub fn process(pid: i32) -> Option<Self> {
+        Some(Self { process: id_of(&stat(pid)?), scope: scope(&super::machine::boot_id().ok()?) })
+    }
+
+    /// If not, it is on another machine or in a container, and nothing can be said of it.
+    pub fn is_in_sight(&self, boot: &str) -> bool {
+        self.scope == scope(boot)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let pid = self.process.pid;
+        // `/proc` may hide another user's process.
+        let is_hidden = || stat(pid).is_none() && kill(nix::unistd::Pid::from_raw(pid), None) == Err(nix::Error::EPERM);
+        is_gone(self.process) && !is_hidden()
     }
 }
 

@@ -36,6 +36,11 @@ pub fn accepted<C: AsRawFd>(attempts: impl Stream<Item = io::Result<C>>) -> impl
     })
 }
 
+/// Whether what has just failed may have lacked only a descriptor.
+pub fn is_short_of_descriptors() -> bool {
+    std::fs::File::open("/").map_or_else(|error| super::is_shortage(&error), |file| is_among_the_last(&file))
+}
+
 /// The kernel gives out the lowest free number, so all below this one are in use.
 fn is_among_the_last(descriptor: &impl AsRawFd) -> bool {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;

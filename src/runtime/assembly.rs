@@ -201,7 +201,7 @@ pub fn assemble(
         Autostop::new(peers, stored.autostop, boot.clone(), settings.stop_command, activity),
     );
     let requester = || Requester { facade: facade.clone(), origin: Channel::Agent.into() };
-    watched::start_in(ties_context, Ties::new(requester()));
+    watched::start_in(ties_context, Ties::new(requester(), store.clone(), boot.clone()));
     let peers = controller::Peers {
         facade: requester(),
         commits: supervisor.clone().recipient(),

@@ -19,7 +19,7 @@ use crate::model::error::{Doing, Error, Result};
 use crate::model::operation::{Channel, Origin};
 use crate::model::user::{Account, Asker};
 use crate::process::patience::Patience;
-use crate::process::{sys, users};
+use crate::process::{sockets, sys, users};
 use crate::store::home::{self, Home};
 use crate::wire::net::PortAccess;
 
@@ -85,7 +85,7 @@ impl Callers {
                     "the machine lists no user with the id {uid}; call as a user that `getent passwd` finds"
                 ),
             };
-            Ok(shared.origin(account.ok_or_else(unlisted)?, Channel::Socket))
+            Ok(shared.origin(account.ok_or_else(|| unless_short(unlisted()))?, Channel::Socket))
         };
         Some(Visitor { origin: origin.await, place })
     }
@@ -100,7 +100,7 @@ impl Callers {
         };
         let known = Arc::clone(shared);
         let find = move || if is_ports_own { users::account_of(0) } else { known.tokens.holder(&shown, channel) };
-        let account = look_up(find).await?.ok_or(Error::Unauthenticated)?;
+        let account = look_up(find).await?.ok_or_else(|| unless_short(Error::Unauthenticated))?;
         if access.admitted.get().is_none() {
             let _ = access.admitted.set(shared.connections.take(Some(account.uid), "connections")?);
         }
@@ -127,6 +127,12 @@ impl Callers {
 /// Users may be listed on a server, which can hang.
 async fn look_up<T: Send + 'static>(find: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     DIRECTORY.blocking(find).await.doing("tell who you are")
+}
+
+/// A look-up that cannot open its files finds no one, and the caller should then ask again.
+fn unless_short(refusal: Error) -> Error {
+    let problem = "the agent has too few descriptors left to tell who you are".into();
+    if sockets::is_short_of_descriptors() { Error::Unavailable { problem } } else { refusal }
 }
 
 impl Users {

@@ -6,9 +6,10 @@ use super::convert::{Wire, message, values};
 use super::proto;
 use super::proto::job_spec::Layout as WireLayout;
 use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
-use crate::model::caller::{Limit, ProcessSettings};
+use crate::model::caller::{Limit, ProcessSettings, TiedTo};
 use crate::model::edit::{Dependencies, Edit};
 use crate::model::error::{Error, Result, at_most};
+use crate::model::ids::ProcessId;
 use crate::model::input::{Input, Screen, Stdin, WindowSize};
 use crate::model::limits;
 use crate::model::rerun::Rerun;
@@ -22,7 +23,7 @@ use crate::serve::model::{Probe, Scaling, ServiceSpec};
 message! {
     JobSpec as JobSpec = Self::default();
     name, tasks, cwd, base_env, umask, priority, after, after_any, idempotency_key, labels, autostop, hooks, pool, caller,
-    preemptible, sweep, stdin, tied, on_end, output;
+    preemptible, sweep, stdin, tied, tied_to, on_end, output;
     with encode_layout, decode_layout
 }
 message! {
@@ -48,6 +49,10 @@ message!(Mount as Mount = Self::new("", ""); source, destination);
 message!(Storage as Storage = Self::default(); source, destination, read_only, tuning; optional mode);
 message!(Resources as Resources = Self::default(); memory, gpus; optional cpus);
 message!(ProcessSettings as ProcessSettings = Self::default(); niceness, limits, cores);
+message! {
+    TiedTo as TiedTo = Self { process: ProcessId { pid: 0, start_ticks: 0 }, scope: String::new() };
+    pid: process.pid, start_ticks: process.start_ticks, scope
+}
 message!(Limit as Limit = Self { soft: 0, hard: 0 }; soft, hard);
 message!(AutostopRule as AutostopRule = Self::default(); idle_us: idle, down, stop_command; optional wait_for);
 message!(Hook as Hook = Self::new(""); run; optional timeout_us: timeout; with encode_events, decode_events);

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from .. import _binary, _jobs, _sockets
 from .._errors import HeadletError
 from .._jobs import Job
+from .._watcher import hold
 from . import channel
 from .errors import WorkerDied
 from .pickling import Bytes
@@ -93,6 +94,7 @@ class Host:
         self._has_initializer = has_initializer
         self._lock = threading.Lock()
         self._job: Job | None = None
+        self._tie: threading.Thread | None = None
         self._cancelled: Job | None = None
         self._socket: socket.socket | None = None
         self._to_import: list[str] = []
@@ -151,7 +153,8 @@ class Host:
             listener.settimeout(_LOOK_EVERY)
             # It reserves nothing, so it starts at once as the standard pool does, also from within a job.
             options = {"name": "python-workers", "cpus": 0, "gpus": 0, "grace": self._grace, "kill_mode": "tree"}
-            job = _jobs.send([sys.executable, _HOST, address], options)
+            job = _jobs.send([sys.executable, _HOST, address], {**options, "tied": True})
+            self._tie = hold(str(job))
             while is_wanted():
                 try:
                     host = _sockets.own(listener.accept()[0])
@@ -173,7 +176,10 @@ class Host:
             host.close()
             # The job ends by itself, with or without an agent to say so.
             with contextlib.suppress(HeadletError, TimeoutError):
-                return job.wait(_TIME_TO_EXIT)
+                ended = job.wait(_TIME_TO_EXIT)
+                if self._tie:
+                    self._tie.join(_TIME_TO_EXIT)
+                return ended
         return None
 
     def let_go(self) -> None:

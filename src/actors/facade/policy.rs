@@ -117,11 +117,12 @@ impl Reviewer {
         });
     }
 
-    /// Hides the secrets' values, the controller's options, the owner and the caller's limits from the policy, then
+    /// Hides the secrets' values, the controller's options, the owner and the caller's process from the policy, then
     /// restores them.
     async fn decide_launch(&self, mut job: JobSpec, user: Option<&User>) -> Result<Operation, Refusal> {
         let controller = std::mem::take(&mut job.controller);
         let caller = job.caller.take();
+        let tied_to = job.tied_to.take();
         let owner = job.owner.take();
         let secrets: Vec<_> = job.tasks.iter().map(|task| task.secrets.clone()).collect();
         let job = job.each_task(|task| task.secrets = task.secrets.blanked());
@@ -129,6 +130,7 @@ impl Reviewer {
         if let Operation::Launch { job } = &mut amended {
             job.controller = controller;
             job.caller = caller;
+            job.tied_to = tied_to;
             job.owner = owner;
             let of_any_task: HashMap<_, _> = secrets.iter().flat_map(Environment::iter).collect();
             for (position, task) in job.tasks.iter_mut().enumerate() {

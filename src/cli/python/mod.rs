@@ -18,7 +18,8 @@ use super::output::{self, CommandResult};
 use super::session::Session;
 use super::{as_client, hints, submit};
 use crate::Axis;
-use crate::model::error::{Doing, Error};
+use crate::model::caller::TiedTo;
+use crate::model::error::{Doing, Error, require};
 use crate::model::time::parse_duration;
 use crate::process::adopted;
 use crate::process::sys::Status;
@@ -49,7 +50,8 @@ struct Extras {
     /// Each is `NAME=value`, or a name.
     secrets: Vec<String>,
     sweep: Vec<Axis>,
-    tied: bool,
+    /// The pid of the program that it is tied to.
+    tied_to: Option<i32>,
 }
 
 pub fn run(command: Command) -> CommandResult {
@@ -73,10 +75,12 @@ async fn submit_with_extras(session: &Session, mut args: JobArgs) -> CommandResu
     // One line, since a fork of the caller may keep the pipe open.
     let mut line = String::new();
     std::io::stdin().read_line(&mut line).doing("read stdin")?;
-    let Extras { secrets, sweep, tied } = serde_json::from_str(&line).map_err(Error::invalid)?;
+    let Extras { secrets, sweep, tied_to } = serde_json::from_str(&line).map_err(Error::invalid)?;
     args.add(secrets.into_iter().map(Into::into), sweep);
     let mut spec = args.into_spec(session).await?;
-    spec.tied = tied;
+    spec.tied = tied_to.is_some();
+    spec.tied_to = tied_to.and_then(TiedTo::process);
+    require(!spec.tied || spec.tied_to.is_some(), || "the program that the job would be tied to has ended".into())?;
     hints::note_a_missing_terminal(&spec);
     output::line(submit::announce(session.call(async |client| client.submit(spec.clone()).await).await?))
 }

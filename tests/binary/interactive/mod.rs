@@ -212,6 +212,46 @@ fn a_tied_job_outlives_the_agent_and_not_its_caller() {
 }
 
 #[test]
+fn a_job_is_tied_before_its_caller_has_heard_of_it() {
+    let mut sandbox = Sandbox::new();
+    let (asked, go) = (sandbox.quoted("asked"), sandbox.quoted("go"));
+    let policy = format!("if grep -q jobs.launch; then touch {asked}; fixture await {go}; fi");
+    sandbox.set("HEADLET_POLICY", sandbox.write_program("policy", &policy));
+    let caller = sandbox.start(&["run", "--tied", "--", "fixture", "linger", "job"]);
+    sandbox.await_file("asked");
+    caller.signal(Signal::SIGSTOP);
+    sandbox.release("go");
+    let job = sandbox.process("job");
+
+    // Neither caller can tell the next agent of itself.
+    let other = sandbox.start(&["run", "--tied", "--", "fixture", "linger", "other"]);
+    let others_job = sandbox.process("other");
+    other.signal(Signal::SIGSTOP);
+    sandbox.kill_agent();
+    sandbox.ensure_agent();
+    other.signal(Signal::SIGKILL);
+    others_job.await_end();
+    assert!(job.is_alive());
+    caller.signal(Signal::SIGKILL);
+    job.await_end();
+    assert_eq!(sandbox.wait("1")["state"], "cancelled");
+    // The rerun is no one's.
+    sandbox.headlet(&["rerun", "1"]).ok();
+    assert_ne!(sandbox.await_state("3", "running")["tied"], true);
+}
+
+#[test]
+fn a_run_waits_for_room_once_it_has_a_job() {
+    let sandbox = Sandbox::new().with("HEADLET_MAX_CONNECTIONS", "1");
+    // Its second connection, which holds the tie, is one too many.
+    let script = "until headlet run --tied -c 'fixture await go; echo shown' || test -e go; do :; done";
+    let run = sandbox.start_shell(script);
+    eventually("the refusal", || run.stderr().contains("waiting for room"));
+    sandbox.release("go");
+    assert_eq!(run.finish().ok(), "shown\n");
+}
+
+#[test]
 fn a_cancelled_driver_leaves_no_trial() {
     let sandbox = Sandbox::new();
     let driver = sandbox.submit(&["-c", "headlet run --tied -- fixture linger trial; true"]);
