@@ -6,6 +6,7 @@ import contextlib
 import json
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from . import _binary, _sockets
@@ -44,15 +45,19 @@ class Watcher:
             raise from_json(news)
         return news["id"], news["job"] if "job" in news else from_json(news)
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
+        """Makes `next_end` raise. Any thread may call this."""
         self._process.kill()
+
+    def close(self) -> None:
+        self.interrupt()
         self._process.wait()
         self._lines.close()
         self._socket.close()
 
 
-def hold(job: str) -> threading.Thread:
-    """Holds on to a tied job for as long as both it and this process last. The thread ends with the job."""
+def hold(job: str) -> Callable[[], None]:
+    """Holds on to a tied job for as long as both it and this process last. The result lets go sooner."""
     watcher = Watcher(ties=True)
     watcher.add(job)
 
@@ -62,4 +67,9 @@ def hold(job: str) -> threading.Thread:
 
     thread = threading.Thread(target=await_end, name=f"headlet-tie-{job}", daemon=True)
     thread.start()
-    return thread
+
+    def let_go() -> None:
+        watcher.interrupt()
+        thread.join()
+
+    return let_go

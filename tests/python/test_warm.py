@@ -7,7 +7,7 @@ from pathlib import Path
 import headlet
 import pytest
 
-from harness import await_file, cli, helpers, is_alive, make_tree, script, tree, until
+from harness import await_file, cli, helpers, is_alive, make_tree, script, start_script, tree, until
 
 
 def note_start():
@@ -193,3 +193,11 @@ def test_a_global_that_cannot_be_sent_is_named():
         print(headlet.Executor(1).submit(lambda: guard.locked()).exception())
     """
     assert "in the global 'guard'" in script(source)
+
+
+def test_a_pool_that_still_waits_to_start_goes_with_its_program():
+    cli("pause")
+    with start_script("import headlet; headlet.Executor(1).submit(abs, -1).result()") as caller:
+        waiting = until(headlet.jobs)[0]
+        caller.kill()
+        assert waiting.job.wait().state == "cancelled"

@@ -94,7 +94,7 @@ class Host:
         self._has_initializer = has_initializer
         self._lock = threading.Lock()
         self._job: Job | None = None
-        self._tie: threading.Thread | None = None
+        self._untie: Callable[[], None] = lambda: None
         self._cancelled: Job | None = None
         self._socket: socket.socket | None = None
         self._to_import: list[str] = []
@@ -154,7 +154,7 @@ class Host:
             # It reserves nothing, so it starts at once as the standard pool does, also from within a job.
             options = {"name": "python-workers", "cpus": 0, "gpus": 0, "grace": self._grace, "kill_mode": "tree"}
             job = _jobs.send([sys.executable, _HOST, address], {**options, "tied": True})
-            self._tie = hold(str(job))
+            self._untie = hold(str(job))
             while is_wanted():
                 try:
                     host = _sockets.own(listener.accept()[0])
@@ -175,11 +175,12 @@ class Host:
         if host and job:
             host.close()
             # The job ends by itself, with or without an agent to say so.
-            with contextlib.suppress(HeadletError, TimeoutError):
-                ended = job.wait(_TIME_TO_EXIT)
-                if self._tie:
-                    self._tie.join(_TIME_TO_EXIT)
-                return ended
+            try:
+                return job.wait(_TIME_TO_EXIT)
+            except (HeadletError, TimeoutError):
+                return None
+            finally:
+                self._untie()
         return None
 
     def let_go(self) -> None:
