@@ -4,9 +4,11 @@
 //! `TaskNews` from reapers. Nothing here is stored: a request ends with its agent.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::pin::pin;
 use std::time::Duration;
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient};
+use futures::future::{Either, select};
 use serde::Serialize;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -80,8 +82,24 @@ impl NewRequest {
 
     /// Runs it to its end, and gives its value as JSON.
     pub async fn run(self, requests: &Recipient<RequestOrder>) -> Result<String> {
-        let (_, ended) = ask(requests, |reply| RequestOrder::Start { request: self.into(), reply }).await?;
-        ended.await.map_err(|_| Error::stopped())??.into_value()
+        self.run_hurried_by(std::future::pending(), requests).await
+    }
+
+    /// As [`Self::run`], with a [`RequestOrder::Hurry`] once `hurry` is ready.
+    pub async fn run_hurried_by(
+        self,
+        hurry: impl Future<Output = ()>,
+        requests: &Recipient<RequestOrder>,
+    ) -> Result<String> {
+        let (id, ended) = ask(requests, |reply| RequestOrder::Start { request: self.into(), reply }).await?;
+        let ended = match select(ended, pin!(hurry)).await {
+            Either::Left((ended, _)) => ended,
+            Either::Right(((), ended)) => {
+                requests.do_send(RequestOrder::Hurry(id));
+                ended.await
+            }
+        };
+        ended.map_err(|_| Error::stopped())??.into_value()
     }
 }
 
@@ -99,6 +117,8 @@ pub enum RequestOrder {
         id: RequestId,
         reply: Reply<RequestResult>,
     },
+    /// A forced cancel that still lets its clean-ups start, and leaves them a few seconds.
+    Hurry(RequestId),
     Get {
         id: RequestId,
         reply: Reply<RequestResult>,
@@ -121,6 +141,7 @@ struct Live {
     task: Option<Box<Task>>,
     reaper: Recipient<Order>,
     is_cancelled: bool,
+    is_hurried: bool,
     waiters: Vec<Reply<RequestResult>>,
 }
 
@@ -177,7 +198,14 @@ impl Requests {
         let (waiter, ending) = oneshot::channel();
         self.live.insert(
             id,
-            Live { request, task: Some(Box::new(task)), reaper, is_cancelled: false, waiters: vec![waiter] },
+            Live {
+                request,
+                task: Some(Box::new(task)),
+                reaper,
+                is_cancelled: false,
+                is_hurried: false,
+                waiters: vec![waiter],
+            },
         );
         Ok((id, ending))
     }
@@ -254,6 +282,13 @@ impl Requests {
 }
 
 impl Live {
+    /// Before its launch, the order would keep it from starting at all.
+    fn pass_hurry_on(&self) {
+        if self.is_hurried && self.task.is_none() {
+            self.reaper.do_send(Order::Terminate(Cancel { grace: Some(Duration::ZERO) }));
+        }
+    }
+
     fn cancel(&mut self, grace: Option<Duration>) {
         self.is_cancelled = true;
         self.reaper.do_send(Order::Terminate(Cancel { grace }));
@@ -271,6 +306,12 @@ impl Handler<RequestOrder> for Requests {
                     live.cancel(None);
                 }
                 self.wait(id, reply);
+            }
+            RequestOrder::Hurry(id) => {
+                if let Some(live) = self.live.get_mut(&id) {
+                    live.is_hurried = true;
+                    live.pass_hurry_on();
+                }
             }
             RequestOrder::Get { id, reply } => _ = reply.send(self.get(id)),
             RequestOrder::Wait { id, reply } => self.wait(id, reply),
@@ -306,6 +347,7 @@ impl Handler<TaskNews> for Requests {
                 live.request.started_at = Some((self.clock)().wall);
                 if let Some(task) = live.task.take() {
                     live.reaper.do_send(Order::Launch(task));
+                    live.pass_hurry_on();
                 }
             }
             TaskEvent::Began(progress) => live.request.pid = Some(progress.pid),
