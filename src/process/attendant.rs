@@ -1,7 +1,8 @@
 //! A process that serves a task from beside it, as a mount does, and must outlast the task's own processes.
 //!
 //! It is a subreaper in a session of its own. If the task has a [closing step](crate::model::task::Closing), the
-//! worker overlooks it and all below it until that step is over, and then kills whatever is left of it.
+//! worker overlooks it and all below it until that step is over, and then kills whatever is left of it. It kills what
+//! is below it sooner if that holds the task up.
 
 use std::collections::HashSet;
 use std::ffi::CStr;
@@ -78,6 +79,7 @@ pub fn find(file: &Path) -> Option<Process> {
 pub fn stop(file: &Path, patience: Duration) {
     let Some(process) = find(file) else { return };
     process.signal(Signal::SIGTERM);
+    process.signal(Signal::SIGCONT);
     process.wait(Some(Instant::now() + patience));
     if let Some(group) = Group::led_by(process.id.pid).filter(|_| process.is_alive()) {
         group.signal(Signal::SIGKILL);
@@ -91,6 +93,19 @@ pub(super) fn sessions(tree: &Tree) -> HashSet<i32> {
     let leaders = everyone.filter(|process| identity::session_of(process.pid) == Some(process.pid));
     let stats = leaders.filter_map(|leader| identity::stat(leader.pid));
     stats.filter(|stat| stat.comm.as_bytes() == NAME.to_bytes()).map(|stat| stat.pid).collect()
+}
+
+/// Signals all that runs below the calling process's attendants, and wakes those, should they be stopped.
+pub(super) fn signal_what_they_run(signal: Signal) {
+    let (tree, me) = (Tree::now(), std::process::id() as i32);
+    for attendant in sessions(&tree) {
+        for process in tree.descendants(attendant) {
+            process.signal(me, &[signal]);
+        }
+        if let Some(attendant) = Process::open_if(attendant, |stat| stat.comm.as_bytes() == NAME.to_bytes()) {
+            attendant.signal(Signal::SIGCONT);
+        }
+    }
 }
 
 fn attend(command: Option<&mut Command>, mut beginning: PipeWriter, mut report: PipeWriter) -> io::Result<()> {

@@ -56,12 +56,17 @@ pub fn kill(cgroup: &Path) -> io::Result<()> {
     fs::write(cgroup.join("cgroup.kill"), "1")
 }
 
+/// Moves a process to the group above, where [`kill`] spares it.
+pub fn move_out(cgroup: &Path, pid: i32) -> io::Result<()> {
+    fs::write(cgroup.with_file_name("cgroup.procs"), pid.to_string())
+}
+
 /// As [`kill`], for a worker, which steps out meanwhile if it is in the group itself.
 pub fn kill_all_but_me(cgroup: &Path) -> io::Result<()> {
     if !members(cgroup).contains(&(std::process::id() as i32)) {
         return kill(cgroup);
     }
-    join(cgroup.parent().unwrap_or(cgroup))?;
+    move_out(cgroup, 0)?;
     kill(cgroup).and(join(cgroup))
 }
 

@@ -132,6 +132,11 @@ impl Ending {
         self.killing_since.is_some()
     }
 
+    /// How long the tree has outlived KILL.
+    pub fn killing_for(&self) -> Duration {
+        self.killing_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     pub fn forget(&mut self, reaped: i32) {
         self.told.remove(&reaped);
         // Its children are ours now.

@@ -130,6 +130,7 @@ pub fn shed() {
 }
 
 /// How a job's processes differ from their worker.
+#[derive(Clone)]
 pub struct ChildSettings {
     umask: Mode,
     limits: Vec<(LimitName, Limit)>,

@@ -61,15 +61,7 @@ impl Output {
         let log = BoundedLog::new(open_log(path, false)?, limit);
         // A job can open the pipe for reading too, and take what was just counted.
         rustix::io::ioctl_fionbio(&reader, true)?;
-        Ok(Self::Piped(Relay {
-            reader: reader.into(),
-            writer,
-            log,
-            copy: None,
-            uncopied: 0,
-            is_terminal: false,
-            emulator: None,
-        }))
+        Ok(Self::Piped(Relay { reader: reader.into(), writer, log, copy: None, is_terminal: false, emulator: None }))
     }
 
     pub fn for_task(&self) -> Option<BorrowedFd<'_>> {
@@ -103,9 +95,22 @@ impl Output {
         if let Self::Piped(relay) = self { Some(relay) } else { None }
     }
 
-    /// Readable when there is something for [`Relay::pass_on`].
+    pub fn copy(&self) -> Option<&LogCopy> {
+        if let Self::Piped(relay) = self { relay.copy.as_ref() } else { None }
+    }
+
+    /// Adds a line of headlet's own to the log.
+    pub fn note(&mut self, note: &str) {
+        if let Self::Piped(relay) = self {
+            let line = format!("\nheadlet: {note}\n");
+            relay.log.append(line.as_bytes(), line.len() as u64);
+        }
+    }
+
+    /// Readable when there is something for [`Relay::pass_on`]. A copy that is far behind holds the task up.
     pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
-        if let Self::Piped(relay) = self { Some(relay.reader.as_fd()) } else { None }
+        let Self::Piped(relay) = self else { return None };
+        (!relay.copy.as_ref().is_some_and(LogCopy::is_full)).then(|| relay.reader.as_fd())
     }
 }
 
@@ -115,13 +120,15 @@ pub struct Relay {
     writer: OwnedFd,
     log: BoundedLog,
     pub copy: Option<LogCopy>,
-    /// The bytes since a write to the copy failed.
-    uncopied: u64,
     is_terminal: bool,
     emulator: Option<Box<Emulator>>,
 }
 
 impl Relay {
+    pub fn log(&self) -> &File {
+        &self.log.file
+    }
+
     pub fn read_as_terminal(&mut self) {
         self.is_terminal = true;
         self.emulator = Emulator::new(terminal::size_of(&self.reader).unwrap_or_default()).map(Box::new);
@@ -156,7 +163,7 @@ impl Relay {
         if (SMALL_PIPE / 2..=SMALL_PIPE).contains(&waiting) {
             let _ = rustix::pipe::fcntl_setpipe_size(&self.reader, LARGE_PIPE as usize);
         }
-        if !self.is_terminal && self.copy.is_none() && self.uncopied == 0 {
+        if !self.is_terminal && self.copy.is_none() {
             return self.log.append(&self.reader, waiting);
         }
         self.copy_through(waiting);
@@ -168,26 +175,28 @@ impl Relay {
         let _ = (&self.reader).take(most).read_to_end(&mut bytes);
         let count = bytes.len() as u64;
         self.emulate(|emulator| emulator.print(&bytes));
-        let copied = self.copy.as_mut().map(|copy| copy.write(&bytes));
-        if self.uncopied > 0 || matches!(copied, Some(Err(_))) {
-            self.uncopied += bytes.len() as u64;
-        }
-        if let Some(Err(error)) = copied {
-            bytes.extend(format!("\nheadlet: the copy of this log ends here: {error}\n").bytes());
-            self.copy = None;
+        if let Some(copy) = &mut self.copy {
+            copy.write(&bytes);
         }
         self.log.append(&bytes[..], bytes.len() as u64);
         count
     }
 
-    /// Takes the last of the output. Says in the outcome where all of it went.
-    pub fn finish(&mut self, outcome: &mut Outcome) {
+    /// Takes the last of the output, and has the copy closed.
+    pub fn take_the_rest(&mut self) {
         self.emulator = None;
         self.pass_on();
+        if let Some(copy) = &mut self.copy {
+            copy.close();
+        }
+    }
+
+    /// Says in the outcome where all of the output went.
+    pub fn finish(&mut self, outcome: &mut Outcome) {
         self.log.close_gap();
         outcome.logged_output = self.log.written;
         outcome.dropped_output = self.log.dropped;
-        outcome.uncopied_output = self.uncopied;
+        outcome.uncopied_output = self.copy.as_ref().map_or(0, LogCopy::missing);
     }
 }
 
@@ -216,7 +225,7 @@ impl BoundedLog {
         }
         let mut source = source.take(bytes);
         let size = self.file.seek(SeekFrom::End(0)).unwrap_or(0);
-        if !self.has_room(size - self.kept_from.min(size), bytes) {
+        if !has_room(&self.file, size - self.kept_from.min(size), bytes, self.gap > 0) {
             return self.drop_output(source, bytes);
         }
         self.close_gap();
@@ -235,14 +244,6 @@ impl BoundedLog {
         }
     }
 
-    fn has_room(&self, log_size: u64, bytes: u64) -> bool {
-        let Ok(disk) = rustix::fs::fstatvfs(&self.file) else { return true };
-        let total = disk.f_blocks.saturating_mul(disk.f_frsize);
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-        // Some file systems have no size.
-        total == 0 || free >= bytes + room_to_keep(total, log_size + bytes, self.gap > 0)
-    }
-
     fn drop_output(&mut self, mut source: impl Read, dropped: u64) {
         if self.gap == 0 {
             let _ = self.file.write_all(b"\nheadlet: the disk is nearly full, so output is dropped from here\n");
@@ -259,6 +260,19 @@ impl BoundedLog {
             self.gap = 0;
         }
     }
+}
+
+pub(super) fn disk_size(file: &File) -> Option<u64> {
+    rustix::fs::fstatvfs(file).ok().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize))
+}
+
+/// Whether a log of this size may grow by that many bytes.
+pub(super) fn has_room(log: &File, log_size: u64, bytes: u64, is_dropping: bool) -> bool {
+    let Ok(disk) = rustix::fs::fstatvfs(log) else { return true };
+    let total = disk.f_blocks.saturating_mul(disk.f_frsize);
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    // Some file systems have no size.
+    total == 0 || free >= bytes + room_to_keep(total, log_size + bytes, is_dropping)
 }
 
 /// How much of a disk a log must leave to the store, to other jobs' logs and to checkpoints.

@@ -1,10 +1,13 @@
 //! The system calls that no crate offers safely.
 
+use std::cell::UnsafeCell;
 use std::ffi::{CStr, OsString, c_char, c_int};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -14,7 +17,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::ForkResult;
 use procfs::process::{MMPermissions, MemoryMap};
 
-use super::inheritance::ChildSettings;
+use super::exec::{Exec, NoExec, Texts};
 use crate::model::environment::Environment;
 use crate::model::job::Usage;
 
@@ -194,17 +197,14 @@ pub fn reap() -> Reaped {
     Reaped::Child { pid, status, usage }
 }
 
-/// A program to start.
-pub struct Exec<'a> {
-    pub program: &'a CStr,
-    pub argv: &'a [&'a CStr],
-    pub env: &'a [&'a CStr],
-    pub cwd: &'a CStr,
+/// What a new process takes over from its parent.
+#[derive(Clone, Copy)]
+pub struct Handover<'a> {
+    /// In place of `/dev/null`.
     pub input: Option<BorrowedFd<'a>>,
     pub output: Option<BorrowedFd<'a>>,
     /// The `cgroup.procs` of a group to join.
     pub cgroup: Option<BorrowedFd<'a>>,
-    pub settings: &'a ChildSettings,
 }
 
 /// For the leader of a new session. A terminal becomes the session's own, which gives it job control.
@@ -213,57 +213,103 @@ pub fn take_as_stdin(input: BorrowedFd<'_>) {
     let _ = rustix::process::ioctl_tiocsctty(input);
 }
 
-/// What the child of [`spawn`] needs, prepared so that it allocates nothing.
-struct Child<'a> {
-    exec: &'a Exec<'a>,
-    argv: Vec<*const c_char>,
-    env: Vec<*const c_char>,
-    errno: c_int,
+/// Returns only if it fails.
+pub fn execve(program: &CStr, argv: &Texts, env: &Texts) -> rustix::io::Errno {
+    // SAFETY: `Texts` are null-terminated arrays of NUL-terminated strings, and the kernel only reads them.
+    unsafe { libc::execve(program.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+    last_errno()
 }
 
-/// Starts a program in a session of its own, with no signal blocked. This process stays as it is.
+fn last_errno() -> rustix::io::Errno {
+    rustix::io::Errno::from_raw_os_error(Errno::last_raw().max(1))
+}
+
+/// The child of [`spawn`] has this to itself until the kernel clears `is_in_use`, at its `execve` or its end.
+struct ChildMemory {
+    is_in_use: AtomicU32,
+    /// Its input, output and cgroup.
+    descriptors: [Option<RawFd>; 3],
+    exec: UnsafeCell<Exec>,
+    failure: UnsafeCell<Option<NoExec>>,
+    /// Lazy symbol binding may save the whole register file on it.
+    stack: Box<[MaybeUninit<u128>]>,
+}
+
+/// A process that may still be on the way to its program.
+pub struct Spawned {
+    pub pid: i32,
+    memory: NonNull<ChildMemory>,
+}
+
+impl Spawned {
+    fn is_in_use(&self) -> &AtomicU32 {
+        // SAFETY: the memory is freed only when this is dropped.
+        unsafe { &(*self.memory.as_ptr()).is_in_use }
+    }
+
+    /// Known once the process has ended.
+    pub fn failure(&self) -> Option<NoExec> {
+        // SAFETY: the child no longer runs in this memory.
+        (self.is_in_use().load(Ordering::Acquire) == 0).then(|| unsafe { *self.memory.as_ref().failure.get() })?
+    }
+}
+
+impl Drop for Spawned {
+    /// The memory is leaked if the child still has it.
+    fn drop(&mut self) {
+        if self.is_in_use().load(Ordering::Acquire) == 0 {
+            // SAFETY: it came from a box, and nothing else refers to it any more.
+            drop(unsafe { Box::from_raw(self.memory.as_ptr()) });
+        }
+    }
+}
+
+/// Starts a program in a session of its own, and waits at most `patience` for it to begin. This process stays as it is.
 ///
-/// This is `posix_spawn` less the 128 system calls with which it resets signal handlers. They are
-/// not needed, since a worker has no handler: see [`SingleThreaded::reset_signals`].
-pub fn spawn(_: SingleThreaded, exec: &Exec<'_>) -> io::Result<i32> {
-    extern "C" fn start(child: *mut libc::c_void) -> c_int {
-        // SAFETY: `child` points to the `Child` below, which the suspended parent cannot touch.
-        // Its pointers are to NUL-terminated strings and null-terminated arrays that outlive
-        // the call, and only async-signal-safe functions are called.
+/// This is `vfork`, which copies nothing, without the wait that nothing can end. Signal handlers need no resetting,
+/// since a worker has none: see [`SingleThreaded::reset_signals`].
+pub fn spawn(_: SingleThreaded, exec: Exec, given: Handover<'_>, patience: Duration) -> io::Result<Spawned> {
+    extern "C" fn start(memory: *mut libc::c_void) -> c_int {
+        // SAFETY: `Spawned` keeps the memory, and stays out of its cells while `is_in_use`. The descriptors are this
+        // process's own copies. Nothing here allocates or locks. All else that it shares is `errno`, which it sets only
+        // if a call fails, and which its parent can be using only after giving up its wait.
         unsafe {
-            let child = &mut *child.cast::<Child<'_>>();
-            let output = child.exec.output.map(|fd| fd.as_raw_fd());
+            let memory = &*memory.cast::<ChildMemory>();
+            let [input, output, cgroup] = memory.descriptors;
             let redirected = output.is_none_or(|fd| libc::dup2(fd, 1) >= 0 && libc::dup2(fd, 2) >= 0);
-            let joined = child.exec.cgroup.is_none_or(|fd| libc::write(fd.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1);
-            if redirected && joined && libc::setsid() >= 0 && libc::chdir(child.exec.cwd.as_ptr()) >= 0 {
-                if let Some(input) = child.exec.input {
-                    take_as_stdin(input);
+            let joined = cgroup.is_none_or(|fd| libc::write(fd, c"0".as_ptr().cast(), 1) == 1);
+            *memory.failure.get() = Some(if redirected && joined && libc::setsid() >= 0 {
+                if let Some(input) = input {
+                    take_as_stdin(BorrowedFd::borrow_raw(input));
                 }
-                child.exec.settings.apply();
-                libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), std::ptr::null_mut());
-                libc::execve(child.exec.program.as_ptr(), child.argv.as_ptr(), child.env.as_ptr());
-            }
-            child.errno = Errno::last_raw();
+                (*memory.exec.get()).run()
+            } else {
+                NoExec::Program(last_errno())
+            });
             libc::_exit(127)
         }
     }
-    let pointers =
-        |strings: &[&CStr]| strings.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>();
-    let mut child = Child { exec, argv: pointers(exec.argv), env: pointers(exec.env), errno: 0 };
-    // Lazy symbol binding may save the whole register file on it.
-    let mut stack = Box::<[u128; 2048]>::new_uninit();
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the child gets the top of an aligned stack of its own, and `CLONE_VFORK` suspends
-    // this process's only thread until the child has called `execve` or exited.
-    let pid = unsafe { libc::clone(start, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut child).cast()) };
-    if pid < 0 {
+    let mut memory = Box::new(ChildMemory {
+        is_in_use: AtomicU32::new(1),
+        descriptors: [given.input, given.output, given.cgroup].map(|fd| fd.map(|fd| fd.as_raw_fd())),
+        exec: exec.into(),
+        failure: None.into(),
+        stack: Box::new_uninit_slice(3072),
+    });
+    let stack = memory.stack.as_mut_ptr_range().end;
+    let mut child = Spawned { pid: 0, memory: Box::leak(memory).into() };
+    let (flags, word) = (libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD, child.is_in_use().as_ptr());
+    let unused = std::ptr::null_mut::<libc::c_void>();
+    // SAFETY: the child gets the top of an aligned stack of its own. That and `word` last until the kernel clears `word`.
+    child.pid = unsafe { libc::clone(start, stack.cast(), flags, child.memory.as_ptr().cast(), unused, unused, word) };
+    if child.pid < 0 {
+        child.is_in_use().store(0, Ordering::Release);
         return Err(io::Error::last_os_error());
     }
-    if child.errno != 0 {
-        let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid), None);
-        return Err(io::Error::from_raw_os_error(child.errno));
-    }
-    Ok(pid)
+    let timeout = nix::sys::time::TimeSpec::from(patience);
+    // SAFETY: both pointers are to live memory of the right type.
+    unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAIT, 1, std::ptr::from_ref(timeout.as_ref())) };
+    Ok(child)
 }
 
 /// Gives all threads one heap with no lists of small blocks. glibc grows a thread's own heap by a system call for each

@@ -87,7 +87,9 @@ impl Tree {
             None => threads(parent).into_iter().flat_map(|thread| children_of_thread(parent, thread)).collect(),
         };
         if !self.hidden_sessions.is_empty() {
-            pids.retain(|&pid| session_of(pid).is_none_or(|session| !self.hidden_sessions.contains(&session)));
+            // A process that was only just forked has yet to begin its session.
+            let is_hidden = |id: i32| self.hidden_sessions.contains(&id);
+            pids.retain(|&pid| !is_hidden(pid) && !session_of(pid).is_some_and(is_hidden));
         }
         pids.into_iter().map(|pid| Descendant { pid, parent }).collect()
     }

@@ -27,6 +27,9 @@ use crate::store::home::{self, Home};
 /// Tells a worker to make its socket again, should someone have deleted it.
 pub const REBIND: Signal = Signal::SIGHUP;
 
+/// A forced cancel, for a gang's rank, whose worker has no agent.
+const FORCE: Signal = Signal::SIGUSR2;
+
 /// News is held back this long, so that a short task wakes the agent once and not twice.
 const NEWS_DELAY: Duration = Duration::from_millis(3);
 
@@ -80,7 +83,7 @@ pub fn serve(setup: WorkerSetup<'_>, agent: UnixStream) -> i32 {
             worker.greet(agent);
             worker.work();
             drop(worker);
-            // Only guests can be left. A worker that has a home has a spawner above it, which would kill them.
+            // Only guests and stuck helpers can be left. A worker that has a home has a spawner above it, which would kill them.
             while home.is_some() && nix::sys::wait::wait() != Err(nix::errno::Errno::ECHILD) {}
         }
         Err(error) => {
@@ -105,6 +108,7 @@ impl<'a> WorkerProcess<'a> {
             Signal::SIGINT,
             Signal::SIGQUIT,
             Signal::SIGUSR1,
+            FORCE,
             REBIND,
         ])?;
         let cgroup = setup.cgroup.filter(|cgroup| cgroup::create_and_join(cgroup).is_ok());
@@ -172,7 +176,7 @@ impl<'a> WorkerProcess<'a> {
                 feed.and_then(Feed::awaited).map(|fd| (fd, PollFlags::POLLOUT)),
             ];
             let [ordered, answered, signalled, called, printed, fed, _] = match &self.run {
-                Some(run) => sys::ready_or(sources, run.pidfds(), timeout),
+                Some(run) => sys::ready_or(sources, run.awaited(), timeout),
                 None => sys::rest_until_ready(sources),
             };
             if fed && let Some(run) = &mut self.run {
@@ -279,6 +283,12 @@ impl<'a> WorkerProcess<'a> {
                 let grace = (signal == Signal::SIGQUIT).then_some(Duration::ZERO);
                 if let Some(run) = &mut self.run {
                     run.stop(Stop::WorkerStopped, grace);
+                }
+            }
+            (Some(FORCE), _) => {
+                self.lease.give_back();
+                if let Some(run) = &mut self.run {
+                    run.stop(Stop::Cancelled, Some(Duration::ZERO));
                 }
             }
             (Some(Signal::SIGUSR1), _) => {

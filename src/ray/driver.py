@@ -33,6 +33,8 @@ PIECE = 1 << 20
 LONGEST_LINE = 1 << 16
 CONNECT_PATIENCE = 30.0
 NODE_PATIENCE = 30.0
+# After a forced cancel, what is kept of this step's few seconds for giving the nodes back.
+TIME_TO_RELEASE = 1.5
 SURVEY_INTERVAL = 3.0
 HEAD_RESOURCE = "node:__internal_head__"
 NODES_OWN = re.compile("HOME|HOSTNAME|TMPDIR|RAY_.*")
@@ -79,7 +81,10 @@ def is_gone(folder: Path) -> bool:
 
 
 def look(name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
-    """Waits a moment for news of a rank. `order` is a signal for its worker: TERM ends it, and QUIT does at once."""
+    """Waits a moment for news of a rank.
+
+    `order` is a signal for its worker: TERM ends it, QUIT does at once, and USR2 also cuts its upload short.
+    """
     folder, give_up = folder_of(name), time.monotonic() + 0.5
     if order:
         (folder / "ended").touch()
@@ -198,6 +203,7 @@ class Driver:
         self.report: Json = {"phase": "Place"}
         self.state: Json = {}
         self.actors: dict[int, Any] = {}
+        self.must_end_at = time.monotonic() + float(os.environ.get("HEADLET_SECONDS_LEFT", "inf"))
         # Ray's own chatter is kept out of the log. `settle` may run after the job's worker and its pipe are gone.
         log = os.open(text(plan["log"]), os.O_WRONLY | os.O_APPEND) if sys.argv[1] == "settle" else os.dup(1)
         self.log = os.fdopen(log, "wb")
@@ -221,7 +227,7 @@ class Driver:
         def give_up() -> None:
             self.conclude(Failure(f"the Ray cluster at {address} gives no answer"))
 
-        watchdog = threading.Timer(CONNECT_PATIENCE, give_up)
+        watchdog = threading.Timer(min(CONNECT_PATIENCE, self.must_end_at - time.monotonic() - 0.5), give_up)
         watchdog.start()
         try:
             if address != "auto":
@@ -303,7 +309,8 @@ class Driver:
         self.connect()
         self.state = {"group": f"headlet-{uuid.uuid4().hex}", "ranks": []}
         if LAST_STEPS in self.plan["env"]:
-            self.state["activity"] = json.loads(self.plan["env"][LAST_STEPS])["closing"]["activity"]
+            closing = json.loads(self.plan["env"][LAST_STEPS])["closing"]
+            self.state.update(activity=closing["activity"], failure=closing["failure"])
         self.write("state", self.state)
         lookout = Lookout(self.bundle(), self.plan["nodes"])
         try:
@@ -444,6 +451,8 @@ class Driver:
 
     def end_ranks(self, grace: float) -> None:
         kill_at, lost, tidying = time.monotonic() + grace, [], []
+        give_up_at = self.must_end_at - TIME_TO_RELEASE
+        hurry = signal.SIGQUIT if math.isinf(give_up_at) else signal.SIGUSR2
 
         def call(rank: Json, function: Any, *arguments: Any) -> Any:
             """Through the rank's actor while it lives, since a task must wait for Ray to start a worker."""
@@ -453,12 +462,12 @@ class Driver:
             return task.remote(rank["name"], *arguments)
 
         def ask(rank: Json) -> tuple[Any, tuple[Json, float]]:
-            order = signal.SIGTERM if time.monotonic() < kill_at else signal.SIGQUIT
+            order = signal.SIGTERM if time.monotonic() < kill_at else hurry
             question = call(rank, look, rank["offset"], rank.get("ready", False), int(order))
             return question, (rank, time.monotonic() + NODE_PATIENCE)
 
         asked = dict(ask(rank) for rank in self.state.get("ranks", []) if not rank.get("is_over"))
-        while asked:
+        while asked and time.monotonic() < give_up_at:
             answered = self.ray.wait(list(asked), timeout=0.2)[0]
             for question in answered or [question for question, (_, due) in asked.items() if due < time.monotonic()]:
                 rank, _ = asked.pop(question)
@@ -477,7 +486,14 @@ class Driver:
                     tidying.append(call(rank, forget))
                 else:
                     asked.update([ask(rank)])
-        self.ray.wait(tidying, num_returns=len(tidying), timeout=NODE_PATIENCE) if tidying else None
+        patience = max(0, min(NODE_PATIENCE, give_up_at - time.monotonic()))
+        self.ray.wait(tidying, num_returns=len(tidying), timeout=patience) if tidying else None
+        if asked:
+            late = ", ".join(f"{rank['address']} (rank {rank['rank']})" for rank, _ in asked.values())
+            self.report["warning"] = f"the forced cancel did not wait for {late}, where processes may be left"
+            if self.state.get("activity"):
+                self.report["unclosed"] = f"unless it has finished since on {late}, {self.state.get('failure')}"
+            self.write("report", self.report)
         if lost:
             self.report["warning"] = f"cannot reach {', '.join(lost)}, where processes may be left"
             self.write("report", self.report)

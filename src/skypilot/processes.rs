@@ -17,6 +17,7 @@ use super::node::{Node, boot_time};
 use crate::model::ids::ProcessId;
 use crate::process::identity::{self, Process};
 use crate::process::outsiders::Outsiders;
+use crate::process::patience::Patience;
 use crate::process::tree::{self, Tree};
 
 pub const JOB_VARIABLE: &str = "SKYPILOT_INTERNAL_JOB_ID";
@@ -25,6 +26,8 @@ pub const RAYS_FOLDER: &str = "/ray_skypilot";
 /// The boot time is in whole seconds, and the wall clock may have been set since.
 const CLOCK_SLACK: f64 = 2.0;
 pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
+/// Beyond the grace period.
+const OTHER_NODES: Patience = Patience::seconds(60, "Ray");
 const ON_OTHER_NODES: &str = include_str!("strays.py");
 
 /// A driver's shell, and the process group that it shares with Python.
@@ -67,8 +70,9 @@ pub fn end(node: &Node, job: &SkyJob, driver: Option<&Driver>, grace: Duration) 
     let mut python = node.python(&["-c", ON_OTHER_NODES, &job.id.to_string(), &grace.as_secs_f64().to_string()]);
     let elsewhere = has_others.then(|| python.stdout(Stdio::null()).stderr(Stdio::null()).spawn());
     end_here(node, job, driver, grace);
-    let ended = elsewhere.map(|python| python.and_then(|mut python| python.wait()));
-    if ended.is_some_and(|status| !status.is_ok_and(|status| status.success())) {
+    let patience = Patience { limit: grace + OTHER_NODES.limit, ..OTHER_NODES };
+    let ended = elsewhere.map(|python| python.and_then(|python| patience.wait(python)));
+    if ended.is_some_and(|ended| !ended.is_ok_and(|ended| ended.status.success())) {
         eprintln!("headlet: Ray did not reach the other nodes, so processes of this job may be left on them");
     }
 }

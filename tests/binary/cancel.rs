@@ -1,5 +1,7 @@
 //! The ways a job is ended, and what happens to what it leaves running.
 
+mod hangs;
+
 use crate::harness::*;
 
 const DEAF: &str = "trap '' TERM; fixture linger main";

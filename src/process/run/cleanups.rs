@@ -2,13 +2,21 @@
 
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
+
+use super::forced::{Forced, SECONDS_LEFT};
 use super::{RunningTask, WorkerContext};
 use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{Closing, Step, Stop};
 use crate::model::task_spec::KillMode;
 use crate::process::ending::Ending;
+use crate::process::identity;
+use crate::process::patience::Patience;
 use crate::process::protocol::FromWorker;
 
+/// A closing step keeps its own deadlines. This is for one that is stuck itself, and so has used no CPU at all.
+const STANDSTILL: Patience = Patience::seconds(600, "the closing step");
+const LOOK_AT_CLOSING: Duration = Duration::from_secs(60);
 const FORCED: &str = "HEADLET_FORCED";
 /// Among several users, a closing step has this long after a cancel, and otherwise at least this long.
 const SHARED_CLOSING_LIMIT: Duration = Duration::from_secs(600);
@@ -16,27 +24,41 @@ const SHARED_CLOSING_LIMIT: Duration = Duration::from_secs(600);
 impl RunningTask {
     /// Starts whatever is next, now that the tree is empty. Says whether there was anything.
     pub(super) fn start_next_cleanup(&mut self, last_was_killed: bool, context: &WorkerContext) -> bool {
-        let (step, limit) = if let Some(cleanup) = self.next_cleanup(last_was_killed) {
+        let (mut step, mut limit) = if let Some(cleanup) = self.next_cleanup(last_was_killed) {
             let limit = if cleanup.phase.must_complete() { 2 * CLEANUP_LIMIT + self.task.grace } else { CLEANUP_LIMIT };
             (cleanup, Some(limit))
         } else if let Some(step) = self.begin_closing() {
             (step, self.closing_limit())
         } else if let Some(mut step) = self.cleaning.take_if(|_| std::mem::take(&mut self.closing_was_cut)) {
             step.env.set(Closing::CUT_SHORT, "1");
+            self.give_up_on_attendants();
             (step, Some(CLEANUP_LIMIT))
         } else {
             return self.kill_attendants();
         };
+        self.stage_began = Instant::now();
+        let is_patient = self.is_closing && step.env.get(Closing::CUT_SHORT).is_none();
+        self.closing_progress = is_patient.then(|| STANDSTILL.progress());
+        if let Some(forced) = self.forced {
+            // A closing step may have to run twice.
+            let later_steps = self.cleanups.len() + 2 * usize::from(self.closing.is_some()) + usize::from(is_patient);
+            let left = forced.time_for_step(later_steps, self.stage_began);
+            step.env.set(SECONDS_LEFT, left.as_secs().to_string());
+            step.env.set(FORCED, "1");
+            limit = Some(left);
+        }
         self.cleaning = Some(step.clone());
-        self.deadline = limit.map(|limit| Instant::now() + limit);
+        self.deadline = limit.map(|limit| self.stage_began + limit);
+        self.wake_attendants();
         self.pass_output_on();
         let _ = self.spawn(&step, context);
         true
     }
 
     fn next_cleanup(&mut self, last_was_killed: bool) -> Option<Step> {
+        let hurry = if self.forced.is_some() { SECONDS_LEFT } else { FORCED };
         let must_repeat =
-            |last: &mut Step| last_was_killed && last.phase.must_complete() && last.env.get(FORCED).is_none();
+            |last: &mut Step| last_was_killed && last.phase.must_complete() && last.env.get(hurry).is_none();
         let mut next = self.cleaning.take_if(must_repeat).or_else(|| self.cleanups.pop_front())?;
         if next.phase.must_complete() && self.outcome.needed_kill {
             next.env.set(FORCED, "1");
@@ -84,20 +106,53 @@ impl RunningTask {
         had_any
     }
 
+    /// From here on nothing has a grace period, and every step a deadline.
+    pub(super) fn force(&mut self) {
+        let forced = self.forced.insert(Forced { at: Instant::now() });
+        self.task.grace = Duration::ZERO;
+        if self.cleaning.is_some() {
+            self.deadline = self.deadline.into_iter().chain([forced.end_of_step(self.stage_began)]).min();
+        }
+    }
+
+    pub(super) fn closing_due(&self) -> Option<Instant> {
+        self.closing_progress.as_ref().filter(|_| self.main.is_some()).map(|_| Instant::now() + LOOK_AT_CLOSING)
+    }
+
+    pub(super) fn closing_stands_still(&mut self) -> bool {
+        if self.closing_due().is_none() {
+            return false;
+        }
+        let stats = self.tree().own_descendants().into_iter().filter_map(|process| identity::stat(process.pid));
+        let ticks = stats.map(|stat| stat.utime + stat.stime + (stat.cutime + stat.cstime).unsigned_abs()).sum();
+        self.closing_progress.as_mut().is_some_and(|progress| progress.note(ticks).is_err())
+    }
+
+    /// The clean-up that is running, if one is, has had its time.
+    pub(super) fn note_lateness(&mut self) {
+        let Some(step) = &self.cleaning else { return };
+        let had_its_last_chance = step.env.get(SECONDS_LEFT).is_some();
+        let must_complete = step.phase.must_complete();
+        self.cleanup_was_cut |=
+            self.forced.is_some() && !self.is_closing_patiently() && (had_its_last_chance || !must_complete);
+        if must_complete && (had_its_last_chance || self.forced.is_none()) {
+            self.give_up_on_attendants();
+        }
+    }
+
     /// Whether the clean-up that is running, if one is, goes on in spite of this order to stop.
-    pub(super) fn outlasts(&mut self, why: Stop, grace: Option<Duration>) -> bool {
+    pub(super) fn outlasts(&mut self, why: Stop) -> bool {
+        let Some(step) = &self.cleaning else { return false };
         match why {
             Stop::TimedOut(_) => false,
-            Stop::Cancelled if self.is_closing => {
+            Stop::WorkerStopped => self.is_closing || step.phase.must_complete(),
+            // The clean-up is what a cancel is for. A forced one only brings its deadline forward.
+            Stop::Cancelled => {
                 let latest = self.task.work.account().map(|_| Instant::now() + SHARED_CLOSING_LIMIT);
-                self.deadline = self.deadline.into_iter().chain(latest).min();
-                grace != Some(Duration::ZERO) || !self.is_closing_patiently()
+                self.deadline = self.deadline.into_iter().chain(latest.filter(|_| self.is_closing)).min();
+                self.signal(Signal::SIGCONT);
+                true
             }
-            Stop::WorkerStopped => {
-                self.is_closing || self.cleaning.as_ref().is_some_and(|step| step.phase.must_complete())
-            }
-            // The clean-up is what a cancel is for; only a forced one cuts it short.
-            Stop::Cancelled => self.cleaning.is_some() && !grace.unwrap_or(self.task.grace).is_zero(),
         }
     }
 }

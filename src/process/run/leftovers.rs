@@ -1,10 +1,12 @@
 //! What outlives a task's command: its work, which is waited for, or helpers, which are ended.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use procfs::process::Stat;
 
@@ -16,12 +18,13 @@ use crate::model::text::{OsText, some_of};
 use crate::model::user::Account;
 use crate::process::ending::Ending;
 use crate::process::protocol::FromWorker;
-use crate::process::sys::Status;
+use crate::process::sys::{SingleThreaded, Status};
 use crate::process::tree::Tree;
 use crate::process::users::acting_as;
 use crate::process::{identity, stopping};
 
 const LONGEST_SCRIPT: u64 = 1 << 20;
+const TIME_TO_READ: Duration = Duration::from_secs(10);
 const WAITING: &str = "its script has ended, and what that started with & is still running";
 
 #[derive(Default)]
@@ -32,6 +35,10 @@ pub(super) struct Background {
     from_setup: HashSet<i32>,
     /// Whether the command only started its work, once that has been asked.
     is_the_work: Option<bool>,
+    /// The helper that is reading the command's scripts to find out, and when it is late.
+    reader: Option<(i32, Instant)>,
+    /// How the first of its processes failed.
+    failure: Option<End>,
     /// The children that are waited for.
     awaited: Vec<i32>,
 }
@@ -58,17 +65,54 @@ impl RunningTask {
         }
     }
 
-    fn has_only_started_its_work(&mut self) -> bool {
-        let Work::Programs(programs) = &self.task.work else { return false };
-        let Background { argv, is_the_work, .. } = &mut self.background;
-        let has_succeeded = self.end == Some(End::Exited(0));
-        *is_the_work.get_or_insert_with(|| {
-            has_succeeded && only_starts_its_work(argv, programs.cwd.as_path(), programs.account.as_ref())
-        })
+    /// There is no answer yet if a file must be read for it.
+    fn has_only_started_its_work(&mut self, alone: SingleThreaded) -> Option<bool> {
+        let (Background { argv, is_the_work: None, reader: reader @ None, .. }, Work::Programs(programs)) =
+            (&mut self.background, &self.task.work)
+        else {
+            return self.background.is_the_work;
+        };
+        let needs_a_file = Cell::new(false);
+        let no_file = |_: &Path| {
+            needs_a_file.set(true);
+            None
+        };
+        let is_the_work = self.end == Some(End::Exited(0)) && leaves_its_work(argv, &no_file);
+        let read = || i32::from(!only_starts_its_work(argv, programs.cwd.as_path(), None));
+        match needs_a_file.get().then(|| self.helpers.start(alone, programs.account.as_ref(), None, read)) {
+            Some(Ok(pid)) => *reader = Some((pid, Instant::now() + TIME_TO_READ)),
+            Some(Err(_)) => self.learn_of_background(None),
+            None => self.learn_of_background(Some(is_the_work)),
+        }
+        self.background.is_the_work
+    }
+
+    /// Without an answer it is taken for the work, which must not be lost.
+    fn learn_of_background(&mut self, is_the_work: Option<bool>) {
+        self.background.reader = None;
+        if *self.background.is_the_work.insert(is_the_work.unwrap_or(true)) && self.end == Some(End::Exited(0)) {
+            self.end = self.background.failure.take().or(self.end.take());
+        }
+    }
+
+    pub(super) fn reader_due(&self) -> Option<Instant> {
+        self.background.reader.map(|(_, due)| due)
+    }
+
+    pub(super) fn helper_ended(&mut self, pid: i32, status: Status) {
+        if self.background.reader.is_some_and(|(reader, _)| reader == pid) {
+            self.learn_of_background(Some(status != Status::Exited(1)));
+        }
+    }
+
+    pub(super) fn give_up_on_a_late_reader(&mut self) {
+        if self.reader_due().is_some_and(|due| due <= Instant::now() || self.ending.is_some()) {
+            self.learn_of_background(None);
+        }
     }
 
     /// Work that fails in the background fails the task.
-    pub(super) fn orphan_ended(&mut self, pid: i32, status: Status) {
+    pub(super) fn orphan_ended(&mut self, pid: i32, status: Status, alone: SingleThreaded) {
         if self.main.is_some() || self.cleaning.is_some() {
             return;
         }
@@ -76,11 +120,14 @@ impl RunningTask {
         // It can end before it has been listed.
         let is_early = awaited.is_empty() && self.ending.is_none() && !from_setup.contains(&pid);
         let is_work = awaited.extract_if(.., |awaited| *awaited == pid).count() > 0 || is_early;
-        if is_work && self.end == Some(End::Exited(0)) && self.has_only_started_its_work() {
-            self.end = Some(match status {
+        if is_work && self.end == Some(End::Exited(0)) && status != Status::Exited(0) {
+            self.background.failure.get_or_insert(match status {
                 Status::Exited(code) => End::Exited(code),
                 Status::Signaled(signal) => End::Signaled { signal, out_of_memory: false },
             });
+            if let known @ Some(_) = self.has_only_started_its_work(alone) {
+                self.learn_of_background(known);
+            }
         }
         if is_work && self.ending.is_none() {
             self.announce_work();
@@ -88,15 +135,18 @@ impl RunningTask {
     }
 
     /// Once the command has ended and something is left: ends that, unless it is to be waited for.
-    pub(super) fn see_to_leftovers(&mut self) {
+    pub(super) fn see_to_leftovers(&mut self, alone: SingleThreaded) {
         let was_command = self.outcome.phase == Phase::Run && self.cleaning.is_none();
-        if was_command && (self.task.leftovers == Leftovers::Wait || !self.background.awaited.is_empty()) {
+        let waits = self.task.leftovers == Leftovers::Wait || !self.background.awaited.is_empty();
+        if was_command && (waits || self.reader_due().is_some()) {
             return;
         }
         let tree = self.tree();
         if was_command && self.task.leftovers == Leftovers::Auto {
             let started = self.started_in_background(&tree);
-            if !started.is_empty() && self.has_only_started_its_work() {
+            let answer = if started.is_empty() { Some(false) } else { self.has_only_started_its_work(alone) };
+            let Some(is_the_work) = answer else { return };
+            if is_the_work {
                 self.background.awaited = started.iter().map(|stat| stat.pid).collect();
                 return self.announce_work();
             }

@@ -1,6 +1,8 @@
 //! One task inside a worker, from its first process until its tree is empty.
 
 mod cleanups;
+mod copying;
+mod forced;
 mod leftovers;
 mod oom;
 mod overlooked;
@@ -10,7 +12,6 @@ mod warning;
 
 use std::collections::VecDeque;
 use std::ffi::CString;
-use std::io::PipeReader;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -19,23 +20,26 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
+use self::forced::Forced;
 use self::leftovers::Background;
 pub use self::leftovers::only_starts_its_work;
 pub use self::oom::OomCounter;
 use super::controllers::TaskGroup;
 use super::ending::{Ending, JobGroup};
 use super::guests::Guests;
+use super::helpers::Helpers;
 use super::identity::Group;
 use super::inheritance::ChildSettings;
 use super::input::Feed;
+use super::log_copy::LogCopy;
 use super::memory::MemoryWatch;
 use super::output::Output;
 use super::port::ReservedPort;
-use super::program::{self, Start};
+use super::program::{self, Start, Started};
 use super::protocol::FromWorker;
 use super::stopping::Ranks;
 use super::sys::{self, Reaped, SingleThreaded, Status};
-use super::{clock, protocol};
+use super::{cgroup, clock, patience};
 use crate::model::caller::ProcessSettings;
 use crate::model::environment::Environment;
 use crate::model::ids::ProcessId;
@@ -50,6 +54,7 @@ use crate::model::warning::Warning;
 
 /// About what the store keeps of an attempt, beside its directory.
 const ROW_BYTES: u64 = 1024;
+const CLEANUP_WAS_CUT: &str = "the forced cancel cut a clean-up short, so something of it may be left";
 
 /// What every task of one worker shares.
 pub struct WorkerContext {
@@ -84,8 +89,19 @@ pub struct RunningTask {
     is_closing: bool,
     /// It must then run once more, to take down what it can at once.
     closing_was_cut: bool,
+    /// The CPU time of the closing step's first run.
+    closing_progress: Option<patience::Progress<u64>>,
+    /// By a forced cancel, and for good.
+    cleanup_was_cut: bool,
+    /// When the current clean-up began, or the wait for the last of its `--output`.
+    stage_began: Instant,
+    /// At any stage, unlike [`Outcome::stop`].
+    was_stopped: bool,
+    forced: Option<Forced>,
     spares_attendants: bool,
     has_attendants: bool,
+    gave_up_on_attendants: bool,
+    helpers: Helpers,
     output: Output,
     feed: Option<Feed>,
     /// What earlier attempts' output takes.
@@ -102,8 +118,7 @@ pub struct RunningTask {
     guests: Guests,
     /// The current step's first process, until it is reaped.
     main: Option<i32>,
-    /// Where that says why its program never began, if it is another user's.
-    start_failure: Option<PipeReader>,
+    started: Option<Started>,
     /// Known once the last step is over, though its leftovers may not be.
     end: Option<End>,
     outcome: Outcome,
@@ -140,6 +155,13 @@ impl RunningTask {
             closing_was_cut: false,
             spares_attendants: false,
             has_attendants: false,
+            gave_up_on_attendants: false,
+            helpers: Helpers::default(),
+            closing_progress: None,
+            cleanup_was_cut: false,
+            stage_began: Instant::now(),
+            was_stopped: false,
+            forced: None,
             output: Output::Inherited,
             feed: None,
             timed_from: Instant::now(),
@@ -151,7 +173,7 @@ impl RunningTask {
             told_memory: None,
             job: JobGroup { group: None, leader_alive: false },
             main: None,
-            start_failure: None,
+            started: None,
             end: None,
             outcome: Outcome { started_at: Some(clock::wall()), ..Outcome::new(End::Exited(0), Default::default()) },
             ending: None,
@@ -166,7 +188,9 @@ impl RunningTask {
             .and_then(|()| self.open_streams(context))
             .and_then(|()| self.prepare_steps())
             .and_then(|()| self.set_limits(context))
+            .and_then(|()| self.open_copy(context))
         {
+            Ok(()) if self.is_opening_copy() => {}
             Ok(()) => self.next_step(context),
             Err(end) => self.fail(end),
         }
@@ -274,7 +298,7 @@ impl RunningTask {
     /// The handler has answered. Says whether the task is over, though its runner lives on.
     pub fn answered(&mut self, reply: HandlerReply, runner_exits: bool) -> Option<Outcome> {
         self.end = Some(End::Replied(reply));
-        (!runner_exits && self.ending.is_none()).then(|| self.conclude())
+        (!runner_exits && self.ending.is_none() && self.close_copy()).then(|| self.conclude())
     }
 
     fn next_step(&mut self, context: &WorkerContext) {
@@ -304,30 +328,25 @@ impl RunningTask {
             cgroup: self.cgroup.as_ref().map(TaskGroup::entrance),
             settings: &ChildSettings::new(umask, programs.caller.as_ref(), &context.settings),
         };
-        let prepare = |step: &mut Step| {
-            for name in &programs.folder_variables {
-                restore_folder(&mut step.env, name);
-            }
+        let started = match &programs.account {
+            Some(account) => program::start_as(account, step, &with, &programs.folder_variables)?,
+            None => program::start(step, &with, &programs.folder_variables)?,
         };
-        let pid = match &programs.account {
-            Some(account) => {
-                let (pid, failure) = program::start_as(account, step, &with, prepare)?;
-                self.start_failure = Some(failure);
-                pid
-            }
-            None => {
-                let mut step = step.clone();
-                prepare(&mut step);
-                program::start(&step, &with)?
-            }
-        };
-        self.follow(pid);
+        self.follow(started.pid);
+        self.started = Some(started);
         Ok(())
     }
 
-    /// Cuts the task short. `grace` replaces its own.
+    /// Cuts the task short. `grace` replaces its own, and a cancel with none at all is a forced one.
     pub fn stop(&mut self, why: Stop, grace: Option<Duration>) {
-        let goes_on = self.outlasts(why, grace);
+        self.was_stopped = true;
+        if why == Stop::Cancelled && grace == Some(Duration::ZERO) && self.forced.is_none() {
+            self.force();
+        }
+        if self.ending.is_none() {
+            self.wake_attendants();
+        }
+        let goes_on = self.outlasts(why) || self.is_closing_copy();
         let grace = grace.unwrap_or(self.task.grace);
         match &mut self.ending {
             // Either it is being stopped already, or it is over and only leftovers remain.
@@ -350,48 +369,82 @@ impl RunningTask {
 
     /// When `advance` must be called even if no child ends.
     pub fn due(&self) -> Option<Instant> {
+        if self.is_opening_copy() || self.is_closing_copy() {
+            return self.copy_due().into_iter().chain(self.deadline.filter(|_| self.is_opening_copy())).min();
+        }
         let step = self.ending.as_ref().map(Ending::due).or(self.warning_due()).or(self.deadline);
-        step.into_iter().chain(self.memory.as_ref().map(|watch| watch.due)).chain(self.hang_up_due()).min()
+        let memory = self.memory.as_ref().map(|watch| watch.due);
+        [step, memory, self.hang_up_due(), self.copy_due(), self.reader_due(), self.closing_due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// It must also be called when one of these is readable.
-    pub fn pidfds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.ending.iter().flat_map(Ending::pidfds).chain(self.warned_ranks.pidfds())
+    pub fn awaited(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let copy = self.output.copy().and_then(LogCopy::fd);
+        self.ending.iter().flat_map(Ending::pidfds).chain(self.warned_ranks.pidfds()).chain(copy)
     }
 
     /// Reaps what has ended and acts on the rest. Returns the outcome once the tree is empty.
     pub fn advance(&mut self, context: &mut WorkerContext) -> Option<Outcome> {
         self.warned_ranks.check();
-        while self.reap(context) {
+        if self.is_opening_copy() {
+            self.keep_time();
+        }
+        self.advance_copy(context);
+        if self.is_opening_copy() {
+            return None;
+        }
+        self.give_up_on_a_late_reader();
+        while self.reap(context) && self.reader_due().is_none() {
             let needed_kill = self.ending.take().is_some_and(|ending| ending.needed_kill());
             self.outcome.needed_kill |= needed_kill;
             if !self.start_next_cleanup(needed_kill, context) {
-                return Some(self.conclude());
+                return self.close_copy().then(|| self.conclude());
             }
         }
         self.watch_memory();
         if self.ending.is_none() && self.main.is_none() {
-            self.see_to_leftovers();
+            self.see_to_leftovers(context.alone);
         }
         if self.warning_due().is_some_and(|due| due <= Instant::now()) {
             self.warn();
         }
-        if self.ending.is_none() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
-        }
+        self.keep_time();
         if self.ending.as_mut()?.only_waits() && self.hang_up_due().is_none() {
             return None;
         }
-        let tree = self.tree();
-        self.hang_up_on_a_lone_shell(&tree);
-        let cgroup = self.cgroup.as_ref().map(|group| group.path.as_path()).or(context.cgroup.as_deref());
-        let cgroup = cgroup.filter(|_| !self.overlooks_any());
-        let survivors = self.ending.as_mut()?.escalate(&tree, self.job, cgroup);
-        self.news.extend(survivors.map(FromWorker::Stalled));
+        self.escalate(context);
         None
     }
 
-    /// Says whether the tree is empty, guests and attendants aside.
+    fn keep_time(&mut self) {
+        let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        if self.ending.is_none() && (is_late || self.closing_stands_still()) {
+            self.note_lateness();
+            self.stop(Stop::TimedOut(self.task.timeout.unwrap_or(CLEANUP_LIMIT)), None);
+        }
+    }
+
+    fn escalate(&mut self, context: &WorkerContext) {
+        let tree = self.tree();
+        self.hang_up_on_a_lone_shell(&tree);
+        let group = self.cgroup.as_ref().map(|group| group.path.as_path()).or(context.cgroup.as_deref());
+        let group = group.filter(|_| !self.overlooks_any());
+        let Some(ending) = &mut self.ending else { return };
+        if let Some(own) = group.filter(|_| ending.needed_kill() && self.cgroup.is_none()) {
+            for &helper in self.helpers.pids() {
+                let _ = cgroup::move_out(own, helper);
+            }
+        }
+        let (survivors, killing_for) = (ending.escalate(&tree, self.job, group), ending.killing_for());
+        if !self.suspect_attendants(killing_for) {
+            self.news.extend(survivors.map(FromWorker::Stalled));
+        }
+    }
+
+    /// Says whether the tree is empty, guests, attendants and helpers aside.
     fn reap(&mut self, context: &mut WorkerContext) -> bool {
         loop {
             let (pid, status, usage) = match sys::reap() {
@@ -415,8 +468,10 @@ impl RunningTask {
                 self.job.leader_alive = false;
                 self.read_report();
                 self.main_ended(status, context);
+            } else if self.helpers.forget(pid) {
+                self.helper_ended(pid, status);
             } else {
-                self.orphan_ended(pid, status);
+                self.orphan_ended(pid, status, context.alone);
             }
         }
     }
@@ -435,7 +490,7 @@ impl RunningTask {
         if self.task.spares_leftovers && unprovoked && matches!(status, Status::Exited(_)) {
             self.guests.admit_all();
         }
-        let never_began = self.start_failure.take().and_then(|failure| protocol::receive::<End>(failure).ok());
+        let never_began = self.started.take().and_then(Started::failure);
         match status {
             _ if self.end.is_some() => {}
             _ if let Some(end) = never_began => self.fail(end),
@@ -462,6 +517,11 @@ impl RunningTask {
             let row = ROW_BYTES + cwd.as_bytes().len() as u64 + self.task.options.values_bytes;
             self.outcome.usage.disk_bytes = row + self.output.disk_taken().saturating_sub(self.disk_before);
         }
+        self.outcome.has_guests |= self.helpers.dismiss();
+        if self.cleanup_was_cut {
+            let warning = &mut self.outcome.report.get_or_insert_default().warning;
+            *warning = Some(Vec::from_iter(warning.as_deref().into_iter().chain([CLEANUP_WAS_CUT])).join("; "));
+        }
         // The next job may start as soon as the agent hears of this.
         self.feed = None;
         self.port = None;
@@ -473,18 +533,5 @@ impl RunningTask {
         let reported = self.outcome.report.as_ref().and_then(|report| report.unclosed.clone());
         self.outcome.unclosed = self.outcome.unclosed.take().or(reported);
         Outcome { end, ended_at: clock::wall(), ..self.outcome.clone() }
-    }
-}
-
-/// Makes the folder that this variable names again, if it is gone. Failing that, programs use their default.
-fn restore_folder(env: &mut Environment, name: &str) {
-    let is_gone = |folder: &&Path| folder.is_absolute() && !folder.exists();
-    if env
-        .get(name)
-        .map(Path::new)
-        .filter(is_gone)
-        .is_some_and(|folder| crate::store::home::create_private(folder).is_err())
-    {
-        *env = env.without(|other| other == name);
     }
 }

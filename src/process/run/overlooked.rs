@@ -1,11 +1,18 @@
-//! The part of a worker's tree that is the task's own: all but its guests and attendants.
+//! The part of a worker's tree that is the task's own: all but its guests, attendants and helpers.
 
 use std::collections::HashSet;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
 
 use super::RunningTask;
 use crate::process::attendant;
 use crate::process::identity::session_of;
 use crate::process::tree::{Descendant, Tree};
+
+/// A process that waits for an answer from a mount ignores KILL, until the mount's own process is gone.
+const TIME_TO_DIE: Duration = Duration::from_secs(8);
+const TIME_TO_DIE_IF_FORCED: Duration = Duration::from_secs(2);
 
 impl RunningTask {
     pub(super) fn tree(&mut self) -> Tree {
@@ -14,10 +21,34 @@ impl RunningTask {
         let tree = if is_shared { Tree::now() } else { self.guests.tree_without_them(&self.sessions) };
         let attendants = if self.spares_attendants { attendant::sessions(&tree) } else { HashSet::new() };
         self.has_attendants = !attendants.is_empty();
-        tree.without_sessions(attendants)
+        tree.without_sessions(attendants.into_iter().chain(self.helpers.pids().iter().copied()).collect())
     }
 
-    /// Whether the last look at the tree left anything out.
+    /// A stopped attendant would hold up the task's end.
+    pub(super) fn wake_attendants(&self) {
+        if self.spares_attendants {
+            attendant::signal_what_they_run(Signal::SIGCONT);
+        }
+    }
+
+    /// The steps that follow go by what they find, as after a killed worker.
+    pub(super) fn give_up_on_attendants(&mut self) {
+        if self.spares_attendants {
+            attendant::signal_what_they_run(Signal::SIGKILL);
+            self.gave_up_on_attendants = true;
+        }
+    }
+
+    /// Says whether what has outlived KILL for this long may only be waiting for an attendant.
+    pub(super) fn suspect_attendants(&mut self, killing_for: Duration) -> bool {
+        let may_be = self.has_attendants && !self.gave_up_on_attendants;
+        if may_be && killing_for >= if self.forced.is_some() { TIME_TO_DIE_IF_FORCED } else { TIME_TO_DIE } {
+            self.give_up_on_attendants();
+        }
+        may_be
+    }
+
+    /// Whether the last look at the tree left out a guest or an attendant.
     pub(super) fn overlooks_any(&self) -> bool {
         self.guests.any() || self.has_attendants
     }
@@ -30,6 +61,6 @@ impl RunningTask {
             return false;
         }
         let tree = self.tree();
-        self.overlooks_any() && tree.children(me).is_empty()
+        (self.overlooks_any() || !self.helpers.pids().is_empty()) && tree.children(me).is_empty()
     }
 }

@@ -10,9 +10,8 @@ use procfs::process::Stat;
 use super::{RunningTask, WorkerContext};
 use crate::model::input::Stdin;
 use crate::model::shell::SHELLS;
-use crate::model::task::{End, Work};
+use crate::model::task::End;
 use crate::process::input::Feed;
-use crate::process::log_copy::LogCopy;
 use crate::process::output::Output;
 use crate::process::tree::Tree;
 use crate::process::{identity, program, terminal};
@@ -45,12 +44,8 @@ impl RunningTask {
         if self.outcome.log_offset != Some(0) {
             self.disk_before = self.output.disk_taken();
         }
-        let copy = self.open_copy(context)?;
-        if let Some(relay) = self.output.relay() {
-            if is_terminal {
-                relay.read_as_terminal();
-            }
-            relay.copy = copy;
+        if let Some(relay) = self.output.relay().filter(|_| is_terminal) {
+            relay.read_as_terminal();
         }
         Ok(())
     }
@@ -66,15 +61,6 @@ impl RunningTask {
         let (ours, theirs) = terminal::open(size)?;
         self.feed = Some(Feed::new(socket, ours.try_clone()?, theirs.try_clone()?)?);
         Ok(Some((ours, theirs)))
-    }
-
-    fn open_copy(&self, context: &WorkerContext) -> Result<Option<LogCopy>, End> {
-        let (Some(path), Work::Programs(programs)) = (&self.task.options.output, &self.task.work) else {
-            return Ok(None);
-        };
-        LogCopy::open(programs.cwd.as_path(), path.as_path(), context.umask_of(programs), programs.account.as_ref())
-            .map(Some)
-            .map_err(|error| program::cannot(&format!("write --output {path} in {}", programs.cwd), &error, 1))
     }
 
     /// Readable when [`pass_output_on`](Self::pass_output_on) has something to do.

@@ -181,7 +181,8 @@ impl Shells {
             output: Some(writer.as_fd()),
             settings: &settings_as_under_ray(),
         };
-        self.shell = Some(program::start(&step, &with).map_err(|end| Error::invalid(verdict::describe(&end)))?);
+        self.shell =
+            Some(program::start(&step, &with, &[]).map_err(|end| Error::invalid(verdict::describe(&end)))?.pid);
         self.output = Some(Output { pipe, lines: Lines::new(script.label, std::process::id()), log });
         self.is_setting_up = script.is_setup;
         Ok(())
