@@ -23,6 +23,9 @@ pub struct LiveJob {
     pub members: BTreeMap<u32, Box<Member>>,
     /// Those among them that are due for another attempt.
     pub ready: BTreeSet<u32>,
+    /// Those that have an attempt in flight, unless it waits in a lease. One that waits to be placed counts, though it
+    /// reads as pending.
+    pub running: BTreeSet<u32>,
     /// The first member that nothing has happened to.
     cursor: Option<u32>,
     /// Members past the cursor that were touched out of turn.
@@ -88,6 +91,7 @@ impl LiveJob {
             plan,
             members: BTreeMap::new(),
             ready: BTreeSet::new(),
+            running: BTreeSet::new(),
             touched: BTreeSet::new(),
             first_failed: None,
             queued: None,
@@ -206,6 +210,10 @@ impl LiveJob {
     pub fn absorb(&mut self, index: u32, before: JobState) -> Option<Row> {
         let member = self.members.get(&index)?;
         let row = Row { job: member.job.clone(), run: member.run.clone(), ..Row::default() };
+        match row.run.as_ref().is_some_and(|run| !run.is_following) {
+            true => self.running.insert(index),
+            false => self.running.remove(&index),
+        };
         if self.is_single() {
             let priority = self.whole.job.priority;
             self.whole_mut().job = Job { priority, ..row.job.clone() };
@@ -229,7 +237,8 @@ impl LiveJob {
         if changed.survivors.is_empty() && self.whole.job.survivors.is_empty() {
             return Vec::new();
         }
-        self.members.values().flat_map(|member| member.job.survivors.iter().copied()).collect()
+        let running = self.running.iter().filter_map(|index| self.members.get(index));
+        running.flat_map(|member| member.job.survivors.iter().copied()).collect()
     }
 
     fn retire(&mut self, index: u32, job: &Job) {
@@ -273,11 +282,8 @@ impl LiveJob {
 
     /// The member that should start next, if one may.
     pub fn candidate(&self) -> Option<u32> {
-        // Those that wait to be placed count too, though they read as pending.
-        let in_flight = || self.members.values().flat_map(|member| &member.run).filter(|run| !run.is_following).count();
-        let is_at = |cap: u32| self.members.len() >= cap as usize && in_flight() >= cap as usize;
         match &self.plan.layout {
-            Layout::Array(array) if array.cap().is_some_and(is_at) => None,
+            Layout::Array(array) if array.cap().is_some_and(|cap| self.running.len() >= cap as usize) => None,
             _ => self.next_to_start(),
         }
     }
