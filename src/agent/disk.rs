@@ -1,6 +1,5 @@
 //! Counting the disk that logs and snapshots take. That reads every file's size, so it is done only on demand.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -9,6 +8,7 @@ use tokio::sync::watch;
 use super::Agent;
 use crate::model::error::Result;
 use crate::model::usage::DiskUse;
+use crate::store::room::takers::taken_by;
 
 /// After this, the caller gets the count before.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -26,12 +26,7 @@ struct Count {
 }
 
 fn bytes_in(folder: &Path) -> u64 {
-    let entries = ignore::WalkBuilder::new(folder).standard_filters(false).build().flatten();
-    entries
-        .filter_map(|entry| entry.metadata().ok())
-        .filter(|found| found.is_file())
-        .map(|file| file.blocks() * 512)
-        .sum()
+    taken_by(folder, Duration::MAX).bytes
 }
 
 impl Agent {

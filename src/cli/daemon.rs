@@ -17,7 +17,8 @@ use crate::process::patience::Patience;
 use crate::process::sys::{self, SingleThreaded};
 use crate::process::{inheritance, init};
 use crate::runtime::rest;
-use crate::store::home::Home;
+use crate::store::home::{self, Home};
+use crate::store::room::reserve;
 use crate::{Agent, Settings};
 
 /// Where a foreground agent leaves its flags for any that a command starts after it.
@@ -126,7 +127,12 @@ impl Flags {
     }
 
     pub fn remember(&self, home: &Home) {
-        let _ = std::fs::write(home.path().join(FLAGS_FILE), serde_json::to_vec(self).unwrap_or_default());
+        // On a full disk, to write over the earlier ones would leave an empty file.
+        let flags = serde_json::to_vec(self).unwrap_or_default();
+        let write = |fresh: &Path| reserve::drawn_on(home, || std::fs::write(fresh, &flags));
+        if *self != Self::remembered(home) {
+            let _ = home::replace(&home.path().join(FLAGS_FILE), write);
+        }
     }
 
     pub fn remembered(home: &Home) -> Self {

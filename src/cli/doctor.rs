@@ -15,6 +15,7 @@ use crate::model::units::{GIB, format_size};
 use crate::process::cgroup;
 use crate::process::identity::Process;
 use crate::store::home::{Home, is_on_nfs};
+use crate::store::room::{floor, takers};
 use crate::{Capacity, Containment, Result, ray};
 
 const FILES_WANTED: u64 = 8192;
@@ -77,7 +78,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
         ("kernel", kernel()),
         ("resources", resources(&capacity)),
         ("ray", on_ray(cluster)),
-        ("state", state(session.home.path())),
+        ("state", state(&session.home, info.as_ref().is_some_and(|info| info.load.storage_problem.is_some()))),
         ("limits", limits()),
     ];
     if is_shared {
@@ -209,16 +210,21 @@ fn on_ray(cluster: Option<Result<Cluster>>) -> Finding {
     }
 }
 
-fn state(home: &Path) -> Finding {
-    let nearest = home.ancestors().find(|folder| folder.exists()).unwrap_or(home);
-    let free = nix::sys::statvfs::statvfs(nearest)
-        .map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+fn state(home: &Home, is_troubled: bool) -> Finding {
+    let path = home.path();
+    let nearest = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
+    let disk = rustix::fs::statvfs(nearest).ok();
+    let free = disk.as_ref().map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    let is_short = is_troubled || free < GIB || disk.as_ref().is_some_and(floor::lacks_files);
     let advice = match () {
         () if is_on_nfs(nearest) => Some("it is on NFS; set HEADLET_HOME to a folder on a local disk"),
-        () if free < GIB => Some("logs and snapshots go there; `headlet prune` frees space, and HEADLET_HOME moves it"),
+        () if is_short => Some("logs and snapshots go there; `headlet prune` frees space, and HEADLET_HOME moves it"),
         () => None,
     };
-    (format!("{}, with {} free", home.display(), format_size(free)), advice)
+    match is_short.then(|| takers::describe(home)).flatten() {
+        Some(takers) => (format!("{}; {takers}", path.display()), advice),
+        None => (format!("{}, with {} free", path.display(), format_size(free)), advice),
+    }
 }
 
 fn limits() -> Finding {

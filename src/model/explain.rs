@@ -42,8 +42,7 @@ pub struct QueueState {
     pub tenants: BTreeMap<JobId, JobRef>,
     /// The endless jobs that have ended and whose resources are still kept, each with its controller's name for it.
     pub vacated: Arc<BTreeMap<JobId, String>>,
-    /// The arrays and pipelines that have begun and have nothing running, each with the member that is next.
-    pub stalled: Arc<BTreeMap<JobId, u32>>,
+    pub lacks_disk: bool,
 }
 
 impl QueueState {
@@ -72,6 +71,7 @@ pub enum Wait {
     Dependencies(Vec<JobRef>),
     Held(String),
     Paused,
+    Disk,
     EarlierTask,
     ArrayCap(u32),
     Worker {
@@ -105,6 +105,9 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     }
     if queue_state.paused {
         return Wait::Paused;
+    }
+    if queue_state.lacks_disk {
+        return Wait::Disk;
     }
     let next_task = whole.plan.as_ref().filter(|plan| plan.layout == Layout::Serial).and_then(|plan| {
         plan.indexes_from(0).nth(counts.succeeded.saturating_sub(plan.first_counts().succeeded) as usize)
@@ -183,7 +186,7 @@ pub fn with_reason(mut job: Job, whole: &Row, queue_state: &QueueState, find: im
 fn explain_members(whole: &Row, queue_state: &QueueState, find: impl Fn(JobRef) -> Option<Job>) -> Option<String> {
     let plan = whole.plan.as_ref()?;
     let has_begun = whole.job.state != JobState::Pending;
-    let index = queue_state.stalled.get(&whole.job.id).copied().or(plan.first_from(0).filter(|_| !has_begun))?;
+    let index = whole.stalled_at.or(plan.first_from(0).filter(|_| !has_begun))?;
     let reference = whole.job.id.member(index);
     let next = find(reference).or_else(|| whole.untouched_member(index))?;
     let why = next.reason.clone().unwrap_or_else(|| explain(&next, whole, queue_state).to_string());
@@ -214,6 +217,7 @@ impl fmt::Display for Wait {
             Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),
             Self::Held(reason) => f.write_str(reason),
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
+            Self::Disk => f.write_str("the state directory's disk is full; `headlet doctor` says what takes the room"),
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),
             Self::Worker { pool, wanted } if *wanted == Resources::default() => {

@@ -40,6 +40,9 @@ pub struct Row {
     pub hold: Option<Hold>,
     /// While an attempt is in flight.
     pub run: Option<InFlight>,
+    /// Of an array or a pipeline that has begun and has nothing running: the member that is next.
+    #[serde(skip)]
+    pub stalled_at: Option<u32>,
 }
 
 /// Why a job may not start, though nothing else stands in its way. It is stored as its sentence.

@@ -134,7 +134,7 @@ impl Database {
         self.remains.is_in_log || !self.remains.environments.is_empty()
     }
 
-    /// An outside reader or a full disk can put it off. There are still remains then.
+    /// An outside reader can put it off. There are still remains then.
     pub fn erase_remains(&mut self) {
         match self.try_to_erase() {
             Ok(()) => self.remains = Remains::default(),
@@ -151,13 +151,13 @@ impl Database {
             }
         }
         if !unused.is_empty() {
-            self.transact(|connection| {
+            self.transact_in_parts(&unused, |connection, unused| {
                 let mut delete = connection.prepare_cached("DELETE FROM whole_environments WHERE id = ?")?;
                 unused.iter().try_for_each(|id| delete.execute([id]).map(drop))
             })?;
             self.remains.is_in_log = true;
         }
         self.remains.environments.clear();
-        if self.remains.is_in_log { self.checkpoint("truncate") } else { Ok(()) }
+        if self.remains.is_in_log { self.wipe_log() } else { Ok(()) }
     }
 }

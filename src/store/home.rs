@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use super::room::reserve;
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::ids::{JobId, JobRef, RequestId, WorkerName};
 
@@ -126,11 +127,7 @@ impl Home {
     /// Opens a file of this directory for appending.
     pub fn open_private(&self, name: &str) -> Result<File> {
         let path = self.path.join(name);
-        File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(&path)
+        reserve::drawn_on(self, || File::options().create(true).append(true).mode(0o600).open(&path))
             .doing(format_args!("write {}", path.display()))
     }
 
@@ -141,7 +138,7 @@ impl Home {
     /// Makes the agent's socket. Anyone may connect to a shared one.
     pub fn listen(&self) -> io::Result<UnixListener> {
         if !self.is_shared {
-            return listen(&self.socket());
+            return reserve::drawn_on(self, || listen(&self.socket()));
         }
         create_shared_folder()?;
         // Both are renamed into place, since a command that finds no socket starts a personal agent.
@@ -158,6 +155,10 @@ impl Home {
 
     pub fn database(&self) -> PathBuf {
         self.path.join(if self.is_shared { SHARED_DATABASE } else { PERSONAL_DATABASE })
+    }
+
+    pub fn database_log(&self) -> PathBuf {
+        self.database().with_extension("db-wal")
     }
 
     pub fn commits(&self) -> PathBuf {

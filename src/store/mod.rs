@@ -6,11 +6,12 @@ pub mod home;
 pub mod logs;
 mod open_files;
 mod origin;
+mod parts;
 mod prune;
 mod read;
 mod recent;
 mod reported;
-mod reserve;
+pub mod room;
 mod schema;
 mod search;
 mod sequels;
@@ -19,10 +20,12 @@ mod tally;
 mod write;
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::time::Duration;
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
@@ -30,8 +33,10 @@ use tokio_util::sync::CancellationToken;
 use self::home::Home;
 pub use self::open_files::OpenFiles;
 use self::origin::Birthmark;
+pub use self::prune::Leftovers;
 pub use self::read::Recovered;
-use self::reserve::Reserve;
+use self::room::floor::Need;
+use self::room::{Room, reserve};
 pub use self::search::Cursor;
 use self::tally::{Tally, TallyFile};
 pub use self::write::{Batch, Duplicates, RecordKey};
@@ -59,7 +64,8 @@ pub struct Database {
     connection: Connection,
     home: Home,
     /// After the connection, so that it is dropped after it.
-    reserve: Reserve,
+    room: Room,
+    opened_without_room: bool,
     remains: erasable::Remains,
     tally: Tally,
     tally_file: TallyFile,
@@ -75,36 +81,39 @@ pub struct Database {
 
 impl Database {
     pub fn open(home: &Home) -> Result<Self> {
-        let reserve = Reserve::before_opening(home);
         let path = home.database();
         let action = format!("open {}", path.display());
-        std::fs::File::options().create(true).append(true).mode(0o600).open(&path).doing(&action)?;
-        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        let mut connection = Connection::open_with_flags(&path, flags).doing(&action)?;
-        connection.busy_timeout(LOCK_PATIENCE).doing(&action)?;
-        // Closing would otherwise fold the write-ahead log into a file that we may have to refuse.
-        let no_checkpoint = rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
-        connection.set_db_config(no_checkpoint, true).doing(&action)?;
-        if home::is_on_nfs(home.path()) {
+        let open = |path: &Path| {
+            reserve::drawn_on(home, || {
+                File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+            })
+        };
+        let file = open(&path).doing(&action)?;
+        open(&home.database_log()).doing(&action)?;
+        let is_on_nfs = home::is_on_nfs(home.path());
+        if is_on_nfs {
             tracing::warn!(
                 "the state directory is on NFS, so only the agent may open the database; a local disk is safer"
             );
-            // The write-ahead log then needs no shared memory, which NFS cannot give.
-            connection.pragma_update(None, "locking_mode", "exclusive").doing(&action)?;
         }
+        let mut connection = connect(&path, is_on_nfs).doing(&action)?;
         let version = schema::version(&connection, &path)?;
         let tally_file = TallyFile::open(&home.commits());
         let tally = tally_file.read().unwrap_or_default();
         let stored =
             if version == 0 { 0 } else { read::setting(&connection, Setting::COMMITS).doing(&action)?.unwrap_or(0) };
-        let loss = (stored < tally.commits).then(|| keep_evidence(home, tally.commits - stored)).transpose()?;
-        connection.set_db_config(no_checkpoint, false).doing(&action)?;
+        let loss = (stored < tally.commits).then(|| keep_evidence(home, tally.commits - stored));
+        while version < schema::VERSION && reserve::give_one(home) {}
         let settings = "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA secure_delete = on;
                         PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
-        let tally = Tally { commits: stored.max(tally.commits), ..tally };
-        let mut database =
-            Self { tally, loss, files: OpenFiles::of(home), ..Self::over(connection, home, tally_file, reserve) };
+        // Only now, since SQLite replaces the log of an empty database.
+        let log = open(&home.database_log()).doing(&action)?;
+        let room = Room::of(&connection, file, log).doing(&action)?;
+        let mut database = Self::over(connection, home, tally_file, room);
+        database.tally = Tally { commits: stored.max(tally.commits), ..tally };
+        database.loss = loss;
+        database.files = OpenFiles::of(home);
         database.notice_a_restore()?;
         if database.loss.is_some() {
             let last_id = tally.last_id.max(origin::highest_id_with_a_log(home));
@@ -114,7 +123,7 @@ impl Database {
             database.transact(save).doing(database.action("write"))?;
         }
         database.erase_earlier_remains().doing(&action)?;
-        database.reserve.take();
+        database.opened_without_room = !database.has_room_to(Need::Start);
         Ok(database)
     }
 
@@ -143,16 +152,17 @@ impl Database {
     pub fn in_memory(home: &Home) -> Result<Self> {
         let mut connection = Connection::open_in_memory().doing("open a database")?;
         schema::migrate(&mut connection, 0).doing("open a database")?;
-        Ok(Self::over(connection, home, TallyFile::default(), Reserve::unneeded()))
+        Ok(Self::over(connection, home, TallyFile::default(), Room::default()))
     }
 
-    fn over(connection: Connection, home: &Home, tally_file: TallyFile, reserve: Reserve) -> Self {
+    fn over(connection: Connection, home: &Home, tally_file: TallyFile, room: Room) -> Self {
         connection.set_prepared_statement_cache_capacity(32);
         let tally = Tally::default();
         Self {
             connection,
             home: home.clone(),
-            reserve,
+            room,
+            opened_without_room: false,
             remains: erasable::Remains::default(),
             tally,
             tally_file,
@@ -164,45 +174,28 @@ impl Database {
         }
     }
 
-    /// Runs `work` in one synced transaction. If the disk is full, makes room and tries once more.
-    fn transact<T>(&mut self, work: impl Fn(&Connection) -> rusqlite::Result<T>) -> rusqlite::Result<T> {
-        let attempt = |connection: &Connection| {
-            let run = |sql| connection.prepare_cached(sql)?.execute([]);
-            let result =
-                run("BEGIN IMMEDIATE").and_then(|_| work(connection)).and_then(|value| run("COMMIT").map(|_| value));
-            if !connection.is_autocommit() {
-                let _ = run("ROLLBACK");
-            }
-            result
-        };
-        attempt(&self.connection).or_else(|error| {
-            if !matches!(
-                error.sqlite_error_code(),
-                Some(rusqlite::ErrorCode::DiskFull | rusqlite::ErrorCode::SystemIoFailure)
-            ) {
-                return Err(error);
-            }
-            self.reserve.give_up();
-            // After a checkpoint the log is written from its start again, in blocks it already has.
-            let _ = self.checkpoint("restart");
-            attempt(&self.connection)
-        })
-    }
-
-    /// Never waits for an outside reader, such as a backup, since every commit would wait behind it.
-    fn checkpoint(&self, mode: &str) -> rusqlite::Result<()> {
-        self.connection.busy_timeout(Duration::ZERO)?;
-        let was_blocked = self.connection.query_row(&format!("PRAGMA wal_checkpoint({mode})"), [], |row| row.get(0));
-        self.connection.busy_timeout(LOCK_PATIENCE)?;
-        // SQLite reports that as a row, and not as an error.
-        match was_blocked? {
-            true => Err(rusqlite::Error::SqliteFailure(rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_BUSY), None)),
-            false => Ok(()),
-        }
-    }
-
     fn action(&self, verb: &str) -> String {
         format!("{verb} {}", self.home.database().display())
+    }
+}
+
+/// `is_alone` keeps other programs out. The write-ahead log then needs no file for shared memory, which NFS cannot give.
+fn connect(path: &Path, is_alone: bool) -> rusqlite::Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let connection = Connection::open_with_flags(path, flags)?;
+    connection.busy_timeout(LOCK_PATIENCE)?;
+    // Closing would fold the log into a file that we may have to refuse, and delete it with the room that it holds.
+    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    if is_alone {
+        return connection.pragma_update(None, "locking_mode", "exclusive").map(|()| connection);
+    }
+    match connection.pragma_query_value(None, "user_version", |_| Ok(())) {
+        // Nor can a full disk.
+        Err(error) if room::may_lack_room(&error) || error.sqlite_error_code() == Some(ErrorCode::CannotOpen) => {
+            drop(connection);
+            connect(path, true)
+        }
+        _ => Ok(connection),
     }
 }
 
@@ -215,21 +208,23 @@ fn restored(home: &Home) -> String {
 }
 
 /// Copies the write-ahead log aside before it is written over, and says what has happened.
-fn keep_evidence(home: &Home, lost: u64) -> Result<String> {
-    let log = home.database().with_extension("db-wal");
+fn keep_evidence(home: &Home, lost: u64) -> String {
+    let log = home.database_log();
     let copy = home.path().join(format!("damaged-{}.db-wal", uuid::Uuid::now_v7()));
-    let kept = match std::fs::metadata(&log).is_ok_and(|log| log.len() > 0) {
-        true => std::fs::copy(&log, &copy)
-            .doing("keep a copy of the damaged database")
-            .map(|_| format!(" Its log is kept as {}.", copy.display()))?,
-        false => String::new(),
+    let kept = match log.metadata().is_ok_and(|log| log.len() > 0).then(|| std::fs::copy(&log, &copy)) {
+        Some(Ok(_)) => format!(" Its log is kept as {}.", copy.display()),
+        Some(Err(error)) => {
+            let _ = std::fs::remove_file(&copy);
+            format!(" Its log could not be kept: {error}.")
+        }
+        None => String::new(),
     };
-    Ok(format!(
+    format!(
         "{} is damaged or was replaced, and has lost its last {}. Jobs may be missing, and queued ones are held until \
          `headlet resume`, since they may have run.{kept}",
         home.database().display(),
         crate::model::text::counted(lost, "commit"),
-    ))
+    )
 }
 
 pub fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {

@@ -12,7 +12,7 @@ pub struct OpenFiles(Vec<(PathBuf, u64)>);
 
 impl OpenFiles {
     pub fn of(home: &Home) -> Self {
-        let paths = [home.database(), home.database().with_extension("db-wal")];
+        let paths = [home.database(), home.database_log()];
         Self(paths.into_iter().filter_map(|path| Some((path.clone(), path.metadata().ok()?.ino()))).collect())
     }
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use rusqlite::params;
+use rusqlite::{Connection, params};
 
+use super::room::may_lack_room;
 use super::write::save_setting;
 use super::{Database, Setting};
 use crate::model::error::{Doing, Error, Result};
@@ -16,9 +17,27 @@ use crate::model::time::Timestamp;
 use crate::model::user::Owner;
 
 const STEP: usize = 200;
+const ROWS_IN_A_STEP: usize = 1000;
 /// A prune may come between a submit and its wait, so the last few jobs that had only just ended stay in memory.
 const OUTCOMES_KEPT: usize = 200;
 const JUST_ENDED: Duration = Duration::from_secs(600);
+
+/// A table in which one job may have too many rows for a step. They go after the job, so it is never seen in part.
+#[derive(Clone, Copy)]
+pub struct Leftovers {
+    table: &'static str,
+    key: &'static str,
+    /// The rows are needed for as long as the table `users` has one with the same value in this column.
+    owner: &'static str,
+    users: &'static str,
+}
+
+impl Leftovers {
+    pub const ALL: [Self; 2] = [
+        Self { table: "members", key: "id, member", owner: "id", users: "jobs" },
+        Self { table: "sweep_pieces", key: "sweep, axis, number", owner: "sweep", users: "swept_jobs" },
+    ];
+}
 
 impl Database {
     /// The next few jobs after `after`, each with whether it had ended by `ended_by`, and is `owner`'s if there is one.
@@ -53,21 +72,50 @@ impl Database {
         }
         self.just_pruned.drain(..self.just_pruned.len().saturating_sub(OUTCOMES_KEPT));
         let highest = jobs.iter().map(|id| id.0).max().max(self.get(Setting::HIGHEST_PRUNED_ID)?);
-        let forgotten = self.transact(|connection| {
+        let forget = |connection: &Connection, jobs: &[JobId]| {
             for sql in [
                 "DELETE FROM jobs WHERE id = ?",
-                "DELETE FROM members WHERE id = ?",
                 "DELETE FROM specs WHERE id = ?",
                 super::sequels::FORGET_SUCCESSOR,
-                super::sweeps::FORGET_PIECES,
                 super::sweeps::FORGET_JOB,
             ] {
                 let mut delete = connection.prepare_cached(sql)?;
                 jobs.iter().try_for_each(|id| delete.execute([id.0]).map(drop))?;
             }
             save_setting(connection, Setting::HIGHEST_PRUNED_ID, &super::encode(&highest.unwrap_or(0))?)
-        });
-        forgotten.map(|()| freed).doing(self.action("write"))
+        };
+        self.delete(|database| database.transact_in_parts(jobs, forget)).map(|()| freed)
+    }
+
+    /// Deletes some of the rows that forgotten jobs have left, from those of this owner on. Returns where to go on.
+    pub fn forget_some(&mut self, Leftovers { table, key, owner, users }: Leftovers, from: u64) -> Result<Option<u64>> {
+        // It steps from one owner to the next, and reads no row of those that stay.
+        let sql = format!(
+            "DELETE FROM {table} WHERE ({key}) IN (
+                 WITH RECURSIVE owners(found) AS (
+                     SELECT min({owner}) FROM {table} WHERE {owner} >= ?
+                     UNION ALL
+                     SELECT (SELECT min({owner}) FROM {table} WHERE {owner} > found) FROM owners WHERE found IS NOT NULL)
+                 SELECT {key} FROM owners CROSS JOIN {table} ON {owner} = found
+                 WHERE NOT EXISTS (SELECT 1 FROM {users} WHERE {users}.{owner} = found) LIMIT ?)
+             RETURNING {owner}"
+        );
+        let forget = |connection: &Connection, most: usize| -> rusqlite::Result<Vec<u64>> {
+            connection.prepare_cached(&sql)?.query_map(params![from, most], |row| row.get(0))?.collect()
+        };
+        let (most, owners) = self.delete(|database| database.transact_some(ROWS_IN_A_STEP, forget))?;
+        Ok(owners.iter().copied().max().filter(|_| owners.len() == most))
+    }
+
+    /// Zeroing a large row takes as much of the log as the row has. If there is no room for that, it goes unzeroed:
+    /// a job that can be pruned has no secrets left.
+    fn delete<T>(&mut self, delete: impl Fn(&mut Self) -> rusqlite::Result<T>) -> Result<T> {
+        let mut deleted = delete(self);
+        if deleted.as_ref().is_err_and(may_lack_room) {
+            deleted = self.connection.pragma_update(None, "secure_delete", "fast").and_then(|()| delete(self));
+            deleted = self.connection.pragma_update(None, "secure_delete", "on").and(deleted);
+        }
+        deleted.map_err(|error| self.unwritten(&error))
     }
 
     /// The job, if it was pruned just after its end.
@@ -76,8 +124,16 @@ impl Database {
     }
 
     pub fn forget_unused_environments(&mut self) -> Result<()> {
-        let sql = "DELETE FROM environments WHERE id NOT IN (SELECT environment FROM specs)";
-        self.transact(|connection| connection.execute(sql, []).map(drop)).doing(self.action("write"))
+        let read = || -> rusqlite::Result<Vec<i64>> {
+            let sql = "SELECT id FROM environments WHERE id NOT IN (SELECT environment FROM specs)";
+            self.connection.prepare(sql)?.query_map([], |row| row.get(0))?.collect()
+        };
+        let unused = read().doing(self.action("read"))?;
+        let forget = |connection: &Connection, unused: &[i64]| {
+            let mut delete = connection.prepare_cached("DELETE FROM environments WHERE id = ?")?;
+            unused.iter().try_for_each(|id| delete.execute([id]).map(drop))
+        };
+        self.delete(|database| database.transact_in_parts(&unused, forget))
     }
 
     /// Each job that has a snapshot, with it.

@@ -26,6 +26,7 @@ pub struct Recovered {
     pub last_id: JobId,
     pub paused: bool,
     pub has_lost_commits: bool,
+    pub lacks_room: bool,
     pub past_use: PastUse,
     /// Final jobs whose `on_end` has yet to run.
     pub ends_to_tell: Vec<JobId>,
@@ -63,6 +64,7 @@ impl Database {
             paused: self.get(Setting::PAUSED)?.unwrap_or(false),
             ends_to_tell: self.select("SELECT value FROM settings WHERE name GLOB 'on_end:*'", [])?,
             has_lost_commits: self.loss.is_some(),
+            lacks_room: self.opened_without_room,
             past_use: PastUse {
                 recent: self.get(Setting::RECENT_USE)?.unwrap_or_default(),
                 disk: self.disk_of_finished().doing(self.action("read"))?,

@@ -12,10 +12,6 @@ use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::sweep::KeptSweep;
 
-/// For a job that is pruned, in this order. A sweep goes with the last job that has it.
-pub(super) const FORGET_PIECES: &str = "DELETE FROM sweep_pieces WHERE sweep = (
-    SELECT sweep FROM swept_jobs AS pruned
-    WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM swept_jobs WHERE sweep = pruned.sweep AND id != ?1))";
 pub(super) const FORGET_JOB: &str = "DELETE FROM swept_jobs WHERE id = ?";
 
 /// A rerun's pieces are there already, unless the earlier job has been pruned just now.

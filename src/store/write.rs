@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, params};
 
+use super::room::floor::Need;
+use super::room::{DISK_IS_FULL, may_lack_room};
 use super::tally::Tally;
 use super::{Database, Setting, crash, encode, erasable, sweeps, unencodable};
 use crate::model::error::{Doing, Error, Result};
@@ -41,15 +43,16 @@ pub type Duplicates = BTreeMap<JobId, Result<JobId>>;
 
 impl Database {
     pub fn commit(&mut self, batch: &Batch) -> Result<Duplicates> {
-        if !batch.specs.is_empty() && !self.reserve.take() {
-            return Err("the disk is full; free some space, for instance with `headlet prune`")
-                .doing(self.action("write"));
+        let has_new_jobs = !batch.specs.is_empty();
+        let has_room = has_new_jobs && self.has_room_to(Need::Submit);
+        if has_new_jobs && !has_room && !self.are_all_repeats(batch) {
+            return Err(DISK_IS_FULL).doing("store the job");
         }
         let last_id = batch.rows.iter().map(|row| row.job.id).fold(self.tally.last_id, JobId::max);
         let tally = Tally { commits: self.tally.commits + 1, last_id };
         let birthmark = self.new_birthmark;
         crash::point("before-commit");
-        let committed = self.transact(|connection| {
+        let save = |connection: &Connection, rows: &[Arc<Row>]| {
             save_setting(connection, Setting::COMMITS, &encode(&tally.commits)?)?;
             if let Some(birthmark) = &birthmark {
                 save_setting(connection, Setting::BIRTHMARK, &encode(birthmark)?)?;
@@ -69,15 +72,18 @@ impl Database {
                     (_, value) => erased |= value.is_none(),
                 }
             }
-            for row in batch.rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
+            for row in rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
                 save_row(connection, row)?;
                 over.extend((row.job.member.is_none() && row.job.state.is_final()).then_some(row.job.id));
             }
             let released = over.into_iter().filter_map(|id| erasable::release(connection, id).transpose());
             Ok((duplicates, released.collect::<rusqlite::Result<Vec<_>>>()?, erased))
-        });
-        let (duplicates, released, erased) =
-            committed.map_err(|error| explain_full_disk(&error)).doing(self.action("write"))?;
+        };
+        let mut committed = self.transact_leaving_spare(has_room, |connection| save(connection, &batch.rows));
+        if !has_new_jobs && committed.as_ref().is_err_and(may_lack_room) {
+            committed = self.save_rows_in_parts(batch).and_then(|()| self.transact(|connection| save(connection, &[])));
+        }
+        let (duplicates, released, erased) = committed.map_err(|error| self.unwritten(&error))?;
         crash::point("after-commit");
         if self.files.are_gone() {
             self.when_gone.cancel();
@@ -89,9 +95,23 @@ impl Database {
         self.note_released(&released, erased);
         Ok(duplicates)
     }
+
+    /// A job that is stored already must not be refused, or its user would submit it again.
+    fn are_all_repeats(&self, batch: &Batch) -> bool {
+        batch.specs.iter().all(|(_, spec, _)| matches!(original_of(&self.connection, spec), Ok(Some(_))))
+    }
+
+    pub(super) fn unwritten(&mut self, error: &rusqlite::Error) -> Error {
+        let is_full = error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull)
+            || (may_lack_room(error) && !self.has_room_to(Need::Submit));
+        Error::System {
+            action: self.action("write"),
+            cause: if is_full { DISK_IS_FULL.into() } else { error.to_string() },
+        }
+    }
 }
 
-fn save_record(connection: &Connection, key: &RecordKey, value: Option<&[u8]>) -> rusqlite::Result<()> {
+pub(super) fn save_record(connection: &Connection, key: &RecordKey, value: Option<&[u8]>) -> rusqlite::Result<()> {
     match (key, value) {
         (RecordKey::Setting(setting), value) => save_setting(connection, *setting, value.unwrap_or_default()),
         (RecordKey::EndToTell(id), Some(value)) => {
@@ -104,15 +124,6 @@ fn save_record(connection: &Connection, key: &RecordKey, value: Option<&[u8]>) -
             connection.execute("REPLACE INTO services (name, record) VALUES (?, ?)", params![name, value]).map(drop)
         }
         (RecordKey::Named(name), None) => connection.execute("DELETE FROM services WHERE name = ?", [name]).map(drop),
-    }
-}
-
-fn explain_full_disk(error: &rusqlite::Error) -> String {
-    match error.sqlite_error_code() {
-        Some(rusqlite::ErrorCode::DiskFull) => {
-            "the disk is full; free some space, for instance with `headlet prune`".into()
-        }
-        _ => error.to_string(),
     }
 }
 
@@ -162,7 +173,7 @@ pub(super) fn job_with_key(connection: &Connection, key: &str) -> rusqlite::Resu
         .optional()
 }
 
-fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<()> {
+pub(super) fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<()> {
     let job = &row.job;
     let blob = encode(row)?;
     if let Some(member) = job.member {

@@ -9,7 +9,9 @@ fn a_torn_write_ahead_log_is_noticed_kept_and_makes_nothing_run_twice() {
     let first = sandbox.submit(&["-c", "echo ran >> runs"]);
     // While a job has this environment, there is nothing to erase that would empty the log.
     sandbox.headlet(&["hold", &sandbox.submit(&["--", "true"])]).ok();
-    let intact = std::fs::metadata(sandbox.state().join("headlet.db-wal")).unwrap().len();
+    // After its header come pages, each with one of its own, and then zeros.
+    let log = std::fs::read(sandbox.state().join("headlet.db-wal")).unwrap();
+    let intact = 32 + log[32..].chunks(4120).take_while(|frame| frame[..4] != [0; 4]).map(<[u8]>::len).sum::<usize>();
     sandbox.headlet(&["resume"]).ok();
     sandbox.headlet(&["run", "--after", &first, "--", "true"]).ok();
     sandbox.kill_agent();

@@ -28,6 +28,7 @@ mod faults;
 mod file_mounts;
 mod fit;
 mod folders;
+mod full_disk;
 mod gangs;
 mod gpus;
 mod hints;

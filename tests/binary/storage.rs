@@ -1,4 +1,4 @@
-//! The database, pruning, and a full disk.
+//! The database, and pruning.
 
 use std::fs;
 
@@ -85,28 +85,4 @@ fn thousands_of_jobs_leak_no_descriptors() {
 
     eventually("the descriptors to be closed", || agent.open_files() <= before + 4);
     assert_eq!(sandbox.shell("find $HEADLET_HOME/logs -type f").ok(), "");
-}
-
-#[test]
-fn a_full_disk_refuses_submits_and_is_recovered_from_without_a_restart() {
-    let sandbox = require!(Sandbox::new().with_small_disk("4m"));
-    let fill = "fixture await go; yes | head -c 8M >$HEADLET_HOME/filler; fixture linger main";
-    let id = sandbox.submit(&["--cleanup", "rm $HEADLET_HOME/filler", "-c", fill]);
-    let agent = sandbox.agent();
-    sandbox.release("go");
-    let main = sandbox.process("main");
-
-    // The database may have some room left in its files.
-    let padding = format!("PADDING={}", "x".repeat(100_000));
-    let mut submits = (0..100).map(|_| sandbox.headlet(&["submit", "--env", &padding, "--", "true"]));
-    let refusal = submits.find(|submit| !submit.status.success()).expect("a refusal");
-    assert!(refusal.stderr.contains("full") || refusal.stderr.contains("space"), "{refusal}");
-    refusal.refused(&[]);
-
-    assert_eq!(sandbox.state_of(&id), "running");
-    sandbox.headlet(&["cancel", &id]).ok();
-    main.assert_gone();
-    sandbox.headlet(&["prune", "--yes"]).ok();
-    assert_eq!(sandbox.headlet(&["run", "--", "echo", "recovered"]).ok(), "recovered\n");
-    assert_eq!(sandbox.agent(), agent);
 }

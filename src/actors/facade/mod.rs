@@ -4,6 +4,7 @@
 //! It receives each [`Mutation`] with its origin. One goes on to its end even if its caller hangs up.
 
 mod edit;
+mod full_disk;
 mod launch;
 mod mutations;
 pub mod policy;
@@ -181,7 +182,11 @@ impl<M: Mutation> Handler<Perform<M>> for Facade {
                     reviewer.show(operation.clone(), user);
                 }
             }
-            mutation.perform(operation, &core).await
+            match mutation.perform(operation, &core).await {
+                // The agent repeats its own, and nobody reads each refusal.
+                Err(error) if origin.channel != Channel::Agent => Err(full_disk::explained(error, &core.home).await),
+                answer => answer,
+            }
         };
         watched::spawn("an operation", async move {
             let _ = reply.send(performed.await.inspect_err(|error| tracing::debug!(%error, "refused")));

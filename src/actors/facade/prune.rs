@@ -15,8 +15,8 @@ use crate::model::operation::{Operation, OperationName};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 use crate::model::user::{Account, Asker, Owner};
-use crate::store::Database;
 use crate::store::home::Home;
+use crate::store::{Database, Leftovers};
 
 #[derive(Default)]
 pub struct PruneJobs {
@@ -78,6 +78,10 @@ impl Mutation for PruneJobs {
             let old = pruning.choose(self.jobs, ended_by, core).await?;
             pruned.jobs += pruning.remove(old, core).await?;
         }
+        if !which.dry_run {
+            // Even with no job: the last prune may have been cut short.
+            forget_leftovers(core).await?;
+        }
         if pruned.jobs > 0 && !which.dry_run {
             core.store.write(Database::forget_unused_environments).await?;
             tracing::info!(operation = %OperationName::JobsPrune, jobs = pruned.jobs, "pruned");
@@ -85,8 +89,26 @@ impl Mutation for PruneJobs {
         for extension in &core.extensions {
             extension.prune(&pruning, &mut pruned, core).await?;
         }
+        if !which.dry_run {
+            core.store
+                .write(|database| {
+                    database.shrink();
+                    Ok(())
+                })
+                .await?;
+        }
         Ok(pruned)
     }
+}
+
+async fn forget_leftovers(core: &Core) -> Result<()> {
+    for leftovers in Leftovers::ALL {
+        let mut next = Some(0);
+        while let Some(from) = next {
+            next = core.store.write(move |database| database.forget_some(leftovers, from)).await?;
+        }
+    }
+    Ok(())
 }
 
 impl Pruning {
@@ -116,7 +138,7 @@ impl Pruning {
             self.spared.extend(jobs);
             return Ok(count);
         }
-        // Logs go first: on a full disk, that makes the room that the commit needs.
+        // Logs go first, so that none is left that no job leads to.
         let (home, now) = (core.home.clone(), (core.clock)().wall);
         let jobs = spawn_blocking(move || remove_logs(&home, jobs)).await?;
         let freed = core.store.write(move |database| database.forget(&jobs, now)).await?;

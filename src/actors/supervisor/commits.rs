@@ -22,6 +22,7 @@ use crate::model::plan::Row;
 use crate::model::spec::JobSpec;
 use crate::model::task::{End, Outcome, Task};
 use crate::model::text::OsText;
+use crate::store::room::floor::Need;
 use crate::store::{Batch, Database, Duplicates, RecordKey};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -39,6 +40,7 @@ pub struct Submission {
 struct Committed {
     duplicates: Duplicates,
     has_remains: bool,
+    lacks_room: bool,
     specs: HashMap<JobId, Result<Arc<JobSpec>>>,
 }
 
@@ -152,6 +154,7 @@ impl Supervisor {
             match answer {
                 Ok(committed) => {
                     supervisor.storage_problem = None;
+                    supervisor.note_room(committed.lacks_room, ctx);
                     if committed.has_remains {
                         supervisor.erase_soon(ctx);
                     }
@@ -318,5 +321,11 @@ fn store_batch(database: &mut Database, batch: &Batch, specs_for: HashSet<JobId>
         None => database.spec(id).map(Arc::new),
     };
     let specs = specs_for.into_iter().map(|id| (id, spec(id))).collect();
-    Ok(Committed { duplicates: database.commit(batch)?, has_remains: database.has_remains(), specs })
+    let duplicates = database.commit(batch)?;
+    Ok(Committed {
+        duplicates,
+        lacks_room: !database.has_room_to(Need::Start),
+        has_remains: database.has_remains(),
+        specs,
+    })
 }

@@ -9,6 +9,7 @@ mod commits;
 mod erasing;
 mod messages;
 mod on_end;
+mod room;
 mod watchers;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -92,6 +93,7 @@ pub struct Supervisor {
     /// While the store has something to erase: by when at the latest.
     erasing: Option<(Duration, SpawnHandle)>,
     storage_problem: Option<String>,
+    will_look_for_room: bool,
     timer: Option<(Duration, SpawnHandle)>,
     gate_is_closed: bool,
     /// Jobs whose `on_end` has yet to finish. They keep the machine awake.
@@ -105,6 +107,7 @@ impl Actor for Supervisor {
         for id in self.ends_to_tell.clone() {
             self.tell_end(id, ctx);
         }
+        self.note_room(self.table.lacks_disk(), ctx);
         // Controllers wait for the first commit, even if there is nothing to put in it.
         self.outbox.acknowledgements.push(Acknowledgement::unwanted());
         self.step(ctx);
@@ -121,6 +124,7 @@ impl Supervisor {
         let mut table =
             Table::new(capacity, Arc::clone(&peers.extensions.cluster), Shares::new(peers.caps, recovered.past_use));
         table.set_paused(recovered.paused, false);
+        table.set_lacks_disk(recovered.lacks_room);
         for job in recovered.jobs {
             table.recover(job, now);
         }
@@ -151,6 +155,7 @@ impl Supervisor {
             expects_submit_until: Duration::ZERO,
             erasing: None,
             storage_problem: None,
+            will_look_for_room: false,
             timer: None,
             gate_is_closed: false,
             ends_to_tell: ends_to_tell.into_iter().collect(),
@@ -508,7 +513,7 @@ impl Handler<Inspect<Load>> for Supervisor {
             free_cpus: queue_state.ledger.free_cpus(),
             free_memory: queue_state.ledger.free_memory(),
             free_gpus: queue_state.ledger.free_gpus(),
-            storage_problem: self.storage_problem.clone(),
+            storage_problem: self.storage_problem(),
         }));
     }
 }

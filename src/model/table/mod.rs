@@ -96,8 +96,6 @@ pub struct Table {
     use_stored_at: Option<Duration>,
     grants: HashMap<JobRef, Grant>,
     leases: Leases,
-    /// See [`QueueState::stalled`]. It is copied only when it changes.
-    stalled: Arc<BTreeMap<JobId, u32>>,
     /// Who waits for whom.
     dependents: BTreeMap<JobRef, Vec<JobId>>,
     /// Jobs and members that have ended, and whose dependents do not know yet.
@@ -124,7 +122,6 @@ impl Table {
             shares,
             use_stored_at: None,
             ledger: Ledger::new(capacity),
-            stalled: Arc::default(),
             grants: HashMap::new(),
             leases: Leases::new(),
             dependents: BTreeMap::new(),
@@ -165,7 +162,6 @@ impl Table {
     /// Forgets a job that could not be stored. It was never acknowledged, and nothing of it ran.
     pub fn withdraw(&mut self, id: JobId, now: Now) {
         self.requeue(id, None);
-        self.set_stalled(id, None);
         let Some(live) = self.jobs.remove(&id) else { return };
         self.count_out(&live.plan);
         self.sites.hosts.forget(id);
@@ -373,7 +369,7 @@ impl Table {
             pool_queues: self.pool_queues(),
             tenants: self.sites.hosts.tenants.clone(),
             vacated: Arc::clone(&self.vacancies.controllers),
-            stalled: Arc::clone(&self.stalled),
+            lacks_disk: self.lacks_disk(),
         }
     }
 
@@ -409,16 +405,6 @@ impl Table {
         }
         if let Some((position, index)) = place {
             self.sites.join_line(&live.plan, index, position);
-        }
-    }
-
-    fn set_stalled(&mut self, id: JobId, next: Option<u32>) {
-        if self.stalled.get(&id).copied() != next {
-            let stalled = Arc::make_mut(&mut self.stalled);
-            match next {
-                Some(index) => stalled.insert(id, index),
-                None => stalled.remove(&id),
-            };
         }
     }
 
@@ -463,12 +449,15 @@ impl Table {
         let over = live.conclude(now.wall);
         let fits = |index: &u32| !over && Sites::could_ever_start(&live.plan, *index, self.ledger.capacity());
         let place = live.candidate().filter(fits).map(|index| (live.position(), index));
-        let next = live.stalled_at(self.sites.placing);
+        let stalled_at = live.stalled_at(self.sites.placing);
+        if live.whole.stalled_at != stalled_at {
+            live.whole_mut().stalled_at = stalled_at;
+            self.changed_totals.entry(id).or_default();
+        }
         if live.must_finish() {
             self.turns.begin(id);
         }
         self.requeue(id, place);
-        self.set_stalled(id, next);
         if over && let Some(mut live) = self.jobs.remove(&id) {
             self.count_out(&live.plan);
             self.sites.hosts.forget(id);

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use super::Table;
 use crate::model::ids::JobRef;
 
 /// Jobs that reserve nothing all fit at once, and must not all ask for a worker at once.
@@ -14,6 +15,7 @@ pub struct Pace {
     without_worker: HashSet<JobRef>,
     /// Set while the machine is short of processes, descriptors or memory.
     shortage: Option<Shortage>,
+    lacks_disk: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -22,9 +24,22 @@ struct Shortage {
     ends_at: Duration,
 }
 
+impl Table {
+    /// Whether nothing starts because the disk has no room for its log.
+    pub fn lacks_disk(&self) -> bool {
+        self.pace.lacks_disk
+    }
+
+    pub fn set_lacks_disk(&mut self, lacks_disk: bool) {
+        self.pace.lacks_disk = lacks_disk;
+        self.recall_leases(|_, _| lacks_disk);
+    }
+}
+
 impl Pace {
     pub fn allows_another(&self, running: usize) -> bool {
-        self.without_worker.len() < WAITING_FOR_WORKERS
+        !self.lacks_disk
+            && self.without_worker.len() < WAITING_FOR_WORKERS
             && self.shortage.is_none_or(|shortage| running < shortage.most_running)
     }
 

@@ -294,7 +294,10 @@ impl World {
             let runs = self.flights.keys().any(|flight| flight.id == id);
             assert!(runs || self.job(id).reason.is_some(), "{id} waits, and does not say why");
         }
-        assert!(self.table.stalled.keys().all(|&id| self.table.is_unfinished(id.into())));
+        for live in self.table.jobs.values() {
+            let runs = |member: &Member| member.run.as_ref().is_some_and(|run| !run.is_following);
+            assert!(live.members.iter().filter(|(_, member)| runs(member)).map(|(index, _)| index).eq(&live.running));
+        }
 
         if self.flights.is_empty() && !self.table.paused && self.capacity.gpus.iter().all(|gpu| gpu.uuid.is_none()) {
             // An idle machine is right only if each job waits for a timer, or for another job.
