@@ -13,6 +13,7 @@ use super::model::job::{SkyJob, Status};
 use super::model::program::{self, Program, bash_script, without_history};
 use super::node::Node;
 use crate::model::error::{Doing, Error, Result, require};
+use crate::process::patience::Patience;
 
 /// From the bridge to the keeper: the lines before each script, and the node's address.
 pub const PRELUDE_VARIABLE: &str = "HEADLET_SKYPILOT_PRELUDE";
@@ -25,6 +26,9 @@ const STARTED: &str = "\x1b[2m└── \x1b[0mJob started. Streaming logs... \
 const CUT_SHORT: i32 = 137;
 const SEGMENTATION_FAULT: i32 = 139;
 const GPU_LOCK: &str = "gpus.lock";
+/// Somebody can make room on a disk. Any other fault that lasts is there to stay.
+const FULL_DISK: Patience = Patience::seconds(24 * 3600, "the full disk");
+const DATABASE: Patience = Patience::seconds(60, "the job table");
 
 /// How the processes of a native job end.
 #[derive(Debug, Clone, Copy)]
@@ -146,10 +150,22 @@ fn conclude(node: &Node, jobs: &JobsDb, id: i64, status: Status, code: i32) -> R
 
 /// A full disk delays a job, and does not fail it.
 fn until_stored<T>(node: &Node, store: impl Fn() -> Result<T>) -> Result<T> {
+    let is_full = || {
+        let disk = rustix::fs::statvfs(&node.state);
+        disk.is_ok_and(|disk| {
+            disk.f_bavail.saturating_mul(disk.f_frsize) < 1 << 20 || (disk.f_files > 0 && disk.f_favail == 0)
+        })
+    };
+    let (mut full, mut other) = (FULL_DISK.progress(), DATABASE.progress());
+    let mut times_full = 0;
     loop {
-        match store() {
-            Err(Error::System { .. }) if node.state.exists() => std::thread::sleep(super::RETRY_AFTER),
-            stored => return stored,
+        let stored = store();
+        let Err(Error::System { cause, .. }) = &stored else { return stored };
+        // A quota shows only in the error.
+        times_full += u32::from(is_full() || cause.contains("quota") || cause.contains("is full"));
+        if !node.state.exists() || full.note(()).and(other.note(times_full)).is_err() {
+            return stored;
         }
+        std::thread::sleep(super::RETRY_AFTER);
     }
 }
