@@ -1,16 +1,24 @@
 //! What can be said at submit: whether the programs that a task needs are there, and whether it needs a view.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 
+use super::bucket::{LIST_REMOTES, lists_remote};
 use super::plan::mapping;
-use super::remote::{is_web_file, shown};
+use super::remote::{is_azure, is_built_in, is_web_file, shown};
 use super::{Mounts, hosts};
 use crate::actors::facade::{Core, Extension};
+use crate::model::environment::Environment;
 use crate::model::error::{Result, at_most, require};
 use crate::model::limits;
 use crate::model::spec::JobSpec;
 use crate::model::storage::{Storage, StorageMode};
 use crate::snapshot::FileWork;
+
+/// The first that lets uploads be held back and keeps links. Debian's and Ubuntu's is 1.60.
+const OLDEST_RCLONE: (u32, u32) = (1, 69);
+const GET_RCLONE: &str = "`conda install -c conda-forge rclone`, or from https://rclone.org/install";
 
 #[async_trait(?Send)]
 impl Extension for Mounts {
@@ -39,8 +47,7 @@ async fn require_programs(spec: &JobSpec, settings: &Mounts, core: &Core) -> Res
         let url = shown(&first.source);
         require(found.contains(&"rclone"), || {
             format!(
-                "{url} needs rclone, which is not on the job's PATH; install it with `sudo apt install rclone` or \
-                 `conda install -c conda-forge rclone`, or map the bucket to a folder with the setting `buckets`"
+                "{url} needs rclone, which is not on the job's PATH; install it with {GET_RCLONE}, or map the bucket to a folder with the setting `buckets`"
             )
         })?;
         require(
@@ -52,8 +59,59 @@ async fn require_programs(spec: &JobSpec, settings: &Mounts, core: &Core) -> Res
                     .into()
             },
         )?;
+        require_fit_rclone(&remote, spec, core).await?;
     }
     Ok(())
+}
+
+async fn require_fit_rclone(remote: &[&Storage], spec: &JobSpec, core: &Core) -> Result<()> {
+    // A task's own variables may name its remotes.
+    let variables = spec.tasks.iter().flat_map(|task| task.env.iter().chain(task.secrets.iter()));
+    let own: Environment =
+        variables.filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RCLONE_CONFIG")).collect();
+    let ask = async |arguments: &[&str]| FileWork::ask("rclone", arguments, &own, spec, core).await;
+    let is_cached = |storage: &Storage| match storage.mode {
+        _ if is_web_file(&storage.source) => false,
+        StorageMode::Copy => false,
+        StorageMode::Mount => !storage.read_only && !storage.source.starts_with("http"),
+        StorageMode::MountCached => true,
+    };
+    if let Some(storage) = remote.iter().find(|storage| is_cached(storage) || is_azure(&storage.source)) {
+        let without = if is_azure(&storage.source) { "" } else { "; `mode: COPY` and a read-only MOUNT work with it" };
+        require_new_rclone(&ask(&["version"]).await?, &format!("use {}", shown(&storage.source)), without)?;
+    }
+    // A sweep's variable is filled in later.
+    let schemes = remote.iter().filter_map(|storage| Some(storage.source.split_once("://")?.0));
+    let others: BTreeSet<&str> = schemes.filter(|scheme| !is_built_in(scheme) && !scheme.contains('$')).collect();
+    if others.is_empty() {
+        return Ok(());
+    }
+    let (remotes, backends) = (ask(&LIST_REMOTES).await?, ask(&["help", "backends"]).await?);
+    // What is written to that one is gone with the mount.
+    let is_backend =
+        |name| name != "memory" && backends.lines().any(|line| line.split_whitespace().next() == Some(name));
+    for scheme in others {
+        require(lists_remote(&remotes, scheme) || is_backend(scheme), || {
+            let next = match scheme {
+                "hf" => "fetch it in `setup` with `hf download`".into(),
+                _ => format!("check its spelling, make a remote named {scheme} with `rclone config`"),
+            };
+            format!("rclone knows no {scheme}://; {next}, or map it to a folder with the setting `buckets`")
+        })?;
+    }
+    Ok(())
+}
+
+/// `said` is what `rclone version` printed. A build that names no version passes.
+pub(super) fn require_new_rclone(said: &str, action: &str, more: &str) -> Result<()> {
+    let mut numbers = said.strip_prefix("rclone v").unwrap_or_default().split(['.', '-', '\n']).map(str::parse);
+    let (Some(Ok(major)), Some(Ok(minor))) = (numbers.next(), numbers.next()) else { return Ok(()) };
+    require((major, minor) >= OLDEST_RCLONE, || {
+        format!(
+            "cannot {action} with rclone {major}.{minor}{more}; install {}.{} or later with {GET_RCLONE}",
+            OLDEST_RCLONE.0, OLDEST_RCLONE.1
+        )
+    })
 }
 
 fn note_views(spec: &mut JobSpec) -> Result<()> {

@@ -2,17 +2,28 @@
 //!
 //! rclone keeps each file in `vfs/`, and a note on it at the same path in `vfsMeta/`. Both outlast the process.
 
-use std::fs::Metadata;
-use std::io;
+use std::fs::{File, Metadata};
+use std::io::{self, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::versions::FileVersion;
+
+const GIB: u64 = 1 << 30;
+
+/// How much a cache may hold, and how much of its disk all caches leave free. Only what has been sent can be dropped.
+pub fn limits(free: u64) -> (u64, u64) {
+    let most = (free / 4).clamp(1 << 20, 10 * GIB);
+    (most, most.max(GIB))
+}
+
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Note {
-    dirty: bool,
+pub struct Note {
+    pub dirty: bool,
     size: u64,
     /// The parts that are on the disk.
     rs: Option<Vec<Range>>,
@@ -28,6 +39,11 @@ struct Range {
 }
 
 impl Note {
+    /// The bucket's file as the mount last saw it.
+    pub fn base(&self) -> Option<FileVersion> {
+        FileVersion::of_fingerprint(&self.fingerprint)
+    }
+
     /// Whether the file, which has this size, may replace the bucket's.
     ///
     /// The note is brought up to date when the file is closed, and rclone has then fetched the parts that it lacked.
@@ -37,14 +53,54 @@ impl Note {
     }
 }
 
+/// rclone rewrites a note in place and moves it with its file, so an open one tells what became of that file.
+pub struct OpenNote {
+    file: File,
+    notes: PathBuf,
+    first_path: PathBuf,
+}
+
+impl OpenNote {
+    pub fn of(cache: &Path, root: &Path, name: &str) -> io::Result<Self> {
+        let notes = cache.join("vfsMeta").join(root).canonicalize()?;
+        let first_path = notes.join(name);
+        Ok(Self { file: File::open(&first_path)?, notes, first_path })
+    }
+
+    pub fn read(&self) -> Option<Note> {
+        (&self.file).rewind().ok()?;
+        serde_json::from_reader(io::BufReader::new(&self.file)).ok()
+    }
+
+    /// The job has deleted the file, or the cache has dropped it.
+    pub fn is_removed(&self) -> bool {
+        self.file.metadata().is_ok_and(|found| found.nlink() == 0)
+    }
+
+    /// The file's last name.
+    pub fn name(&self) -> Option<String> {
+        let path = std::fs::read_link(format!("/proc/self/fd/{}", self.file.as_raw_fd())).ok()?;
+        let name = path.strip_prefix(&self.notes).ok()?.to_str()?;
+        Some(name.strip_suffix(" (deleted)").filter(|_| self.is_removed()).unwrap_or(name).into())
+    }
+
+    /// Whether the cache has a file, this or another, under its first name.
+    pub fn is_name_in_use(&self) -> bool {
+        self.first_path.exists()
+    }
+}
+
+pub fn file(cache: &Path, root: &Path, name: impl AsRef<Path>) -> PathBuf {
+    cache.join("vfs").join(root).join(name)
+}
+
 #[derive(Debug)]
 pub struct Unsent {
     pub file: PathBuf,
     /// Its path below the mount.
     pub name: PathBuf,
     pub is_whole: bool,
-    /// In seconds since 1970.
-    pub changed: i64,
+    pub base: Option<FileVersion>,
 }
 
 /// Where in the cache the mount's top is. This holds only until the mount is first used.
@@ -70,13 +126,13 @@ pub fn unsent(cache: &Path, root: &Path) -> io::Result<Vec<Unsent>> {
             entry => entry.map_err(io::Error::other)?,
         };
         let Ok(path) = entry.path().strip_prefix(&notes) else { continue };
-        let file = cache.join("vfs").join(root).join(path);
+        let file = file(cache, root, path);
         let Some(about) = file.metadata().ok().filter(Metadata::is_file) else { continue };
         // A note that is cut off, as by a full disk, says nothing of its file.
         let note = std::fs::read(entry.path()).ok().and_then(|json| serde_json::from_slice::<Note>(&json).ok());
         if note.as_ref().is_none_or(|note| note.dirty) {
-            let is_whole = note.is_some_and(|note| note.is_whole(about.len()));
-            found.push(Unsent { file, name: path.into(), is_whole, changed: about.ctime() });
+            let is_whole = note.as_ref().is_some_and(|note| note.is_whole(about.len()));
+            found.push(Unsent { file, name: path.into(), is_whole, base: note.and_then(|note| note.base()) });
         }
     }
     Ok(found)
@@ -85,6 +141,12 @@ pub fn unsent(cache: &Path, root: &Path) -> io::Result<Vec<Unsent>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cache_takes_a_part_of_what_is_free() {
+        assert_eq!([limits(1000 * GIB), limits(2 * GIB)], [(10 * GIB, 10 * GIB), (GIB / 2, GIB)]);
+        assert_ne!(limits(0).0, 0, "rclone takes 0 for no limit");
+    }
 
     #[test]
     fn a_file_with_gaps_is_never_taken_for_whole() {

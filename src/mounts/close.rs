@@ -3,26 +3,41 @@
 //! It may run after a killed worker, after a reboot, or twice, so it goes by what it finds on the disk.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::path::Path;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::bucket::{ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, MOUNTED, Mounted};
+use super::bucket::{self, ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, MOUNTED, Mounted};
 use super::cache::{self, Unsent};
-use super::plan::{MountPlan, PREPARED, Place, Source, read_json};
+use super::conflicts::{Outgoing, Referee};
+use super::control::RemoteControl;
+use super::courier::{self, COURIER};
+use super::plan::{MountPlan, PREPARED, Source, read_json};
 use super::prepare::{HOLDER, folder_of};
 use super::remote::{Remote, shown};
-use super::{claims, copies, points};
+use super::{claims, copies, journal, points, watching};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task::Closing;
-use crate::model::text::counted;
-use crate::process::{attendant, clock, machine};
+use crate::model::text::{counted, some_of};
+use crate::process::patience::Patience;
+use crate::process::{attendant, machine};
 
 /// Says how to send what is kept.
 pub const INSTRUCTIONS: &str = "UNSENT.txt";
-/// A file that something still holds open would never go.
-const LONGEST_WAIT: Duration = Duration::from_secs(600);
-const PATIENCE: Duration = Duration::from_secs(10);
+/// In a mount's folder, what has not reached the bucket: whole files, those that may be damaged, and those that would
+/// replace another's.
+const UNSENT: &str = "unsent";
+const PARTIAL: &str = "partial";
+const CONFLICTING: &str = "conflicting";
+
+/// For what only takes things down. A forced cancel has a few seconds for all of it.
+fn patience(seconds: u64, what: &'static str) -> Patience {
+    Patience::seconds(if is_cut_short() { 2 } else { seconds }, what)
+}
+
+fn stop(attendant: &Path) {
+    attendant::stop(attendant, patience(10, "an attendant").limit);
+}
 
 pub fn is_cut_short() -> bool {
     std::env::var_os(Closing::CUT_SHORT).is_some()
@@ -41,14 +56,14 @@ pub fn run() -> Result<i32> {
     }
     let mut problems = String::new();
     for (number, place) in plan.places.iter().enumerate() {
-        let folder = folder_of(number, &plan);
-        if matches!(place.source, Source::Remote(_))
-            && folder.exists()
-            && let Err(problem) = close_bucket(&plan, place, &folder)
+        if let Source::Remote(url) = &place.source
+            && folder_of(number, &plan).exists()
+            && let Err(problem) = close_bucket(&plan, number, url)
         {
             problems += &format!("headlet: {problem}\n");
         }
     }
+    journal::remove_if_unused(&plan);
     give_back_paths(&plan);
     copies::close_all(&plan);
     if !problems.is_empty() {
@@ -67,93 +82,154 @@ pub fn run() -> Result<i32> {
 /// A job that waits for its turn must not find this one's mount points, so those go before the locks do. Links can go
 /// only after them, and the folders that were made for links only after that.
 fn give_back_paths(plan: &MountPlan) {
-    let release = || {
-        if let Err(error) = points::release(plan) {
+    // They may be on a file system that hangs.
+    let tidy = |work: fn(&MountPlan) -> io::Result<()>| {
+        let plan = plan.clone();
+        if let Err(error) =
+            patience(30, "their file system, or a job that uses it,").call(move || work(&plan)).flatten()
+        {
             eprintln!("headlet: cannot remove the job's mount points: {error}");
         }
     };
     if plan.prepared().is_ok_and(|prepared| !prepared.uses_links) {
-        release();
+        tidy(points::release);
     }
-    attendant::stop(&plan.in_work(HOLDER), PATIENCE);
-    claims::give_up_all(plan);
-    release();
+    stop(&plan.in_work(HOLDER));
+    tidy(|plan| {
+        claims::give_up_all(plan);
+        points::release(plan)
+    });
 }
 
-fn close_bucket(plan: &MountPlan, place: &Place, folder: &Path) -> Result<()> {
+fn close_bucket(plan: &MountPlan, number: usize, url: &str) -> Result<()> {
+    let folder = &folder_of(number, plan);
     let mounted: Option<Result<Mounted>> =
         Some(folder.join(MOUNTED)).filter(|file| file.exists()).map(|file| read_json(&file));
-    let unsent = |mounted: &Mounted| cache::unsent(&folder.join(CACHE), mounted.cache_root.as_path());
-    if let Some(Ok(mounted)) = mounted.as_ref().filter(|_| !is_cut_short()) {
-        wait_for_rclone(folder, place, || unsent(mounted).unwrap_or_default());
+    let is_sending = matches!(mounted, Some(Ok(_))) && !is_cut_short();
+    // It must outlast the attendants.
+    let _journal = is_sending.then(|| journal::hold(plan));
+    if is_sending && let Err(error) = wait_for_courier(plan, number) {
+        eprintln!("headlet: the upload to {} stands still: {error}", plan.masked(shown(url)));
     }
-    attendant::stop(&folder.join(ATTENDANT), PATIENCE);
+    stop(&folder.join(COURIER));
+    stop(&folder.join(ATTENDANT));
     unmount(plan, &folder.join(MOUNT_POINT))?;
     if times_logged(folder, "no space left on device") > 0 {
         eprintln!("headlet: the disk of {} was full; the setting `storage` puts the cache on another", plan.root);
     }
-    let mounted = match mounted {
+    let mut mounted = match mounted {
         // The task starts only once that file is whole.
         None => return Ok(()),
         Some(Err(_)) if !plan.in_work(PREPARED).exists() => return Ok(()),
         Some(mounted) => mounted?,
     };
-    let mut bucket = Bucket { plan, remote: mounted.remote.clone() };
-    if let Source::Remote(url) = &place.source
-        && *url != bucket.remote.url
-    {
+    if url != mounted.remote.url {
         // An earlier run of this step has masked the file.
-        bucket.remote = Remote::of(url, plan)?;
+        mounted.remote = Remote::of(url, plan)?;
     }
-    // The cache is not synced.
-    let is_sound = machine::boot_id().is_ok_and(|boot| boot == mounted.boot);
-    let url = plan.masked(shown(&bucket.remote.url));
-    let (whole, partial) = (folder.join("unsent"), folder.join("partial"));
-    let action = format!("collect the writes to {url} in {}", folder.display());
-    for Unsent { file, name, is_whole, .. } in unsent(&mounted).doing(&action)? {
-        let to = if is_whole && is_sound { whole.join(name) } else { partial.join(name) };
-        to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(file, &to)).doing(&action)?;
+    let bucket = Bucket { plan, remote: mounted.remote.clone() };
+    let url = plan.masked(shown(url));
+    let files = collect(folder, &mounted).doing(format_args!("collect the writes to {url} in {}", folder.display()))?;
+    if is_sending
+        && !files.is_empty()
+        && let Err(error) = send(&bucket, folder, &mounted, &files)
+    {
+        eprintln!("headlet: cannot upload to {url}: {}", plan.masked(&error.to_string()));
     }
-    let _ = fs::remove_dir_all(folder.join(CACHE));
     let mut problems = Vec::new();
-    if whole.exists() {
-        let advice = format!("to send what has not reached {url}, run: {}", bucket.upload_command(&whole));
-        let upload = || {
-            eprintln!("headlet: uploading {} to {url}", counted(files_in(&whole), "file"));
-            bucket.upload(&whole).unwrap_or(false)
+    for kind in [CONFLICTING, PARTIAL, UNSENT] {
+        let kept = folder.join(kind);
+        let files = files_in(&kept);
+        let names = some_of(files.iter().map(|name| name.display()));
+        let why = match kind {
+            CONFLICTING => "another writer changed the bucket's copy while this job ran; merge the two by hand".into(),
+            PARTIAL => "what is here may be half written or have gaps; check it by hand".into(),
+            _ => format!("the upload did not complete; to send it, run: {}", bucket.upload_command(&kept)),
         };
-        if (!is_cut_short() && !upload()) || files_in(&whole) > 0 {
-            problems.push(advice);
+        if !files.is_empty() {
+            problems.push(format!("{names} did not reach {url}, and can be found in {}: {why}", kept.display()));
         }
     }
-    if partial.exists() {
-        problems.push(format!(
-            "the files in {} were not sent to {url}, since they may be half written or have gaps; check them by hand",
-            partial.display()
-        ));
-    }
-    if problems.is_empty() { Ok(()) } else { Err(Error::invalid(problems.join("; "))) }
+    if problems.is_empty() { Ok(()) } else { Err(Error::invalid(problems.join("\nheadlet: "))) }
 }
 
-/// The mount is left to finish for as long as it does well. After a failure it would try again for ever.
-fn wait_for_rclone(folder: &Path, place: &Place, unsent: impl Fn() -> Vec<Unsent>) {
-    let Some(rclone) = attendant::find(&folder.join(ATTENDANT)) else { return };
-    let logged = |words| times_logged(folder, words);
-    let (errors, began) = (logged(" ERROR "), Instant::now());
-    // Otherwise its next try may be minutes away, and only what it alone can complete is worth a wait.
-    let is_prompt = logged("failed to upload") == 0 && !place.tuning.contains_key("vfs_write_back");
-    let is_awaited = |file: &Unsent| match file.is_whole {
-        true => is_prompt && began.elapsed() < LONGEST_WAIT,
-        false => {
-            (clock::wall().as_micros() / 1_000_000).abs_diff(file.changed as u64) < LONGEST_WAIT.as_secs()
-                || began.elapsed() < PATIENCE
-        }
-    };
-    let mut pause = Duration::from_millis(20);
-    while rclone.is_alive() && unsent().iter().any(is_awaited) && logged(" ERROR ") == errors {
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(500));
+/// The mount is left to finish for as long as it moves.
+fn wait_for_courier(plan: &MountPlan, number: usize) -> io::Result<()> {
+    let folder = folder_of(number, plan);
+    let Some(rclone) = attendant::find(&folder.join(ATTENDANT)) else { return Ok(()) };
+    if attendant::find(&folder.join(COURIER)).is_none() {
+        courier::start(plan, number)?;
     }
+    let Some(courier) = attendant::find(&folder.join(COURIER)) else { return Ok(()) };
+    let control = RemoteControl::of(&folder, bucket::answer_patience(plan))?;
+    let (mut progress, mut work_done) = (bucket::upload_patience(plan).progress(), None);
+    loop {
+        // One that has only just started would miss it.
+        courier.signal(courier::FINISH);
+        courier.wait(Some(Instant::now() + Duration::from_millis(500)));
+        if !courier.is_alive() || !rclone.is_alive() {
+            return Ok(());
+        }
+        work_done = control.work_done().ok().or(work_done);
+        // Before it sends a large file, rclone reads it all for its checksum.
+        let read = watching::traffic(rclone.id.pid).map(|(read, _)| read >> 24);
+        progress.note((work_done, read))?;
+    }
+}
+
+/// Empties the cache of a mount that is over, and returns the whole files that wait to be sent.
+fn collect(folder: &Path, mounted: &Mounted) -> io::Result<Vec<Outgoing>> {
+    // The cache is not synced.
+    let is_sound = machine::boot_id().is_ok_and(|boot| boot == mounted.boot);
+    let mut bases = std::collections::HashMap::new();
+    for Unsent { file, name, is_whole, base } in cache::unsent(&folder.join(CACHE), mounted.cache_root.as_path())? {
+        move_to(&file, &folder.join(if is_whole && is_sound { UNSENT } else { PARTIAL }).join(&name))?;
+        bases.insert(name, base);
+    }
+    let _ = fs::remove_dir_all(folder.join(CACHE));
+    let outgoing = |name: PathBuf| Outgoing {
+        file: folder.join(UNSENT).join(&name),
+        base: bases.remove(&name).flatten(),
+        name: name.to_string_lossy().into(),
+    };
+    Ok(files_in(&folder.join(UNSENT)).into_iter().map(outgoing).collect())
+}
+
+/// Does the courier's work without the mount.
+fn send(bucket: &Bucket<'_>, folder: &Path, mounted: &Mounted, files: &[Outgoing]) -> io::Result<()> {
+    let referee = bucket.with_control(folder, |control| {
+        let mut referee = Referee::new(bucket.plan, folder, mounted, control)?;
+        let patience = Patience { what: "a job that is sending the same file", ..bucket::upload_patience(bucket.plan) };
+        let mut waiting = patience.progress();
+        // They are sorted, so two jobs cannot each wait for the other.
+        for Outgoing { name, .. } in files {
+            while !referee.take_turn(name) {
+                waiting.note(name)?;
+                std::thread::sleep(Duration::from_millis(50));
+            }
+        }
+        for (may_send, Outgoing { name, file, .. }) in referee.judge(files).into_iter().zip(files) {
+            if !may_send? {
+                move_to(file, &folder.join(CONFLICTING).join(name))?;
+                referee.end_turn(name, false);
+            }
+        }
+        Ok(referee)
+    })?;
+    let allowed: Vec<&Outgoing> = files.iter().filter(|outgoing| outgoing.file.exists()).collect();
+    if !allowed.is_empty() {
+        let url = bucket.plan.masked(shown(&bucket.remote.url));
+        eprintln!("headlet: uploading {} to {url}", counted(allowed.len(), "file"));
+        bucket.upload(&folder.join(UNSENT)).map_err(io::Error::other)?;
+    }
+    for Outgoing { name, file, .. } in allowed {
+        referee.end_turn(name, !file.exists());
+    }
+    Ok(())
+}
+
+fn move_to(file: &Path, to: &Path) -> io::Result<()> {
+    to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(file, to))
 }
 
 fn times_logged(folder: &Path, words: &str) -> usize {
@@ -166,13 +242,16 @@ fn unmount(plan: &MountPlan, point: &Path) -> Result<()> {
         || fs::remove_dir(point).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) });
     for program in ["fusermount3", "fusermount"] {
         if remove().is_err() {
-            let _ = plan.tool(program).arg("-uzq").arg(point).status();
+            let _ = patience(10, "fusermount").status(plan.tool(program).arg("-uzq").arg(point));
         }
     }
     remove().doing(format_args!("unmount {}", point.display()))
 }
 
-fn files_in(folder: &Path) -> usize {
-    let entries = ignore::WalkBuilder::new(folder).standard_filters(false).build().flatten();
-    entries.filter(|entry| entry.file_type().is_some_and(|kind| !kind.is_dir())).count()
+/// By their paths within it, sorted.
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let entries =
+        ignore::WalkBuilder::new(folder).standard_filters(false).sort_by_file_name(Ord::cmp).build().flatten();
+    let files = entries.filter(|entry| entry.file_type().is_some_and(|kind| !kind.is_dir()));
+    files.filter_map(|entry| Some(entry.path().strip_prefix(folder).ok()?.into())).collect()
 }

@@ -1,14 +1,16 @@
 //! Keeping the secrets in a mount's address out of arguments, the job's log, and a work folder that is kept.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::process::{Command, Stdio};
 
 use super::bucket::{CACHE, LOG, MOUNTED};
 use super::plan::{MountPlan, PREPARED};
 use super::prepare::folder_of;
+use super::watching::watch;
 use crate::model::error::{Doing, Result};
 use crate::model::secrets;
+use crate::process::patience::Patience;
 use crate::process::program;
 
 impl MountPlan {
@@ -25,16 +27,13 @@ impl MountPlan {
     }
 
     /// Runs a tool that reads `input`, and says whether it succeeded. What it says goes to the log, masked.
-    pub(super) fn run_tool(&self, tool: &mut Command, input: &str) -> Result<bool> {
+    pub(super) fn run_tool(&self, tool: &mut Command, input: &str, patience: Patience) -> Result<bool> {
         let action = format!("run {}", tool.get_program().display());
         let mut child = tool.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().doing(&action)?;
         let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-        for line in
-            child.stderr.take().into_iter().flat_map(|said| BufReader::new(said).split(b'\n')).map_while(Result::ok)
-        {
-            eprintln!("{}", self.masked(&String::from_utf8_lossy(&line)));
-        }
-        Ok(child.wait().doing(&action)?.success())
+        let log = |line: &[u8]| eprintln!("{}", self.masked(&String::from_utf8_lossy(line)));
+        let ended = watch(child, patience, None, log).inspect_err(|error| eprintln!("headlet: {error}"));
+        Ok(matches!(ended, Ok(Some(status)) if status.success()))
     }
 
     /// For a work folder that outlasts its job.

@@ -2,16 +2,21 @@
 //!
 //! Three steps do the work, each as the job's user. [`prepare`] fetches and mounts into a work folder, [`view`] wraps
 //! the task's own steps so that they see those at their destinations, and [`close`] delivers writes and tidies up.
+//! Beside each bucket that takes writes, a [`courier`] runs meanwhile.
 
 mod admission;
 mod bucket;
 mod cache;
 mod claims;
 pub mod close;
+mod conflicts;
+mod control;
 mod copies;
+pub mod courier;
 mod discreet;
 pub mod folders;
 pub mod hosts;
+mod journal;
 mod locks;
 mod merging;
 pub mod plan;
@@ -19,8 +24,12 @@ mod points;
 pub mod prepare;
 mod remote;
 mod showing;
+mod stores;
+mod strays;
 mod trees;
+mod versions;
 pub mod view;
+mod watching;
 
 use std::path::PathBuf;
 
@@ -32,6 +41,7 @@ use crate::model::task::{Closing, Phase};
 
 pub const PREPARE: &str = "mount";
 pub const ENTER: &str = "enter";
+pub const DELIVER: &str = "deliver";
 pub const CLOSE: &str = "unmount";
 
 /// The agent's settings for storage.

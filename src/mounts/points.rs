@@ -10,13 +10,16 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::locks;
 use super::plan::{MountPlan, work_folders};
+use crate::process::patience::Patience;
 
 /// In an attempt's folder.
 const NEEDED: &str = "points";
 /// Beside the attempts' folders.
 const MADE: &str = ".made";
 const LOCK: &str = ".made-lock";
+const OTHER_JOB: Patience = Patience::seconds(120, "a job that is making its mount points");
 
 /// What has been made. No other attempt makes or removes any while this lives.
 pub struct MountPoints<'a> {
@@ -29,7 +32,7 @@ impl<'a> MountPoints<'a> {
     pub fn lock(plan: &'a MountPlan) -> io::Result<Self> {
         let folder = work_folders(plan.root.as_path());
         let lock = File::options().append(true).create(true).open(folder.join(LOCK))?;
-        lock.lock()?;
+        locks::wait_for(OTHER_JOB, || lock.try_lock())?;
         Ok(Self { plan, made: read_paths(&folder.join(MADE)).into_iter().collect(), _lock: lock })
     }
 

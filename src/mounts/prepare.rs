@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use super::bucket::{Bucket, MOUNT_POINT};
 use super::copies::JobsCopy;
 use super::folders::name_after;
-use super::hosts;
 use super::plan::{Bind, MountPlan, PREPARED, Place, Source, write_json};
 use super::remote::is_web_file;
 use super::showing::{Means, Showing};
 use super::trees::{self, Placing};
+use super::{hosts, locks};
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::storage::StorageMode;
 use crate::model::task_spec::Mount;
@@ -56,7 +56,7 @@ pub fn run() -> Result<i32> {
     let mut places: Vec<_> = plan.places.iter().enumerate().collect();
     places.sort_by_key(|(_, place)| std::cmp::Reverse(place.destination.as_path()));
     for (number, place) in places {
-        preparation.provide(place, &folder_of(number, plan), &mut mounts)?;
+        preparation.provide(number, place, &mut mounts)?;
     }
     for mount in mounts {
         preparation.add_mount(mount)?;
@@ -95,7 +95,8 @@ fn create_work_folder(plan: &MountPlan) -> Result<()> {
 
 impl Preparation<'_> {
     /// Takes from `copies` those that go into this place.
-    fn provide(&mut self, place: &Place, folder: &Path, copies: &mut Vec<&Mount>) -> Result<()> {
+    fn provide(&mut self, number: usize, place: &Place, copies: &mut Vec<&Mount>) -> Result<()> {
+        let folder = &folder_of(number, self.plan);
         let source = match &place.source {
             Source::Folder { top, within, is_lasting } => self.open_folder(top.as_path(), within, *is_lasting)?,
             Source::Remote(url) => {
@@ -106,7 +107,7 @@ impl Preparation<'_> {
                     self.add_storage(folder.join("copy"), Path::new(url), &place.destination, Placing::Moving);
                     return Ok(());
                 }
-                bucket.mount(place, folder)?;
+                bucket.mount(number, place)?;
                 folder.join(MOUNT_POINT)
             }
         };
@@ -139,7 +140,7 @@ impl Preparation<'_> {
         if is_lasting {
             let lock = File::open(top).doing(&action)?;
             // It only keeps `storage delete` away, and not every file system has locks.
-            let _ = lock.lock_shared();
+            let _ = locks::wait_for(locks::TIDYING, || lock.try_lock_shared());
             self.showing.locks.push(lock);
         }
         Ok(path)

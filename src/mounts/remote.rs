@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::error::{Error, Result};
+use super::stores;
+use crate::model::error::Result;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Remote {
@@ -16,6 +17,9 @@ pub struct Remote {
     pub overrides: Vec<(String, String)>,
     /// The same, to reach a public bucket without credentials.
     pub anonymous: Vec<(String, String)>,
+    /// Each gets the value of another variable, which is a secret and so is not stored.
+    #[serde(default)]
+    pub borrowed: Vec<(String, String)>,
 }
 
 /// What the user's environment and home hold.
@@ -23,19 +27,10 @@ pub trait Credentials {
     fn variable(&self, name: &str) -> Option<String>;
     fn file(&self, path: &str) -> Option<String>;
     /// Whether rclone has a remote of this name.
-    fn has_remote(&self, name: &str) -> bool;
+    fn has_remote(&self, name: &str) -> Result<bool>;
 }
 
-/// Stores that speak S3, with the profile and the files, in the home, that SkyPilot's users keep for each.
-const S3_STORES: [(&str, &str, &str, &str); 5] = [
-    ("r2", "r2", ".cloudflare/r2.credentials", ".cloudflare/r2.config"),
-    ("nebius", "nebius", ".aws/credentials", ".aws/config"),
-    ("cw", "cw", ".coreweave/cw.credentials", ".coreweave/cw.config"),
-    ("vastdata", "vastdata", ".vastdata/vastdata.credentials", ".vastdata/vastdata.config"),
-    ("oci", "oci", ".oci/s3.credentials", ".oci/s3.config"),
-];
 const AZURE: &str = ".blob.core.windows.net/";
-const AWS_KEYS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
 
 /// Without its query and its user, which may be credentials.
 pub fn shown(url: &str) -> &str {
@@ -43,7 +38,7 @@ pub fn shown(url: &str) -> &str {
     url.rsplit_once('@').filter(|_| url.starts_with("http")).map_or(url, |(_, rest)| rest)
 }
 
-fn pairs<const N: usize>(pairs: [(&str, &str); N]) -> Vec<(String, String)> {
+pub(super) fn pairs<const N: usize>(pairs: [(&str, &str); N]) -> Vec<(String, String)> {
     pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
@@ -52,86 +47,45 @@ impl Remote {
         let (scheme, path) = url.split_once("://").unwrap_or_default();
         let path = path.trim_end_matches('/');
         let plain = Self { url: url.into(), backend: format!(":{scheme}:"), path: path.into(), ..Self::default() };
-        let azure = |account: Option<&str>, path: &str| {
-            let mut defaults = pairs([("RCLONE_AZUREBLOB_ENV_AUTH", "true")]);
-            defaults.extend(account.map(|account| ("RCLONE_AZUREBLOB_ACCOUNT".into(), account.into())));
-            let anonymous = pairs([("RCLONE_AZUREBLOB_ENV_AUTH", "false")]);
-            Self { backend: ":azureblob:".into(), path: path.into(), defaults, anonymous, ..plain.clone() }
-        };
         Ok(match scheme {
             "http" | "https" => match path.split_once(AZURE).filter(|_| !path.contains('?')) {
-                Some((account, path)) => azure(Some(account), path),
+                Some((account, path)) => Self { path: path.into(), ..plain }.on_azure(Some(account.into()), user),
                 None => {
                     let overrides = pairs([("RCLONE_HTTP_URL", url)]);
                     Self { backend: ":http:".into(), path: String::new(), overrides, ..plain }
                 }
             },
-            _ if user.has_remote(scheme) => Self { backend: format!("{scheme}:"), ..plain },
-            "az" | "azure" => azure(None, path),
+            _ if user.has_remote(scheme)? => Self { backend: format!("{scheme}:"), ..plain },
+            "az" | "azure" => plain.on_azure(user.variable("AZURE_STORAGE_ACCOUNT"), user),
             "gs" | "gcs" => Self {
                 backend: ":gcs:".into(),
                 defaults: pairs([("RCLONE_GCS_ENV_AUTH", "true"), ("RCLONE_GCS_BUCKET_POLICY_ONLY", "true")]),
                 anonymous: pairs([("RCLONE_GCS_ENV_AUTH", "false"), ("RCLONE_GCS_ANONYMOUS", "true")]),
                 ..plain
             },
-            "s3" => {
-                let config = user.variable("AWS_CONFIG_FILE").or_else(|| in_home(".aws/config", user));
-                let profile = user.variable("AWS_PROFILE").unwrap_or_else(|| "default".into());
-                let configured = || endpoint_in(&user.file(&config?)?, &profile);
-                plain.on_s3(given_endpoint(user).or_else(configured))
-            }
-            "cos" => {
-                let (region, path) = path.split_once('/').unwrap_or((path, ""));
-                let endpoint = format!("https://s3.{region}.cloud-object-storage.appdomain.cloud");
-                Self { path: path.into(), ..plain }.on_s3(given_endpoint(user).or(Some(endpoint)))
-            }
-            _ => match S3_STORES.iter().find(|(known, ..)| *known == scheme) {
-                Some(&store) => plain.on_store(store, user)?,
-                None => plain,
-            },
+            _ if stores::speaks_s3(scheme) => stores::locate(scheme, plain, user)?,
+            _ => plain,
         })
     }
 
-    fn on_s3(self, endpoint: Option<String>) -> Self {
-        let provider =
-            if endpoint.as_ref().is_some_and(|url| !url.contains("amazonaws.com")) { "Other" } else { "AWS" };
-        let mut defaults = pairs([
-            ("RCLONE_S3_ENV_AUTH", "true"),
-            ("RCLONE_S3_PROVIDER", provider),
-            ("RCLONE_S3_NO_CHECK_BUCKET", "true"),
-        ]);
-        defaults.extend(endpoint.map(|endpoint| ("RCLONE_S3_ENDPOINT".into(), endpoint)));
-        Self { backend: ":s3:".into(), defaults, anonymous: pairs([("RCLONE_S3_ENV_AUTH", "false")]), ..self }
+    fn on_azure(self, account: Option<String>, user: &impl Credentials) -> Self {
+        // The az command reads these two, and rclone does not.
+        let is_keys_account = user.variable("AZURE_STORAGE_ACCOUNT").is_none_or(|named| Some(named) == account);
+        let has_key = is_keys_account && user.variable("AZURE_STORAGE_KEY").is_some();
+        let borrowed = if has_key { pairs([("RCLONE_AZUREBLOB_KEY", "AZURE_STORAGE_KEY")]) } else { Vec::new() };
+        // It would beat any key.
+        let has_own =
+            ["KEY", "SAS_URL"].iter().any(|name| user.variable(&format!("RCLONE_AZUREBLOB_{name}")).is_some());
+        let mut defaults = pairs([("RCLONE_AZUREBLOB_ENV_AUTH", if has_key || has_own { "false" } else { "true" })]);
+        defaults.extend(account.map(|account| ("RCLONE_AZUREBLOB_ACCOUNT".into(), account)));
+        let anonymous = pairs([("RCLONE_AZUREBLOB_ENV_AUTH", "false"), ("RCLONE_AZUREBLOB_KEY", "")]);
+        Self { backend: ":azureblob:".into(), defaults, anonymous, borrowed, ..self }
     }
 
-    fn on_store(mut self, store: (&str, &str, &str, &str), user: &impl Credentials) -> Result<Self> {
-        let (scheme, profile, credentials, config) = store;
-        let read = |path| user.file(&in_home(path, user)?);
-        let account = read(".cloudflare/accountid").filter(|_| scheme == "r2");
-        let own_endpoint = account.map(|id| format!("https://{}.r2.cloudflarestorage.com", id.trim()));
-        // With no endpoint at all, the request would go to Amazon, where the name is someone else's.
-        let endpoint = own_endpoint.or_else(|| endpoint_in(&read(config)?, profile)).or_else(|| given_endpoint(user));
-        let endpoint = endpoint.ok_or_else(|| {
-            Error::invalid(format_args!(
-                "cannot tell where {} is; keep the files that SkyPilot uses, such as ~/{credentials}, or set \
-                 AWS_ENDPOINT_URL, or make a remote named {scheme} with `rclone config`",
-                self.url
-            ))
-        })?;
-        if read(credentials).is_some_and(|text| section(&text, profile).next().is_some()) {
-            let [credentials, config] = [credentials, config].map(|path| in_home(path, user).unwrap_or_default());
-            self.overrides = pairs([
-                ("AWS_SHARED_CREDENTIALS_FILE", &credentials),
-                ("AWS_CONFIG_FILE", &config),
-                ("AWS_PROFILE", profile),
-            ]);
-            self.overrides.extend(pairs(AWS_KEYS.map(|name| (name, ""))));
-        }
-        // As in oci://bucket@region/path.
-        if let Some((bucket, rest)) = self.path.split_once('@').filter(|(bucket, _)| !bucket.contains('/')) {
-            self.path = format!("{bucket}{}", rest.find('/').map_or("", |at| &rest[at..]));
-        }
-        Ok(self.on_s3(Some(endpoint)))
+    /// The same for two mounts of one folder, and unlike that of its namesake on another server.
+    pub fn address(&self) -> String {
+        let server = self.defaults.iter().find(|(name, _)| name.ends_with("_ENDPOINT") || name.ends_with("_ACCOUNT"));
+        format!("{} {}", server.map_or("", |(_, server)| server), self.target())
     }
 
     /// As rclone's arguments name it.
@@ -140,33 +94,18 @@ impl Remote {
     }
 }
 
+/// Whether it means something without a remote or a backend of that name.
+pub fn is_built_in(scheme: &str) -> bool {
+    ["http", "https", "az", "azure", "gs", "gcs"].contains(&scheme) || stores::speaks_s3(scheme)
+}
+
+pub fn is_azure(url: &str) -> bool {
+    url.starts_with("az://") || url.starts_with("azure://") || (url.contains(AZURE) && !url.contains('?'))
+}
+
 /// It is fetched by its URL, in every mode. Only a URL that ends in a slash lists others.
 pub fn is_web_file(url: &str) -> bool {
-    let is_azure = url.contains(AZURE) && !url.contains('?');
-    (url.starts_with("http://") || url.starts_with("https://")) && !is_azure && !url.ends_with('/')
-}
-
-fn in_home(path: &str, user: &impl Credentials) -> Option<String> {
-    Some(format!("{}/{path}", user.variable("HOME")?))
-}
-
-fn given_endpoint(user: &impl Credentials) -> Option<String> {
-    ["RCLONE_S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"].into_iter().find_map(|name| user.variable(name))
-}
-
-/// The lines of one profile, in a file of AWS's.
-fn section<'a>(text: &'a str, profile: &'a str) -> impl Iterator<Item = &'a str> {
-    let begins_it = move |line: &str| {
-        let name = line.strip_prefix('[').and_then(|line| line.strip_suffix(']'));
-        name.is_some_and(|name| name.strip_prefix("profile ").unwrap_or(name).trim() == profile)
-    };
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    lines.skip_while(move |line| !begins_it(line)).skip(1).take_while(|line| !line.starts_with('['))
-}
-
-fn endpoint_in(config: &str, profile: &str) -> Option<String> {
-    let mut values = section(config, profile).filter_map(|line| line.split_once('='));
-    values.find(|(name, _)| name.trim() == "endpoint_url").map(|(_, url)| url.trim().into())
+    (url.starts_with("http://") || url.starts_with("https://")) && !is_azure(url) && !url.ends_with('/')
 }
 
 #[cfg(test)]
@@ -185,8 +124,8 @@ mod tests {
             self.variable(path)
         }
 
-        fn has_remote(&self, name: &str) -> bool {
-            self.variable(name).is_some()
+        fn has_remote(&self, name: &str) -> Result<bool> {
+            Ok(self.variable(name).is_some())
         }
     }
 
@@ -223,7 +162,45 @@ mod tests {
         assert_eq!((value(&r2, "AWS_PROFILE"), value(&r2, "AWS_ACCESS_KEY_ID")), (Some("r2"), Some("")));
         assert_eq!(value(&Remote::of("nebius://b", &user).unwrap(), "RCLONE_S3_ENDPOINT"), Some("https://n"));
         assert_eq!(value(&Remote::of("s3://b", &user).unwrap(), "RCLONE_S3_ENDPOINT"), None);
-        assert!(Remote::of("cw://b", &user).unwrap_err().to_string().contains("~/.coreweave/cw.credentials"));
+        assert!(Remote::of("oci://b", &user).unwrap_err().to_string().contains("~/.oci/s3.credentials"));
+    }
+
+    #[test]
+    fn each_store_is_signed_for_its_region_and_addressed_in_its_style() {
+        let user = Having(&[
+            ("AWS_REGION", "eu-west-3"),
+            ("/h/.cloudflare/accountid", "abc"),
+            ("/h/.coreweave/cw.credentials", "[cw]\naws_access_key_id = k"),
+            ("/h/.aws/config", "[profile nebius]\nendpoint_url = https://storage.eu-north1.nebius.cloud:443"),
+            ("/h/.oci/s3.config", "[profile oci]\nendpoint_url = https://n.compat.objectstorage.uk-london-1.example"),
+            ("/h/.vastdata/vastdata.config", "[profile vastdata] # ours\nendpoint_url = https://vast"),
+        ]);
+        for (url, region, path_style) in [
+            ("s3://b", "eu-west-3", None),
+            ("r2://b", "auto", None),
+            ("cw://b", "auto", Some("false")),
+            ("nebius://b", "eu-north1", None),
+            ("oci://b@uk-london-1", "uk-london-1", None),
+            ("vastdata://b", "auto", None),
+            ("cos://jp-tok/b", "jp-tok", None),
+        ] {
+            let remote = Remote::of(url, &user).unwrap();
+            let found = ["RCLONE_S3_REGION", "RCLONE_S3_FORCE_PATH_STYLE"].map(|name| value(&remote, name));
+            assert_eq!(found, [Some(region), path_style], "{url}");
+        }
+        assert_eq!(value(&Remote::of("cw://b", &user).unwrap(), "RCLONE_S3_ENDPOINT"), Some("https://cwobject.com"));
+        assert!(Remote::of("oci://b@us-ashburn-1", &user).unwrap_err().to_string().contains("uk-london-1"));
+        assert!(Remote::of("cos://bucket", &user).unwrap_err().to_string().contains("cos://REGION/BUCKET"));
+    }
+
+    #[test]
+    fn azures_key_is_used_for_its_own_account_and_is_not_stored() {
+        let user = Having(&[("AZURE_STORAGE_ACCOUNT", "mine"), ("AZURE_STORAGE_KEY", "hush")]);
+        let own = Remote::of("az://c", &user).unwrap();
+        assert_eq!((value(&own, "RCLONE_AZUREBLOB_ACCOUNT"), own.borrowed.len()), (Some("mine"), 1));
+        assert!(!format!("{own:?}").contains("hush"));
+        let other = Remote::of("https://theirs.blob.core.windows.net/c", &user).unwrap();
+        assert_eq!((value(&other, "RCLONE_AZUREBLOB_ENV_AUTH"), other.borrowed.len()), (Some("true"), 0));
     }
 
     #[test]

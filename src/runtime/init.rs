@@ -49,6 +49,7 @@ fn run_step(name: &str, argv: Vec<OsString>) -> ! {
     let code = match name {
         mounts::PREPARE => mounts::prepare::run(),
         mounts::ENTER => mounts::view::run(argv),
+        mounts::DELIVER => mounts::courier::run(argv),
         mounts::CLOSE => mounts::close::run(),
         containers::START => containers::steps::start(),
         containers::RUN | containers::RUN_LAST => containers::steps::run(argv, name == containers::RUN_LAST),

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::code_paths::CodePaths;
 use crate::actors::facade::Core;
 use crate::actors::requests::NewRequest;
+use crate::model::environment::Environment;
 use crate::model::error::{Doing, Result};
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
@@ -19,6 +21,7 @@ use crate::process::patience::Patience;
 use crate::process::program::is_on_path;
 
 const LOOK: Patience = Patience::seconds(30, "the file system of its directory, a mount's source or PATH");
+const PROGRAM: Patience = Patience::seconds(20, "it");
 /// The next prune goes on where this one stopped.
 const REMOVAL: Patience = Patience::seconds(3600, "the file system of its snapshot");
 
@@ -47,6 +50,12 @@ pub enum FileWork {
     },
     /// Gives those that are on this `PATH`.
     FindPrograms(Vec<OsText>, Option<OsText>),
+    /// Gives what the program prints.
+    Ask {
+        program: String,
+        arguments: Vec<String>,
+        env: Environment,
+    },
 }
 
 impl FileWork {
@@ -59,6 +68,12 @@ impl FileWork {
             Self::FindPrograms(names, path) => {
                 let is_there = |name: &OsText| is_on_path(name.as_os_str(), path.as_ref().map(OsText::as_os_str));
                 names.into_iter().filter(is_there).map(Some).collect()
+            }
+            Self::Ask { program, arguments, env } => {
+                let mut command = Command::new(&program);
+                command.args(arguments).env_clear().envs(env.iter()).current_dir("/");
+                let said = PROGRAM.output(&mut command).doing(format_args!("run {program}"))?;
+                vec![Some(OsText::from_bytes(said.stdout))]
             }
             Self::LookUp(tasks) => tasks.iter().flat_map(CodePaths::look_up).collect(),
             Self::List(folder) => fs::read_dir(folder.as_path())
@@ -85,6 +100,24 @@ impl FileWork {
         let search = Self::FindPrograms(names.iter().copied().map(Into::into).collect(), path);
         let found = search.run_as(spec.owner.as_ref(), core).await?;
         Ok(names.iter().copied().filter(|&name| found.contains(&Some(name.into()))).collect())
+    }
+
+    /// What a program of the job's caller prints, with `more` beside their variables.
+    pub async fn ask(
+        program: &str,
+        arguments: &[&str],
+        more: &Environment,
+        spec: &JobSpec,
+        core: &Core,
+    ) -> Result<String> {
+        let env = spec
+            .base_env
+            .as_ref()
+            .map_or_else(|| std::env::vars_os().collect(), |env| env.iter().collect::<Environment>());
+        let arguments = arguments.iter().copied().map(Into::into).collect();
+        let question = Self::Ask { program: program.into(), arguments, env: env.overlaid(more) };
+        let said = question.run_as(spec.owner.as_ref(), core).await?;
+        Ok(said.iter().flatten().map(|text| String::from_utf8_lossy(text.as_bytes())).collect())
     }
 
     pub async fn run_as(self, owner: Option<&Account>, core: &Core) -> Result<Vec<Option<OsText>>> {

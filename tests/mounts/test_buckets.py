@@ -207,7 +207,6 @@ def test_two_jobs_use_one_mount_point(alice, s3):
         ("{source: 's3://no-such'}", "", "cannot read s3://no-such"),
         ("{source: 's3://bucket'}", "--secret AWS_SECRET_ACCESS_KEY=wrong", "your credentials"),
         ("s3://bucket/no/such", "", "s3://bucket/no/such"),
-        ("{source: 'nowhere://bucket'}", "", "rclone config"),
     ],
 )
 def test_a_bucket_that_cannot_be_read_fails_the_setup_and_says_why(alice, s3, mount, flags, words):
