@@ -86,3 +86,40 @@ impl Database {
         spelt_out(&self.connection, spec).doing(self.action("read the sweep in"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fingerprint::Fingerprint;
+    use crate::model::sweep::{Axis, described};
+    use crate::model::time::Timestamp;
+    use crate::store::Batch;
+    use crate::store::home::Home;
+
+    #[test]
+    fn the_migration_moves_each_sweep_and_passes_a_damaged_record() {
+        let mut database = Database::in_memory(&Home::at("/nowhere".as_ref())).unwrap();
+        let grid = |last| JobSpec::shell("true").each(Axis::of("a", ["x", last])).each(Axis::of("n", 0..100));
+        let specs = [grid("y").idempotency_key("key"), grid("y"), JobSpec::shell("true").name("sweep")];
+        for (spec, id) in specs.into_iter().zip((1..).map(JobId)) {
+            let rows = vec![Row::accepted(id, &spec, None, Timestamp::default()).into()];
+            database.commit(&Batch { specs: vec![(id, spec.into(), None)], rows, ..Batch::default() }).unwrap();
+        }
+        let earlier = "DROP TABLE sweep_pieces; DROP TABLE swept_jobs; UPDATE jobs SET row = x'c1' WHERE id = 2";
+        database.connection.execute_batch(earlier).unwrap();
+        keep_apart(&database.connection).unwrap();
+
+        assert_eq!(described(&database.job(JobId(1).member(170)).unwrap().values), "a=y n=70");
+        let spec = database.spec(JobId(1)).unwrap();
+        assert!(spec.sweep.iter().all(|axis| axis.values.is_empty()));
+        assert_eq!(database.with_whole_sweep(spec).unwrap().sweep, grid("y").sweep);
+        assert_eq!(database.row(JobId(3)).unwrap().sweep, None);
+        // It was stored without a fingerprint, so a repeat is told by its values.
+        let repeat = |spec: JobSpec| {
+            let mut spec = JobSpec { fingerprint: Some(Fingerprint::of(&spec)), ..spec.idempotency_key("key") };
+            spec.keep_sweep(JobId(4));
+            database.original_of(&spec).ok()
+        };
+        assert_eq!([repeat(grid("y")), repeat(grid("z"))], [Some(Some(JobId(1))), None]);
+    }
+}
