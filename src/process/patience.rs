@@ -139,9 +139,13 @@ fn kill(mut child: Child) {
     let pid = child.id() as i32;
     let family = Tree::now().descendants(pid).into_iter().map(|descendant| descendant.pid);
     let family: Vec<_> = family.chain([pid]).filter_map(|pid| Process::open_if(pid, |_| true)).collect();
-    family.iter().for_each(|process| process.signal(Signal::SIGKILL));
+    for process in &family {
+        process.signal(Signal::SIGKILL);
+    }
     let deadline = Instant::now() + TIME_TO_DIE;
-    family.iter().for_each(|process| process.wait(Some(deadline)));
+    for process in &family {
+        process.wait(Some(deadline));
+    }
     let _ = child.try_wait();
 }
 
@@ -153,7 +157,9 @@ struct Collected {
 impl Collected {
     fn from(pipe: Option<impl Into<OwnedFd>>) -> io::Result<Self> {
         let pipe = pipe.map(|pipe| File::from(pipe.into()));
-        pipe.iter().try_for_each(|pipe| rustix::io::ioctl_fionbio(pipe, true))?;
+        if let Some(pipe) = &pipe {
+            rustix::io::ioctl_fionbio(pipe, true)?;
+        }
         Ok(Self { pipe, bytes: Vec::new() })
     }
 
