@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::gaps;
 use super::names::{JobName, Targets};
 use super::output::{CommandResult, note, note_failure};
 use super::session::Session;
@@ -40,6 +41,8 @@ pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> Co
 pub fn report(jobs: &[Job]) -> u8 {
     for job in jobs.iter().filter(|job| job.state != JobState::Cancelled) {
         match job.state.is_final() {
+            // It may be this cancel that failed it, by cutting its upload short.
+            true if job.state == JobState::Failed => note_failure(job),
             true => note(format_args!("job {} had already ended: {}", job.reference(), job.state)),
             false if job.reason.is_some() => note_failure(job),
             false => note(format_args!(
@@ -48,6 +51,9 @@ pub fn report(jobs: &[Job]) -> u8 {
                 job.survivors
             )),
         }
+    }
+    for job in jobs {
+        gaps::note_losses(job);
     }
     u8::from(jobs.iter().any(|job| !job.state.is_final()))
 }

@@ -128,9 +128,8 @@ impl Exec {
 
     fn restore_folders(&mut self) {
         for TemporaryFolder { variable, ancestors } in &self.folders {
-            let missing =
-                || ancestors.iter().take_while(|path| access(path.as_c_str(), Access::EXISTS).is_err()).count();
-            let mut made = ancestors[..missing()].iter().rev().map(|path| mkdir(path.as_c_str(), Mode::RWXU));
+            let missing = ancestors.iter().take_while(|path| access(path.as_c_str(), Access::EXISTS).is_err()).count();
+            let mut made = ancestors[..missing].iter().rev().map(|path| mkdir(path.as_c_str(), Mode::RWXU));
             if made.any(|result| result.is_err_and(|error| error != Errno::EXIST)) {
                 self.env.remove(variable.as_bytes());
             }

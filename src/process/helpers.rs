@@ -3,6 +3,7 @@
 //! Each has fully become the user, so it sees what the job sees. It is no part of the task's tree, and one that is stuck
 //! in the kernel is left behind: it holds nothing of the task's.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ use super::sys::SingleThreaded;
 use super::users;
 use crate::model::user::Account;
 
+pub const NAME: &CStr = c"headlet-helper";
 const TIME_TO_DIE: Duration = Duration::from_millis(250);
 
 /// Those that have not been reaped.
@@ -34,7 +36,7 @@ impl Helpers {
         let begin = || {
             alone.close_all_but(kept);
             nix::unistd::setsid()?;
-            nix::sys::prctl::set_name(c"headlet-helper")?;
+            nix::sys::prctl::set_name(NAME)?;
             owner.map_or(Ok(()), |owner| users::switch_to(owner, alone))
         };
         let pid = alone.fork(|| begin().map_or(126, |()| work()))?;

@@ -9,8 +9,9 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::Stat;
+use procfs::process::{Stat, StatFlags};
 
+use super::helpers;
 use super::identity::{Process, is_live, session_of, stat};
 use crate::model::info::ProcessInfo;
 use crate::model::task::Survivor;
@@ -140,7 +141,7 @@ pub fn all_processes() -> impl Iterator<Item = Stat> {
     numbered_entries("/proc").filter_map(stat)
 }
 
-/// Up to `most` of the processes below `root`, each before its children.
+/// Up to `most` of the processes below `root`, each before its children. A worker's helpers are not among them.
 pub fn describe(root: i32, most: usize) -> Vec<ProcessInfo> {
     let tree = Tree::now();
     let mut found = Vec::new();
@@ -148,6 +149,12 @@ pub fn describe(root: i32, most: usize) -> Vec<ProcessInfo> {
     let mut next: Vec<(i32, u32)> = below(root, 0).collect();
     while let Some((pid, depth)) = next.pop().filter(|_| found.len() < most) {
         let Some(stat) = stat(pid).filter(is_live) else { continue };
+        if depth == 0
+            && stat.comm.as_bytes() == helpers::NAME.to_bytes()
+            && stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
+        {
+            continue;
+        }
         let mut arguments = Vec::new();
         let _ =
             std::fs::File::open(format!("/proc/{pid}/cmdline")).map(|file| file.take(1024).read_to_end(&mut arguments));

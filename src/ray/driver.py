@@ -95,6 +95,7 @@ def look(name: str, offset: int, was_ready: bool, order: int = 0) -> Json:
             # The pid is still the worker's if its stdin is the lock.
             if order and (folder / "lock").samefile(f"/proc/{worker}/fd/0"):
                 os.kill(worker, order)
+                os.kill(worker, signal.SIGCONT)
                 order = 0
         with open(folder / "log", "a+b") as log:
             log.seek(offset)

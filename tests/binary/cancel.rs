@@ -1,6 +1,6 @@
 //! The ways a job is ended, and what happens to what it leaves running.
 
-mod hangs;
+pub mod hangs;
 
 use crate::harness::*;
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use super::forced::{Forced, SECONDS_LEFT};
+use super::forced::{Forced, SECONDS_LEFT, SHARE};
 use super::{RunningTask, WorkerContext};
 use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{Closing, Step, Stop};
@@ -108,10 +108,11 @@ impl RunningTask {
 
     /// From here on nothing has a grace period, and every step a deadline.
     pub(super) fn force(&mut self) {
-        let forced = self.forced.insert(Forced { at: Instant::now() });
+        self.forced = Some(Forced { at: Instant::now() });
         self.task.grace = Duration::ZERO;
         if self.cleaning.is_some() {
-            self.deadline = self.deadline.into_iter().chain([forced.end_of_step(self.stage_began)]).min();
+            // One that has only just begun is most likely about to succeed.
+            self.deadline = self.deadline.into_iter().chain([self.stage_began + SHARE]).min();
         }
     }
 

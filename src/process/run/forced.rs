@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 /// The promise is 15 s, and the rest is for KILL and the agent.
 const BUDGET: Duration = Duration::from_secs(12);
-/// What is kept for each step that is still to come, and what one has that was running already.
-const SHARE: Duration = Duration::from_secs(3);
+/// What is kept for each step that is still to come, and what one has in all that was running already.
+pub const SHARE: Duration = Duration::from_secs(3);
 /// For a step whose time the kernel has used up.
 const LEAST: Duration = Duration::from_secs(2);
 /// Tells a step that starts after a forced cancel how long it has.
@@ -20,11 +20,6 @@ impl Forced {
     /// For a step that starts now, with that many after it.
     pub fn time_for_step(self, later_steps: usize, now: Instant) -> Duration {
         BUDGET.saturating_sub(now - self.at).saturating_sub(SHARE * later_steps as u32).max(LEAST)
-    }
-
-    /// For the step that was running. One that has only just begun is most likely about to succeed.
-    pub fn end_of_step(self, began: Instant) -> Instant {
-        began + SHARE
     }
 
     /// For the last of the task's `--output`, once its steps are over.

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use crate::harness::*;
 
-static FILE_SYSTEM: LazyLock<PathBuf> = LazyLock::new(|| compiled("cancel/hung_paths.c"));
+pub static FILE_SYSTEM: LazyLock<PathBuf> = LazyLock::new(|| compiled("cancel/hung_paths.c"));
 
 /// A sandbox that may mount `far`.
 fn with_fuse() -> Result<Sandbox, String> {

@@ -1,4 +1,5 @@
-/* A FUSE file system for tests of hangs: hung_paths MOUNT_POINT. It stays until it is killed.
+/* A FUSE file system for tests of hangs: hung_paths MOUNT_POINT [UID]. It stays until it is killed.
+ * With a uid it is that user's own mount, which lets in only processes that are wholly theirs.
  *
  * Any name in it is an empty plain file that takes writes, and appends them to `written` in the current directory. While a
  * file named after a kind of request exists there (hang-lookup, hang-write, hang-flush), it makes `hung` and leaves such a
@@ -32,7 +33,8 @@ static struct fuse_attr attributes(uint64_t node) {
 int main(int argc, char **argv) {
     char options[100];
     device = open("/dev/fuse", O_RDWR);
-    snprintf(options, sizeof options, "fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other", device);
+    const char *owner = argc > 2 ? argv[2] : "0", *others = argc > 2 ? "" : ",allow_other";
+    snprintf(options, sizeof options, "fd=%d,rootmode=40000,user_id=%s,group_id=%s%s", device, owner, owner, others);
     if (argc < 2 || mount("hung", argv[1], "fuse", 0, options) != 0) return perror("mount"), 1;
     int written = open("written", O_WRONLY | O_CREAT | O_APPEND, 0666);
     alarm(300);

@@ -123,3 +123,16 @@ fn a_terminal_a_logs_copy_and_an_on_end_are_the_users() {
         assert_contains(&lab.bob.headlet(&["run", "--output", path, "--", "echo"]).exits(1).stderr, "--output");
     }
 }
+
+#[test]
+fn a_logs_copy_reaches_a_mount_that_lets_in_only_its_user() {
+    require!(std::fs::File::open("/dev/fuse").map_err(|_| "/dev/fuse"));
+    let lab = require!(Lab::new());
+    let mount = format!("mkdir far && exec {} far 2001", crate::cancel::hangs::FILE_SYSTEM.display());
+    let server = lab.root.keep(lab.root.start_shell(&mount));
+    lab.root.await_file("written");
+    lab.alice.headlet(&["run", "--output", "far/log", "--", "echo", "hers"]).ok();
+    lab.bob.headlet(&["run", "--output", "far/log", "--", "echo", "his"]).exits(1);
+    assert_eq!(lab.root.read("written"), "hers\n");
+    lab.root.kill(server);
+}

@@ -79,6 +79,27 @@ fn a_forced_cancel_reaches_a_driver_that_python_launched() {
     node.await_status(1, "CANCELLED");
 }
 
+#[test]
+fn a_stopped_keeper_and_driver_hold_up_no_cancel() {
+    let node = Node::taken_over(Sandbox::new());
+    for (name, is_forced) in [("asked", false), ("forced", true)] {
+        let id = node.launch(&format!("exec fixture linger {name}"));
+        let driver = node.process(name);
+        node.write_status(id, "RUNNING");
+        let job = node.await_job(&node.native(id), |job| job["pid"].is_number());
+        for process in [Process::find(job["pid"].as_i64().unwrap() as i32).unwrap(), driver] {
+            node.signal(process, Signal::SIGSTOP);
+        }
+        match is_forced {
+            true => drop(node.headlet(&["cancel", "--force", &node.native(id)]).ok()),
+            false => assert_eq!(node.cancel(id), [id]),
+        }
+        assert_eq!(node.wait(&node.native(id))["state"], "cancelled");
+        driver.assert_gone();
+        node.await_status(id, "CANCELLED");
+    }
+}
+
 fn a_driver_that_another_started_outlives_it(sandbox: Sandbox) {
     let node = Node::taken_over(sandbox);
     let first =

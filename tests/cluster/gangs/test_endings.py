@@ -101,6 +101,17 @@ def test_killed_ray_worker(agent, cluster):
     assert_graceful(job, cluster)
 
 
+def test_a_cancel_wakes_a_stopped_driver_and_the_ranks_stopped_workers(agent, cluster):
+    job = start(agent, *GRACE)
+    workers = [process for process in cluster.big.daemon.descendants() if process.name() == "headlet-worker"]
+    assert workers
+    for process in [*workers, psutil.Process(job.status()["pid"])]:
+        process.suspend()
+    agent.output("cancel", job.id)
+    job.finish("cancelled")
+    assert_graceful(job, cluster)
+
+
 def test_killed_contain(agent, cluster):
     job = start(agent, *GRACE)
     on_big = [process for process in cluster.big.daemon.descendants() if process.pid in job.processes()]

@@ -47,6 +47,13 @@ def test_a_cancel_names_the_node_that_it_cannot_reach(agent, job, spare):
     assert "saved-0" in job.noted()
 
 
+def test_a_forced_cancel_does_not_wait_for_a_node_that_is_silent(agent, cluster, job, spare):
+    spare.unplug()
+    agent.output("cancel", "--force", job.id)
+    assert f"did not wait for {spare.address}" in job.status()["reason"]
+    assert cluster.groups() == []
+
+
 def test_gangs_that_lose_a_node_before_they_begin_fail_and_let_others_pass(agent, cluster, spare):
     wanted = ("--nodes", 2, "--cpus", 3, "-c", "true")
     spare.stall_workers()
