@@ -5,7 +5,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use nix::unistd::{getegid, geteuid, getgroups};
+
+use super::engine::Traits;
 use super::{ContainerEngine, ContainerPlan};
+use crate::model::enforcement::Reserved;
 use crate::model::environment::Environment;
 use crate::model::launch::VISIBLE_GPUS;
 use crate::model::rewriting::ASSIGNED_GPUS;
@@ -26,11 +30,43 @@ pub struct Setting<'a> {
     pub control: &'a Path,
     pub binds: &'a [Bind],
     pub gpus: &'a [&'a str],
-    /// Whether podman can leave the container in the job's own cgroup, where its limits and its accounting are.
-    pub keeps_cgroup: bool,
+    pub traits: &'a Traits,
+    /// `None` for root, who needs none.
+    pub groups: Option<Groups>,
     pub memory: u64,
     /// As `--ulimit` takes them.
     pub limits: Vec<String>,
+}
+
+pub struct Groups {
+    pub own: u32,
+    pub others: Vec<u32>,
+}
+
+impl Groups {
+    pub fn of_user() -> Self {
+        let own = getegid().as_raw();
+        let all = getgroups().unwrap_or_default().into_iter().map(|group| group.as_raw());
+        Self { own, others: all.filter(|&group| group != own).collect() }
+    }
+
+    pub fn unless_root() -> Option<Self> {
+        (!geteuid().is_root()).then(Self::of_user)
+    }
+}
+
+/// Root, with the user's groups. Those open what root's rights do not: all files under podman, and NFS under docker.
+fn identity(plan: &ContainerPlan, setting: &Setting<'_>) -> Vec<String> {
+    let root = String::from("--user=0:0");
+    // podman takes no other group beside these.
+    let adds_groups = plan.options.iter().any(|option| option.starts_with("--group-add"));
+    match &setting.groups {
+        Some(Groups { own, others }) if setting.engine == ContainerEngine::Docker && !setting.traits.is_rootless => {
+            others.iter().map(|group| format!("--group-add={group}")).chain([format!("--user=0:{own}")]).collect()
+        }
+        Some(_) if setting.traits.runs_crun && !adds_groups => vec![root, "--group-add=keep-groups".into()],
+        _ => vec![root],
+    }
 }
 
 /// The job's directory keeps its path, unless that would hide a part of the image.
@@ -45,7 +81,8 @@ pub fn creation(plan: &ContainerPlan, setting: &Setting<'_>) -> Vec<OsString> {
     let mut options = vec![
         format!("--name={name}"),
         "--network=host".into(),
-        "--user=0:0".into(),
+        // Without it, removing a container that still runs would wait.
+        "--stop-timeout=0".into(),
         "--entrypoint=sh".into(),
         "--log-driver=none".into(),
         "--no-healthcheck".into(),
@@ -54,10 +91,14 @@ pub fn creation(plan: &ContainerPlan, setting: &Setting<'_>) -> Vec<OsString> {
         format!("--shm-size={}", setting.memory),
     ];
     options.extend(setting.limits.iter().map(|limit| format!("--ulimit={limit}")));
-    match plan.reserved {
-        _ if setting.keeps_cgroup => options.push("--cgroups=disabled".into()),
-        Some(reserved) => options.extend(reserved.memory_limit().map(|bytes| format!("--memory={bytes}"))),
-        None => {}
+    options.extend(identity(plan, setting));
+    // A daemon that hung during a forced cancel then removes the container by itself.
+    options.extend((engine == ContainerEngine::Docker).then(|| "--rm".into()));
+    if engine == ContainerEngine::Podman && setting.traits.runs_crun {
+        options.push("--cgroups=disabled".into());
+    } else if let Some(bytes) = plan.reserved.and_then(Reserved::memory_limit) {
+        // The default allows as much again in swap.
+        options.extend([format!("--memory={bytes}"), format!("--memory-swap={bytes}")]);
     }
     match engine {
         ContainerEngine::Docker if !gpus.is_empty() => options.push(format!(r#"--gpus="device={}""#, gpus.join(","))),
@@ -69,9 +110,7 @@ pub fn creation(plan: &ContainerPlan, setting: &Setting<'_>) -> Vec<OsString> {
     }
     let mut arguments: Vec<OsString> = options.into_iter().map(Into::into).collect();
     for (inside, (source, read_only)) in mounts(plan, setting) {
-        let fields = [field("source", source), field("target", &inside)];
-        let end: &[u8] = if read_only { b",readonly" } else { b"" };
-        arguments.push(OsString::from_vec([b"--mount=type=bind,", &fields.join(&b',')[..], end].concat()));
+        arguments.push(bind(source, &inside, read_only));
     }
     arguments.extend(plan.options.iter().map(Into::into));
     arguments
@@ -98,6 +137,12 @@ fn mounts<'a>(plan: &ContainerPlan, setting: &Setting<'a>) -> BTreeMap<PathBuf, 
     mounts
 }
 
+pub fn bind(source: &Path, inside: &Path, read_only: bool) -> OsString {
+    let fields = [field("source", source), field("target", inside)];
+    let end: &[u8] = if read_only { b",readonly" } else { b"" };
+    OsString::from_vec([b"--mount=type=bind,", &fields.join(&b',')[..], end].concat())
+}
+
 /// Both engines read `--mount` as a line of CSV.
 fn field(name: &str, path: &Path) -> Vec<u8> {
     let pieces: Vec<&[u8]> = path.as_os_str().as_bytes().split(|&byte| byte == b'"').collect();
@@ -119,8 +164,7 @@ pub fn exports(plan: &ContainerPlan, env: &Environment, directory: &Path) -> Vec
     let inside = shell::guarded_from_bashrc(&inside, inside.iter().map(|(name, _)| name).filter(is_kept));
     let mut script = Vec::new();
     for (name, value) in inside.iter().filter(|(name, _)| is_shell_name(name.as_bytes())) {
-        let pieces: Vec<&[u8]> = value.as_bytes().split(|&byte| byte == b'\'').collect();
-        script.extend([b"command export ", name.as_bytes(), b"='", &pieces.join(&br"'\''"[..]), b"'\n"].concat());
+        script.extend([b"command export ", name.as_bytes(), b"=", &quoted(value.as_bytes()), b"\n"].concat());
     }
     script
 }
@@ -130,19 +174,15 @@ pub fn gpus(env: &Environment) -> Vec<&str> {
     assigned.split(',').filter(|gpu| !gpu.is_empty()).collect()
 }
 
+/// As one word of a script, whatever its bytes.
+pub fn quoted(word: &[u8]) -> Vec<u8> {
+    let pieces: Vec<&[u8]> = word.split(|&byte| byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
 fn is_shell_name(name: &[u8]) -> bool {
     name.first().is_some_and(|first| !first.is_ascii_digit())
         && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
-}
-
-/// podman would ask which registry is meant, where docker, and so SkyPilot, means Docker Hub.
-pub fn with_registry(image: &str) -> String {
-    let is_host = |first: &str| first.contains(['.', ':']) || first == "localhost";
-    if image.split_once('/').is_some_and(|(first, _)| is_host(first)) {
-        image.into()
-    } else {
-        format!("docker.io/{image}")
-    }
 }
 
 #[cfg(test)]
@@ -157,6 +197,7 @@ mod tests {
             variables: Vec::new(),
             home: Some("/home/me".into()),
             reserved: None,
+            submitted: None,
             has_terminal: false,
             kill_mode: Default::default(),
             leftovers: Default::default(),
@@ -167,8 +208,18 @@ mod tests {
     fn line(engine: ContainerEngine, gpus: &[&str], binds: &[Bind]) -> String {
         let (directory, control) = (Path::new("/tmp"), Path::new("/w"));
         let limits = Vec::new();
-        let setting =
-            Setting { engine, name: "n", directory, control, binds, gpus, keeps_cgroup: false, memory: 1, limits };
+        let setting = Setting {
+            engine,
+            name: "n",
+            directory,
+            control,
+            binds,
+            gpus,
+            traits: &Traits::default(),
+            groups: None,
+            memory: 1,
+            limits,
+        };
         creation(&plan(), &setting).join(" ".as_ref()).into_string().unwrap()
     }
 
@@ -187,14 +238,5 @@ mod tests {
         let line = line(ContainerEngine::Podman, &[], &[bind]);
         assert!(line.contains(r#"type=bind,"source=/a,ro=""b",target=/root/x,readonly"#), "{line}");
         assert!(line.contains("source=/tmp,target=/root/sky_workdir") && !line.contains("target=/tmp"), "{line}");
-    }
-
-    #[test]
-    fn a_short_name_is_docker_hubs() {
-        for (image, full) in
-            [("ubuntu:22.04", "docker.io/ubuntu:22.04"), ("a/b", "docker.io/a/b"), ("h:5000/b", "h:5000/b")]
-        {
-            assert_eq!(with_registry(image), full);
-        }
     }
 }

@@ -1,48 +1,108 @@
 //! Running podman or docker for one attempt's container.
 
-use std::ffi::OsString;
-use std::io::Write;
+use std::io;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use super::{ContainerEngine, ContainerPlan, PLAN, arguments};
-use crate::model::error::{Doing, Error, Result, require};
-use crate::mounts::plan::{MountPlan, from_variable};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::control::Control;
+use super::{ContainerEngine, ContainerPlan, PLAN};
+use crate::model::error::{Doing, Result};
+use crate::model::text::OsText;
+use crate::mounts::plan::{MountPlan, from_variable, read_json, write_json};
+use crate::process::patience::Patience;
 
 /// Names the engine, for as long as there may be a container.
 pub const IN_USE: &str = "engine";
+/// Holds what is [`Noted`]. It is written just before the container is made.
+pub const NOTED: &str = "container.json";
+
+/// How an engine is set up on this machine.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traits {
+    pub version: String,
+    /// Whether root in the container is the user outside it.
+    pub is_rootless: bool,
+    /// Only then can podman leave the container the user's groups, and the job's cgroup with its limits and accounting.
+    pub runs_crun: bool,
+    /// Where podman keeps its images.
+    pub store: Option<PathBuf>,
+    /// The uids outside that a rootless podman's other users have.
+    pub subordinate_uids: Vec<std::ops::Range<u64>>,
+}
+
+impl Traits {
+    /// From the JSON of either engine's `info`. A `docker` may be podman under that name.
+    pub fn of(info: &Value) -> Self {
+        let text = |path| info.pointer(path).and_then(Value::as_str);
+        let list = |path| info.pointer(path).and_then(Value::as_array).into_iter().flatten();
+        let range = |map: &Value| {
+            let first = map["host_id"].as_u64().filter(|_| map["container_id"] != 0)?;
+            Some(first..first + map["size"].as_u64()?)
+        };
+        Self {
+            version: text("/version/Version").or(text("/ServerVersion")).unwrap_or_default().into(),
+            is_rootless: info["host"]["security"]["rootless"] == true
+                || list("/SecurityOptions").any(|option| option == "name=rootless"),
+            runs_crun: text("/host/ociRuntime/name").is_some_and(|name| name.ends_with("crun")),
+            store: text("/store/graphRoot").map(Into::into),
+            subordinate_uids: list("/host/idMappings/uidmap").filter_map(range).collect(),
+        }
+    }
+}
+
+/// What the step that starts the container tells the later ones.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Noted {
+    pub traits: Traits,
+    /// As this engine knows it.
+    pub image: String,
+    /// The folders of this machine that the container can write in.
+    pub writable: Vec<OsText>,
+}
 
 pub struct Engine {
     pub plan: ContainerPlan,
     pub mounts: MountPlan,
     pub kind: ContainerEngine,
+    pub noted: Noted,
     /// The container's.
     pub name: String,
+    pub control: Control,
 }
 
 impl Engine {
-    /// In a step. Every step of an attempt finds the same one, even if another has been installed meanwhile.
-    pub fn of_this_attempt() -> Result<Self> {
-        let (plan, mounts): (ContainerPlan, _) = (from_variable(PLAN)?, MountPlan::read()?);
-        let used = std::fs::read_to_string(mounts.in_work(IN_USE)).ok().and_then(|name| name.parse().ok());
-        let kind = used.or_else(|| plan.engines.iter().copied().find(|engine| mounts.has_tool(engine.as_str())));
-        let kind = kind.ok_or_else(|| Error::invalid("neither podman nor docker is on the job's PATH; install one"))?;
+    pub fn new(plan: ContainerPlan, mounts: MountPlan, kind: ContainerEngine) -> Self {
         let name = format!("headlet-{}", mounts.work.as_path().file_name().unwrap_or_default().display());
-        Ok(Self { plan, mounts, kind, name })
+        // Until it has been asked: podman prefers crun.
+        let runs_crun = kind == ContainerEngine::Podman && mounts.has_tool("crun");
+        let noted = Noted { traits: Traits { runs_crun, ..Traits::default() }, ..Noted::default() };
+        Self { control: Control(mounts.in_work("control")), plan, mounts, kind, noted, name }
+    }
+
+    /// In a step after the one that has chosen it.
+    pub fn of_this_attempt() -> Result<Self> {
+        let (plan, mounts) = (from_variable(PLAN)?, MountPlan::read()?);
+        let used = std::fs::read_to_string(mounts.in_work(IN_USE)).doing("find the job's container")?;
+        let mut engine = Self::new(plan, mounts, used.parse().unwrap_or(ContainerEngine::Podman));
+        if let Ok(noted) = read_json(&engine.mounts.in_work(NOTED)) {
+            engine.noted = noted;
+        }
+        Ok(engine)
     }
 
     /// From here on there may be a container to remove.
     pub fn note_use(&self) -> Result<()> {
-        std::fs::write(self.mounts.in_work(IN_USE), self.kind.as_str()).doing("note the job's container")
-    }
-
-    /// It is mounted in the container.
-    pub fn control(&self) -> PathBuf {
-        self.mounts.in_work("control")
+        write_json(&self.mounts.in_work(NOTED), &self.noted)?;
+        let (draft, note) = (self.mounts.in_work("engine.new"), self.mounts.in_work(IN_USE));
+        let written = std::fs::write(&draft, self.kind.as_str()).and_then(|()| std::fs::rename(draft, note));
+        written.doing("note the job's container")
     }
 
     pub fn keeps_cgroup(&self) -> bool {
-        self.kind == ContainerEngine::Podman && self.mounts.has_tool("crun")
+        self.kind == ContainerEngine::Podman && self.noted.traits.runs_crun
     }
 
     pub fn command<const N: usize>(&self, arguments: [&str; N]) -> Command {
@@ -55,55 +115,28 @@ impl Engine {
         command
     }
 
-    /// Runs it without a word in the job's log, and returns what it said if it failed.
-    pub fn quietly<const N: usize>(&self, arguments: [&str; N]) -> Result<(), String> {
-        let output = self.command(arguments).output().map_err(|error| error.to_string())?;
-        if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).trim().into()) }
+    pub fn patience(&self, seconds: u64) -> Patience {
+        Patience::seconds(seconds, self.kind.as_str())
     }
 
-    /// Pulls the image unless it is here, and returns the name that it has here.
-    pub fn fetch_image(&self) -> Result<String> {
-        let image = &self.plan.image;
-        if self.quietly(["image", "inspect", image]).is_ok() {
-            return Ok(image.clone());
-        }
-        let image = arguments::with_registry(image);
-        let login = self.log_in(&image)?;
-        let pulled = self.command(["pull", &image]).envs(login).status().doing(format_args!("run {}", self.kind))?;
-        // The work folder may be kept, and the login is of no more use.
-        let _ = std::fs::remove_file(self.mounts.in_work("login.json"));
-        let _ = std::fs::remove_dir_all(self.mounts.in_work("login"));
-        require(pulled.success(), || {
-            format!(
-                "cannot pull {image}; {} says why above. --image none runs the job on this machine itself",
-                self.kind
-            )
-        })?;
-        Ok(image)
+    /// Runs it without a word in the job's log, and returns what it printed. If it fails, the error is what it said.
+    pub fn ask(&self, seconds: u64, command: &mut Command) -> io::Result<String> {
+        let output = self.patience(seconds).output(command)?;
+        let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(io::Error::other(text(&output.stderr))) }
     }
+}
 
-    /// With SkyPilot's variables for a private registry. Returns the variables that lead to this job's own login.
-    fn log_in(&self, image: &str) -> Result<Vec<(&'static str, OsString)>> {
-        let given = |name| self.mounts.tool_variable(&format!("SKYPILOT_DOCKER_{name}"));
-        let Some((user, password)) = given("USERNAME").zip(given("PASSWORD")) else { return Ok(Vec::new()) };
-        let server = given("SERVER").unwrap_or_else(|| image.split('/').next().unwrap_or_default().into());
-        let login = match self.kind {
-            ContainerEngine::Podman => vec![("REGISTRY_AUTH_FILE", self.mounts.in_work("login.json").into())],
-            ContainerEngine::Docker => {
-                // Another folder of settings would forget which daemon is the user's.
-                let context = self.command(["context", "inspect", "--format={{.Endpoints.docker.Host}}"]).output();
-                let host = String::from_utf8_lossy(&context.doing("run docker")?.stdout).trim().into();
-                vec![("DOCKER_CONFIG", self.mounts.in_work("login").into()), ("DOCKER_HOST", host)]
-            }
-        };
-        let action = format!("log in to {server}");
-        let mut command = self.command(["login", "--password-stdin", "--username"]);
-        command.arg(user.as_os_str()).arg("--").arg(server.as_os_str()).envs(login.clone());
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().doing(&action)?;
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(password.as_bytes()));
-        require(child.wait().doing(&action)?.success(), || {
-            format!("cannot {action}; check SKYPILOT_DOCKER_USERNAME and SKYPILOT_DOCKER_PASSWORD")
-        })?;
-        Ok(login)
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_rootless_docker_is_told_from_roots() {
+        let is_rootless = |options| Traits::of(&json!({ "SecurityOptions": options })).is_rootless;
+        assert!(is_rootless(["name=seccomp,profile=default", "name=rootless"]));
+        assert!(!is_rootless(["name=seccomp,profile=default", "name=cgroupns"]));
     }
 }

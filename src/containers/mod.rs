@@ -5,7 +5,14 @@
 
 mod admission;
 mod arguments;
+mod choice;
+mod control;
 mod engine;
+mod images;
+mod names;
+pub mod output;
+mod ownership;
+pub mod removal;
 mod signals;
 pub mod steps;
 
@@ -19,10 +26,12 @@ use crate::model::rewriting::{Launching, StepRewriter};
 use crate::model::task::Phase;
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
+use crate::model::time::Timestamp;
 
 pub const START: &str = "container-start";
 pub const RUN: &str = "container-run";
 pub const RUN_LAST: &str = "container-run-last";
+pub const OUTPUT: &str = "container-output";
 pub const REMOVE: &str = "container-remove";
 pub const CLOSE: &str = "container-close";
 const PLAN: &str = "HEADLET_CONTAINER_PLAN";
@@ -48,6 +57,9 @@ pub struct Containers {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct ContainerPlan {
     image: String,
+    /// A `latest` that has been pulled since then is current enough.
+    #[serde(default)]
+    submitted: Option<Timestamp>,
     /// In order of preference.
     engines: Vec<ContainerEngine>,
     options: Vec<String>,
@@ -66,6 +78,11 @@ impl Containers {
     fn engines(&self) -> Vec<ContainerEngine> {
         self.engine.map_or_else(|| ContainerEngine::ALL.into(), |chosen| vec![chosen])
     }
+}
+
+fn time_of(unique: &str) -> Option<Timestamp> {
+    let (seconds, nanos) = uuid::Uuid::parse_str(unique).ok()?.get_timestamp()?.to_unix();
+    Some(Timestamp::from_micros(seconds * 1_000_000 + u64::from(nanos / 1000)))
 }
 
 impl StepRewriter for Containers {
@@ -93,6 +110,7 @@ impl StepRewriter for Containers {
         let others = RUNTIME_VARIABLES.into_iter().chain(has_terminal.then_some("TERM")).map(OsText::from);
         let plan = ContainerPlan {
             image,
+            submitted: spec.provenance.as_ref().and_then(|provenance| time_of(&provenance.unique)),
             engines: self.engines(),
             options: self.options.clone(),
             variables: launching.own_env.iter().map(|(name, _)| name.into()).chain(others).collect(),

@@ -14,12 +14,15 @@ use super::arguments::CONTROL;
 use super::engine::Engine;
 use crate::model::ids::ProcessId;
 use crate::process::attendant::Attendant;
-use crate::process::identity;
+use crate::process::identity::{self, Group};
 use crate::process::stopping::{Family, Seen, Sequence};
+use crate::process::sys;
 
 /// What `look.sh` prints before each process, and before its command line.
 const NEXT_PROCESS: &[u8] = b"\0\0\0\nstat\n";
 const WORDS: &[u8] = b"\nwords\n";
+/// For the engine to pass a signal on.
+pub const SECONDS: u64 = 30;
 /// Each look runs the engine, so they grow rarer while nothing happens.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -62,7 +65,7 @@ pub fn to_first(engine: &Engine, signal: Signal) {
 }
 
 fn step_pid(engine: &Engine) -> Option<i32> {
-    fs::read_to_string(engine.control().join("step")).ok()?.trim().parse().ok()
+    fs::read_to_string(engine.control.file("step")).ok()?.trim().parse().ok()
 }
 
 /// The step's first process and those below it, each with whether it is in the step's session.
@@ -80,12 +83,17 @@ fn sending(to: &[ProcessId], signal: Signal) -> Vec<String> {
 
 /// Carries out the orders, and returns the processes. A container that has ended has none.
 fn look(engine: &Engine, orders: &[String], signal: Signal) -> Vec<(Stat, Seen)> {
-    let file = engine.control().join("seen");
+    let file = engine.control.file("seen");
     let _ = fs::remove_file(&file);
     let mut exec = engine.command(["exec", &engine.name, "sh", &format!("{CONTROL}/look.sh")]);
     exec.args(orders).stdout(Stdio::null()).stderr(Stdio::null());
     // A worker that is ending the task would otherwise send TERM to the engine too.
-    let _ = Attendant::start(Some(&mut exec)).map(|mut script| script.code());
+    if let Ok(script) = Attendant::start(Some(&mut exec))
+        && sys::readable([Some(script.ended())], Some(engine.patience(SECONDS).limit)) == [false]
+        && let Some(group) = Group::led_by(script.process.id.pid)
+    {
+        group.signal(Signal::SIGKILL);
+    }
     parse(&fs::read(file).unwrap_or_default(), signal)
 }
 

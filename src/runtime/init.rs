@@ -53,8 +53,9 @@ fn run_step(name: &str, argv: Vec<OsString>) -> ! {
         mounts::CLOSE => mounts::close::run(),
         containers::START => containers::steps::start(),
         containers::RUN | containers::RUN_LAST => containers::steps::run(argv, name == containers::RUN_LAST),
-        containers::CLOSE => containers::steps::close(),
-        containers::REMOVE => containers::steps::remove(),
+        containers::OUTPUT => containers::output::relay(),
+        containers::CLOSE => containers::removal::close(),
+        containers::REMOVE => containers::removal::remove(),
         _ => Err(Error::invalid(format_args!("this headlet has no step {name:?}; install one version on every node"))),
     };
     std::process::exit(code.unwrap_or_else(|error| {
