@@ -1,12 +1,11 @@
 import contextlib
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import LAB, S3, User, eventually, leftovers
+from engines import Dockerd, Registry, add_users, engine_user, pack_image
+from harness import S3, User, eventually, leftovers
 
 
 @pytest.fixture
@@ -17,8 +16,7 @@ def s3(tmp_path):
 
 
 @contextlib.contextmanager
-def logged_in(name):
-    user = User(name)
+def logged_in(user):
     try:
         yield user
     finally:
@@ -30,14 +28,14 @@ def logged_in(name):
 
 @pytest.fixture
 def alice():
-    with logged_in("alice") as user:
+    with logged_in(User("alice")) as user:
         yield user
 
 
 @pytest.fixture
 def shared():
     """Alice and Bob, on one agent that is root's."""
-    with logged_in("root") as root:
+    with logged_in(User("root")) as root:
         agent = subprocess.Popen(root.words("agent --shared"), env=root.env, stderr=subprocess.DEVNULL)
         users = [User("alice"), User("bob"), root]
         for user in users:
@@ -48,23 +46,50 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def images():
-    """`tiny` has only sh, and `tools` has bash and stty too. Both are made of this machine's programs."""
-    programs = ["sh", "sleep", "cat", "env", "id", "ls", "touch", "mkdir", "tty", "ln", "setsid"]
-    for image, more in [("tiny", []), ("tools", ["stty", "bash"])]:
-        root = LAB / image
-        for folder in ["bin", "root", "tmp", "etc"]:
-            (root / folder).mkdir(parents=True)
-        (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
-        for program in map(shutil.which, programs + more):
-            shutil.copy(program, root / "bin")
-            for library in subprocess.check_output(["ldd", program], text=True).split():
-                if library.startswith("/"):
-                    os.makedirs(f"{root}{os.path.dirname(library)}", exist_ok=True)
-                    shutil.copy(library, f"{root}{library}")
-        subprocess.run(["tar", "-C", root, "-cf", f"{root}.tar", "."], check=True)
-        for user in map(User, ["alice", "bob"]):
-            user.shell(f"podman import --quiet {root}.tar {image}")
-    yield
-    for user in map(User, ["alice", "bob"]):
-        user.shell("podman system migrate")
+def dockerd(archives):
+    daemon = Dockerd()
+    yield daemon
+    daemon.stop()
+    daemon.containerd.stop()
+
+
+@pytest.fixture(scope="session")
+def archives():
+    """`tiny` has only sh, and `tools` has bash and more."""
+    add_users()
+    programs = ["sh", "sleep", "cat", "env", "id", "ls", "touch", "mkdir", "tty", "ln", "setsid", "chown"]
+    return {"tiny": pack_image("tiny", programs), "tools": pack_image("tools", [*programs, "stty", "bash", "cp"])}
+
+
+@pytest.fixture(scope="session")
+def engines(request, archives):
+    """Gives a function that starts an engine, and gives it the images."""
+    ready = []
+
+    def prepare(engine):
+        if engine == "docker":
+            request.getfixturevalue("dockerd")
+        if engine not in ready:
+            user = engine_user(engine)
+            for image, archive in archives.items():
+                user.shell(f"{user.program} import {archive} {image}")
+            ready.append(engine)
+
+    yield prepare
+    for engine in set(ready) - {"docker"}:
+        engine_user(engine).shell("podman system migrate")
+
+
+@pytest.fixture(params=["podman", "docker"])
+def user(request, engines):
+    """One who is not root, and has the engine. A test names other engines with `on`."""
+    engines(request.param)
+    with logged_in(engine_user(request.param)) as user:
+        yield user
+
+
+@pytest.fixture(scope="session")
+def registry():
+    server = Registry()
+    yield server
+    server.stop()

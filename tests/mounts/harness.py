@@ -34,9 +34,8 @@ def processes():
 def leftovers():
     """What a job with mounts or a container could leave."""
     names = {"headlet-attend", "conmon", "sleep"}
-    return [
-        line for _, name, line in processes() if name in names or "rclone mount" in line or "start --attach" in line
-    ]
+    words = ["rclone mount", "start --attach", "containerd-shim"]
+    return [line for _, name, line in processes() if name in names or any(word in line for word in words)]
 
 
 class User:
@@ -44,6 +43,7 @@ class User:
 
     def __init__(self, name):
         account = pwd.getpwnam(name)
+        self.name = name
         self.ids = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
         self.home, runtime = LAB / "home" / name, Path(f"/run/user/{account.pw_uid}")
         runtime.mkdir(parents=True, exist_ok=True)
