@@ -69,7 +69,7 @@ pub struct Info {
     pub dashboard_url: Option<String>,
     /// Where remote clients reach the API, if they can.
     pub api_url: Option<String>,
-    /// What was wrong when the agent started.
+    /// What was wrong when the agent started, and what is wrong with its GPUs now.
     pub notices: Vec<String>,
     /// Who asked, if the agent is shared.
     #[serde(default)]

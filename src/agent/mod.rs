@@ -41,6 +41,7 @@ use crate::model::autostop::{AutostopChange, AutostopRule, Hook};
 use crate::model::error::{Error, Result};
 use crate::model::operation::{Operation, Origin};
 use crate::model::plan::Row;
+use crate::model::resources::Capacity;
 use crate::mounts::folders::Folders;
 use crate::serve::controller::ServiceController;
 use crate::store::Database;
@@ -70,6 +71,7 @@ pub(crate) struct Parts {
     pub autostop: Addr<Autostop>,
     pub services: Addr<ServiceController>,
     pub gpus: Addr<GpuWatch>,
+    pub capacity: watch::Receiver<Capacity>,
     pub view: Arc<View>,
     pub events: broadcast::WeakSender<Arc<Row>>,
     pub home: Home,
@@ -127,7 +129,10 @@ impl Agent {
         let pool = ask(pool, Inspect);
         let events = ask(ticker, Inspect);
         let autostop = ask(autostop, Inspect);
+        let capacity = self.parts.capacity.borrow().clone();
         Ok(Info {
+            notices: [&identity.notices[..], &capacity.gpu_problems].concat(),
+            capacity,
             load: load.await?,
             executor: pool.await?,
             events: events.await?,

@@ -14,6 +14,7 @@ use crate::model::text::counted;
 use crate::model::units::{GIB, format_size};
 use crate::process::cgroup;
 use crate::process::identity::Process;
+use crate::process::machine::probe::OWN_PROGRAM;
 use crate::store::home::{Home, is_on_nfs};
 use crate::store::room::{floor, takers};
 use crate::{Capacity, Containment, Result, ray};
@@ -37,12 +38,16 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
     let is_shared = session.home.is_shared();
     let mut settings =
         if is_shared { crate::Settings::default() } else { Flags::remembered(&session.home).settings()? };
-    let info = session.info_if_running().await?;
+    let info = match session.info_if_running().await? {
+        // This time the agent looks at its GPUs.
+        Some(_) => Some(session.running().await?.info().await?),
+        None => None,
+    };
     let has_cgroups = info.as_ref().map_or_else(
         || settings.cgroups != Some(false) && cgroup::writable_parent().is_some(),
         |info| info.containment == Containment::Cgroup,
     );
-    let capacity = info.as_ref().map_or_else(|| settings.capacity(), |info| info.capacity.clone());
+    let capacity = info.as_ref().map_or_else(|| settings.capacity(OWN_PROGRAM.as_ref()), |info| info.capacity.clone());
     if let Some(ray) = info.as_ref().and_then(|info| info.ray.clone()) {
         settings.ray = Some(ray.address);
         settings.ray_python = Some(ray.python.as_path().into());
@@ -191,9 +196,9 @@ fn resources(capacity: &Capacity) -> Finding {
         (true, true) => Some(
             "there is an NVIDIA device, but no GPU was found: check `nvidia-smi`, or declare them with `headlet agent --gpus 0,1`",
         ),
-        (true, false) => {
-            Some("if it has GPUs that NVIDIA's driver does not report, declare them with `headlet agent --gpus 0,1`")
-        }
+        (true, false) => Some(
+            "if it has GPUs that neither NVIDIA's driver nor AMD's reports, declare them with `headlet agent --gpus 0,1`",
+        ),
         _ => None,
     };
     (format!("{capacity}"), advice)

@@ -11,6 +11,7 @@ use crate::fit::kubernetes::{Autoscaler, Kubernetes};
 use crate::fit::model::{Cluster, Fit, Verdict, parse_shape};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::text::printable;
+use crate::process::machine::probe::OWN_PROGRAM;
 use crate::ray::gang::WITHOUT_RAY;
 use crate::{Info, JobSpec, TaskFile, TaskFileOptions, ray};
 
@@ -100,7 +101,7 @@ fn survey(
     let mut settings = Flags::remembered(&session.home).settings()?;
     let (capacity, agents) = match info {
         Some(info) => (info.capacity, info.ray),
-        None => (settings.capacity(), None),
+        None => (settings.capacity(OWN_PROGRAM.as_ref()), None),
     };
     settings.ray_python = agents.as_ref().map(|ray| ray.python.as_path().into()).or(settings.ray_python);
     let address = ray.as_ref().map(|given| {

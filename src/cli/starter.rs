@@ -12,7 +12,7 @@ use crate::process::{identity, inheritance};
 const FOR_THE_AGENT: &str = "HEADLET_HOME HEADLET_CONFIG HEADLET_BOOT_ID HEADLET_CRASH_AT RUST_LOG RUST_BACKTRACE HOME \
     USER LOGNAME PATH LANG LC_ALL TZ XDG_* DBUS_SESSION_BUS_ADDRESS LD_LIBRARY_PATH LD_PRELOAD CUDA_VISIBLE_DEVICES \
     RAY_* TMPDIR PYTHONPATH PYTHONHOME VIRTUAL_ENV CONDA_PREFIX http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY \
-    NVIDIA_* NO_PROXY SSL_CERT_*";
+    NVIDIA_* HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES NO_PROXY SSL_CERT_*";
 
 /// The part of a command's environment that an agent in the background gets.
 pub fn agents_part(environment: &Environment) -> Environment {

@@ -11,7 +11,7 @@ use super::engine::Traits;
 use super::{ContainerEngine, ContainerPlan};
 use crate::model::enforcement::Reserved;
 use crate::model::environment::Environment;
-use crate::model::launch::VISIBLE_GPUS;
+use crate::model::gpu_choice::variables::VISIBLE_GPUS;
 use crate::model::rewriting::ASSIGNED_GPUS;
 use crate::model::shell;
 use crate::mounts::plan::Bind;

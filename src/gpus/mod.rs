@@ -1,6 +1,6 @@
-//! Who really uses the GPUs: for the scheduler before it hands one out, and for whoever asks.
+//! Which GPUs work, and who really uses them: for the scheduler before it hands one out, and for whoever asks.
 //!
-//! The driver is asked only then, and again every few seconds while a job waits for a GPU that a stranger has.
+//! The driver is asked only then, and again from time to time while a job waits for a stranger's GPU or a card is missing.
 
 mod model;
 mod sample;

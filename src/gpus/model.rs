@@ -3,11 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use crate::model::gpu_choice::ListedProcess;
 use crate::model::ids::JobRef;
 use crate::model::info::{GpuHolder, GpuUse, Stranger};
 use crate::model::resources::Gpu;
 use crate::model::text::some_of;
 use crate::model::time::Timestamp;
+use crate::model::units::GIB;
+
+/// A desktop's daemons keep a few hundred megabytes each.
+const SMALL: u64 = GIB;
+/// In percent, what drawing a desktop may take.
+const DESKTOP_LOAD: u32 = 20;
+/// As much of `nvidia-cuda-mps-server` as the kernel keeps.
+const MPS_SERVER: &str = "nvidia-cuda-mps";
 
 /// An attempt that has a worker, and GPUs.
 #[derive(Debug, Clone)]
@@ -25,8 +34,10 @@ pub struct Seen {
     pub memory_used: Option<u64>,
     /// Whether anything computes on it, if the driver tells.
     pub has_processes: Option<bool>,
-    /// Those of them that are below none of this agent's workers.
+    /// Those of them that are none of this agent's jobs.
     pub outsiders: Vec<Stranger>,
+    /// Others that are there whether or not they have work.
+    pub bystanders: Vec<Stranger>,
     /// Other agents' workers that have claimed it.
     pub claimed_by: Vec<Stranger>,
 }
@@ -37,6 +48,11 @@ pub struct Knowledge {
     /// By UUID.
     seen: HashMap<String, Seen>,
     busy_at: HashMap<String, Timestamp>,
+}
+
+/// A remote desktop or a browser keeps a small context for good, and the MPS server outlasts its clients.
+pub fn is_bystander(process: &ListedProcess, who: &Stranger) -> bool {
+    who.command.as_deref() == Some(MPS_SERVER) || (process.also_draws && process.memory.is_some_and(|has| has <= SMALL))
 }
 
 impl Seen {
@@ -65,12 +81,18 @@ impl Knowledge {
         // In a container the driver gives the host's pids, so one that is not found here may be the holder's.
         let is_held = self.holders(gpu).next().is_some();
         let outsiders = card.outsiders.iter().filter(|outsider| outsider.command.is_some() || !is_held);
-        outsiders.chain(card.claimed_by.iter().filter(|_| !gpu.is_declared)).cloned().collect()
+        // Only a load that nothing else explains can be theirs.
+        let is_unexplained = !is_held && card.outsiders.is_empty() && card.load > Some(DESKTOP_LOAD);
+        let at_work = card.bystanders.iter().filter(|_| is_unexplained);
+        outsiders.chain(at_work).chain(card.claimed_by.iter().filter(|_| !gpu.is_declared)).cloned().collect()
     }
 
     /// By id, those that are not to be handed out, and why.
     pub fn withheld(&self, gpus: &[Gpu], avoids_busy: bool) -> BTreeMap<String, String> {
         let why = |gpu: &Gpu| {
+            if let Some(fault) = &gpu.fault {
+                return Some((gpu.id.clone(), fault.clone()));
+            }
             let mut strangers = self.strangers(gpu);
             strangers.retain(|stranger| {
                 avoids_busy || self.card(gpu).is_some_and(|card| card.claimed_by.contains(stranger))
@@ -94,6 +116,7 @@ impl Knowledge {
             strangers: self.strangers(gpu),
             load: card.and_then(|card| card.load),
             memory_used: card.and_then(|card| card.memory_used),
+            fault: gpu.fault.clone(),
         }
     }
 }
@@ -124,6 +147,19 @@ mod tests {
         assert!(knowledge.withheld(&[gpu()], false).is_empty());
         holding(&mut knowledge);
         assert!(knowledge.withheld(&[gpu()], true).is_empty());
+    }
+
+    #[test]
+    fn a_bystander_takes_a_card_only_by_a_load_that_is_nobody_elses() {
+        let mut knowledge = Knowledge::default();
+        let is_withheld = |knowledge: &mut Knowledge, load| {
+            let card = Seen { load, bystanders: vec![Stranger::default()], ..Seen::default() };
+            knowledge.learn([("u".into(), card)].into(), at(0));
+            !knowledge.withheld(&[gpu()], true).is_empty()
+        };
+        assert_eq!([None, Some(5), Some(90)].map(|load| is_withheld(&mut knowledge, load)), [false, false, true]);
+        holding(&mut knowledge);
+        assert!(!is_withheld(&mut knowledge, Some(90)));
     }
 
     #[test]

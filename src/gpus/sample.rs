@@ -1,31 +1,31 @@
-//! One look at the GPUs. It blocks, for seconds if the driver is asleep.
+//! Whose the processes on the GPUs are, by what `/proc` shows.
 
 use std::collections::{HashMap, HashSet};
 
-use nvml_wrapper::Nvml;
-
-use super::model::Seen;
+use super::model::{Seen, is_bystander};
+use crate::model::gpu_choice::Driver;
 use crate::model::info::Stranger;
-use crate::process::machine::nvml;
 use crate::process::{gpu_claims, identity, users};
 
-/// By UUID. `driver` is opened if need be, and kept for the next look.
-pub fn look(driver: &mut Option<Nvml>, workers: &HashSet<i32>, claimant: &str) -> HashMap<String, Seen> {
-    if driver.is_none() {
-        *driver = nvml::open().inspect_err(|error| tracing::warn!(%error, "cannot see who uses the GPUs")).ok();
-    }
+/// By UUID.
+pub fn look(driver: &Driver, workers: &HashSet<i32>, claimant: &str) -> HashMap<String, Seen> {
     let is_ours = |pid| {
         std::iter::successors(identity::stat(pid), |child| identity::stat(child.ppid))
             .any(|above| workers.contains(&above.pid))
+            || gpu_claims::worker_of_container(pid).is_some_and(|worker| workers.contains(&worker))
     };
     let mut seen: HashMap<String, Seen> = HashMap::new();
-    for card in driver.iter().flat_map(nvml::activity) {
-        let outsiders = card.pids.iter().flatten().filter(|&&pid| !is_ours(pid)).map(|&pid| describe(pid)).collect();
-        let has_processes = card.pids.map(|pids| !pids.is_empty());
-        seen.insert(
-            card.uuid,
-            Seen { load: card.load, memory_used: card.memory_used, has_processes, outsiders, claimed_by: Vec::new() },
-        );
+    for (_, device) in driver.devices() {
+        let mut card = Seen { load: device.load, memory_used: device.memory_used, ..Seen::default() };
+        for process in device.processes.iter().flatten().filter(|process| !is_ours(process.pid)) {
+            let stranger = describe(process.pid);
+            match is_bystander(process, &stranger) {
+                true => card.bystanders.push(stranger),
+                false => card.outsiders.push(stranger),
+            }
+        }
+        card.has_processes = device.processes.as_ref().map(|all| all.len() > card.bystanders.len());
+        seen.insert(device.uuid.clone(), card);
     }
     for claim in gpu_claims::of_others(claimant) {
         seen.entry(claim.uuid).or_default().claimed_by.push(describe(claim.worker));

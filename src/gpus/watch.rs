@@ -2,34 +2,37 @@
 //!
 //! It hears of jobs and of wanted checks by `TableChanged`, and tells the supervisor `GpusChecked`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use actix::prelude::*;
-use nvml_wrapper::Nvml;
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use super::model::{Held, Knowledge};
+use super::model::{Held, Knowledge, Seen};
 use super::sample;
 use crate::actors::supervisor::{GpusChecked, TableChanged};
 use crate::actors::{Inspect, Reply};
+use crate::model::gpu_choice::{Chosen, Driver, choose};
 use crate::model::info::GpuUse;
-use crate::model::resources::Gpu;
+use crate::model::resources::{Capacity, Gpu};
 use crate::process::clock::Clock;
+use crate::process::machine;
+use crate::process::machine::probe::{self, DRIVER, Probe};
 
 /// A look this recent serves whoever asks.
 const FRESH: Duration = Duration::from_millis(500);
 /// While a job waits for a GPU that a stranger has.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 /// Whoever asks gets the last look after this long, since a driver can hang.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// Jobs then start on what the last look found. A driver that is only asleep takes less.
-const HUNG_AFTER: Duration = Duration::from_secs(20);
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+/// While a card is missing, the pauses between looks double up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// While the driver is open, a card cannot be reset or the driver upgraded.
 const CLOSE_AFTER: Duration = Duration::from_secs(10);
 
 pub struct GpuRules {
-    pub gpus: Vec<Gpu>,
+    pub declared: Option<Vec<Gpu>>,
     pub claimant: String,
     /// Whether a GPU is withheld for a process that no agent has claimed it for.
     pub avoids_busy: bool,
@@ -41,13 +44,17 @@ pub struct GpuWatch {
     supervisor: Recipient<GpusChecked>,
     clock: Clock,
     knowledge: Knowledge,
-    driver: Option<Nvml>,
+    /// For those who admit jobs, or describe the agent.
+    capacity: watch::Sender<Capacity>,
+    probe: Probe,
+    /// Until the next look for a missing card.
+    pause: Duration,
     is_looking: bool,
     is_hung: bool,
     looked_at: Option<Duration>,
     wanted_check: u64,
     /// What the supervisor was last told.
-    told: (u64, BTreeMap<String, String>),
+    told: GpusChecked,
     is_waited_for: bool,
     askers: Vec<Reply<Vec<GpuUse>>>,
     timer: Option<SpawnHandle>,
@@ -55,21 +62,36 @@ pub struct GpuWatch {
 
 impl Actor for GpuWatch {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.tell(0, self.told.capacity.clone());
+        if !self.told.capacity.gpu_problems.is_empty() {
+            self.look(ctx);
+        }
+    }
 }
 
 impl GpuWatch {
-    pub fn new(rules: GpuRules, supervisor: Recipient<GpusChecked>, clock: Clock) -> Self {
+    pub fn new(
+        rules: GpuRules,
+        capacity: watch::Sender<Capacity>,
+        supervisor: Recipient<GpusChecked>,
+        clock: Clock,
+    ) -> Self {
+        let told = GpusChecked { check: 0, capacity: capacity.borrow().clone(), withheld: BTreeMap::new() };
         Self {
             rules,
             supervisor,
             clock,
             knowledge: Knowledge::default(),
-            driver: None,
+            capacity,
+            probe: Probe::default(),
+            pause: LOOK_AGAIN_AFTER,
             is_looking: false,
             is_hung: false,
             looked_at: None,
             wanted_check: 0,
-            told: Default::default(),
+            told,
             is_waited_for: false,
             askers: Vec::new(),
             timer: None,
@@ -80,64 +102,92 @@ impl GpuWatch {
         self.looked_at.is_some_and(|at| (self.clock)().uptime < at + FRESH)
     }
 
+    /// One at a time, however long it takes: a second would only hang beside the first.
     fn look(&mut self, ctx: &mut Context<Self>) {
+        let Some(program) = self.told.capacity.gpu_probe.clone() else { return };
         if std::mem::replace(&mut self.is_looking, true) {
             return;
         }
         let check = self.wanted_check;
-        let mut driver = self.driver.take();
-        let workers = self.knowledge.held.values().map(|held| held.worker).collect();
-        let claimant = self.rules.claimant.clone();
-        let looked = spawn_blocking(move || (sample::look(&mut driver, &workers, &claimant), driver));
-        let deadline = ctx.run_later(HUNG_AFTER, |watch, _| {
-            tracing::warn!("the GPUs' driver does not answer, so jobs start unchecked; try nvidia-smi");
+        let mut probe = std::mem::take(&mut self.probe);
+        let asked = async move { (probe.look(&program).await, probe) };
+        let deadline = ctx.run_later(DRIVER.limit, |watch, _| {
             watch.is_hung = true;
-            watch.tell(watch.wanted_check);
+            watch.learn(&probe::silence(), HashMap::new(), watch.wanted_check);
         });
-        ctx.spawn(looked.into_actor(self).map(move |looked, watch, ctx| {
-            let (seen, driver) = looked.unwrap_or_default();
-            let now = (watch.clock)();
-            watch.driver = driver;
+        let looked = asked.into_actor(self).then(move |(driver, probe), watch, ctx| {
+            ctx.cancel_future(deadline);
+            watch.probe = probe;
+            let workers = watch.knowledge.held.values().map(|held| held.worker).collect();
+            let claimant = watch.rules.claimant.clone();
+            spawn_blocking(move || (sample::look(&driver, &workers, &claimant), driver)).into_actor(watch)
+        });
+        ctx.spawn(looked.map(move |looked, watch, ctx| {
             watch.is_looking = false;
             watch.is_hung = false;
-            ctx.cancel_future(deadline);
-            watch.looked_at = Some(now.uptime);
-            watch.knowledge.learn(seen, now.wall);
-            watch.tell(check.max(watch.told.0));
-            watch.answer();
+            if let Ok((seen, driver)) = looked {
+                watch.learn(&driver, seen, check.max(watch.told.check));
+            }
             watch.plan_next_look(ctx);
         }));
     }
 
-    fn tell(&mut self, check: u64) {
-        let news = (check, self.knowledge.withheld(&self.rules.gpus, self.rules.avoids_busy));
+    fn learn(&mut self, driver: &Driver, seen: HashMap<String, Seen>, check: u64) {
+        let now = (self.clock)();
+        self.looked_at = Some(now.uptime);
+        self.knowledge.learn(seen, now.wall);
+        let earlier = &self.told.capacity;
+        let Chosen { gpus, problems } =
+            choose(self.rules.declared.as_deref(), &machine::environment(), driver).after(&earlier.gpus, driver);
+        if problems != earlier.gpu_problems {
+            self.pause = LOOK_AGAIN_AFTER;
+        }
+        for problem in problems.iter().filter(|problem| !earlier.gpu_problems.contains(problem)) {
+            tracing::error!("{problem}");
+        }
+        self.tell(check, Capacity { gpus, gpu_problems: problems, ..earlier.clone() });
+        self.answer();
+    }
+
+    fn tell(&mut self, check: u64, capacity: Capacity) {
+        let withheld = self.knowledge.withheld(&capacity.gpus, self.rules.avoids_busy);
+        let news = GpusChecked { check, capacity, withheld };
         if news != self.told {
-            self.supervisor.do_send(GpusChecked { check, withheld: news.1.clone() });
+            self.supervisor.do_send(news.clone());
+            self.capacity.send_replace(news.capacity.clone());
             self.told = news;
         }
     }
 
     fn answer(&mut self) {
         let now = (self.clock)().wall;
-        let all: Vec<GpuUse> =
-            self.rules.gpus.iter().map(|gpu| self.knowledge.use_of(gpu, self.rules.idle_after, now)).collect();
+        let gpus = self.told.capacity.gpus.iter();
+        let all: Vec<GpuUse> = gpus.map(|gpu| self.knowledge.use_of(gpu, self.rules.idle_after, now)).collect();
         for asker in self.askers.drain(..) {
             let _ = asker.send(Ok(all.clone()));
         }
     }
 
     fn plan_next_look(&mut self, ctx: &mut Context<Self>) {
-        if self.wanted_check > self.told.0 {
+        let has_problems = !self.told.capacity.gpu_problems.is_empty();
+        if has_problems {
+            // The admin's reset needs the driver closed, and a card that is back shows only to a new opening.
+            self.probe = Probe::default();
+        }
+        if self.wanted_check > self.told.check {
             return self.look(ctx);
         }
-        let pause = if self.is_waited_for { LOOK_AGAIN_AFTER } else { CLOSE_AFTER };
-        let next = ctx.run_later(pause, |watch, ctx| match watch.is_waited_for {
-            true => watch.look(ctx),
-            false => {
-                let driver = watch.driver.take();
-                spawn_blocking(move || drop(driver));
-            }
-        });
+        let faults = self.told.capacity.gpus.iter().filter(|gpu| gpu.fault.is_some()).count();
+        let next = if self.is_waited_for && self.told.withheld.len() > faults {
+            ctx.run_later(LOOK_AGAIN_AFTER, Self::look)
+        } else if has_problems {
+            ctx.run_later(self.pause, |watch, ctx| {
+                watch.pause = LONGEST_PAUSE.min(2 * watch.pause);
+                watch.look(ctx);
+            })
+        } else {
+            ctx.run_later(CLOSE_AFTER, |watch, _| watch.probe = Probe::default())
+        };
         if let Some(earlier) = self.timer.replace(next) {
             ctx.cancel_future(earlier);
         }
@@ -161,10 +211,9 @@ impl Handler<TableChanged> for GpuWatch {
         }
         self.wanted_check = queue_state.wanted_gpu_check.unwrap_or(self.wanted_check);
         let was_waited_for = std::mem::replace(&mut self.is_waited_for, queue_state.waits_for_withheld);
-        let look_is_useless = !self.rules.avoids_busy && self.rules.gpus.iter().all(|gpu| gpu.is_declared);
-        if self.is_hung || look_is_useless {
-            self.tell(self.wanted_check);
-        } else if self.wanted_check > self.told.0 || (self.is_waited_for && !was_waited_for) {
+        if self.is_hung && self.wanted_check > self.told.check {
+            self.tell(self.wanted_check, self.told.capacity.clone());
+        } else if self.wanted_check > self.told.check || (self.is_waited_for && !was_waited_for) {
             self.look(ctx);
         }
     }
@@ -175,10 +224,10 @@ impl Handler<Inspect<Vec<GpuUse>>> for GpuWatch {
 
     fn handle(&mut self, Inspect(reply): Inspect<Vec<GpuUse>>, ctx: &mut Context<Self>) {
         self.askers.push(reply);
-        if self.is_fresh() || self.rules.gpus.iter().all(|gpu| gpu.uuid.is_none()) {
+        if self.is_fresh() || self.is_hung || self.told.capacity.gpu_probe.is_none() {
             return self.answer();
         }
         self.look(ctx);
-        ctx.run_later(PATIENCE, |watch, _| watch.answer());
+        ctx.run_later(ANSWER_WITHIN, |watch, _| watch.answer());
     }
 }

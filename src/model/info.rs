@@ -86,6 +86,8 @@ pub struct GpuUse {
     pub load: Option<u32>,
     /// Bytes of its memory that are in use, if the driver tells.
     pub memory_used: Option<u64>,
+    /// Why it cannot be used, while it or its driver does not answer.
+    pub fault: Option<String>,
 }
 
 /// A job that holds a GPU.
@@ -131,9 +133,10 @@ impl GpuUse {
             format!("job {job}{user}{}", if *is_idle { " (idle)" } else { "" })
         });
         let users: Vec<String> = holders.chain(self.strangers.iter().map(Stranger::to_string)).collect();
-        let users = if users.is_empty() { "free".into() } else { some_of(users.iter()) };
+        let users = (!users.is_empty()).then(|| some_of(users.iter()));
+        let free = (users.is_none() && self.fault.is_none()).then(|| "free".into());
         let load = self.load.map(|load| format!("{load}% load"));
         let memory = self.memory_used.map(|used| format!("{} in use", format_size(used)));
-        [Some(users), load, memory].into_iter().flatten().collect::<Vec<_>>().join("; ")
+        [self.fault.clone(), free, users, load, memory].into_iter().flatten().collect::<Vec<_>>().join("; ")
     }
 }

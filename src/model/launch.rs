@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::enforcement::Reserved;
 use super::environment::Environment;
 use super::error::{Error, Result};
+use super::gpu_choice::variables::{self, GPU_LISTS, GPU_ORDER};
 use super::ids::{AttemptId, JobRef, TaskId};
 use super::job::Job;
 use super::redirects;
@@ -21,9 +22,6 @@ use super::sweep::{self, Values};
 use super::task::{Phase, Programs, Step, Task, Work};
 use super::task_spec::{Command, Leftovers, Mount, TaskSpec, WorkerOptions};
 use super::text::OsText;
-
-pub const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
-const GPU_ORDER: &str = "CUDA_DEVICE_ORDER";
 
 const THREADS: &str = "OMP_NUM_THREADS";
 const PORT: &str = "HEADLET_PORT";
@@ -54,11 +52,6 @@ pub struct Placement<'a> {
 }
 
 impl Placement<'_> {
-    fn cuda_names(&self) -> Vec<&str> {
-        let other_name = |id: &String| self.machines_gpus.iter().find(|gpu| gpu.id == *id)?.cuda_name.as_deref();
-        self.gpus.iter().map(|id| other_name(id).unwrap_or(id)).collect()
-    }
-
     fn claims(&self) -> Vec<String> {
         self.machines_gpus
             .iter()
@@ -115,12 +108,14 @@ pub fn attempt(
     let gpu_count = task.resources.wanted_gpus().map_or(0, GpuRequest::devices);
     let own_env = own_environment(spec, task, id, gpu_count, extensions);
     let setup_env = base_environment(spec, task, extensions).overlaid(&own_env);
-    let mut visible = vec![(VISIBLE_GPUS, placement.cuda_names().join(","))];
+    let visible = variables::list_of(placement.gpus, placement.machines_gpus);
+    // Only the nodes that it runs on know whose cards they have.
+    let mut run_env =
+        variables::confined(&setup_env, &visible, if task.nodes == 1 { placement.machines_gpus } else { &[] });
     if gpu_count > 0 {
         // The indexes are NVML's, which go by bus. In any other order they would name other cards.
-        visible.push((GPU_ORDER, "PCI_BUS_ID".into()));
+        run_env.set(GPU_ORDER, "PCI_BUS_ID");
     }
-    let run_env = setup_env.overlaid(&visible.into_iter().collect());
 
     let setting_up = |argv| Step { phase: Phase::Setup, argv, env: kept_from_bashrc(task, &setup_env) };
     let running = |argv| Step { phase: Phase::Run, argv, env: kept_from_bashrc(task, &run_env) };
@@ -154,7 +149,7 @@ pub fn attempt(
         let (env, programs) = (&setup_env, &mut programs);
         let mut launching = Launching { spec, task, id, snapshot, own_env, env, programs, added_env };
         if gpu_count > 0 {
-            launching.added_env.set(ASSIGNED_GPUS, placement.cuda_names().join(","));
+            launching.added_env.set(ASSIGNED_GPUS, &visible);
         }
         for rewriter in &extensions.rewriters {
             rewriter.rewrite(&mut launching);
@@ -283,7 +278,7 @@ fn beside_job(spec: &JobSpec, task: &TaskSpec, script: &OsText, env: Environment
 
 /// Gives a step other GPUs than the scheduler chose, unless it is one that sees none.
 pub fn reassign_gpus(step: &mut Step, gpus: &[String]) {
-    for name in [VISIBLE_GPUS.into(), format!("{}{VISIBLE_GPUS}", shell::KEPT_PREFIX)] {
+    for name in GPU_LISTS.into_iter().flat_map(|name| [name.into(), format!("{}{name}", shell::KEPT_PREFIX)]) {
         if step.phase == Phase::Run && step.env.get(&name).is_some() {
             step.env.set(name, gpus.join(","));
         }
@@ -308,7 +303,7 @@ fn kept_from_bashrc(task: &TaskSpec, env: &Environment) -> Environment {
         .iter()
         .chain(task.secrets.iter())
         .map(|(name, _)| name)
-        .chain(["PWD", VISIBLE_GPUS, GPU_ORDER].map(OsStr::new));
+        .chain(["PWD", GPU_ORDER].into_iter().chain(GPU_LISTS).map(OsStr::new));
     task.redirects.kept_from_bashrc(&shell::guarded_from_bashrc(env, names))
 }
 
@@ -364,7 +359,7 @@ fn base_environment(spec: &JobSpec, task: &TaskSpec, extensions: &LaunchExtensio
 /// The part of the caller's environment that a job starts from.
 fn inherited(caller: &Environment) -> Environment {
     // A job submitted from inside another must not inherit that one's place, nor its ports.
-    let mut stale = vec![VISIBLE_GPUS, "HEADLET_ARRAY_INDEX", "HEADLET_TASK_INDEX"];
+    let mut stale = [&GPU_LISTS[..], &["HEADLET_ARRAY_INDEX", "HEADLET_TASK_INDEX"]].concat();
     if caller.get("HEADLET_JOB_ID").is_some() {
         stale.extend([PORT, TORCHRUN_PORT]);
     }

@@ -37,7 +37,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(capacity: Capacity) -> Self {
-        Self { gpu_millis: vec![0; capacity.gpus.len()], capacity, ..Self::default() }
+        let withheld = capacity.gpus.iter().filter(|gpu| gpu.fault.is_some()).map(|gpu| gpu.id.clone()).collect();
+        Self { gpu_millis: vec![0; capacity.gpus.len()], withheld, capacity, ..Self::default() }
     }
 
     pub fn capacity(&self) -> &Capacity {

@@ -1,6 +1,7 @@
 //! What a job asks for, and what a machine has.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -171,7 +172,7 @@ impl FromStr for GpuRequest {
         };
         let model = match parts[..] {
             [] => None,
-            // NVML finds NVIDIA's devices only, and not all of their names say so.
+            // Not all of NVIDIA's cards have it in their names.
             [vendor] if vendor.eq_ignore_ascii_case("nvidia") => None,
             [model] if is_model(model) => Some(model.to_owned()),
             _ => return Err(invalid()),
@@ -191,7 +192,7 @@ serde_as_text!(GpuRequest);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Gpu {
-    /// Its index in `nvidia-smi`, its UUID, or the name that it was declared with.
+    /// Its index in `nvidia-smi` or `rocminfo`, its UUID, or the name that it was declared with.
     pub id: String,
     /// The model's name, if known.
     pub model: Option<String>,
@@ -206,12 +207,27 @@ pub struct Gpu {
     /// Whether the settings name it. Then it is this agent's, whatever other agents do.
     #[serde(skip)]
     pub(crate) is_declared: bool,
+    /// Whether AMD's driver lists it.
+    #[serde(skip)]
+    pub(crate) is_amd: bool,
+    /// Why it cannot be used now, in words that follow "GPU 0 is".
+    #[serde(skip)]
+    pub(crate) fault: Option<String>,
 }
 
 impl Gpu {
     /// A GPU of no known model or memory.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), model: None, memory: None, cuda_name: None, uuid: None, is_declared: false }
+        Self {
+            id: id.into(),
+            model: None,
+            memory: None,
+            cuda_name: None,
+            uuid: None,
+            is_declared: false,
+            is_amd: false,
+            fault: None,
+        }
     }
 }
 
@@ -284,9 +300,16 @@ pub struct Capacity {
     /// Why there are no more of them.
     #[serde(skip)]
     pub(crate) gpu_problems: Vec<String>,
+    /// The program through which their driver is asked, if it has anything to tell.
+    #[serde(skip)]
+    pub(crate) gpu_probe: Option<PathBuf>,
 }
 
 impl Capacity {
+    pub(crate) fn has_fault_in(&self, ids: &[String]) -> bool {
+        self.gpus.iter().any(|gpu| gpu.fault.is_some() && ids.contains(&gpu.id))
+    }
+
     /// Whether the request would fit if nothing else ran.
     pub(crate) fn could_hold(&self, wanted: &Resources) -> bool {
         let has_gpus =

@@ -1,4 +1,4 @@
-//! Telling other agents on this machine which GPUs are taken.
+//! Telling agents on this machine which GPUs are taken, and by whom.
 //!
 //! A claim is a socket with an abstract name, which the job's worker holds. So it needs no folder that all users can
 //! write, it outlives the agent, and it ends with the worker however that ends.
@@ -10,6 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use crate::store::home::Home;
 
 const PREFIX: &str = "headlet-gpu";
+const CONTAINER_MARK: &str = "/.headlet-worker-";
 
 /// The same for every agent that has this state directory, and for their workers.
 pub fn claimant(home: &Home) -> String {
@@ -29,6 +30,14 @@ pub fn of_others(claimant: &str) -> Vec<Claim> {
         _ => None,
     };
     String::from_utf8_lossy(&sockets).lines().filter_map(read).collect()
+}
+
+/// Where a container of this worker's has an empty mount. Docker's processes do not descend from the worker, and their
+/// mounts are among the few things that any user can read of them.
+pub fn worker_of_container(pid: i32) -> Option<i32> {
+    let mounts = std::fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
+    let marked = |line: &str| line.split(' ').nth(4)?.strip_prefix(CONTAINER_MARK)?.parse().ok();
+    String::from_utf8_lossy(&mounts).lines().find_map(marked)
 }
 
 /// Claims these GPUs until the result is dropped.

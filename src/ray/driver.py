@@ -40,6 +40,8 @@ HEAD_RESOURCE = "node:__internal_head__"
 NODES_OWN = re.compile("HOME|HOSTNAME|TMPDIR|RAY_.*")
 LAST_STEPS = "HEADLET_LAST_STEPS"
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HEADLET_KEPT_CUDA_VISIBLE_DEVICES")
+# On a node with AMD's cards Ray sets the first, which beats CUDA's.
+AMD_VARIABLES = ("HIP_VISIBLE_DEVICES", "HEADLET_KEPT_HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
 class Failure(Exception):
@@ -118,7 +120,7 @@ def forget(name: str) -> None:
 def script_for(work: Json, folder: Path) -> str:
     """Bash runs a trap once its child has ended. Its own stderr is dropped, or it would log each child's signal."""
     worker, ready, go, code = (shlex.quote(str(folder / name)) for name in ("worker", "ready", "go", "code"))
-    without_gpus = ["env", *(f"-u{name}" for name in GPU_VARIABLES)]
+    without_gpus = ["env", *(f"-u{name}" for name in GPU_VARIABLES + AMD_VARIABLES)]
 
     def step(argv: list[str]) -> str:
         return f"(exec {shlex.join(argv)}) 2>&3 3>&- || end $?"
@@ -170,6 +172,8 @@ class Rank:
         (folder / "script").write_bytes(os.fsencode(script_for(work, folder)))
         cwd = work["cwd"] if os.path.isdir(work["cwd"]) else str(Path.home())
         env = {**os.environ, **work["env"], "PWD": cwd, "HEADLET_KEPT_PWD": cwd}
+        if AMD_VARIABLES[0] in os.environ:
+            env.update(dict.fromkeys(AMD_VARIABLES, env[GPU_VARIABLES[0]]))
         if LAST_STEPS in env:
             env["HEADLET_UNCLOSED"] = str(folder / "unclosed")
         argv = [program, "contain", "--grace", f"{work['grace_ms']}ms", "--", "bash", str(folder / "script")]

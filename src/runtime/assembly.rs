@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{AsyncContext, Context, Recipient};
-use tokio::sync::{Semaphore, broadcast};
+use tokio::sync::{Semaphore, broadcast, watch};
 
 use super::Event;
 use super::settings::Settings;
@@ -135,7 +135,9 @@ pub fn assemble(
     let events = broadcast::Sender::new(EVENTS_BUFFERED);
     let weak_events = events.downgrade();
     let mut controllers = vec![autostop.clone().recipient(), services.clone().recipient(), ties.clone().recipient()];
-    controllers.extend((!identity.capacity.gpus.is_empty()).then(|| gpus.clone().recipient()));
+    controllers.extend(
+        (!identity.capacity.gpus.is_empty() || identity.capacity.gpu_probe.is_some()).then(|| gpus.clone().recipient()),
+    );
     let peers = supervisor::Peers {
         store: store.clone(),
         requests: requests.clone().recipient(),
@@ -157,12 +159,13 @@ pub fn assemble(
     let supervisor = watched::start(Supervisor::new(peers, home.clone(), identity.capacity.clone(), stored.jobs));
 
     let rules = GpuRules {
-        gpus: identity.capacity.gpus.clone(),
+        declared: settings.gpus,
         claimant: gpu_claims::claimant(&home),
         avoids_busy: settings.avoid_busy_gpus.unwrap_or(true),
         idle_after: settings.gpu_idle_after.unwrap_or(Duration::from_secs(60)),
     };
-    watched::start_in(gpus_context, GpuWatch::new(rules, supervisor.clone().recipient(), clock));
+    let (capacity_changes, capacity) = watch::channel(identity.capacity.clone());
+    watched::start_in(gpus_context, GpuWatch::new(rules, capacity_changes, supervisor.clone().recipient(), clock));
 
     let core = Core {
         supervisor: supervisor.clone(),
@@ -170,7 +173,7 @@ pub fn assemble(
         store: store.clone(),
         home: home.clone(),
         clock,
-        capacity: identity.capacity.clone(),
+        capacity: capacity.clone(),
         ceiling: configuration.ceiling,
         caps: configuration.caps,
         kill_mode: settings.kill_mode.unwrap_or_default(),
@@ -223,6 +226,7 @@ pub fn assemble(
         autostop,
         services,
         gpus,
+        capacity,
         ties,
         folders,
         disk: DiskCount::default(),

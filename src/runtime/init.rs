@@ -9,6 +9,7 @@ use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::rewriting;
 use crate::process::handlers::Handlers;
+use crate::process::machine::probe;
 use crate::process::spawner;
 use crate::serve::balancer;
 use crate::{containers, mounts, ray, snapshot};
@@ -32,6 +33,9 @@ pub fn init_with(handlers: Handlers) {
     }
     if flag == balancer::process::FLAG {
         balancer::process::main(&arguments.next().unwrap_or_default());
+    }
+    if flag == probe::FLAG {
+        probe::main();
     }
     if flag == spawner::FLAG {
         let handlers = handlers

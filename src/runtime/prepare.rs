@@ -37,12 +37,11 @@ impl Prepared {
     /// The caller holds the state directory's lock.
     pub fn new(builder: AgentBuilder, home: Home) -> Result<Self> {
         let settings = builder.settings;
-        // Through /proc, this is the running program even after an upgrade has replaced its file.
-        let own_program = || init::was_called().then(|| "/proc/self/exe".into());
+        let own_program = || init::was_called().then(|| machine::probe::OWN_PROGRAM.into());
         let program = builder.worker_program.or_else(own_program).ok_or(Error::NotInitialized)?;
         let database = Database::open(&home)?;
         let stored = Stored::read(&database)?;
-        let capacity = settings.capacity();
+        let capacity = settings.capacity(&program);
         let link = |address| ray::link(address, settings.ray_python.as_deref(), &home);
         let ray = settings.ray.as_deref().map(link).transpose()?;
         let (_, free_memory) = machine::memory();
@@ -66,8 +65,8 @@ impl Prepared {
         let spawner = spawner_command.launch()?;
         // Requests end with their agent, so these logs belong to none.
         let _ = std::fs::remove_dir_all(home.request_logs());
-        let notices: Vec<String> = database.loss.iter().chain(&capacity.gpu_problems).cloned().collect();
-        for notice in &notices {
+        let notices: Vec<String> = database.loss.iter().cloned().collect();
+        for notice in notices.iter().chain(&capacity.gpu_problems) {
             tracing::error!("{notice}");
         }
         let identity = Info {

@@ -167,10 +167,12 @@ impl Settings {
         Ok(settings)
     }
 
-    /// What the settings say that the machine has, or else what is found.
-    pub(crate) fn capacity(&self) -> Capacity {
-        let chosen = machine::gpus(self.gpus.clone());
+    /// What the settings say that the machine has, or else what is found. `program` asks the GPUs' driver.
+    pub(crate) fn capacity(&self, program: &Path) -> Capacity {
+        let chosen = machine::gpus(self.gpus.as_deref(), program);
+        let has_driver = !chosen.problems.is_empty() || chosen.gpus.iter().any(|gpu| gpu.uuid.is_some());
         Capacity {
+            gpu_probe: has_driver.then(|| program.into()),
             cpus: self.cpus.unwrap_or_else(machine::cpus),
             memory: self.memory.unwrap_or_else(|| machine::memory().0),
             gpus: chosen.gpus,

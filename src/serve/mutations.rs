@@ -54,7 +54,7 @@ impl Mutation for Deploy {
     async fn perform(self, approved: Operation, core: &Core) -> Result<ServiceStatus> {
         let Self { controller, name, mut spec, intent } = self;
         spec.replica = Core::approved_job(approved)?;
-        choose_resources(&mut spec.replica, &core.capacity)?;
+        choose_resources(&mut spec.replica, &core.capacity.borrow())?;
         let scaled_to = match intent {
             Intent::Update(..) if !spec.ends_scale => wanted(&controller, &name).await?.scaled_to(),
             _ => None,
@@ -118,7 +118,7 @@ async fn check_owner(controller: &Recipient<ServiceOrder>, name: &str, asker: &A
 /// Whether that many replicas can run on this machine, and under their user's caps.
 fn check_size(spec: &mut ServiceSpec, core: &Core) -> Result<()> {
     spec.validate()?;
-    room_for_replicas(spec, &core.capacity)?;
+    room_for_replicas(spec, &core.capacity.borrow())?;
     apply_caps(&mut spec.replica, &core.caps, Some((spec.scaling.min + spec.scaling.spare).max(1))).map(drop)
 }
 
@@ -237,7 +237,7 @@ impl Extension for JoinPool {
             format!("the pool {name} is another user's, and takes only their jobs; start one of your own")
         })?;
         for worker in &pool.spec.replica.tasks {
-            join_pool(&mut job.spec, worker, &rest.core.capacity)?;
+            join_pool(&mut job.spec, worker, &rest.core.capacity.borrow())?;
         }
         let core = rest.core;
         let submitted = rest.admit(job).await?;

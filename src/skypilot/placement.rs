@@ -10,6 +10,7 @@ use super::node::Node;
 use super::raylet::Raylet;
 use super::{hook, native};
 use crate::model::controller::ControllerOptions;
+use crate::model::gpu_choice::variables::GPU_LISTS;
 use crate::model::job::Job;
 use crate::model::resources::GpuRequest;
 use crate::model::spec::JobSpec;
@@ -83,7 +84,7 @@ impl Placer {
     fn natively(&mut self, node: &Node, job: &SkyJob, program: &Program) -> Result<Placement, String> {
         let prelude = match program.prelude(&node.runtime.constants)? {
             lines if node.runtime.hides_accelerators => format!("{HIDE_ACCELERATORS}\n{lines}"),
-            lines if program.whole_gpus() == 0 => format!("unset CUDA_VISIBLE_DEVICES\n{lines}"),
+            lines if program.whole_gpus() == 0 => format!("unset {}\n{lines}", GPU_LISTS.join(" ")),
             lines => lines,
         };
         // Python's sweep and cancel know a job's process by the mark.

@@ -71,7 +71,7 @@ message! {
     idle: using.idle, busy: using.busy, bursting: using.bursting, waiting: using.waiting
 }
 message!(Gpu as Gpu = Self::new(""); id, model, memory);
-message!(GpuUse as GpuUse = Self::default(); id, holders, strangers, load, memory_used);
+message!(GpuUse as GpuUse = Self::default(); id, holders, strangers, load, memory_used, fault);
 message!(GpuHolder as GpuHolder = Self { job: JobId(0).into(), user: None, is_idle: false }; user, is_idle; optional job);
 message!(Stranger as Stranger = Self::default(); pid, user, command);
 message!(User as User = Self::default(); uid, name, is_admin);

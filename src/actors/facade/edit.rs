@@ -61,7 +61,7 @@ impl Mutation for Amend {
             return Err(self.refusal("would get other members from the admin policy, which an edit cannot give it"));
         }
         if self.edit.changes_resources() {
-            admission::choose_resources(&mut spec, &core.capacity)?;
+            admission::choose_resources(&mut spec, &core.capacity.borrow())?;
         }
         admission::apply_caps(&mut spec, &core.caps, None)?;
         let blocked_by = self.edit.dependencies.is_some().then(|| Dependency::all_of(&spec).collect());

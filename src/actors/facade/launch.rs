@@ -70,9 +70,9 @@ pub struct FitMachine;
 #[async_trait(?Send)]
 impl Extension for FitMachine {
     async fn admit(&self, mut job: NewJob, rest: Admission<'_>) -> Result<Submitted> {
-        admission::choose_resources(&mut job.spec, &rest.core.capacity)?;
+        admission::choose_resources(&mut job.spec, &rest.core.capacity.borrow())?;
         job.notes.extend(admission::apply_caps(&mut job.spec, &rest.core.caps, None)?);
-        job.notes.extend(admission::notes(&job.spec, &rest.core.capacity));
+        job.notes.extend(admission::notes(&job.spec, &rest.core.capacity.borrow()));
         job.notes.extend(job.spec.caller.iter().flat_map(|caller| caller.shortfalls(&rest.core.ceiling)));
         rest.admit(job).await
     }

@@ -85,7 +85,8 @@ pub struct Core {
     pub store: Store,
     pub home: Home,
     pub clock: Clock,
-    pub capacity: Capacity,
+    /// GPUs come and go.
+    pub capacity: tokio::sync::watch::Receiver<Capacity>,
     pub ceiling: Ceiling,
     pub caps: Caps,
     /// For jobs that choose none.

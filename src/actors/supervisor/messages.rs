@@ -13,6 +13,7 @@ use crate::model::job::Job;
 use crate::model::operation::Operation;
 use crate::model::plan::Row;
 use crate::model::range::MemberRange;
+use crate::model::resources::Capacity;
 use crate::model::spec::JobSpec;
 use crate::model::table::PlanEdit;
 use crate::model::text::OsText;
@@ -116,11 +117,12 @@ pub enum Upkeep {
     FreeDisk(Vec<(Owner, u64)>),
 }
 
-/// Which GPUs others are using, as seen after the check with this number was asked for.
-#[derive(Debug, Message)]
+/// Which GPUs there are, and which are not to be handed out, as seen after the check with this number was asked for.
+#[derive(Debug, Clone, PartialEq, Message)]
 #[rtype(result = "()")]
 pub struct GpusChecked {
     pub check: u64,
+    pub capacity: Capacity,
     /// By id, with words that follow "GPU 0 is".
     pub withheld: BTreeMap<String, String>,
 }

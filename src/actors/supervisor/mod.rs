@@ -450,7 +450,8 @@ impl Handler<Upkeep> for Supervisor {
 impl Handler<GpusChecked> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, GpusChecked { check, withheld }: GpusChecked, ctx: &mut Context<Self>) {
+    fn handle(&mut self, GpusChecked { check, capacity, withheld }: GpusChecked, ctx: &mut Context<Self>) {
+        self.table.set_capacity(capacity, self.now());
         self.table.withhold_gpus(check, withheld, self.now());
         // Waiting jobs' reasons change even if no row does.
         self.outbox.acknowledgements.push(Acknowledgement::unwanted());

@@ -112,7 +112,7 @@ impl Table {
         self.requeue(id, None);
         self.reserve(job, grant.clone(), &plan, now.wall);
         self.sites.occupy(job, &plan, host, false);
-        let awaited = self.clearance_for(&grant);
+        let awaited = self.clearance_for(&grant, &gpus);
         // The row is stored once it names a worker; until then the next agent would just start it.
         self.change(id, index, false, |member| {
             let job = &mut member.job;

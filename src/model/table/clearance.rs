@@ -9,6 +9,7 @@ use super::{Effect, Table};
 use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::ledger::{Grant, Ledger};
 use crate::model::plan::Cancel;
+use crate::model::resources::Capacity;
 use crate::model::task::{End, Outcome};
 use crate::model::time::Now;
 
@@ -52,14 +53,14 @@ impl Clearance {
 }
 
 impl Table {
-    /// What an attempt must wait for, whose grant has just been entered in the ledger.
-    pub(super) fn clearance_for(&mut self, grant: &Grant) -> Option<Awaited> {
-        if self.ledger.lacks_room_for(grant) { Some(Awaited::Room) } else { self.gpu_check_for(grant) }
+    /// What an attempt must wait for, whose grant has just been entered in the ledger. `gpus` are that grant's, or its host's.
+    pub(super) fn clearance_for(&mut self, grant: &Grant, gpus: &[String]) -> Option<Awaited> {
+        if self.ledger.lacks_room_for(grant) { Some(Awaited::Room) } else { self.gpu_check_for(gpus) }
     }
 
     /// Only a card that the driver knows can be checked.
-    fn gpu_check_for(&mut self, grant: &Grant) -> Option<Awaited> {
-        self.ledger.capacity().gpus.iter().find(|gpu| gpu.uuid.is_some() && grant.gpus.contains(&gpu.id))?;
+    fn gpu_check_for(&mut self, gpus: &[String]) -> Option<Awaited> {
+        self.ledger.capacity().gpus.iter().find(|gpu| gpu.uuid.is_some() && gpus.contains(&gpu.id))?;
         self.clearance.checks_asked += 1;
         Some(Awaited::GpuCheck(self.clearance.checks_asked))
     }
@@ -115,7 +116,43 @@ impl Table {
         waits
     }
 
-    /// Takes in which GPUs others are using, and why, as of the check with this number.
+    /// Takes in that GPUs have come, gone or changed. Attempts keep what they hold, whether or not it is among them.
+    pub fn set_capacity(&mut self, capacity: Capacity, now: Now) {
+        if *self.ledger.capacity() == capacity {
+            return;
+        }
+        let earlier = std::mem::replace(&mut self.ledger, Ledger::new(capacity));
+        self.endless_ledger = self.ledger.clone();
+        self.preemptible_ledger = self.ledger.clone();
+        let running = self.grants.iter().filter_map(|(job, grant)| Some((grant, &*self.jobs.get(&job.id)?.plan)));
+        for (grant, plan) in running.chain(self.vacancies.kept()) {
+            self.ledger.hold(grant);
+            if plan.is_endless {
+                self.endless_ledger.hold(grant);
+            }
+            if plan.is_preemptible {
+                self.preemptible_ledger.hold(grant);
+            }
+            // A user's use is counted in parts of the machine.
+            self.shares.release(plan.owner, grant, plan.counted(), earlier.capacity(), now.wall);
+            self.shares.hold(plan.owner, grant, plan.counted(), self.ledger.capacity(), now.wall);
+        }
+        for id in Vec::from_iter(self.unfinished()) {
+            self.refresh(id, now);
+        }
+    }
+
+    /// A tenant's GPUs are its host's, whoever else has come to use them. So only a fault keeps it from them.
+    fn has_failed_check(&self, job: JobRef, grant: &Grant) -> bool {
+        let member = self.member(job.id, job.member.unwrap_or(0));
+        let is_offered = |id: &String| {
+            self.ledger.capacity().gpus.iter().any(|gpu| gpu.id == *id) && !self.ledger.withheld.contains(id)
+        };
+        !grant.gpus.iter().all(is_offered)
+            || member.is_some_and(|member| self.ledger.capacity().has_fault_in(&member.job.gpus))
+    }
+
+    /// Takes in which GPUs are not to be handed out, and why, as of the check with this number.
     pub fn withhold_gpus(&mut self, check: u64, withheld: BTreeMap<String, String>, now: Now) {
         self.clearance.checks_answered = self.clearance.checks_answered.max(check);
         self.ledger.withheld = withheld.keys().cloned().collect();
@@ -141,7 +178,7 @@ impl Table {
         for (attempt, awaited, grant) in waiting {
             match awaited {
                 Awaited::GpuCheck(check) if check > self.clearance.checks_answered => {}
-                Awaited::GpuCheck(_) if grant.gpus.iter().any(|id| self.ledger.withheld.contains(id)) => {
+                Awaited::GpuCheck(_) if self.has_failed_check(attempt.job, &grant) => {
                     self.give_up_waiting(attempt, now);
                 }
                 Awaited::GpuCheck(_) => self.begin(attempt, None, now),
@@ -150,7 +187,7 @@ impl Table {
                     if in_use.lacks_room_for(&grant) {
                         in_use.release(&grant);
                     } else {
-                        let next = self.gpu_check_for(&grant);
+                        let next = self.gpu_check_for(&grant.gpus);
                         self.begin(attempt, next, now);
                     }
                 }

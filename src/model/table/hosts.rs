@@ -150,7 +150,9 @@ impl Table {
 
     fn has_room(&self, host: &Job, wanted: &Resources) -> bool {
         let mut held = self.ledger.capacity().gpus.iter().filter(|gpu| host.gpus.contains(&gpu.id));
-        wanted.fit_on_host(&host.resources) && wanted.wanted_gpus().is_none_or(|kind| held.all(|gpu| kind.accepts(gpu)))
+        wanted.fit_on_host(&host.resources)
+            && !self.ledger.capacity().has_fault_in(&host.gpus)
+            && wanted.wanted_gpus().is_none_or(|kind| held.all(|gpu| kind.accepts(gpu)))
     }
 
     /// An attempt has ended. If it was a host with a tenant, what it held is still in use, and

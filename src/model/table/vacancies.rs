@@ -22,6 +22,12 @@ pub struct Vacancies {
     offers: VecDeque<(Grant, Vec<JobId>)>,
 }
 
+impl Vacancies {
+    pub(super) fn kept(&self) -> impl Iterator<Item = (&Grant, &Plan)> {
+        self.kept.values().map(|(grant, plan)| (grant, &**plan))
+    }
+}
+
 impl Table {
     /// Reserves again what a job that has just ended gave back, if it has a controller to decide on it.
     pub(super) fn keep_vacant(&mut self, id: JobId, grant: Grant, now: Now) {

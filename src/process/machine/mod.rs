@@ -1,6 +1,8 @@
 //! What this machine has.
 
-pub mod nvml;
+pub mod kfd;
+mod nvml;
+pub mod probe;
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -74,12 +76,12 @@ pub fn memory() -> (u64, u64) {
     (total, free.min(total))
 }
 
-/// The GPUs to hand out. The driver is not loaded if none are wanted.
-pub fn gpus(declared: Option<Vec<Gpu>>) -> Chosen {
-    if declared.as_ref().is_some_and(Vec::is_empty) {
+/// The GPUs to hand out. The driver is asked through `program`, unless none are wanted.
+pub fn gpus(declared: Option<&[Gpu]>, program: &Path) -> Chosen {
+    if declared.is_some_and(<[Gpu]>::is_empty) {
         return Chosen::default();
     }
-    gpu_choice::choose(declared, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref(), &nvml::ask())
+    gpu_choice::choose(declared, &environment(), &probe::ask(program))
 }
 
 /// The least limit among this process's cgroup and those above it.

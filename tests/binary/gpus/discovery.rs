@@ -35,7 +35,7 @@ fn all_means_those_that_are_found_whatever_the_file_says() {
 fn a_card_in_mig_mode_is_handed_out_as_its_slices() {
     let sandbox = with_driver().with("NVIDIA_FAULT", "sliced");
     let answers = ["T4", "1g.10gb", "40GB+", "MIG:2"].map(|request| given(&sandbox, request));
-    assert_eq!(answers, ["GPU-1a\n", "MIG-4a\n", "MIG-3a\n", "MIG-3a,MIG-4a\n"]);
+    assert_eq!(answers, ["0\n", "MIG-4a\n", "MIG-3a\n", "MIG-3a,MIG-4a\n"]);
     for request in ["A100", "2"] {
         sandbox.headlet(&["submit", "--gpus", request, "--", "true"]).refused(&["--gpus MIG:2"]);
     }
@@ -77,6 +77,13 @@ fn an_inherited_list_adds_no_gpus() {
     let sandbox = with_driver().with("CUDA_VISIBLE_DEVICES", "0,1,2,3");
     assert_eq!(given(&sandbox, "2"), "0,1\n");
     sandbox.headlet(&["submit", "--gpus", "4", "--", "true"]).refused(&["2 GPUs", "CUDA_VISIBLE_DEVICES"]);
+}
+
+#[test]
+fn a_declaration_adds_no_gpus_to_a_driver_that_answers() {
+    let sandbox = with_driver().with("HEADLET_GPUS", "1,4");
+    assert_eq!(given(&sandbox, "1"), "1\n");
+    sandbox.headlet(&["submit", "--gpus", "2", "--", "true"]).refused(&["1 GPU", "GPU 4 is declared"]);
 }
 
 #[test]

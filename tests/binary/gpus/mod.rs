@@ -1,6 +1,8 @@
 //! GPUs, through a stand-in for the driver's library.
 
+mod amd;
 mod discovery;
+mod faults;
 mod users;
 
 use std::os::unix::fs::MetadataExt;

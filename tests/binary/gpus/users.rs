@@ -26,6 +26,44 @@ fn a_card_on_which_a_stranger_computes_is_not_handed_out_until_it_is_free() {
 }
 
 #[test]
+fn the_mps_server_takes_a_card_only_while_it_works() {
+    let sandbox = with_driver();
+    let script = "cp -L ../bin/fixture nvidia-cuda-mps-server && exec ./nvidia-cuda-mps-server linger server";
+    let server = sandbox.keep(sandbox.start_shell(script));
+    sandbox.process("server");
+    sandbox.write("gpu0", format!("90 {}", server.pid));
+    assert_eq!(given(&sandbox, "1"), "1\n");
+    sandbox.write("gpu0", format!("0 {}", server.pid));
+    assert_eq!(given(&sandbox, "T4"), "0\n");
+}
+
+#[test]
+fn an_idle_process_that_also_draws_takes_a_card_only_if_it_is_large() {
+    let sandbox = with_driver();
+    sandbox.write("gpu0", format!("3 {}", std::process::id()));
+    sandbox.write("draws", "6000");
+    assert_eq!(given(&sandbox, "1"), "1\n");
+    sandbox.write("draws", "300");
+    assert_eq!(given(&sandbox, "T4"), "0\n");
+}
+
+#[test]
+fn a_process_in_a_jobs_container_is_no_stranger_whoever_its_parent_is() {
+    require!(namespaces(&["--mount"]));
+    let sandbox = with_driver();
+    let id = sandbox.submit(&["--gpus", "T4:0.5", "--", "fixture", "linger", "job"]);
+    let mark = format!("root/.headlet-worker-{}", sandbox.worker_of(&id).pid);
+    let container = format!(
+        "mkdir -p {mark} && mount -t tmpfs none {mark} && cc -static -xc -o root/idle - <<<'int pause(); int main() {{ pause(); }}' \
+         && exec chroot root /idle"
+    );
+    let inside = sandbox.keep(sandbox.spawn(sandbox.command("unshare").args(["--mount", "bash", "-c", &container])));
+    eventually("the container", || inside.command_line().starts_with("/idle"));
+    sandbox.write("gpu0", format!("75 {}", inside.pid));
+    assert_eq!(given(&sandbox, "T4:0.5"), "0\n");
+}
+
+#[test]
 fn a_stranger_can_be_ignored() {
     let sandbox = with_driver().with("HEADLET_AVOID_BUSY_GPUS", "false");
     sandbox.write("gpu0", format!("90 {}", std::process::id()));

@@ -159,8 +159,8 @@ function gpuCard(gpus) {
   const holder = ({ job, user, is_idle }) =>
     el("div", {}, jobLink(job), user && ` of ${user}`, is_idle && el("b", {}, " holds it idle"));
   const stranger = ({ pid, user, command }) => el("div", {}, `pid ${pid}`, command && ` (${command} of ${user})`);
-  const users = (gpu) => [gpu.holders.map(holder), gpu.strangers.map(stranger)];
-  const isFree = (gpu) => gpu.holders.length + gpu.strangers.length === 0;
+  const users = (gpu) => [gpu.fault && el("b", {}, gpu.fault), gpu.holders.map(holder), gpu.strangers.map(stranger)];
+  const isFree = (gpu) => !gpu.fault && gpu.holders.length + gpu.strangers.length === 0;
   const rows = table(gpus, (gpu) => gpu.id, [
     ["GPU", ".tight", (gpu) => el("div.clip.short", { title: gpu.id }, gpu.id)],
     ["Used by", ".fill", (gpu) => (isFree(gpu) ? el("span.muted", {}, "free") : users(gpu))],
@@ -168,7 +168,7 @@ function gpuCard(gpus) {
     ["Memory", ".number", (gpu) => gpu.memory_used != null && size(gpu.memory_used)],
   ]);
   // Without a driver, the timeline already shows all that is known.
-  return gpus.some((gpu) => gpu.memory_used != null) && card("GPU use", null, rows);
+  return gpus.some((gpu) => gpu.fault || gpu.memory_used != null) && card("GPU use", null, rows);
 }
 
 /**
