@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::ids::{JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
-use super::queue::Shape;
 use super::range::CancelledRanges;
 use super::resources::Resources;
 use super::sequel::{Part, Rest};
@@ -289,10 +288,6 @@ impl TaskPlan {
             has_callback: task.event_callback.is_some(),
             longest: task.timeout.map(|timeout| timeout.saturating_add(task.grace).saturating_add(cleanup)),
         }
-    }
-
-    pub fn shape(&self) -> Shape {
-        Shape { wants: self.resources.clone(), longest: self.longest }
     }
 }
 

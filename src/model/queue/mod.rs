@@ -34,14 +34,16 @@ pub struct QueuePosition {
     priority: Reverse<i32>,
     pub job: JobId,
     owner: Owner,
+    /// It is a pipeline with auxiliary tasks, and has yet to begin.
+    pub needs_turn: bool,
 }
 
 impl QueuePosition {
-    const FIRST: Self = Self { priority: Reverse(i32::MAX), job: JobId(0), owner: None };
+    const FIRST: Self = Self { priority: Reverse(i32::MAX), job: JobId(0), owner: None, needs_turn: false };
 
     /// Without an owner, it is ahead of all that have one, and no cap applies.
-    pub fn new(priority: i32, job: JobId, owner: Owner) -> Self {
-        Self { priority: Reverse(priority), job, owner }
+    pub fn new(priority: i32, job: JobId, owner: Owner, needs_turn: bool) -> Self {
+        Self { priority: Reverse(priority), job, owner, needs_turn }
     }
 }
 
@@ -53,6 +55,8 @@ type Place = (Standing, QueuePosition);
 pub struct Shape {
     pub wants: Resources,
     pub longest: Option<Duration>,
+    /// Such jobs have lines of their own, so that all those whose turn is later are passed as one.
+    pub needs_turn: bool,
 }
 
 /// Thousandths of GPUs, thousandths of CPUs, and memory.
@@ -129,11 +133,13 @@ impl Queue {
     }
 
     /// Picks the next job to start. `endless` is the part of `ledger` that will not be given back.
+    /// No job that needs a turn starts if it is behind `next_turn`.
     pub fn decide<'a>(
         &mut self,
         ledger: &Ledger,
         endless: &Ledger,
         (shares, now): (&Shares, Timestamp),
+        next_turn: Option<QueuePosition>,
         holders: impl FnOnce() -> Vec<Holder<'a>>,
     ) -> Option<(JobId, Grant)> {
         if *endless != self.endless {
@@ -156,7 +162,10 @@ impl Queue {
         users.sort_unstable_by_key(|(standing, ..)| *standing);
         let each = (LINES_CONSIDERED / users.len().max(1)).max(FEWEST_LINES_OF_A_USER);
         let candidates = users.into_iter().flat_map(|(standing, owner, lines)| {
-            within_caps(lines.fronts(each), shares, owner, is_preemptible)
+            let may_begin = move |(position, _): &(QueuePosition, &Shape)| {
+                !position.needs_turn || next_turn.is_none_or(|next| *position <= next)
+            };
+            within_caps(lines.fronts(each).filter(may_begin), shares, owner, is_preemptible)
                 .map(move |(position, shape)| ((standing, position), shape))
         });
 

@@ -19,7 +19,7 @@ pub struct Turns {
     /// These stay out of the queue until something changes that they may wait for.
     waiting: BTreeSet<JobId>,
     /// The first of them that could run alone. No later one may begin, or it might never get its turn.
-    next: Option<QueuePosition>,
+    pub next: Option<QueuePosition>,
     /// What the endless jobs held when the last one began to wait.
     endless: Ledger,
 }
@@ -37,7 +37,7 @@ impl Turns {
 impl Table {
     /// Takes the job out of the queue if it may not begin yet, and says whether it did.
     pub(super) fn waits_for_turn(&mut self, id: JobId) -> bool {
-        let Some(live) = self.jobs.get(&id).filter(|live| live.has_auxiliaries && !live.must_finish()) else {
+        let Some(live) = self.jobs.get(&id).filter(|live| live.position().needs_turn) else {
             return false;
         };
         let position = live.position();

@@ -114,7 +114,8 @@ impl LiveJob {
     pub fn position(&self) -> QueuePosition {
         let job = &self.whole.job;
         let priority = if self.must_finish() || self.plan.is_endless { i32::MAX } else { job.priority };
-        QueuePosition::new(priority, job.id, self.plan.owner.filter(|_| !self.must_finish()))
+        let needs_turn = self.has_auxiliaries && !self.must_finish();
+        QueuePosition::new(priority, job.id, self.plan.owner.filter(|_| !self.must_finish()), needs_turn)
     }
 
     /// Auxiliary tasks give nothing back until the primary ones are over, so once such a pipeline

@@ -11,7 +11,7 @@ use super::hosts::Hosts;
 use crate::model::ids::{JobId, JobRef};
 use crate::model::ledger::Grant;
 use crate::model::plan::Plan;
-use crate::model::queue::{Queue, QueuePosition};
+use crate::model::queue::{Queue, QueuePosition, Shape};
 use crate::model::resources::Capacity;
 use crate::model::site::{ClusterScheduler, Site};
 use crate::model::time::Now;
@@ -52,7 +52,7 @@ impl Sites {
 
     pub fn join_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
-            Site::Here => self.queue_of(plan).insert(position, &plan.task(index).shape()),
+            Site::Here => self.queue_of(plan).insert(position, &shape(plan, index, position)),
             Site::Pool(pool) => self.hosts.join_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.insert(position),
         }
@@ -60,7 +60,7 @@ impl Sites {
 
     pub fn leave_line(&mut self, plan: &Plan, index: u32, position: QueuePosition) {
         match plan.site(index) {
-            Site::Here => self.queue_of(plan).remove(position, &plan.task(index).shape()),
+            Site::Here => self.queue_of(plan).remove(position, &shape(plan, index, position)),
             Site::Pool(pool) => self.hosts.leave_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.remove(&position),
         }
@@ -98,6 +98,11 @@ impl Sites {
     }
 }
 
+fn shape(plan: &Plan, index: u32, position: QueuePosition) -> Shape {
+    let task = plan.task(index);
+    Shape { wants: task.resources.clone(), longest: task.longest, needs_turn: position.needs_turn }
+}
+
 impl Table {
     pub(super) fn next_start(&mut self, now: Now) -> Option<Start> {
         if let Some(start) = self.next_successor() {
@@ -121,9 +126,10 @@ impl Table {
         let shares = (&self.shares, now.wall);
         // Other jobs are scheduled as if there were no preemptible ones.
         let firm = self.ledger.without(&self.preemptible_ledger);
-        let mut decided = self.sites.queue.decide(&firm, &endless, shares, || holders(false));
+        let mut decided = self.sites.queue.decide(&firm, &endless, shares, self.turns.next, || holders(false));
         if decided.is_none() && !self.sites.preemptible_queue.is_empty() {
-            decided = self.sites.preemptible_queue.decide(&self.ledger, &endless, shares, || holders(true));
+            decided =
+                self.sites.preemptible_queue.decide(&self.ledger, &endless, shares, self.turns.next, || holders(true));
         }
         decided.map(|(job, grant)| Start { job, grant, host: None })
     }

@@ -219,6 +219,46 @@ fn two_pipelines_with_auxiliaries_do_not_block_each_other() {
 }
 
 #[test]
+fn pipelines_whose_turn_is_later_stay_in_their_line_and_begin_in_order() {
+    let mut world = World::new(3, "");
+    let mut spec = pipeline(Layout::Parallel, 2);
+    spec.tasks[0].auxiliary = Some(Duration::ZERO);
+    spec.tasks[1].resources.cpus = 2.into();
+    let ids = Vec::from_iter((0..20).map(|_| world.submit(spec.clone())));
+    for id in ids {
+        assert_eq!(world.running(), format!("{id}.0 {id}.1"));
+        world.exit(id.member(1), 0);
+        // Each that is out of its line has to be put back at the next end.
+        assert!(world.table.jobs.values().filter(|live| live.queued.is_none()).count() <= 2);
+        world.wait(1);
+        world.exit(id.member(0), 143);
+    }
+}
+
+#[test]
+fn members_that_wait_for_a_retry_do_not_count_against_the_cap() {
+    let mut world = World::new(8, "");
+    let id = world.submit(array("0-3%2").retries(1));
+    for (index, then) in [(0, "1.1 1.2"), (1, "1.2 1.3"), (2, "1.3"), (3, "")] {
+        world.exit(id.member(index), 1);
+        assert_eq!(world.running(), then);
+    }
+    assert!(world.reason(id).starts_with("element 1.0: attempt 1"), "{}", world.reason(id));
+}
+
+#[test]
+fn nothing_starts_while_the_disk_lacks_room() {
+    let mut world = World::new(1, "");
+    let [first, second] = [job(), job()].map(|spec| world.submit(spec));
+    world.table.set_lacks_disk(true);
+    world.exit(first, 0);
+    assert!(world.reason(second).contains("disk is full"));
+    world.table.set_lacks_disk(false);
+    world.advance();
+    assert_eq!(world.running(), "2");
+}
+
+#[test]
 fn news_of_an_old_attempt_is_ignored() {
     let mut world = World::new(1, "");
     let id = world.submit(job().retries(1));

@@ -310,6 +310,7 @@ impl World {
                 let waits_for_turn = self.table.jobs[&id].has_auxiliaries && other_has_begun;
                 assert!(
                     blocked
+                        || self.table.lacks_disk()
                         || waits_for_turn
                         || needs_more
                         || !fits
