@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -356,7 +356,9 @@ impl Session {
         command.env_clear().envs(starter::agents_part(environment).iter());
         // If this command is part of a job, the agent is not.
         command.envs(guests::variable_to_outlive_tasks());
-        command.args(["agent", "--background"]).stderr(self.home.open_private("agent.log")?);
+        // A full disk must not keep the agent from starting, which is the way to free it.
+        let stderr = self.home.open_private("agent.log").map_or(Stdio::null(), Stdio::from);
+        command.args(["agent", "--background"]).stderr(stderr);
         daemon::await_background(command, &log)
     }
 }

@@ -33,7 +33,7 @@ use crate::model::task_spec::TaskSpec;
 use crate::model::time::micros;
 use crate::model::usage::{DiskUse, UsageTotal};
 use crate::process::inheritance;
-use crate::store::home::{self, Home};
+use crate::store::home::Home;
 use crate::store::logs::{Log, LogQuery};
 use crate::wire::proto::jobs_client::JobsClient;
 use crate::wire::proto::node_client::NodeClient;
@@ -72,7 +72,7 @@ impl Client {
             false => format!("no agent is running in {}", home.path().display()),
         }
         };
-        match home::connect(&home.socket()) {
+        match home.connect() {
             Ok(socket) => Connection::over(socket).await.map(Self),
             Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
                 Err(Error::Unavailable { problem: absent() })

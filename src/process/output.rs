@@ -16,15 +16,14 @@ use super::terminal::{self, screen::Emulator};
 use crate::model::input::Screen;
 use crate::model::task::Outcome;
 use crate::model::text::OsText;
-use crate::model::units::{MIB, format_size};
+use crate::model::units::format_size;
 use crate::store::logs::trim;
+use crate::store::room::floor;
 
 /// A pipe that is found full grows to this, so that a fast writer wakes the worker less often. A
 /// user's pipes share one allowance, so quiet ones stay small.
 const LARGE_PIPE: u64 = 1 << 20;
 const SMALL_PIPE: u64 = 64 << 10;
-/// A log up to this size may use most of the room that is kept from larger ones.
-const SMALL_LOG: u64 = 64 << 10;
 /// Drawing can be slow, and the worker has deadlines to keep. So it takes small pieces, for this long at a time.
 const TIME_TO_DRAW: Duration = Duration::from_millis(5);
 const PIECE_TO_DRAW: u64 = 4096;
@@ -272,13 +271,5 @@ pub(super) fn has_room(log: &File, log_size: u64, bytes: u64, is_dropping: bool)
     let total = disk.f_blocks.saturating_mul(disk.f_frsize);
     let free = disk.f_bavail.saturating_mul(disk.f_frsize);
     // Some file systems have no size.
-    total == 0 || free >= bytes + room_to_keep(total, log_size + bytes, is_dropping)
-}
-
-/// How much of a disk a log must leave to the store, to other jobs' logs and to checkpoints.
-fn room_to_keep(disk_size: u64, log_size: u64, is_dropping: bool) -> u64 {
-    let for_large = (disk_size / 4).min(64 * MIB);
-    let room = if log_size <= SMALL_LOG { for_large / 4 } else { for_large };
-    // A gap ends only once there is room to spare, or the log would fill with marks.
-    if is_dropping { room + room / 4 } else { room }
+    total == 0 || free >= bytes + floor::room_for_log_to_keep(total, log_size + bytes, is_dropping)
 }

@@ -42,6 +42,8 @@ const NAMES: [&str; 5] = ["", "headlet.v1.Jobs", "headlet.v1.Requests", "headlet
 const TIME_TO_FINISH: Duration = Duration::from_millis(200);
 /// How long a connection beyond the limit is kept, to be told so.
 const TIME_TO_HEAR_A_REFUSAL: Duration = Duration::from_secs(2);
+/// While the disk has no room for the socket.
+const LISTEN_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const CALLS_ON_A_CONNECTION: u32 = 10_000;
 
 pub struct Listeners {
@@ -143,16 +145,19 @@ impl Server {
             let replaced = async {
                 deleted(self.agent.changes(), &path).await;
                 // Without the database, the path may be another agent's by now.
-                match (!database.are_gone()).then(|| self.agent.parts.home.listen()) {
-                    Some(Ok(listener)) if !self.agent.is_stopping() => listener,
-                    _ => std::future::pending().await,
+                while !database.are_gone() && !self.agent.is_stopping() {
+                    match self.agent.parts.home.listen() {
+                        Ok(listener) => return listener,
+                        Err(_) => tokio::time::sleep(LISTEN_AGAIN_AFTER).await,
+                    }
                 }
+                std::future::pending().await
             };
             listener = tokio::select! {
                 () = callers.for_each(talk) => return Ok(()),
                 listener = replaced => listener,
             };
-            tracing::warn!("the agent's socket was deleted, and has been made again");
+            tracing::warn!("the agent's socket was missing, and has been made again");
         }
     }
 

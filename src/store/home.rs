@@ -2,10 +2,13 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::room::reserve;
 use crate::model::error::{Doing, Error, Result, require};
@@ -102,6 +105,8 @@ impl Home {
     /// The agent's lock. The kernel lets go of it however its holder ends.
     pub fn lock(&self) -> Result<HomeLock> {
         let mut lock = self.open_lock()?;
+        // When a command needs it to start the next agent, the disk may be full.
+        let _ = self.open_private("start.lock");
         lock.machine = self.is_shared.then(lock_shared_folder).transpose()?;
         let taken = || Error::AlreadyRunning { home: self.path.display().to_string() };
         match lock.file.try_lock() {
@@ -138,7 +143,12 @@ impl Home {
     /// Makes the agent's socket. Anyone may connect to a shared one.
     pub fn listen(&self) -> io::Result<UnixListener> {
         if !self.is_shared {
-            return reserve::drawn_on(self, || listen(&self.socket()));
+            return listen(&self.socket()).or_else(|error| match reserve::is_lack_of_room(&error) {
+                true => UnixListener::bind_addr(&SocketAddr::from_abstract_name(self.name_without_file()?)?)
+                    .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+                    .map_err(|_| error),
+                false => Err(error),
+            });
         }
         create_shared_folder()?;
         // Both are renamed into place, since a command that finds no socket starts a personal agent.
@@ -151,6 +161,29 @@ impl Home {
             .and_then(|()| replace(&self.socket(), bind))
             .map_err(io::Error::other)?;
         listener.ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// Connects to the agent.
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        connect(&self.socket()).or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound if !self.is_shared => self.connect_without_file().ok_or(error),
+            _ => Err(error),
+        })
+    }
+
+    /// Anyone may listen at that address, so this waits for nobody, and talks only to the directory's owner.
+    fn connect_without_file(&self) -> Option<UnixStream> {
+        let name = SocketAddrUnix::new_abstract_name(self.name_without_file().ok()?.as_bytes()).ok()?;
+        let socket = unconnected().ok()?;
+        rustix::net::connect(&socket, &name).ok()?;
+        let listener = rustix::net::sockopt::socket_peercred(&socket).ok()?.uid.as_raw();
+        (listener == self.path.metadata().ok()?.uid()).then(|| socket.into())
+    }
+
+    /// The abstract address at which the agent listens for as long as the disk has no room for its socket.
+    fn name_without_file(&self) -> io::Result<String> {
+        let directory = self.path.metadata()?;
+        Ok(format!("headlet/{}/{}", directory.dev(), directory.ino()))
     }
 
     pub fn database(&self) -> PathBuf {
@@ -274,11 +307,14 @@ pub fn connect(path: &Path) -> io::Result<UnixStream> {
 
 /// It fails where [`connect`] would wait for a listener that is far behind, and gives a socket that never blocks.
 pub fn connect_at_once(path: &Path) -> io::Result<UnixStream> {
-    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    let socket = unconnected()?;
     by_short_path(path, |path| Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?))?;
     Ok(socket.into())
+}
+
+fn unconnected() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
 }
 
 /// A path too long for a socket address is reached through a descriptor of its directory.

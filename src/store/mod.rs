@@ -20,8 +20,6 @@ mod tally;
 mod write;
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -83,11 +81,7 @@ impl Database {
     pub fn open(home: &Home) -> Result<Self> {
         let path = home.database();
         let action = format!("open {}", path.display());
-        let open = |path: &Path| {
-            reserve::drawn_on(home, || {
-                File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
-            })
-        };
+        let open = |path: &Path| room::open(home, path);
         let file = open(&path).doing(&action)?;
         open(&home.database_log()).doing(&action)?;
         let is_on_nfs = home::is_on_nfs(home.path());
@@ -96,14 +90,17 @@ impl Database {
                 "the state directory is on NFS, so only the agent may open the database; a local disk is safer"
             );
         }
-        let mut connection = connect(&path, is_on_nfs).doing(&action)?;
+        let mut connection = connect(&path, is_on_nfs || !room::has_room_for_index(home)).doing(&action)?;
         let version = schema::version(&connection, &path)?;
         let tally_file = TallyFile::open(&home.commits());
         let tally = tally_file.read().unwrap_or_default();
         let stored =
             if version == 0 { 0 } else { read::setting(&connection, Setting::COMMITS).doing(&action)?.unwrap_or(0) };
         let loss = (stored < tally.commits).then(|| keep_evidence(home, tally.commits - stored));
-        while version < schema::VERSION && reserve::give_one(home) {}
+        // A migration may need all the room there is.
+        if (1..schema::VERSION).contains(&version) {
+            reserve::give_up(home);
+        }
         let settings = "PRAGMA journal_mode = wal; PRAGMA synchronous = full; PRAGMA secure_delete = on;
                         PRAGMA cache_size = -512; PRAGMA temp_store = memory";
         connection.execute_batch(settings).and_then(|()| schema::migrate(&mut connection, version)).doing(&action)?;
@@ -179,7 +176,8 @@ impl Database {
     }
 }
 
-/// `is_alone` keeps other programs out. The write-ahead log then needs no file for shared memory, which NFS cannot give.
+/// `is_alone` keeps other programs out. The write-ahead log then needs no file for shared memory, which NFS and
+/// a full disk cannot give.
 fn connect(path: &Path, is_alone: bool) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(path, flags)?;
@@ -190,7 +188,7 @@ fn connect(path: &Path, is_alone: bool) -> rusqlite::Result<Connection> {
         return connection.pragma_update(None, "locking_mode", "exclusive").map(|()| connection);
     }
     match connection.pragma_query_value(None, "user_version", |_| Ok(())) {
-        // Nor can a full disk.
+        // The disk has filled just now.
         Err(error) if room::may_lack_room(&error) || error.sqlite_error_code() == Some(ErrorCode::CannotOpen) => {
             drop(connection);
             connect(path, true)

@@ -49,7 +49,7 @@ fn every_way_out_works_while_another_program_takes_whatever_is_freed() {
     for take in [TAKE_BYTES, TAKE_INODES] {
         let sandbox = require!(Sandbox::new().with_small_disk("8m,nr_inodes=200"));
         sandbox.shell("mkdir -p $HEADLET_HOME/storage/kept; echo data >$HEADLET_HOME/storage/kept/file").ok();
-        // One in the foreground leaves neither the lock nor the log that a command needs to start the next.
+        // One in the foreground leaves no log for the next.
         sandbox.start_agent(&["--cpus", "8"]);
         let service = crate::serve::write_service(&sandbox, "s", "replicas: 1");
         sandbox.headlet(&["serve", "up", &service, "--name", "s"]).ok();
@@ -69,6 +69,8 @@ fn every_way_out_works_while_another_program_takes_whatever_is_freed() {
             sandbox.headlet(way_out).ok();
         }
         main.assert_gone();
+        sandbox.shut_down();
+        sandbox.shell(&format!("exec 2>/dev/null; {take}"));
         sandbox.shell("grep -r pike-perch $HEADLET_HOME").exits(1);
         sandbox.headlet(&["prune", "--yes"]).ok();
         for command in ["queue", "info", "doctor"] {
@@ -79,7 +81,27 @@ fn every_way_out_works_while_another_program_takes_whatever_is_freed() {
         make_room(&sandbox, stranger);
         assert_ended(&sandbox.wait(&queued), "succeeded", 0);
         assert_eq!(sandbox.read("runs"), "ran\nqueued\n");
+        eventually("the socket", || sandbox.shell("test -S $HEADLET_HOME/agent.sock").status.success());
     }
+}
+
+#[test]
+fn an_agent_starts_on_a_full_disk_whose_blocks_are_smaller_than_a_page() {
+    require!(root());
+    let image = "truncate -s 16M ../image && mkfs.ext4 -q -b 1024 -m 0 ../image && mkdir $HEADLET_HOME";
+    let sandbox = require!(Sandbox::new().with_mounts(":"));
+    let mounted = sandbox.shell(&format!("{image} && mount -o loop ../image $HEADLET_HOME"));
+    require!(mounted.status.success().then_some(()).ok_or("mkfs.ext4 and a loop device"));
+    let id = sandbox.submit(&["--", "fixture", "linger", "main"]);
+    let main = sandbox.process("main");
+    sandbox.shut_down();
+    let stranger = keep_full(&sandbox, TAKE_BYTES);
+    // What an earlier agent's index of the log took is gone too, but for a few blocks.
+    sandbox.shell(&format!("truncate -s 12K $HEADLET_HOME/headlet.db-shm; {TAKE_BYTES}")).exits(1);
+
+    sandbox.headlet(&["cancel", &id]).ok();
+    main.assert_gone();
+    make_room(&sandbox, stranger);
 }
 
 #[test]

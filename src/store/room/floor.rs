@@ -4,6 +4,8 @@ use rustix::fs::StatVfs;
 
 use crate::model::units::MIB;
 
+/// A log up to this size may use most of the room that is kept from larger ones.
+const SMALL_LOG: u64 = 64 << 10;
 /// A job's log and its worker's files, with some to spare.
 const FILES_TO_KEEP: u64 = 16;
 
@@ -18,7 +20,7 @@ pub enum Need {
     GrowSmallLog,
 }
 
-pub fn room_to_keep(need: Need, disk_size: u64) -> u64 {
+fn room_to_keep(need: Need, disk_size: u64) -> u64 {
     let eighths = match need {
         Need::GrowLargeLog => 8,
         Need::Submit => 5,
@@ -26,6 +28,12 @@ pub fn room_to_keep(need: Need, disk_size: u64) -> u64 {
         Need::GrowSmallLog => 2,
     };
     (disk_size / 4).min(64 * MIB) / 8 * eighths
+}
+
+pub fn room_for_log_to_keep(disk_size: u64, log_size: u64, is_dropping: bool) -> u64 {
+    let room = room_to_keep(if log_size <= SMALL_LOG { Need::GrowSmallLog } else { Need::GrowLargeLog }, disk_size);
+    // A gap ends only once there is room to spare, or the log would fill with marks.
+    if is_dropping { room + room / 4 } else { room }
 }
 
 /// Some file systems have no size, and some no count of files.

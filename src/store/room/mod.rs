@@ -11,14 +11,18 @@ pub mod takers;
 mod transactions;
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, fstatfs};
 use rusqlite::{Connection, ErrorCode, ffi};
-use rustix::fs::FallocateFlags;
+use rustix::fs::{FallocateFlags, IFlags};
 use rustix::io::Errno;
 
 use self::floor::Need;
 use super::Database;
+use super::home::Home;
 
 /// Every refusal for want of room says this.
 pub const DISK_IS_FULL: &str = "the state directory's disk or quota is full";
@@ -113,12 +117,33 @@ impl Room {
     }
 }
 
+/// Opens or makes one of the database's files.
+pub(super) fn open(home: &Home, path: &Path) -> std::io::Result<File> {
+    let open = || File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
+    let file = reserve::drawn_on(home, open)?;
+    // Otherwise btrfs puts each write in new blocks. It takes the flag only while a file is empty.
+    if file.metadata()?.len() == 0 && fstatfs(&file).is_ok_and(|disk| disk.filesystem_type() == BTRFS_SUPER_MAGIC) {
+        let _ = rustix::fs::ioctl_setflags(&file, IFlags::NOCOW);
+    }
+    Ok(file)
+}
+
 /// The file keeps its length. A file system that cannot do this is used without it.
 fn allocate(file: &File, from: u64, to: u64) -> rusqlite::Result<()> {
     match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, from, to - from) {
         Err(Errno::NOSPC | Errno::DQUOT) => Err(failure(ffi::SQLITE_FULL)),
         _ => Ok(()),
     }
+}
+
+/// SQLite makes the log's index anew as it opens, and maps it into memory. Where blocks are smaller than a page, a
+/// full disk then gives no error, but kills the process.
+pub(super) fn has_room_for_index(home: &Home) -> bool {
+    is_above_floor(home, Need::GrowSmallLog) && reserve::refill(home).is_ok()
+}
+
+fn is_above_floor(home: &Home, need: Need) -> bool {
+    rustix::fs::statvfs(home.path()).ok().is_none_or(|disk| floor::has_room_to(need, &disk))
 }
 
 pub(super) fn failure(code: i32) -> rusqlite::Error {
@@ -133,10 +158,6 @@ pub(super) fn may_lack_room(error: &rusqlite::Error) -> bool {
 impl Drop for Database {
     fn drop(&mut self) {
         let _ = self.close_log();
-        if self.room.files.is_some() && !self.files.are_gone() {
-            // The agent's socket has gone by now, and the next one will need its place.
-            let _ = reserve::refill(&self.home);
-        }
     }
 }
 
@@ -151,11 +172,13 @@ impl Database {
             return true;
         }
         let is_held = self.room.hold_log().and_then(|()| self.hold_spare_pages()).is_ok();
+        if !is_held || !is_above_floor(&self.home, need) {
+            return false;
+        }
         if self.room.probed_at.is_none_or(|at| at.elapsed() > PROBE_EVERY) {
             self.room.probed_at = reserve::refill(&self.home).is_ok().then(Instant::now);
         }
-        let disk = self.room.files.as_ref().and_then(|files| rustix::fs::fstatvfs(&files.database).ok());
-        is_held && self.room.probed_at.is_some() && disk.is_none_or(|disk| floor::has_room_to(need, &disk))
+        self.room.probed_at.is_some()
     }
 
     /// SQLite keeps the pages of what is deleted. It gets twice as many as it must have, so that this is rare.

@@ -1,55 +1,33 @@
-//! Files that are deleted to make room for the few that an agent must create, such as its socket.
-//!
-//! There are several, since another program may be quicker to take what one leaves.
+//! A file that is given back to the disk as a last resort: where the database cannot hold room of its own, or a file
+//! must be made. Another program may be quicker to take it.
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
 
-use crate::store::home::{Home, create_private};
+use crate::store::home::Home;
 
-const FILES: usize = 16;
-const BYTES: usize = 16 * 1024;
+const NAME: &str = "reserve";
+const BYTES: usize = 256 * 1024;
+const PROBE_BYTES: usize = 16 * 1024;
 
-fn folder(home: &Home) -> PathBuf {
-    home.path().join("reserve")
-}
-
-/// Makes those that are missing. It succeeds only if the disk takes one more besides.
+/// Makes it if it is missing. It succeeds only if the disk takes a small file besides.
 pub fn refill(home: &Home) -> io::Result<()> {
-    let folder = folder(home);
-    if !folder.is_dir() {
-        // A directory that has been deleted must not come back.
-        home.path().metadata()?;
-        give_one(home);
-        create_private(&folder)?;
+    let path = home.path().join(NAME);
+    if !path.metadata().is_ok_and(|file| file.len() == BYTES as u64) {
+        fs::write(&path, vec![0; BYTES])?;
     }
-    for path in (0..FILES).map(|number| folder.join(number.to_string())) {
-        if !path.metadata().is_ok_and(|file| file.len() == BYTES as u64) {
-            fs::write(path, [0; BYTES])?;
-        }
-    }
-    let probe = folder.join("probe");
-    fs::write(&probe, [0; BYTES]).and(fs::remove_file(&probe))
+    let probe = path.with_extension("probe");
+    fs::write(&probe, [0; PROBE_BYTES]).and(fs::remove_file(&probe))
 }
 
-/// Says whether there was one left.
-pub fn give_one(home: &Home) -> bool {
-    match fs::read_dir(folder(home)) {
-        Ok(mut files) => files.any(|file| file.is_ok_and(|file| fs::remove_file(file.path()).is_ok())),
-        // Earlier versions left one file.
-        Err(_) => fs::remove_file(folder(home)).is_ok(),
-    }
+/// Says whether there was one.
+pub fn give_up(home: &Home) -> bool {
+    fs::remove_file(home.path().join(NAME)).is_ok()
 }
 
-/// Tries again with the reserve's room for as long as `create` finds none.
+/// Tries again with the reserve's room if `create` finds none.
 pub fn drawn_on<T>(home: &Home, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    loop {
-        match create() {
-            Err(error) if is_lack_of_room(&error) && give_one(home) => {}
-            result => return result,
-        }
-    }
+    create().or_else(|error| if is_lack_of_room(&error) && give_up(home) { create() } else { Err(error) })
 }
 
 pub fn is_lack_of_room(error: &io::Error) -> bool {

@@ -77,7 +77,7 @@ fn largest(mut parts: Vec<(&str, Taken, &str)>, by_files: bool) -> String {
     let measure = |taken: &Taken| if by_files { taken.files } else { taken.bytes };
     parts.sort_by_key(|(_, taken, _)| std::cmp::Reverse(measure(taken)));
     let said = parts.iter().filter(|(_, taken, _)| measure(taken) > 0).take(3).map(|(what, taken, remedy)| {
-        let amount = if by_files { counted(taken.files, "file") } else { format_size(taken.bytes) };
+        let amount = if by_files { counted(taken.files, "inode") } else { format_size(taken.bytes) };
         format!("{}{amount} of {what} ({remedy})", if taken.is_partial { "over " } else { "" })
     });
     Vec::from_iter(said).join("; ")

@@ -20,17 +20,16 @@ impl Database {
         leaves_spare: bool,
         work: impl Fn(&Connection) -> rusqlite::Result<T>,
     ) -> rusqlite::Result<T> {
-        let mut result = self.attempt(leaves_spare, &work);
-        let mut has_checkpointed = false;
-        while result.as_ref().is_err_and(may_lack_room) {
-            // The log's room may never have been held, and it is no use where a write makes a copy, as on btrfs.
-            let is_stuck = self.checkpoint().is_err_and(|error| may_lack_room(&error)) || self.room.log_held == 0;
-            if std::mem::replace(&mut has_checkpointed, true) && !(is_stuck && reserve::give_one(&self.home)) {
-                break;
-            }
-            result = self.attempt(leaves_spare, &work);
+        let result = self.attempt(leaves_spare, &work);
+        if !result.as_ref().is_err_and(may_lack_room) {
+            return result;
         }
-        result
+        // The log's room may never have been held, and it is no use where each write makes a copy, as on ZFS.
+        let is_stuck = self.checkpoint().is_err_and(|error| may_lack_room(&error)) || self.room.log_held == 0;
+        if is_stuck && reserve::give_up(&self.home) {
+            let _ = self.checkpoint();
+        }
+        self.attempt(leaves_spare, &work)
     }
 
     /// Runs `work` for as many items as one transaction has room for, up to `most`. Returns how many those were.
