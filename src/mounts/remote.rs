@@ -194,6 +194,12 @@ mod tests {
     }
 
     #[test]
+    fn awss_certificates_go_to_rclone_by_its_own_name() {
+        let remote = Remote::of("s3://b", &Having(&[("AWS_CA_BUNDLE", "/ca.pem")])).unwrap();
+        assert_eq!((value(&remote, "RCLONE_CA_CERT"), value(&remote, "AWS_CA_BUNDLE")), (Some("/ca.pem"), Some("")));
+    }
+
+    #[test]
     fn azures_key_is_used_for_its_own_account_and_is_not_stored() {
         let user = Having(&[("AZURE_STORAGE_ACCOUNT", "mine"), ("AZURE_STORAGE_KEY", "hush")]);
         let own = Remote::of("az://c", &user).unwrap();

@@ -49,11 +49,17 @@ pub fn speaks_s3(scheme: &str) -> bool {
 }
 
 pub fn locate(scheme: &str, remote: Remote, user: &impl Credentials) -> Result<Remote> {
-    match PROFILES.iter().find(|(known, ..)| *known == scheme) {
-        Some(&store) => with_profile(store, remote, user),
-        None if scheme == "cos" => on_ibm(remote, user),
-        None => Ok(as_aws_says(remote, user)),
+    let mut remote = match PROFILES.iter().find(|(known, ..)| *known == scheme) {
+        Some(&store) => with_profile(store, remote, user)?,
+        None if scheme == "cos" => on_ibm(remote, user)?,
+        None => as_aws_says(remote, user),
+    };
+    // rclone has its own name for this, and 1.60 reaches no store at all while AWS's is set.
+    if let Some(authorities) = user.variable("AWS_CA_BUNDLE") {
+        remote.defaults.push(("RCLONE_CA_CERT".into(), authorities));
+        remote.overrides.push(("AWS_CA_BUNDLE".into(), String::new()));
     }
+    Ok(remote)
 }
 
 fn as_aws_says(remote: Remote, user: &impl Credentials) -> Remote {
