@@ -4,6 +4,7 @@ pub mod coverage;
 mod shell;
 
 use std::fs::{File, TryLockError};
+use std::path::Path;
 use std::time::Duration;
 
 use self::shell::{Ended, Script, Shells};
@@ -114,7 +115,7 @@ fn run_steps(node: &Node, jobs: &JobsDb, id: i64, program: &Program, shells: &mu
             row if row.job.status.is_final() => Ok(row.job.status),
             row => row.begin(std::process::id(), Status::Running).map(|()| Status::Running),
         };
-        let status = until_stored(node, go_on)?;
+        let status = until_stored(&node.state, DATABASE, go_on)?;
         if status.is_final() {
             return Ok((status, 0));
         }
@@ -145,27 +146,44 @@ fn conclude(node: &Node, jobs: &JobsDb, id: i64, status: Status, code: i32) -> R
         Ok((row.job, is_first))
     };
     // A cancel must not wait to end the processes, and the bridge stores it too.
-    if status.ran_its_course() { until_stored(node, attempt) } else { attempt() }
+    if status.ran_its_course() { until_stored(&node.state, DATABASE, attempt) } else { attempt() }
 }
 
 /// A full disk delays a job, and does not fail it.
-fn until_stored<T>(node: &Node, store: impl Fn() -> Result<T>) -> Result<T> {
+fn until_stored<T>(state: &Path, patience: Patience, store: impl Fn() -> Result<T>) -> Result<T> {
     let is_full = || {
-        let disk = rustix::fs::statvfs(&node.state);
+        let disk = rustix::fs::statvfs(state);
         disk.is_ok_and(|disk| {
             disk.f_bavail.saturating_mul(disk.f_frsize) < 1 << 20 || (disk.f_files > 0 && disk.f_favail == 0)
         })
     };
-    let (mut full, mut other) = (FULL_DISK.progress(), DATABASE.progress());
+    let (mut full, mut other) = (FULL_DISK.progress(), patience.progress());
     let mut times_full = 0;
     loop {
         let stored = store();
         let Err(Error::System { cause, .. }) = &stored else { return stored };
         // A quota shows only in the error.
         times_full += u32::from(is_full() || cause.contains("quota") || cause.contains("is full"));
-        if !node.state.exists() || full.note(()).and(other.note(times_full)).is_err() {
+        if !state.exists() || full.note(()).and(other.note(times_full)).is_err() {
             return stored;
         }
         std::thread::sleep(super::RETRY_AFTER);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn only_a_full_disk_is_waited_for_beyond_the_deadline() {
+        let brief = Patience { limit: Duration::from_millis(100), ..DATABASE };
+        for (cause, is_stored) in [("database or disk is full", true), ("database disk image is malformed", false)] {
+            let tries = Cell::new(0);
+            let store = || if tries.replace(tries.get() + 1) < 2 { Err(cause).doing("store") } else { Ok(()) };
+            assert_eq!(until_stored(&std::env::temp_dir(), brief, store).is_ok(), is_stored, "{cause}");
+        }
     }
 }
