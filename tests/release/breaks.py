@@ -15,8 +15,16 @@ class Break:
 POLICY = """printf '#!/bin/sh\\ngrep -Eq "%s"' '{}' > policy; chmod +x policy; export HEADLET_POLICY=$PWD/policy
 headlet hold $(headlet submit --after $(headlet submit -- sleep 300) -- true)"""
 MOUNT = "echo '{{file_mounts: {{~/mounted: pool.yaml}}, run: {}}}' > mount.yaml; headlet run mount.yaml; "
+BUCKET = """mkdir -p old; printf '#!/bin/sh\\necho rclone v{}' > old/rclone; cp old/rclone old/fusermount3; chmod +x old/*
+echo "{{file_mounts: {{out: {{source: 's3://b'}}}}, run: pwd}}" > bucket.yaml
+PATH=$PWD/old:$PATH headlet submit bucket.yaml"""
 
 BREAKS = {
+    "an old rclone": Break(
+        step="needs rclone 1.69 or later",
+        released=BUCKET.format("1.60.1"),
+        upgraded=BUCKET.format("1.69.0"),
+    ),
     "a bare prune": Break(
         step="`headlet prune` with neither ids nor `--older-than` needs `--yes`",
         released="headlet run -- true; headlet prune",
