@@ -15,7 +15,8 @@ class Break:
 POLICY = """printf '#!/bin/sh\\ngrep -Eq "%s"' '{}' > policy; chmod +x policy; export HEADLET_POLICY=$PWD/policy
 headlet hold $(headlet submit --after $(headlet submit -- sleep 300) -- true)"""
 MOUNT = "echo '{{file_mounts: {{~/mounted: pool.yaml}}, run: {}}}' > mount.yaml; headlet run mount.yaml; "
-BUCKET = """mkdir -p old; printf '#!/bin/sh\\necho rclone v{}' > old/rclone; cp old/rclone old/fusermount3; chmod +x old/*
+BUCKET = """mkdir -p old; printf '#!/bin/sh\\necho rclone v{}' > old/rclone
+cp old/rclone old/fusermount3; chmod +x old/*
 echo "{{file_mounts: {{out: {{source: 's3://b'}}}}, run: pwd}}" > bucket.yaml
 PATH=$PWD/old:$PATH headlet submit bucket.yaml"""
 
