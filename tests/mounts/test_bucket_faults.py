@@ -205,6 +205,18 @@ def test_a_cancel_ends_with_every_write_sent_or_kept_whatever_is_frozen(alice, s
     assert "rclone" not in Path("/proc/self/mountinfo").read_text()
 
 
+def test_a_time_limit_ends_a_job_that_is_stuck_in_a_read_and_keeps_its_writes(alice, s3):
+    s3.put("data", "never read")
+    script = f"ls /ckpt; echo last > /ckpt/model; echo up; {after('go')}; touch reading; cat /ckpt/data"
+    job = start(alice, script, "--grace 1s --env RCLONE_TIMEOUT=40s", more=", config: {mount: {vfs_write_back: 1h}}")
+    s3.process.send_signal(signal.SIGSTOP)
+    (alice.directory / "go").touch()
+    eventually((alice.directory / "reading").exists)
+    alice(f"edit {job} --timeout 1s")
+    assert (alice.wait(job)["state"], kept_files(alice)) == ("failed", {"unsent/model": "last\n"})
+    assert "rclone" not in Path("/proc/self/mountinfo").read_text()
+
+
 @pytest.mark.parametrize("mount", ["{source: 's3://bucket'}", "s3://bucket", "http://127.0.0.1:9000/file"])
 def test_a_frozen_server_fails_the_setup(alice, s3, mount):
     s3.process.send_signal(signal.SIGSTOP)
