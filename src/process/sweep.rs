@@ -37,9 +37,17 @@ pub fn remove_files(home: &Home, worker: &WorkerId) {
 }
 
 /// Removes the files of dead workers that no job needs any more. `is_needed` is asked after the death is seen.
+///
+/// It also continues any that was stopped. An idle one would otherwise outlast its agent.
 pub fn remove_forgotten(home: &Home, boot: &str, is_needed: impl Fn(WorkerName) -> bool) -> std::io::Result<()> {
     for entry in std::fs::read_dir(home.workers())? {
         let Ok(Record { worker, .. }) = Record::read(&entry?.path()) else { continue };
+        let is_stopped = |stat: &procfs::process::Stat| {
+            identity::id_of(stat) == worker.process && stat.state == 'T' && worker.boot == boot
+        };
+        if let Some(stopped) = identity::Process::open_if(worker.process.pid, is_stopped) {
+            stopped.signal(nix::sys::signal::Signal::SIGCONT);
+        }
         if (worker.boot != boot || identity::is_gone(worker.process)) && !is_needed(worker.name) {
             // Only a killed worker leaves its socket. If its spawner and its agent were killed too, nothing has ended its request.
             if worker.boot == boot && home.worker_socket(worker.name).exists() {

@@ -97,14 +97,17 @@ impl Trial<'_> {
     }
 
     fn strike(&mut self, agent: Process, submits: &mut Vec<(String, Running)>) {
-        let (fault, choice) = (self.dice.below(8), self.dice.below(1 << 16) as usize);
-        let workers: Vec<_> = self
-            .sandbox
-            .processes()
-            .into_iter()
-            .filter(|it| it.stat().is_some_and(|stat| stat.comm == "headlet-worker"))
-            .collect();
-        let worker = workers.get(choice % workers.len().max(1)).copied();
+        let (fault, choice) = (self.dice.below(11), self.dice.below(1 << 16) as usize);
+        let one_named = |name: &str| {
+            let mut found = self.sandbox.processes();
+            found.retain(|process| process.stat().is_some_and(|stat| stat.comm == name));
+            found.get(choice % found.len().max(1)).copied()
+        };
+        let worker = one_named("headlet-worker");
+        let hang = |process: Process, name| {
+            process.signal(Signal::SIGSTOP);
+            name
+        };
         let kill = |process: Process, name| {
             process.signal(Signal::SIGKILL);
             name
@@ -121,9 +124,35 @@ impl Trial<'_> {
             (2, _) => Some(freeze(agent, "agent stopped")),
             (3, _) => submits.pop().map(|_| "client killed"),
             (4, _) => submits.last().map(|(_, client)| freeze(client.process(), "client stopped")),
+            (5, Some(worker)) => Some(hang(worker, "worker stopped for good")),
+            (6, _) => one_named("headlet-balance").map(|balancer| hang(balancer, "balancer stopped for good")),
+            (7, _) => self.hold_store(Duration::from_millis(choice as u64 % 300)).map(|()| "store held up"),
             _ => None,
         };
         name.into_iter().for_each(|name| self.count(name));
+    }
+
+    /// Another job goes on meanwhile, and a forced cancel ends it though its worker is stopped too.
+    fn hang_a_cleanup(&mut self) {
+        let sandbox = self.sandbox;
+        let submit =
+            |name, job: &[&str]| sandbox.submit(&[&["--name", name, "--priority", "1", "-c", WORK], job].concat());
+        let hung = submit("hung", &["--cleanup", "trap '' TERM; fixture linger cleanup"]);
+        let cleanup = sandbox.process("cleanup");
+        assert_eq!(sandbox.wait(&submit("beside", &[]))["state"], "succeeded");
+        sandbox.signal(sandbox.worker_of(&hung), Signal::SIGSTOP);
+        sandbox.headlet(&["cancel", "--force", &hung]);
+        cleanup.assert_gone();
+        self.cancelled.insert(hung);
+        self.count("clean-up hung");
+    }
+
+    /// No commit gets through meanwhile.
+    fn hold_store(&self, time: Duration) -> Option<()> {
+        let outsider = rusqlite::Connection::open(self.sandbox.state().join("headlet.db")).ok()?;
+        outsider.execute_batch("BEGIN IMMEDIATE").ok()?;
+        std::thread::sleep(time);
+        Some(())
     }
 
     /// Returns how many jobs and members there were.
@@ -190,6 +219,7 @@ fn the_promises_hold(sandbox: &Sandbox) {
     let mut trial = Trial { sandbox, dice: Dice(seed), acknowledged, cancelled, jobs: 0, faults };
     (0..kills).for_each(|round| trial.round(round, (jobs / kills * 2 / 3).max(2)));
     sandbox.ensure_agent();
+    trial.hang_a_cleanup();
     // In steps, since a long trial leaves a long queue.
     while sandbox.shell("timeout 30 headlet wait --all").status.code() == Some(124) {}
     let count = trial.check_jobs();

@@ -33,6 +33,45 @@ fn a_stopped_worker_does_not_hold_up_a_cancel() {
 }
 
 #[test]
+fn a_stopped_idle_worker_holds_up_no_job() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["--", "fixture", "await", "go"]);
+    let worker = sandbox.worker_of(&id);
+    sandbox.release("go");
+    sandbox.wait(&id);
+    sandbox.signal(worker, Signal::SIGSTOP);
+    sandbox.headlet(&["run", "--array", "1-4", "--", "true"]).ok();
+}
+
+#[test]
+fn a_worker_that_nothing_continues_does_not_outlast_a_forced_cancel() {
+    let sandbox = Sandbox::new();
+    let id = sandbox.submit(&["--cleanup", "touch cleaned", "--", "fixture", "linger", "main"]);
+    let main = sandbox.process("main");
+    let worker = sandbox.worker_of(&id);
+    // Under a debugger, CONT does nothing.
+    sandbox.write("hold.c", HOLD);
+    let debugger = sandbox.start_shell(&format!("cc hold.c -o hold && exec ./hold {}", worker.pid));
+    eventually("the hold", || !debugger.process().is_alive() || worker.stat().is_some_and(|stat| stat.state == 't'));
+    require!(debugger.process().is_alive().then_some(()).ok_or("ptrace"));
+    sandbox.headlet(&["cancel", "--force", &id]).ok();
+    main.assert_gone();
+    assert_eq!((sandbox.state_of(&id), sandbox.exists("cleaned")), ("cancelled".into(), true));
+    assert_eq!(sandbox.info()["load"]["free_cpus"], 4);
+}
+
+/// Stops a process as a debugger does, until it dies.
+const HOLD: &str = "
+#include <stdlib.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+int main(int count, char **words) {
+    if (ptrace(PTRACE_ATTACH, atoi(words[1]), 0, 0)) return 1;
+    while (wait(0) > 0) {}
+}
+";
+
+#[test]
 fn a_stopped_spawner_holds_up_no_job() {
     let sandbox = Sandbox::new();
     let id = sandbox.submit(&["--", "fixture", "linger", "main"]);

@@ -34,6 +34,7 @@ pub trait Workers {
     async fn end_processes(&self, worker: &WorkerId, session: Option<i32>) -> Result<Vec<Survivor>>;
     /// Lets it go on, should something have stopped it.
     fn wake(&self, worker: &WorkerId);
+    fn kill(&self, worker: &WorkerId);
     fn remove_files(&self, dead: WorkerId);
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use actix::Recipient;
 use async_trait::async_trait;
+use nix::sys::signal::Signal;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
@@ -94,7 +95,7 @@ impl Workers for SpawnedWorkers {
         loop {
             match tokio::time::timeout(FORK_PATIENCE, &mut greeted).await {
                 Ok(worker) => return worker,
-                Err(_) => continue_if_stopped(self.spawner.get()),
+                Err(_) => signal(self.spawner.get(), Signal::SIGCONT),
             }
         }
     }
@@ -124,7 +125,11 @@ impl Workers for SpawnedWorkers {
     }
 
     fn wake(&self, worker: &WorkerId) {
-        continue_if_stopped(Some(worker.process).filter(|_| worker.boot == self.boot));
+        signal(Some(worker.process).filter(|_| worker.boot == self.boot), Signal::SIGCONT);
+    }
+
+    fn kill(&self, worker: &WorkerId) {
+        signal(Some(worker.process).filter(|_| worker.boot == self.boot), Signal::SIGKILL);
     }
 
     fn remove_files(&self, dead: WorkerId) {
@@ -133,9 +138,9 @@ impl Workers for SpawnedWorkers {
     }
 }
 
-fn continue_if_stopped(process: Option<ProcessId>) {
+fn signal(process: Option<ProcessId>, signal: Signal) {
     if let Some(process) = process.and_then(Process::open) {
-        process.signal(nix::sys::signal::Signal::SIGCONT);
+        process.signal(signal);
     }
 }
 

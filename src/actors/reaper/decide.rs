@@ -7,7 +7,7 @@ use super::{Order, TaskEvent};
 use crate::model::ids::{TaskId, WorkerId};
 use crate::model::lease::{Followers, MovedOn};
 use crate::model::plan::Cancel;
-use crate::model::task::{End, Outcome};
+use crate::model::task::{End, Outcome, Stop};
 use crate::model::time::Timestamp;
 use crate::process::protocol::{FromWorker, ToWorker};
 
@@ -22,6 +22,8 @@ pub enum Input {
     Adopted,
     /// The search found the task over.
     FoundOver(Box<Remains>),
+    /// The time that this task had after its forced cancel is up.
+    Overdue(TaskId),
 }
 
 pub enum ReaperStep {
@@ -30,8 +32,9 @@ pub enum ReaperStep {
     Send(ToWorker),
     WithdrawLease,
     CheckWorker,
-    /// A worker that was sent STOP would never carry out a cancel.
-    KeepWorkerAwake,
+    /// Has [`Input::Overdue`] come for this task.
+    SetDeadline(TaskId),
+    KillWorker,
     Search,
     GiveBack {
         is_reusable: bool,
@@ -64,6 +67,11 @@ pub struct ReaperState {
     /// A new one, should it have to be sent again.
     time_limit: Option<Option<Duration>>,
     is_reusable: bool,
+    /// Whether the worker has said anything of the task.
+    was_heard: bool,
+    /// It is the kernel that holds the task up, and not its worker.
+    has_survivors: bool,
+    has_killed_worker: bool,
 }
 
 impl ReaperState {
@@ -79,6 +87,9 @@ impl ReaperState {
             cancels: Vec::new(),
             time_limit: None,
             is_reusable: true,
+            was_heard: false,
+            has_survivors: false,
+            has_killed_worker: false,
         }
     }
 
@@ -87,10 +98,16 @@ impl ReaperState {
         [&[self.task], &self.followers[..]].concat()
     }
 
+    /// Whether the worker owes a first word, or the end of a task that was cancelled.
+    pub fn awaits_worker(&self) -> bool {
+        matches!(self.stage, Stage::Running | Stage::Searching) && (!self.was_heard || !self.cancels.is_empty())
+    }
+
     pub fn decide(&mut self, input: Input, now: Timestamp) -> Vec<ReaperStep> {
         use Stage::{Finished, Leasing, Ready, Released, Running, Searching};
         let never_started = |problem| Outcome::new(End::NeverStarted { problem }, now);
         self.awaits_lease &= !matches!(input, Input::Leased(_) | Input::LeaseFailed(_));
+        self.was_heard |= matches!(input, Input::Said(_) | Input::Adopted);
         match (self.stage, input) {
             (Leasing, Input::Leased(worker)) => self.enter(Ready, ReaperStep::Tell(TaskEvent::WorkerLeased(worker))),
             (Leasing, Input::LeaseFailed(problem)) => self.finish(never_started(Some(problem))),
@@ -124,6 +141,10 @@ impl ReaperState {
                 self.time_limit = Some(limit);
                 self.pass_time_limit_on()
             }
+            (Running | Searching, Input::Overdue(task)) if task == self.task && !self.has_survivors => {
+                self.has_killed_worker = true;
+                vec![ReaperStep::KillWorker]
+            }
             (Running, Input::Order(Order::Verify)) => vec![ReaperStep::CheckWorker],
             (Running, Input::Said(FromWorker::Began(progress))) => {
                 self.session = Some(progress.pid);
@@ -131,6 +152,7 @@ impl ReaperState {
             }
             (Running, Input::Said(FromWorker::Reported(report))) => vec![ReaperStep::Tell(TaskEvent::Reported(report))],
             (Running, Input::Said(FromWorker::Stalled(survivors))) => {
+                self.has_survivors = !survivors.is_empty();
                 vec![ReaperStep::Tell(TaskEvent::Stalled(survivors))]
             }
             (Running, Input::Said(FromWorker::TreeEmpty(outcome))) => self.finish(outcome),
@@ -160,18 +182,19 @@ impl ReaperState {
         vec![action]
     }
 
-    fn finish(&mut self, outcome: Outcome) -> Vec<ReaperStep> {
+    fn finish(&mut self, mut outcome: Outcome) -> Vec<ReaperStep> {
+        outcome.stop = outcome.stop.or(self.has_killed_worker.then_some(Stop::Cancelled));
         // In a shortage, an idle worker would hold the very process that a job lacks.
-        self.is_reusable = !outcome.has_guests && !outcome.end.is_shortage();
+        self.is_reusable = !outcome.has_guests && !outcome.end.is_shortage() && !self.has_killed_worker;
         self.enter(Stage::Finished, ReaperStep::Tell(TaskEvent::Finished(outcome)))
     }
 
     fn cancel(&mut self, task: TaskId, cancel: Cancel) -> Vec<ReaperStep> {
-        let keep_awake = self.cancels.is_empty().then_some(ReaperStep::KeepWorkerAwake);
+        let deadline = (cancel.grace == Some(Duration::ZERO)).then_some(ReaperStep::SetDeadline(task));
         let first = self.cancels.extract_if(.., |(other, _)| *other == task).next();
         let order = (task, first.map_or(cancel, |(_, first)| first.and(cancel)));
         self.cancels.push(order);
-        [kill(&order)].into_iter().chain(keep_awake).collect()
+        [kill(&order)].into_iter().chain(deadline).collect()
     }
 
     fn pass_time_limit_on(&self) -> Vec<ReaperStep> {

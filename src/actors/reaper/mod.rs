@@ -10,7 +10,9 @@ mod search;
 use std::rc::Rc;
 use std::time::Duration;
 
-use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, WrapFuture};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle, WrapFuture,
+};
 use tracing::{Instrument, Span, debug};
 
 use self::decide::{Input, ReaperState, ReaperStep};
@@ -23,10 +25,14 @@ use crate::model::lease::{Followers, MovedOn};
 use crate::model::plan::Cancel;
 use crate::model::task::{End, Outcome, Progress, StepReport, Survivor, Task};
 use crate::process::clock::Clock;
+use crate::process::patience::Patience;
 use crate::process::protocol::{FromWorker, ToWorker};
 use crate::store::crash;
 
+/// While a worker owes something, since one that was sent STOP would never do it.
 const WAKE_EVERY: Duration = Duration::from_millis(500);
+/// A worker that works ends a task sooner than this after a forced cancel, for which 15 s are promised.
+const FORCED_END: Patience = Patience::seconds(14, "the worker");
 
 #[derive(Debug, PartialEq, Message)]
 #[rtype(result = "()")]
@@ -101,7 +107,7 @@ impl Reapers for ReaperFactory {
             WorkerSource::Adopt(worker, followers) => (Some(worker), followers),
         };
         let state = ReaperState::new(task, followers, worker_id.is_some());
-        let reaper = Reaper { state, owner, span, peers: self.clone(), worker: None, worker_id };
+        let reaper = Reaper { state, owner, span, peers: self.clone(), worker: None, worker_id, waking: None };
         watched::start_in(context, reaper).recipient()
     }
 }
@@ -114,6 +120,7 @@ pub struct Reaper {
     /// While it is connected.
     worker: Option<Worker>,
     worker_id: Option<WorkerId>,
+    waking: Option<SpawnHandle>,
 }
 
 impl Actor for Reaper {
@@ -122,6 +129,7 @@ impl Actor for Reaper {
     fn started(&mut self, ctx: &mut Context<Self>) {
         if self.worker_id.is_some() {
             self.search(ctx);
+            self.keep_worker_awake(ctx);
         }
     }
 }
@@ -144,11 +152,31 @@ impl Reaper {
                     self.step(Input::Lost, ctx);
                 }
                 ReaperStep::CheckWorker => self.wake_worker(),
-                ReaperStep::KeepWorkerAwake => _ = ctx.run_interval(WAKE_EVERY, |reaper, _| reaper.wake_worker()),
+                ReaperStep::SetDeadline(task) => {
+                    ctx.run_later(FORCED_END.limit, move |reaper, ctx| reaper.step(Input::Overdue(task), ctx));
+                }
+                ReaperStep::KillWorker => self.kill_worker(),
                 ReaperStep::Search => self.search(ctx),
                 ReaperStep::GiveBack { is_reusable } => self.give_back(is_reusable),
                 ReaperStep::Stop => ctx.stop(),
             }
+        }
+        self.keep_worker_awake(ctx);
+    }
+
+    fn keep_worker_awake(&mut self, ctx: &mut Context<Self>) {
+        if self.state.awaits_worker() {
+            self.waking.get_or_insert_with(|| ctx.run_interval(WAKE_EVERY, |reaper, _| reaper.wake_worker()));
+        } else if let Some(waking) = self.waking.take() {
+            ctx.cancel_future(waking);
+        }
+    }
+
+    /// What it leaves is then ended as after any other death.
+    fn kill_worker(&self) {
+        if let Some(worker) = &self.worker_id {
+            tracing::warn!(worker = worker.process.pid, "{} of a forced cancel, and is killed", FORCED_END.ran_out());
+            self.peers.workers.kill(worker);
         }
     }
 

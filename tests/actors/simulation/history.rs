@@ -1,4 +1,4 @@
-//! A random history: calls, exits, deaths, store errors and restarts in any order, and then a quiet end.
+//! A random history: calls, exits, deaths, hangs, store errors and restarts in any order, and then a quiet end.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use headlet::{
 use tokio::sync::oneshot::Receiver;
 use tokio::sync::oneshot::error::TryRecvError;
 
-use super::machine::Sabotage;
+use super::machine::{Hang, Sabotage};
 use super::world::World;
 
 const CPUS: u32 = 8;
@@ -60,7 +60,7 @@ struct History {
 pub struct Played {
     /// All that happened.
     pub trace: Vec<String>,
-    /// The queries that failed, and the workers and agents that were killed.
+    /// The queries that failed, the workers and agents that were killed, and the hangs.
     pub faults: usize,
     /// The tasks that started as part of a lease.
     pub followers: usize,
@@ -136,7 +136,7 @@ impl History {
     fn step(&mut self) -> String {
         let worker = self.random.choice(Vec::from_iter(self.world.machine().workers.keys().copied())).unwrap_or(0);
         let busy = self.random.choice(Vec::from_iter(self.world.machine().trees().map(|(pid, _)| pid))).unwrap_or(0);
-        match self.random.u8(..100) {
+        match self.random.u8(..106) {
             0..12 => self.submit(),
             12..17 => self.cancel(),
             17..25 => self.ask_something_else(),
@@ -184,7 +184,59 @@ impl History {
                 let failing = [machine.cannot_fork, machine.probes_fail, machine.has_no_descriptors];
                 format!("forks, probes and sockets fail: {failing:?}")
             }
-            _ => self.restart(busy),
+            95..100 => self.restart(busy),
+            _ => self.hang(busy),
+        }
+    }
+
+    fn hang(&mut self, busy: i32) -> String {
+        self.faults += 1;
+        match self.random.u8(..7) {
+            0..3 => {
+                let hang = if self.random.bool() { Hang::Stopped } else { Hang::Stuck };
+                format!("{busy} is {hang:?}: {}", self.world.machine().hang(busy, hang))
+            }
+            3 => {
+                self.world.machine().stopped_balancers.insert("web".into());
+                "the balancer is stopped".into()
+            }
+            4 | 5 => {
+                self.world.machine().cleanups_hang = true;
+                "clean-ups never end".into()
+            }
+            _ => {
+                for _ in 0..4 {
+                    self.world.deliver();
+                    self.world.wait(Duration::from_secs(5));
+                }
+                "the store is silent for 20 s".into()
+            }
+        }
+    }
+
+    /// Whatever hangs, another job runs meanwhile, and a forced cancel frees what the hung ones hold.
+    fn get_out_of_hangs(&mut self) {
+        self.world.machine().cleanups_hang = false;
+        self.world.settle();
+        let hung = self.world.machine().hung_jobs();
+        if hung.is_empty() {
+            return;
+        }
+        let other = self.world.ask(async |agent| agent.submit(job().cpus(0u32)).await).unwrap().id;
+        self.run_until("a job has run beside those that hang", |world| world.stored(other).state.is_final());
+        assert_eq!(self.world.stored(other).state, JobState::Succeeded);
+
+        let jobs = hung.clone();
+        self.call(async move |agent| agent.cancel_many(jobs, Some(Duration::ZERO)).await);
+        for _ in 0..29 {
+            self.world.wait(Duration::from_millis(500));
+            self.world.settle();
+            self.world.obey();
+        }
+        self.world.settle();
+        self.note(format_args!("{hung:?} were cancelled by force"));
+        for id in hung {
+            assert!(self.world.stored(id).state.is_final(), "job {id} has outlasted a forced cancel");
         }
     }
 
@@ -325,6 +377,7 @@ impl History {
             let machine = self.world.machine();
             let ending = machine
                 .watched_trees()
+                .filter(|(pid, tree)| machine.workers[pid].hang.is_none() && (tree.was_forced || !tree.never_ends))
                 .filter(|(_, tree)| tree.was_told_to_end || tree.variable("HEADLET_SERVICE").is_none());
             let ending = Vec::from_iter(ending.map(|(pid, _)| pid));
             drop(machine);
@@ -350,11 +403,12 @@ impl History {
         self.world.wait(Duration::from_secs(1));
         self.autostop_changes += 1;
         self.world.ask(async |agent| agent.set_autostop(AutostopChange::Off, None).await).unwrap();
+        self.call(async |agent| agent.set_paused(false).await);
+        self.get_out_of_hangs();
         for (_, tree) in self.world.machine().watched_trees() {
             let is_cancelling = tree.job().is_some_and(|job| self.world.stored(job).state == JobState::Cancelling);
             assert!(!is_cancelling || tree.was_told_to_end, "{} was not told to end", tree.task.id);
         }
-        self.call(async |agent| agent.set_paused(false).await);
         self.run_until("what can run has run", |world| {
             let services = world.ask(async |agent| agent.services().await).unwrap();
             let has_pool = services.iter().any(|service| service.name == "pool" && !service.given_up);

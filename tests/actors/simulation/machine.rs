@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
+use std::time::Duration;
 
 use actix::Recipient;
 use async_trait::async_trait;
@@ -16,7 +17,7 @@ use headlet::internal::serve::balancer::keeper::BalancerNews;
 use headlet::internal::serve::balancer::protocol::{Routes, Traffic};
 use headlet::internal::serve::network::{Endpoint, Network};
 use headlet::internal::{HeldLease, Record};
-use headlet::{JobRef, Probe, Timestamp};
+use headlet::{JobId, JobRef, Probe, Timestamp};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::watch;
@@ -30,17 +31,38 @@ pub enum Sabotage {
     FailureReadsAsSuccess,
     DiskForgets,
     FollowerIsNotRecorded,
+    HungWorkerSurvives,
+}
+
+/// How a worker fails to answer.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Hang {
+    /// Until it is continued.
+    Stopped,
+    /// Until it is killed.
+    Stuck,
 }
 
 /// A task's processes. They outlive a worker that is killed.
 pub struct Tree {
     pub task: Box<Task>,
     pub was_told_to_end: bool,
+    /// Its clean-up goes on until a forced cancel.
+    pub never_ends: bool,
+    pub was_forced: bool,
 }
 
 impl Tree {
     pub fn job(&self) -> Option<JobRef> {
         if let TaskId::Job(attempt) = self.task.id { Some(attempt.job) } else { None }
+    }
+
+    /// The job that cannot end before this tree does: its own, or the one whose worker's death it cleans up after.
+    pub fn holds_up(&self) -> Option<JobId> {
+        let Work::Programs(programs) = &self.task.work else { return None };
+        let cleanup = programs.cleanups.first().filter(|_| programs.steps.is_empty());
+        let cleaned = cleanup.and_then(|step| step.env.get("HEADLET_JOB_ID")?.to_str()?.parse().ok());
+        self.job().map(|job| job.id).or(cleaned.map(JobId))
     }
 
     pub fn variable(&self, name: &str) -> Option<String> {
@@ -61,6 +83,7 @@ pub struct FakeWorker {
     older_record: Record,
     pub lease: HeldLease,
     pub is_alive: bool,
+    pub hang: Option<Hang>,
     pub tree: Option<Tree>,
     link: Option<Link>,
 }
@@ -80,6 +103,9 @@ pub struct Machine {
     pub has_no_descriptors: bool,
     /// By service. A balancer outlives its agent, but then has no one to tell.
     pub balancers: BTreeMap<String, Option<Tell>>,
+    /// The services whose balancers answer nothing until they are replaced.
+    pub stopped_balancers: BTreeSet<String>,
+    pub cleanups_hang: bool,
     pub started: BTreeSet<AttemptId>,
     pub succeeded: BTreeSet<JobRef>,
     pub followers_started: usize,
@@ -126,7 +152,7 @@ impl FakeWorker {
             self.record.outcome = None;
             self.record.has_followers = self.lease.has_followers();
         }
-        self.tree = Some(Tree { task: task.into(), was_told_to_end: false });
+        self.tree = Some(Tree { task: task.into(), was_told_to_end: false, never_ends: false, was_forced: false });
     }
 
     /// A request ends with its agent, and a worker with nothing to do exits.
@@ -150,9 +176,21 @@ impl Machine {
         self.trees().filter(|(pid, _)| self.workers[pid].is_alive)
     }
 
+    /// The jobs that only a forced cancel can end.
+    pub fn hung_jobs(&self) -> BTreeSet<JobId> {
+        let hung = self.watched_trees().filter(|(pid, tree)| tree.never_ends || self.workers[pid].hang.is_some());
+        hung.filter_map(|(_, tree)| tree.holds_up()).collect()
+    }
+
+    /// Only one that has a job, since nothing else can be cancelled by force.
+    pub fn hang(&mut self, pid: i32, hang: Hang) -> bool {
+        let can_hang = |worker: &&mut FakeWorker| worker.is_alive && worker.tree.as_ref().and_then(Tree::job).is_some();
+        self.workers.get_mut(&pid).filter(can_hang).map(|worker| worker.hang = Some(hang)).is_some()
+    }
+
     /// Has the worker take one order. Says whether there was one.
     pub fn take_order(&mut self, pid: i32) -> bool {
-        let Some(worker) = self.workers.get_mut(&pid) else { return false };
+        let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.hang.is_none()) else { return false };
         let Some(link) = &mut worker.link else { return false };
         let is_recorded = self.sabotage != Some(Sabotage::StartIsNotRecorded);
         match link.orders.try_recv() {
@@ -162,15 +200,21 @@ impl Machine {
             Ok(LinkCommand::Send(_)) if !worker.is_alive => {}
             Ok(LinkCommand::Send(ToWorker::Run(task))) => {
                 worker.begin(*task, &mut self.started, is_recorded);
+                if let Some(tree) = &mut worker.tree {
+                    let cleans_up =
+                        matches!(&tree.task.work, Work::Programs(programs) if !programs.cleanups.is_empty());
+                    tree.never_ends = self.cleanups_hang && cleans_up;
+                }
                 worker.tell_of_its_task();
             }
             Ok(LinkCommand::Send(ToWorker::RunLease(task, followers))) => {
                 worker.lease = HeldLease::new(followers);
                 worker.begin(*task, &mut self.started, is_recorded);
             }
-            Ok(LinkCommand::Send(ToWorker::Kill { task, .. })) => {
+            Ok(LinkCommand::Send(ToWorker::Kill { task, grace })) => {
                 if let Some(tree) = worker.tree.as_mut().filter(|tree| tree.task.id == task) {
                     tree.was_told_to_end = self.sabotage != Some(Sabotage::KillIsIgnored);
+                    tree.was_forced |= grace == Some(Duration::ZERO);
                 }
                 worker.give_back();
             }
@@ -202,10 +246,13 @@ impl Machine {
 
     pub fn exit(&mut self, pid: i32, code: i32, now: Timestamp) {
         let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.is_alive) else { return };
-        let Some(tree) = worker.tree.take() else { return };
+        let can_end = worker.hang.is_none();
+        let Some(tree) = worker.tree.take_if(|tree| can_end && (tree.was_forced || !tree.never_ends)) else { return };
         self.succeeded.extend(tree.job().filter(|_| code == 0));
         let code = if self.sabotage == Some(Sabotage::FailureReadsAsSuccess) { 0 } else { code };
-        let stop = tree.was_told_to_end.then_some(Stop::Cancelled);
+        // A cancel does not count against clean-ups, which it only hurries.
+        let only_cleans_up = tree.job().is_none() && tree.holds_up().is_some();
+        let stop = (tree.was_told_to_end && !only_cleans_up).then_some(Stop::Cancelled);
         let outcome = Outcome { stop, started_at: Some(now), ..Outcome::new(End::Exited(code), now) };
         if let Some(next) = worker.lease.move_on(tree.task.id, &outcome, || true) {
             self.followers_started += 1;
@@ -228,6 +275,7 @@ impl Machine {
     pub fn kill_worker(&mut self, pid: i32, has_spawner: bool) {
         let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.is_alive) else { return };
         worker.is_alive = false;
+        worker.hang = None;
         if has_spawner {
             worker.tree = None;
             if let Some(deaths) = &self.deaths {
@@ -259,6 +307,7 @@ impl Machine {
                 (None, _) => {}
             }
             worker.is_alive = false;
+            worker.hang = None;
         }
     }
 }
@@ -278,11 +327,15 @@ impl Workers for SharedMachine {
         let worker = WorkerId { name, boot: machine.boot.to_string(), process, cgroup: None };
         let record = Record::of(worker, None);
         let (older_record, lease) = (record.clone(), HeldLease::default());
-        let fake = FakeWorker { record, older_record, lease, is_alive: true, tree: None, link: None };
+        let fake = FakeWorker { record, older_record, lease, is_alive: true, hang: None, tree: None, link: None };
         Ok(machine.workers.entry(process.pid).or_insert(fake).connect())
     }
 
     async fn look_for(&self, id: &WorkerId) -> Sighting {
+        // It takes the call, and never greets.
+        while self.0.borrow().workers.get(&id.process.pid).is_some_and(|worker| worker.hang.is_some()) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
         let mut machine = self.0.borrow_mut();
         let has_rebooted = id.boot != machine.boot.to_string();
         match machine.workers.get_mut(&id.process.pid) {
@@ -296,7 +349,18 @@ impl Workers for SharedMachine {
         self.0.borrow().workers.get(&id.process.pid).is_none_or(|worker| !worker.is_alive)
     }
 
-    fn wake(&self, _: &WorkerId) {}
+    fn wake(&self, id: &WorkerId) {
+        if let Some(worker) = self.0.borrow_mut().workers.get_mut(&id.process.pid) {
+            worker.hang.take_if(|hang| *hang == Hang::Stopped);
+        }
+    }
+
+    fn kill(&self, id: &WorkerId) {
+        let mut machine = self.0.borrow_mut();
+        if machine.sabotage != Some(Sabotage::HungWorkerSurvives) {
+            machine.kill_worker(id.process.pid, true);
+        }
+    }
 
     async fn end_processes(&self, id: &WorkerId, _: Option<i32>) -> headlet::Result<Vec<Survivor>> {
         let mut machine = self.0.borrow_mut();
@@ -328,8 +392,14 @@ impl Network for SharedMachine {
         let tell = Tell::from(tell);
         self.0.borrow_mut().balancers.insert(endpoint.service.clone(), Some(Rc::clone(&tell)));
         tell(BalancerNews::Running(0));
-        while let Some(drained) = { routes.borrow_and_update().as_ref().map(|routes| routes.draining.clone()) } {
-            tell(BalancerNews::Traffic(Traffic { drained, ..Traffic::default() }));
+        while let Some(Routes { draining, serial, .. }) = { routes.borrow_and_update().clone() } {
+            if self.0.borrow_mut().stopped_balancers.remove(&endpoint.service) {
+                tell(BalancerNews::Problem("it does not answer".into()));
+                let _ = tokio::time::timeout(Duration::from_secs(7), routes.wait_for(Option::is_none)).await;
+                tell(BalancerNews::Running(0));
+                continue;
+            }
+            tell(BalancerNews::Traffic(Traffic { drained: draining, serial: Some(serial), ..Traffic::default() }));
             routes.changed().await.unwrap();
         }
         self.0.borrow_mut().balancers.remove(&endpoint.service);

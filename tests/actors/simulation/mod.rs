@@ -1,4 +1,4 @@
-//! The real actors, wired as in an agent, around fake workers, a store that fails or stalls, and a clock that
+//! The real actors, wired as in an agent, around fake workers that die or hang, a store that fails or stalls, and a clock that
 //! the test owns.
 //!
 //! `HEADLET_SIMULATION_SEED=N` plays that one history and prints it. `HEADLET_SIMULATION_HISTORIES` says how many to play.
@@ -60,6 +60,7 @@ fn faults_that_are_put_in_on_purpose_are_found() {
         (Sabotage::KillIsIgnored, "was not told to end"),
         (Sabotage::FailureReadsAsSuccess, "did not succeed"),
         (Sabotage::DiskForgets, "was acknowledged"),
+        (Sabotage::HungWorkerSurvives, "outlasted a forced cancel"),
     ] {
         let finds_it = |seed| {
             let panic = catch_unwind(|| play(seed, Some(sabotage), false)).err();
