@@ -20,6 +20,7 @@ use super::run::{OomCounter, RunningTask, WorkerContext};
 use super::runner::Runner;
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::{MARKER, cgroup, controllers, identity, inheritance, program};
+use crate::model::caller::TiedTo;
 use crate::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
 use crate::store::home::{self, Home};
@@ -162,6 +163,7 @@ impl<'a> WorkerProcess<'a> {
                 .chain(feed.and_then(Feed::due))
                 .chain(self.news_due)
                 .chain(self.lease.due())
+                .chain(self.unwatched_caller().map(|_| Instant::now() + TiedTo::LOOK_EVERY))
                 .min();
             let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
             let listener = self.files.as_ref().map(|files| files.listener.as_fd());
@@ -237,6 +239,13 @@ impl<'a> WorkerProcess<'a> {
         if let Some(run) = self.run.as_mut().filter(|run| !run.task.is_durable()) {
             run.stop(Stop::Cancelled, None);
         }
+    }
+
+    /// The process that the job is tied to, while no agent is there to notice its end.
+    fn unwatched_caller(&self) -> Option<&TiedTo> {
+        let run = self.run.as_ref().filter(|run| self.agent.is_none() && !run.was_stopped)?;
+        let Work::Programs(programs) = &run.task.work else { return None };
+        programs.tied_to.as_ref().filter(|caller| caller.is_in_sight(&self.id.boot))
     }
 
     fn take_order(&mut self) {
@@ -351,6 +360,11 @@ impl<'a> WorkerProcess<'a> {
     }
 
     fn advance(&mut self) {
+        if self.unwatched_caller().is_some_and(TiedTo::has_ended)
+            && let Some(run) = &mut self.run
+        {
+            run.stop(Stop::Cancelled, None);
+        }
         if self.lease.due().is_some_and(|due| due <= Instant::now()) {
             self.lease.give_back();
         }

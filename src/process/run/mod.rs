@@ -96,7 +96,7 @@ pub struct RunningTask {
     /// When the current clean-up began, or the wait for the last of its `--output`.
     stage_began: Instant,
     /// At any stage, unlike [`Outcome::stop`].
-    was_stopped: bool,
+    pub was_stopped: bool,
     forced: Option<Forced>,
     spares_attendants: bool,
     has_attendants: bool,

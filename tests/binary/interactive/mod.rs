@@ -202,9 +202,9 @@ fn a_tied_job_outlives_the_agent_and_not_its_caller() {
     let [(kept, kept_job), (early, early_job)] = ["kept", "early"].map(start);
     sandbox.shut_down();
     early.signal(Signal::SIGKILL);
-    sandbox.ensure_agent();
-
     early_job.await_end();
+
+    assert_eq!(sandbox.wait("2")["state"], "cancelled");
     assert_eq!(sandbox.state_of("1"), "running");
     kept.signal(Signal::SIGKILL);
     kept_job.await_end();
