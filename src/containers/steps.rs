@@ -171,7 +171,7 @@ pub fn run(argv: Vec<OsString>, is_last: bool) -> Result<i32> {
     let mut has_lost_work = false;
     if is_last || was_told || code != 0 {
         let waits = match engine.plan.leftovers {
-            Leftovers::Auto => is_last && code == 0 && only_starts_its_work(&argv, Path::new("."), None),
+            Leftovers::Auto => is_last && code == 0 && only_starts_its_work(&argv, Path::new(".")),
             other => is_last && other == Leftovers::Wait,
         };
         was_told |= end_leftovers(&engine, &signals, was_told, waits) && waits;

@@ -45,18 +45,3 @@ pub fn switch_to(account: &Account, _: SingleThreaded) -> io::Result<()> {
     // Its memory is still a copy of the worker's, which has held other users' tasks.
     Ok(nix::sys::prctl::set_dumpable(false)?)
 }
-
-/// Does something with a user's rights to files and under their quota. This process stays out of their reach meanwhile.
-pub fn acting_as<T>(account: Option<&Account>, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let Some(account) = account else { return work() };
-    let (own_gid, own_groups) = (unistd::getegid(), unistd::getgroups()?);
-    let result = unistd::setgroups(&account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())
-        .and_then(|()| unistd::setegid(account.gid.into()))
-        .and_then(|()| unistd::seteuid(account.uid.into()))
-        .map_err(io::Error::from)
-        .and_then(|()| work());
-    unistd::seteuid(unistd::getuid())?;
-    unistd::setegid(own_gid)?;
-    unistd::setgroups(&own_groups)?;
-    result
-}

@@ -132,11 +132,11 @@ impl RunningTask {
     /// The clean-up that is running, if one is, has had its time.
     pub(super) fn note_lateness(&mut self) {
         let Some(step) = &self.cleaning else { return };
-        let had_its_last_chance = step.env.get(SECONDS_LEFT).is_some();
-        let must_complete = step.phase.must_complete();
-        self.cleanup_was_cut |=
-            self.forced.is_some() && !self.is_closing_patiently() && (had_its_last_chance || !must_complete);
-        if must_complete && (had_its_last_chance || self.forced.is_none()) {
+        let (must_complete, was_hurried) = (step.phase.must_complete(), step.env.get(SECONDS_LEFT).is_some());
+        // A closing step sees again to what a step that must complete has left.
+        let is_made_up_for = self.is_closing_patiently() || (must_complete && (!was_hurried || self.closing.is_some()));
+        self.cleanup_was_cut |= self.forced.is_some() && !is_made_up_for;
+        if must_complete && (was_hurried || self.forced.is_none()) {
             self.give_up_on_attendants();
         }
     }

@@ -15,12 +15,10 @@ use crate::model::shell::leaves_its_work;
 use crate::model::task::{End, Phase, Step, StepReport, Work};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::{OsText, some_of};
-use crate::model::user::Account;
 use crate::process::ending::Ending;
 use crate::process::protocol::FromWorker;
 use crate::process::sys::{SingleThreaded, Status};
 use crate::process::tree::Tree;
-use crate::process::users::acting_as;
 use crate::process::{identity, stopping};
 
 const LONGEST_SCRIPT: u64 = 1 << 20;
@@ -44,7 +42,7 @@ pub(super) struct Background {
 }
 
 /// Whether this command only starts its work, going by the scripts that it names.
-pub fn only_starts_its_work(argv: &[OsText], cwd: &Path, owner: Option<&Account>) -> bool {
+pub fn only_starts_its_work(argv: &[OsText], cwd: &Path) -> bool {
     let read = |file: &Path| {
         let file =
             File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(cwd.join(file)).ok()?;
@@ -52,7 +50,7 @@ pub fn only_starts_its_work(argv: &[OsText], cwd: &Path, owner: Option<&Account>
         let mut text = Vec::new();
         file.take(LONGEST_SCRIPT).read_to_end(&mut text).ok().map(|_| text)
     };
-    acting_as(owner, || Ok(leaves_its_work(argv, &read))).unwrap_or(false)
+    leaves_its_work(argv, &read)
 }
 
 impl RunningTask {
@@ -78,7 +76,7 @@ impl RunningTask {
             None
         };
         let is_the_work = self.end == Some(End::Exited(0)) && leaves_its_work(argv, &no_file);
-        let read = || i32::from(!only_starts_its_work(argv, programs.cwd.as_path(), None));
+        let read = || i32::from(!only_starts_its_work(argv, programs.cwd.as_path()));
         match needs_a_file.get().then(|| self.helpers.start(alone, programs.account.as_ref(), None, read)) {
             Some(Ok(pid)) => *reader = Some((pid, Instant::now() + TIME_TO_READ)),
             Some(Err(_)) => self.learn_of_background(None),
