@@ -3,9 +3,12 @@
 use async_trait::async_trait;
 
 use super::Containers;
+use super::choice::{TOO_OLD_FOR_CDI, gpus_need_cdi, is_too_old_for_cdi};
 use crate::actors::facade::{Core, Extension};
+use crate::model::environment::Environment;
 use crate::model::error::{Result, require};
 use crate::model::spec::JobSpec;
+use crate::model::task_spec::TaskSpec;
 use crate::snapshot::FileWork;
 
 #[async_trait(?Send)]
@@ -26,5 +29,13 @@ async fn require_engine(spec: &JobSpec, settings: &Containers, core: &Core) -> R
              or run on this machine itself with --image none",
             engines.join(" or ")
         )
-    })
+    })?;
+    // A gang's containers are on other machines.
+    let has_gpus = |task: &TaskSpec| task.image.is_some() && task.nodes == 1 && task.resources.gpus.is_some();
+    if found == ["podman"] && spec.tasks.iter().any(has_gpus) && gpus_need_cdi() {
+        let said = FileWork::ask("podman", &["--version"], &Environment::default(), spec, core).await?;
+        let version = said.split_whitespace().last().unwrap_or_default();
+        require(!is_too_old_for_cdi(version), || format!("{TOO_OLD_FOR_CDI}. This one is {version}"))?;
+    }
+    Ok(())
 }

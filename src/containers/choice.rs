@@ -13,12 +13,15 @@ use super::images::{self, LocalImage};
 use super::{ContainerEngine, ContainerPlan};
 use crate::model::error::{Error, Result};
 use crate::mounts::plan::{MountPlan, read_json, write_json};
+use crate::process::machine::kfd;
 
 /// In seconds. Another engine gets its turn after the first; the second allows for one that is only busy.
 const PATIENCES: [u64; 2] = [15, 300];
 /// Asking podman how it is set up would add half to the time of a short job.
 const TRAITS_LAST: Duration = Duration::from_secs(600);
 const CDI_FOLDERS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
+pub const TOO_OLD_FOR_CDI: &str =
+    "podman gives a container NVIDIA's GPUs only since 4.1; upgrade it, or install docker";
 
 pub struct Choice {
     pub engine: Engine,
@@ -74,10 +77,12 @@ fn examine(mut engine: Engine, image: &str, seconds: u64) -> io::Result<Choice> 
     Ok(Choice { engine, image })
 }
 
-/// Another machine or `PATH` may have another engine.
+/// Another machine, `PATH` or `TMPDIR` may give other answers.
 fn traits_file(engine: &Engine) -> PathBuf {
     let path = engine.mounts.tool_variable("PATH").unwrap_or_default();
-    let key = [&fs::read("/proc/sys/kernel/hostname").unwrap_or_default()[..], path.as_bytes()].concat();
+    let temporary = engine.mounts.tool_variable("TMPDIR").unwrap_or_default();
+    let key = [temporary.as_bytes(), &fs::read("/proc/sys/kernel/hostname").unwrap_or_default()[..], path.as_bytes()]
+        .concat();
     images::note_file(&engine.mounts, engine.kind.as_str(), &key)
 }
 
@@ -91,17 +96,25 @@ fn ask_for_traits(engine: &Engine, seconds: u64) -> io::Result<Traits> {
     }
 }
 
+/// AMD's cards are plain devices.
+pub fn gpus_need_cdi() -> bool {
+    !Path::new(kfd::CONTROL_NODE).exists()
+}
+
+pub fn is_too_old_for_cdi(version: &str) -> bool {
+    ["2.", "3.", "4.0."].iter().any(|old| version.starts_with(old))
+}
+
 /// Why a job may fail in this engine's container, and the cure.
 pub fn shortcoming(engine: &Engine, has_gpus: bool) -> Option<&'static str> {
     let Traits { version, is_rootless, runs_crun, subordinate_uids, .. } = &engine.noted.traits;
     let has_files = |folder: &&str| Path::new(folder).read_dir().is_ok_and(|mut files| files.next().is_some());
     let has_other_groups = || !Groups::of_user().others.is_empty();
+    let needs_cdi = has_gpus && gpus_need_cdi();
     match engine.kind {
         ContainerEngine::Docker => None,
-        _ if has_gpus && ["3.", "4.0."].iter().any(|old| version.starts_with(old)) => {
-            Some("podman gives a container GPUs only since 4.1; upgrade it, or use docker")
-        }
-        _ if has_gpus && !CDI_FOLDERS.iter().any(has_files) => Some("podman knows no GPUs, since /etc/cdi is empty"),
+        _ if needs_cdi && is_too_old_for_cdi(version) => Some(TOO_OLD_FOR_CDI),
+        _ if needs_cdi && !CDI_FOLDERS.iter().any(has_files) => Some("podman knows no GPUs, since /etc/cdi is empty"),
         _ if *is_rootless && subordinate_uids.is_empty() => {
             Some("podman's containers have no user but root until you are in /etc/subuid and /etc/subgid")
         }

@@ -29,6 +29,9 @@ pub struct Traits {
     pub runs_crun: bool,
     /// Where podman keeps its images.
     pub store: Option<PathBuf>,
+    /// Where podman downloads them to. Version 3 does not say.
+    #[serde(default)]
+    pub downloads: Option<PathBuf>,
     /// The uids outside that a rootless podman's other users have.
     pub subordinate_uids: Vec<std::ops::Range<u64>>,
 }
@@ -48,6 +51,7 @@ impl Traits {
                 || list("/SecurityOptions").any(|option| option == "name=rootless"),
             runs_crun: text("/host/ociRuntime/name").is_some_and(|name| name.ends_with("crun")),
             store: text("/store/graphRoot").map(Into::into),
+            downloads: text("/store/imageCopyTmpDir").map(Into::into),
             subordinate_uids: list("/host/idMappings/uidmap").filter_map(range).collect(),
         }
     }

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant, SystemTime};
@@ -23,10 +24,14 @@ use crate::process::tree::Tree;
 const FIRST_PULL: Patience = Patience::seconds(600, "the registry");
 const REFRESH: Patience = Patience::seconds(15, "the registry");
 const OTHERS_PULL: Patience = Patience::seconds(30, "another job's pull");
+/// In the work folder, a link to the folder for podman's downloads.
+const DOWNLOADS: &str = "downloads";
 const INSPECT_SECONDS: u64 = 300;
 const TICK: Duration = Duration::from_millis(500);
 /// Go's runtime reads a few bytes in each tick even when it idles.
 const IDLE_BYTES: u64 = 100;
+/// More in a tick than a machine that downloads nothing receives.
+const DOWNLOAD_BYTES: u64 = 100_000;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -173,10 +178,11 @@ impl Puller<'_> {
         }
         let mut pull = self.engine.command(["pull", image]);
         pull.envs(self.login.iter().flatten().cloned());
+        pull.envs(self.downloads().map(|folder| ("TMPDIR", folder)));
         if let Some(said) = said {
             pull.stdout(Stdio::null()).stderr(File::create(said)?);
         }
-        if self.follow(pull.spawn()?, patience)? {
+        if self.follow(pull.spawn()?, patience, said.is_none())? {
             return Ok(());
         }
         let Some(said) = said else { return Err(io::Error::other(format!("{} says why above", self.engine.kind))) };
@@ -186,22 +192,40 @@ impl Puller<'_> {
         Err(io::Error::new(kind, said.trim().lines().last().unwrap_or("the pull failed")))
     }
 
+    /// A folder of the job's own for podman's downloads, which it leaves behind when it is cut short.
+    fn downloads(&self) -> Option<PathBuf> {
+        let Engine { mounts, noted, name, .. } = self.engine;
+        // Without that one, a rootless podman looks for its sockets in `TMPDIR` too.
+        mounts.tool_variable("XDG_RUNTIME_DIR")?;
+        let folder = noted.traits.downloads.as_ref()?.join(name);
+        if !mounts.in_work(DOWNLOADS).exists() {
+            fs::DirBuilder::new().mode(0o700).create(&folder).ok()?;
+            symlink(&folder, mounts.in_work(DOWNLOADS)).ok()?;
+        }
+        Some(folder)
+    }
+
     /// Waits for a pull for as long as it moves, and says whether it succeeded.
     ///
-    /// Neither engine prints while a layer comes, but podman reads the layer and docker its daemon's news of it.
-    fn follow(&self, mut pull: Child, patience: Patience) -> io::Result<bool> {
+    /// Neither engine prints while a layer comes, but podman reads the layer and docker its daemon's news of it. Docker
+    /// also queues a pull behind others, so one that the job cannot do without goes on while the machine downloads.
+    fn follow(&self, mut pull: Child, patience: Patience, is_needed: bool) -> io::Result<bool> {
         let process = Process::open_if(pull.id() as i32, |_| true);
-        let (mut progress, mut moves, mut read) = (patience.progress(), 0u64, None);
+        let (mut progress, mut moves, mut read, mut received) = (patience.progress(), 0u64, None, 0);
         loop {
-            process.iter().for_each(|process| process.wait(Some(Instant::now() + TICK)));
+            if let Some(process) = &process {
+                process.wait(Some(Instant::now() + TICK));
+            }
             if let Some(status) = pull.try_wait()? {
                 return Ok(status.success());
             }
             let _ = self.turn.as_ref().map(|turn| turn.set_modified(SystemTime::now()));
             let before = std::mem::replace(&mut read, bytes_read(pull.id() as i32));
             moves += u64::from(before.zip(read).is_none_or(|(before, now)| before.abs_diff(now) > IDLE_BYTES));
+            let before = std::mem::replace(&mut received, bytes_received());
+            moves += u64::from(is_needed && before.abs_diff(received) > DOWNLOAD_BYTES);
             if let Err(error) = progress.note(moves) {
-                let _ = Patience { limit: Duration::ZERO, ..patience }.wait(pull);
+                let _ = self.engine.patience(0).wait(pull);
                 return Err(error);
             }
         }
@@ -242,15 +266,25 @@ impl Puller<'_> {
 }
 
 impl Drop for Puller<'_> {
-    /// The work folder may be kept, and the login is of no more use.
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.engine.mounts.in_work("login.json"));
-        let _ = fs::remove_dir_all(self.engine.mounts.in_work("login"));
+        tidy_up(&self.engine.mounts);
     }
+}
+
+/// Removes a pull's login and downloads. The work folder may be kept.
+pub fn tidy_up(mounts: &MountPlan) {
+    let _ = fs::remove_file(mounts.in_work("login.json"));
+    let _ = fs::remove_dir_all(mounts.in_work("login"));
+    let _ = fs::read_link(mounts.in_work(DOWNLOADS)).and_then(fs::remove_dir_all);
+    let _ = fs::remove_file(mounts.in_work(DOWNLOADS));
 }
 
 /// By a process and those below it. `None` if one of them does not say.
 fn bytes_read(pid: i32) -> Option<u64> {
     let family = Tree::now().descendants(pid).into_iter().map(|descendant| descendant.pid).chain([pid]);
     family.map(|pid| Some(procfs::process::Process::new(pid).ok()?.io().ok()?.rchar)).sum()
+}
+
+fn bytes_received() -> u64 {
+    procfs::net::dev_status().unwrap_or_default().values().map(|device| device.recv_bytes).sum()
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use super::engine::{self, Engine};
 use super::output::{self, ATTACHED};
 use super::steps::STEP;
-use super::{ContainerEngine, ownership};
+use super::{ContainerEngine, images, ownership};
 use crate::model::error::Result;
 use crate::mounts::close;
 use crate::mounts::plan::MountPlan;
@@ -48,7 +48,9 @@ fn take_down(limit: Option<Duration>, is_last: bool) -> Result<bool> {
     let deadline = limit.map(|limit| Instant::now() + limit);
     // Each part has a share of what is left, so that one which hangs leaves time for the next.
     let share = |parts: u32| deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()) / parts);
-    let note = MountPlan::read()?.in_work(engine::IN_USE);
+    let mounts = MountPlan::read()?;
+    images::tidy_up(&mounts);
+    let note = mounts.in_work(engine::IN_USE);
     if !note.exists() {
         return Ok(true);
     }

@@ -1,5 +1,6 @@
 """Where an image comes from, when it is pulled again, and which engine runs it."""
 
+import os
 import uuid
 
 import pytest
@@ -126,3 +127,22 @@ END""")
     user.shell(f"podman import {archives['tiny']} {registry.HOST}/{name}")
     assert "trying docker" not in user(f"run --image {name} -c :", code=1)
     assert user.shell("podman ps --all --quiet; podman system migrate") == ""
+
+
+@on("podman-3")
+def test_a_podman_that_knows_no_gpus_is_refused_for_them_at_submit(user):
+    user.env["HEADLET_GPUS"] = "0-1"
+    refusal = user.run(user.words("submit --image tiny --gpus 1 -c :"), code=None)
+    assert refusal.returncode != 0
+    assert "only since 4.1" in refusal.stderr
+
+
+@on("podman", "podman-5")
+def test_a_cancelled_pull_leaves_no_downloads(user, registry, name):
+    before = os.listdir("/var/tmp")
+    with registry.frozen():
+        job = user(f"submit --image {registry.HOST}/{name} -c :")
+        user.await_log(job, "Trying to pull")
+        assert len(os.listdir("/var/tmp")) == len(before) + 1
+        user(f"cancel {job}")
+    assert os.listdir("/var/tmp") == before

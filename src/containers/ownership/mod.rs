@@ -27,6 +27,8 @@ const HOST: &str = "/.headlet-host";
 const SECONDS: u64 = 600;
 /// So many of the longest paths fit in a command's arguments.
 const PATHS_TO_A_LINE: usize = 256;
+/// NFS, Lustre, GPFS, BeeGFS, Ceph and SMB, as `statfs` names them.
+const REMOTE_FILE_SYSTEMS: [u32; 6] = [0x6969, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400, 0xfe53_4d42];
 
 struct Found {
     path: PathBuf,
@@ -69,6 +71,8 @@ pub fn give_back(engine: &Engine, limit: Option<Duration>) -> io::Result<()> {
 impl Search<'_> {
     fn run(&mut self) -> io::Result<()> {
         let tops = self.engine.noted.writable.iter().map(|top| top.as_path());
+        // A search is slow there, and a server lets a rootless engine make only the user's files.
+        let tops = tops.filter(|top| !(self.engine.noted.traits.is_rootless && is_remote(top)));
         let start =
             |top: &Path| Some(Folder { path: top.into(), claim: Claim::None, device: top.metadata().ok()?.dev() });
         let mut folders: Vec<Folder> = tops.filter_map(start).collect();
@@ -205,4 +209,8 @@ impl Search<'_> {
         }
         [script, b"exit ${failed:-0}\n".to_vec()].concat()
     }
+}
+
+fn is_remote(folder: &Path) -> bool {
+    rustix::fs::statfs(folder).is_ok_and(|found| REMOTE_FILE_SYSTEMS.contains(&(found.f_type as u32)))
 }
