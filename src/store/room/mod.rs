@@ -11,7 +11,7 @@ pub mod takers;
 mod transactions;
 
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -101,16 +101,17 @@ impl Room {
     /// Has the file system give the database that many pages in all.
     fn allocate_pages(&self, all: u64) -> rusqlite::Result<()> {
         match &self.files {
-            Some(files) if all > self.pages.all => {
-                allocate(&files.database, self.pages.all * PAGE_BYTES, all * PAGE_BYTES)
-            }
+            Some(files) if all > self.pages.all => allocate(&files.database, all * PAGE_BYTES),
             _ => Ok(()),
         }
     }
 
     fn hold_log(&mut self) -> rusqlite::Result<()> {
         if let Some(files) = self.files.as_ref().filter(|_| self.log_held < self.log_bytes()) {
-            allocate(&files.log, 0, self.log_bytes())?;
+            // A full XFS refuses to allocate even what a file has already.
+            if !files.log.metadata().is_ok_and(|log| log.blocks() * 512 >= self.log_bytes()) {
+                allocate(&files.log, self.log_bytes())?;
+            }
             self.log_held = self.log_bytes();
         }
         Ok(())
@@ -128,9 +129,13 @@ pub(super) fn open(home: &Home, path: &Path) -> std::io::Result<File> {
     Ok(file)
 }
 
-/// The file keeps its length. A file system that cannot do this is used without it.
-fn allocate(file: &File, from: u64, to: u64) -> rusqlite::Result<()> {
-    match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, from, to - from) {
+/// Gives a file blocks for that many bytes in all, while it keeps its length. A file system that cannot do this is used without it.
+fn allocate(file: &File, bytes: u64) -> rusqlite::Result<()> {
+    let length = file.metadata().map_or(0, |file| file.len());
+    if length >= bytes {
+        return Ok(());
+    }
+    match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, length, bytes - length) {
         Err(Errno::NOSPC | Errno::DQUOT) => Err(failure(ffi::SQLITE_FULL)),
         _ => Ok(()),
     }
