@@ -45,6 +45,9 @@ pub enum FromWorker {
     Hello {
         version: u32,
         worker: WorkerId,
+        /// Why it has no record, if the disk had no room for one. It can then serve requests, but no job.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        unrecorded: Option<String>,
     },
     /// Comes instead of `Hello` when the worker could not be set up.
     #[serde(rename = "Stillborn")]

@@ -24,6 +24,7 @@ use crate::model::caller::TiedTo;
 use crate::model::ids::{ProcessId, TaskId, WorkerId, WorkerName};
 use crate::model::task::{Call, End, Outcome, Stop, Task, Work};
 use crate::store::home::{self, Home};
+use crate::store::room::reserve::is_lack_of_room;
 
 /// Tells a worker to make its socket again, should someone have deleted it.
 pub const REBIND: Signal = Signal::SIGHUP;
@@ -61,6 +62,7 @@ struct WorkerProcess<'a> {
     context: WorkerContext,
     signals: Signals,
     files: Option<Files<'a>>,
+    unrecorded: Option<String>,
     agent: Option<UnixStream>,
     run: Option<RunningTask>,
     lease: HeldLease,
@@ -123,6 +125,14 @@ impl<'a> WorkerProcess<'a> {
             record.write(&Record::of(id.clone(), None))?;
             Ok(Files { home, record, listener: home::listen(&home.worker_socket(name))? })
         });
+        // The way out of a full disk may take a request: the admin policy's, or a shared agent's look at a user's files.
+        let (files, unrecorded) = match (files.transpose(), home) {
+            (Err(error), Some(home)) if is_lack_of_room(&error) => {
+                home.remove_worker_files(name);
+                (None, Some(error.to_string()))
+            }
+            (files, _) => (files?, None),
+        };
         let marker = CString::new(format!("{MARKER}={name}"))?;
         Ok(Self {
             id,
@@ -138,7 +148,8 @@ impl<'a> WorkerProcess<'a> {
                 oom: OomCounter::default(),
             },
             signals,
-            files: files.transpose()?,
+            files,
+            unrecorded,
             agent: None,
             run: None,
             lease: HeldLease::default(),
@@ -214,7 +225,11 @@ impl<'a> WorkerProcess<'a> {
     }
 
     fn greet(&mut self, agent: UnixStream) {
-        let hello = FromWorker::Hello { version: protocol::VERSION, worker: self.id.clone() };
+        let hello = FromWorker::Hello {
+            version: protocol::VERSION,
+            worker: self.id.clone(),
+            unrecorded: self.unrecorded.clone(),
+        };
         let lease = self.run.as_ref().map(|run| self.lease.take_news(run.task.id));
         let mut all = std::iter::once(hello).chain(lease.into_iter().flatten()).chain(self.told.iter().cloned());
         let greeted = all.try_for_each(|message| protocol::send(&agent, &message));

@@ -105,6 +105,23 @@ fn an_agent_starts_on_a_full_disk_whose_blocks_are_smaller_than_a_page() {
 }
 
 #[test]
+fn the_policy_is_asked_on_a_disk_that_has_no_room_for_a_workers_files() {
+    let sandbox = require!(Sandbox::new().with_small_disk("8m,nr_inodes=200"));
+    let policy = sandbox.write_program("policy", &format!("cat >>{}", sandbox.quoted("seen")));
+    let sandbox = sandbox.with("HEADLET_POLICY", policy);
+    let id = sandbox.submit(&["--", "fixture", "linger", "main"]);
+    sandbox.process("main");
+    let stranger = keep_full(&sandbox, TAKE_INODES);
+    sandbox.shut_down();
+    sandbox.shell(TAKE_INODES);
+
+    sandbox.headlet(&["cancel", &id]).ok();
+    sandbox.headlet(&["prune", "--yes"]).ok();
+    assert_contains(&sandbox.read("seen"), "jobs.prune");
+    make_room(&sandbox, stranger);
+}
+
+#[test]
 fn a_queue_larger_than_the_room_that_is_held_is_cancelled_and_pruned_on_a_full_disk() {
     let sandbox = require!(Sandbox::new().with_small_disk("32m"));
     // Each element's row repeats the command, so that a few hundred take megabytes.

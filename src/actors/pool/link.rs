@@ -37,6 +37,8 @@ pub enum LinkCommand {
 pub struct Worker {
     pub id: WorkerId,
     pub link: mpsc::UnboundedSender<LinkCommand>,
+    /// See [`FromWorker::Hello`].
+    pub unrecorded: Option<String>,
 }
 
 impl Worker {
@@ -48,10 +50,10 @@ impl Worker {
             Some(FromWorker::Hello { version, .. }) if version > protocol::VERSION => {
                 Err(io::Error::other(format!("it speaks protocol {version}, which is newer than this agent's")))
             }
-            Some(FromWorker::Hello { worker, .. }) => {
+            Some(FromWorker::Hello { worker, unrecorded, .. }) => {
                 let (link, commands) = mpsc::unbounded_channel();
                 watched::spawn("worker link", pump(frames, commands));
-                Ok(Self { id: worker, link })
+                Ok(Self { id: worker, link, unrecorded })
             }
             Some(FromWorker::SetupFailed { problem }) => Err(io::Error::other(problem)),
             _ => Err(io::Error::other("it hung up")),

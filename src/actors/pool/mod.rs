@@ -140,22 +140,26 @@ impl ExecutorPool {
             self.leases.insert(name, Lease { lane, is_burst, died_of: None, death_watcher: None });
             match warm {
                 Some(worker) => holder.do_send(WorkerEvent::Leased(worker)),
-                None => self.fork(name, holder, ctx),
+                None => self.fork(name, lane, holder, ctx),
             }
         }
     }
 
-    fn fork(&mut self, name: WorkerName, holder: Recipient<WorkerEvent>, ctx: &mut Context<Self>) {
+    fn fork(&mut self, name: WorkerName, lane: Option<Lane>, holder: Recipient<WorkerEvent>, ctx: &mut Context<Self>) {
         let workers = Rc::clone(&self.workers);
-        ctx.spawn(async move { workers.start(name).await }.into_actor(self).map(
-            move |forked, pool, ctx| match forked {
-                Ok(worker) => holder.do_send(WorkerEvent::Leased(worker)),
-                Err(error) => {
-                    holder.do_send(WorkerEvent::LeaseFailed(format!("cannot start a worker: {error}")));
-                    pool.end_lease(name, None, ctx);
-                }
-            },
-        ));
+        let forked = async move {
+            match workers.start(name).await? {
+                Worker { unrecorded: Some(why), .. } if lane.is_none() => Err(std::io::Error::other(why)),
+                worker => Ok(worker),
+            }
+        };
+        ctx.spawn(forked.into_actor(self).map(move |forked, pool, ctx| match forked {
+            Ok(worker) => holder.do_send(WorkerEvent::Leased(worker)),
+            Err(error) => {
+                holder.do_send(WorkerEvent::LeaseFailed(format!("cannot start a worker: {error}")));
+                pool.end_lease(name, None, ctx);
+            }
+        }));
     }
 
     fn end_lease(&mut self, name: WorkerName, worker: Option<Worker>, ctx: &mut Context<Self>) {

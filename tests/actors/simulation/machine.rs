@@ -120,7 +120,7 @@ impl FakeWorker {
         let (link, orders) = unbounded_channel();
         self.link = Some(Link { orders, holder: None, unsent: VecDeque::new() });
         self.tell_of_its_task();
-        Worker { id: self.record.worker.clone(), link }
+        Worker { id: self.record.worker.clone(), link, unrecorded: None }
     }
 
     fn tell(&mut self, task: TaskId, news: Option<FromWorker>) {
