@@ -140,7 +140,7 @@ pub fn attempt(
         report: None,
         account: spec.owner.clone(),
         caller: spec.caller.clone(),
-        tied_to: spec.tied_to.clone().filter(|_| spec.tied),
+        tied_to: spec.tied_to.clone().filter(|_| spec.tied).map(Box::new),
         port_variables: [PORT, TORCHRUN_PORT].into_iter().filter(needs_port).map(Into::into).collect(),
         folder_variables: TEMPORARY_FOLDERS.into_iter().filter(is_callers).map(Into::into).collect(),
     };

@@ -94,7 +94,7 @@ pub struct Programs {
     pub caller: Option<ProcessSettings>,
     /// While there is no agent, the worker cancels the task when this ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tied_to: Option<TiedTo>,
+    pub tied_to: Option<Box<TiedTo>>,
     /// Variables that get a port which is the task's own while it runs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub port_variables: Vec<String>,

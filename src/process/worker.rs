@@ -260,7 +260,7 @@ impl<'a> WorkerProcess<'a> {
     fn unwatched_caller(&self) -> Option<&TiedTo> {
         let run = self.run.as_ref().filter(|run| self.agent.is_none() && !run.was_stopped)?;
         let Work::Programs(programs) = &run.task.work else { return None };
-        programs.tied_to.as_ref().filter(|caller| caller.is_in_sight(&self.id.boot))
+        programs.tied_to.as_deref().filter(|caller| caller.is_in_sight(&self.id.boot))
     }
 
     fn take_order(&mut self) {

@@ -33,8 +33,14 @@ pub fn socket_of(home: &Home, incarnation: &str) -> PathBuf {
     folder(home).join(format!("{incarnation}.sock"))
 }
 
-/// Connects to the balancer, if there is one that takes calls.
+/// Connects to the balancer, if there is one that takes calls, and continues it if it was stopped.
 pub fn find(socket: &Path) -> io::Result<Option<(UnixStream, ProcessId)>> {
+    let Some((connection, process)) = connect(socket)? else { return Ok(None) };
+    process.signal(Signal::SIGCONT);
+    Ok(Some((connection, process.id)))
+}
+
+fn connect(socket: &Path) -> io::Result<Option<(UnixStream, Process)>> {
     use io::ErrorKind::{ConnectionRefused, NotFound, WouldBlock};
     let connection = match home::connect_at_once(socket) {
         Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | WouldBlock) => return Ok(None),
@@ -43,9 +49,7 @@ pub fn find(socket: &Path) -> io::Result<Option<(UnixStream, ProcessId)>> {
     let pid = rustix::net::sockopt::socket_peercred(&connection)?.pid.as_raw_pid();
     let process = Process::open_if(pid, |stat| stat.comm.as_bytes() == NAME.to_bytes())
         .ok_or_else(|| io::Error::other(format!("its process, {pid}, cannot be found")))?;
-    // It may have been stopped.
-    process.signal(Signal::SIGCONT);
-    Ok(Some((connection, process.id)))
+    Ok(Some((connection, process)))
 }
 
 /// Starts one from `program`, to serve on `port`. It takes no client before an agent has given it routes.
@@ -87,9 +91,10 @@ fn end_each(folder: &Path, is_chosen: impl Fn(&Path) -> bool, known: Option<Proc
     let mut result = Ok(());
     let sockets = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     for socket in sockets.filter(|socket| is_chosen(socket)) {
-        match find(&socket) {
+        // One that was continued now would take the waiting clients with it.
+        match connect(&socket) {
             Ok(found) => {
-                processes.extend(found.map(|(_, process)| process));
+                processes.extend(found.map(|(_, process)| process.id));
                 let _ = std::fs::remove_file(socket);
             }
             Err(error) => result = Err(error),
