@@ -129,7 +129,7 @@ impl ExecutorPool {
         loop {
             let in_lane = self.lanes.entry(lane).or_default();
             let choice = in_lane.using().place(&size);
-            let Some((_, holder)) = (choice != WorkerChoice::Wait).then(|| in_lane.waiting.pop_front()).flatten()
+            let Some((task, holder)) = (choice != WorkerChoice::Wait).then(|| in_lane.waiting.pop_front()).flatten()
             else {
                 return;
             };
@@ -140,16 +140,18 @@ impl ExecutorPool {
             self.leases.insert(name, Lease { lane, is_burst, died_of: None, death_watcher: None });
             match warm {
                 Some(worker) => holder.do_send(WorkerEvent::Leased(worker)),
-                None => self.fork(name, lane, holder, ctx),
+                None => self.fork(name, task, holder, ctx),
             }
         }
     }
 
-    fn fork(&mut self, name: WorkerName, lane: Option<Lane>, holder: Recipient<WorkerEvent>, ctx: &mut Context<Self>) {
+    fn fork(&mut self, name: WorkerName, task: TaskId, holder: Recipient<WorkerEvent>, ctx: &mut Context<Self>) {
         let workers = Rc::clone(&self.workers);
         let forked = async move {
             match workers.start(name).await? {
-                Worker { unrecorded: Some(why), .. } if lane.is_none() => Err(std::io::Error::other(why)),
+                Worker { unrecorded: Some(why), .. } if matches!(task, TaskId::Job(_)) => {
+                    Err(std::io::Error::other(why))
+                }
                 worker => Ok(worker),
             }
         };
@@ -173,7 +175,8 @@ impl ExecutorPool {
         let in_lane = self.lanes.entry(lane).or_default();
         *in_lane.count(is_burst) -= 1;
         match worker {
-            Some(worker) if !is_burst => in_lane.idle.push((worker, Instant::now())),
+            // A job may be the next to ask.
+            Some(worker) if !is_burst && worker.unrecorded.is_none() => in_lane.idle.push((worker, Instant::now())),
             Some(worker) => retire(worker),
             None => {}
         }

@@ -89,3 +89,22 @@ fn a_job_that_a_lowered_cap_has_stranded_says_so() {
     lab.root.headlet(&["resume"]).ok();
     assert_reason(&lab.alice.status(&id), "it can no longer start");
 }
+
+#[test]
+fn a_user_cancels_and_prunes_after_a_restart_on_a_full_disk() {
+    let lab = require!(Lab::new());
+    lab.root.kill_agent();
+    lab.root.shell("mount -t tmpfs -o size=8m,mode=700 tmpfs $HEADLET_HOME").ok();
+    lab.root.start_agent(&["--shared"]);
+    lab.root.headlet(&["pause"]).ok();
+    let id = lab.alice.submit(&["--", "true"]);
+    lab.root.kill_agent();
+    lab.root.shell("rm -f $HEADLET_HOME/workers/*; cat /dev/zero >$HEADLET_HOME/filler").exits(1);
+    lab.root.start_agent(&["--shared"]);
+
+    lab.alice.headlet(&["cancel", &id]).ok();
+    lab.alice.headlet(&["prune", "--yes", "--snapshots"]).ok();
+
+    lab.root.shell("rm $HEADLET_HOME/filler && headlet resume").ok();
+    assert_eq!(lab.alice.headlet(&["run", "--", "echo", "again"]).ok(), "again\n");
+}
