@@ -19,6 +19,8 @@ const DEFAULT_LOG_LIMIT: u64 = 100 * MIB;
 
 /// A replica that is not ready is asked sooner the shorter it has been so, between these.
 const EAGER_PROBES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+/// A probe can fail for this long before the replica's crash is heard of.
+const NEWS_OF_A_CRASH: Duration = Duration::from_secs(1);
 /// The pause before a step that was put off is taken again.
 const PUT_OFF_FOR: Duration = Duration::from_secs(1);
 
@@ -206,6 +208,12 @@ impl Replica {
 
     fn probed_by(&self) -> Option<&Probe> {
         self.probe.as_deref().filter(|_| self.state >= ReplicaState::Starting && self.state.is_active())
+    }
+
+    /// Whether it fails its probes, and not because it has just crashed and will be replaced.
+    pub(super) fn keeps_failing(&self) -> bool {
+        let Clocks { unready_since, probe_at, .. } = self.clocks;
+        self.state == ReplicaState::NotReady && unready_since.is_none_or(|since| probe_at >= since + NEWS_OF_A_CRASH)
     }
 
     /// How long it may be unready.

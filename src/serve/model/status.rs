@@ -122,7 +122,7 @@ impl Service {
     /// How long a request should wait if no replica serves. That is worth it only for one that is on its way.
     pub fn wait_for_a_replica(&self) -> Duration {
         let active = || self.active(true).chain(self.active(false));
-        let only_fail = active().next().is_some() && active().all(|replica| replica.state == ReplicaState::NotReady);
+        let only_fail = active().next().is_some() && active().all(Replica::keeps_failing);
         match self.state() {
             ServiceState::Starting if !only_fail => self.spec().start_wait,
             ServiceState::Ready => self.spec().start_wait,
