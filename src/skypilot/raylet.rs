@@ -51,10 +51,11 @@ impl Raylet {
     /// `None` if it has none, so that any which Ray was not told of are still found.
     pub fn gpus(&self) -> Option<Vec<Gpu>> {
         let count = self.resource("GPU").filter(|&count| count >= 1.0)? as usize;
-        let ids: Vec<String> = match self.environment.get("CUDA_VISIBLE_DEVICES") {
-            Some(visible) => visible.to_string_lossy().split(',').take(count).map(Into::into).collect(),
-            None => (0..count).map(|index| index.to_string()).collect(),
-        };
+        let ids: Vec<String> =
+            match ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].iter().find_map(|name| self.environment.get(name)) {
+                Some(visible) => visible.to_string_lossy().split(',').take(count).map(Into::into).collect(),
+                None => (0..count).map(|index| index.to_string()).collect(),
+            };
         crate::model::resources::parse_gpus(&ids.join(",")).ok()
     }
 

@@ -19,6 +19,11 @@ BUCKET = """mkdir -p old; printf '#!/bin/sh\\necho rclone v{}' > old/rclone
 cp old/rclone old/fusermount3; chmod +x old/*
 echo "{{file_mounts: {{out: {{source: 's3://b'}}}}, run: pwd}}" > bucket.yaml
 PATH=$PWD/old:$PATH headlet submit bucket.yaml"""
+ONE_CARD = """echo 'int nvmlInit_v2() { return 0; } int nvmlShutdown() { return 0; }
+int nvmlSystemGetDriverVersion(char *text) { return *text = 0; }
+int nvmlDeviceGetUUID(void *card, char *text) { return *text = 0; }
+int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; } int nvmlDeviceGetHandleByIndex_v2() { return 0; }' |
+cc -shared -fPIC -xc -o libnvidia-ml.so.1 -; export LD_LIBRARY_PATH=$PWD; """
 
 BREAKS = {
     "an old rclone": Break(
@@ -65,6 +70,16 @@ BREAKS = {
         step="`--each` refuses an empty value that has no quotes",
         released="headlet run --each flag=,-v -- true",
         upgraded="""headlet run --each 'flag="",-v' -- true""",
+    ),
+    "more GPUs than the driver lists": Break(
+        step="in place of declaring more ids",
+        released=ONE_CARD + "HEADLET_GPUS=0,1 headlet run --gpus 2 -- true",
+        upgraded=ONE_CARD + "HEADLET_GPUS=0 headlet run --gpus 0.5 -- true",
+    ),
+    "a caller's list of AMD's cards": Break(
+        step="pass the variable with `--env`",
+        released="""HIP_VISIBLE_DEVICES=1 headlet run -c '[ "$HIP_VISIBLE_DEVICES" ]'""",
+        upgraded="""headlet run --env HIP_VISIBLE_DEVICES=1 -c '[ "$HIP_VISIBLE_DEVICES" ]'""",
     ),
 }
 

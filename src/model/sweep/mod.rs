@@ -17,6 +17,7 @@ pub use self::kept::KeptSweep;
 pub use self::usage::NameUsage;
 pub use self::usage::{check_placeholders, note};
 use super::error::{Result, at_most, require};
+use super::gpu_choice::variables::GPU_LISTS;
 use super::limits;
 use super::text::{OsText, shorten};
 
@@ -67,7 +68,7 @@ pub fn validate(axes: &[Axis]) -> Result<()> {
         require(!name.is_empty() && !name.contains(['=', '\0', '{', '}']), || {
             format!("{shown:?} cannot name a sweep's value; use no =, braces or NUL")
         })?;
-        require(name != "PATH" && name != "CUDA_VISIBLE_DEVICES", || {
+        require(name != "PATH" && !GPU_LISTS.contains(&name.as_str()), || {
             format!("{name} means something else to a job; give the value another name")
         })?;
         require(seen.insert(name), || format!("the sweep has two values named {shown:?}; rename one"))?;
