@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 
 use super::Containers;
-use super::choice::{TOO_OLD_FOR_CDI, gpus_need_cdi, is_too_old_for_cdi};
+use super::choice::{TOO_OLD_FOR_CDI, is_too_old_for_cdi};
 use crate::actors::facade::{Core, Extension};
 use crate::model::environment::Environment;
 use crate::model::error::{Result, require};
@@ -32,7 +32,9 @@ async fn require_engine(spec: &JobSpec, settings: &Containers, core: &Core) -> R
     })?;
     // A gang's containers are on other machines.
     let has_gpus = |task: &TaskSpec| task.image.is_some() && task.nodes == 1 && task.resources.gpus.is_some();
-    if found == ["podman"] && spec.tasks.iter().any(has_gpus) && gpus_need_cdi() {
+    // AMD's cards are plain devices.
+    let needs_cdi = !core.capacity.borrow().gpus.iter().any(|gpu| gpu.is_amd);
+    if found == ["podman"] && spec.tasks.iter().any(has_gpus) && needs_cdi {
         let said = FileWork::ask("podman", &["--version"], &Environment::default(), spec, core).await?;
         let version = said.split_whitespace().last().unwrap_or_default();
         require(!is_too_old_for_cdi(version), || format!("{TOO_OLD_FOR_CDI}. This one is {version}"))?;

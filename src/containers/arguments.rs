@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{getegid, geteuid, getgroups};
 
 use super::engine::Traits;
+use super::gpus::{ContainerGpus, lists_inside};
 use super::{ContainerEngine, ContainerPlan};
 use crate::model::enforcement::Reserved;
 use crate::model::environment::Environment;
-use crate::model::gpu_choice::variables::VISIBLE_GPUS;
-use crate::model::rewriting::ASSIGNED_GPUS;
 use crate::model::shell;
 use crate::mounts::plan::Bind;
 
@@ -29,7 +28,7 @@ pub struct Setting<'a> {
     pub directory: &'a Path,
     pub control: &'a Path,
     pub binds: &'a [Bind],
-    pub gpus: &'a [&'a str],
+    pub gpus: &'a ContainerGpus,
     pub traits: &'a Traits,
     /// `None` for root, who needs none.
     pub groups: Option<Groups>,
@@ -100,14 +99,7 @@ pub fn creation(plan: &ContainerPlan, setting: &Setting<'_>) -> Vec<OsString> {
         // The default allows as much again in swap.
         options.extend([format!("--memory={bytes}"), format!("--memory-swap={bytes}")]);
     }
-    match engine {
-        ContainerEngine::Docker if !gpus.is_empty() => options.push(format!(r#"--gpus="device={}""#, gpus.join(","))),
-        _ => {
-            // CUDA's images ask NVIDIA's runtime for every GPU.
-            options.push("--env=NVIDIA_VISIBLE_DEVICES=void".into());
-            options.extend(gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}")));
-        }
-    }
+    options.extend(gpus.options(engine));
     let mut arguments: Vec<OsString> = options.into_iter().map(Into::into).collect();
     for (inside, (source, read_only)) in mounts(plan, setting) {
         arguments.push(bind(source, &inside, read_only));
@@ -156,10 +148,7 @@ pub fn exports(plan: &ContainerPlan, env: &Environment, directory: &Path) -> Vec
     let own = plan.variables.iter().filter_map(|name| Some((name.as_os_str(), *values.get(name.as_os_str())?)));
     let mut inside: Environment = own.collect();
     inside.set("PWD", directory_inside(directory));
-    if values.contains_key(OsStr::new(VISIBLE_GPUS)) {
-        // It has no others, so they are numbered from 0.
-        inside.set(VISIBLE_GPUS, Vec::from_iter((0..gpus(env).len()).map(|index| index.to_string())).join(","));
-    }
+    let inside = inside.overlaid(&lists_inside(env));
     let is_kept = |name: &&OsStr| values.contains_key(OsStr::new(&format!("{}{}", shell::KEPT_PREFIX, name.display())));
     let inside = shell::guarded_from_bashrc(&inside, inside.iter().map(|(name, _)| name).filter(is_kept));
     let mut script = Vec::new();
@@ -167,11 +156,6 @@ pub fn exports(plan: &ContainerPlan, env: &Environment, directory: &Path) -> Vec
         script.extend([b"command export ", name.as_bytes(), b"=", &quoted(value.as_bytes()), b"\n"].concat());
     }
     script
-}
-
-pub fn gpus(env: &Environment) -> Vec<&str> {
-    let assigned = env.get(ASSIGNED_GPUS).and_then(OsStr::to_str).unwrap_or_default();
-    assigned.split(',').filter(|gpu| !gpu.is_empty()).collect()
 }
 
 /// As one word of a script, whatever its bytes.
@@ -205,7 +189,7 @@ mod tests {
         }
     }
 
-    fn line(engine: ContainerEngine, gpus: &[&str], binds: &[Bind]) -> String {
+    fn line(engine: ContainerEngine, binds: &[Bind]) -> String {
         let (directory, control) = (Path::new("/tmp"), Path::new("/w"));
         let limits = Vec::new();
         let setting = Setting {
@@ -214,7 +198,7 @@ mod tests {
             directory,
             control,
             binds,
-            gpus,
+            gpus: &ContainerGpus::default(),
             traits: &Traits::default(),
             groups: None,
             memory: 1,
@@ -224,18 +208,9 @@ mod tests {
     }
 
     #[test]
-    fn each_engine_is_given_only_the_jobs_gpus() {
-        assert!(line(ContainerEngine::Docker, &["1", "3"], &[]).contains(r#" --gpus="device=1,3" "#));
-        let podman = line(ContainerEngine::Podman, &["1", "3"], &[]);
-        assert!(podman.contains("=void --device=nvidia.com/gpu=1 --device=nvidia.com/gpu=3 "), "{podman}");
-        let none = line(ContainerEngine::Docker, &[], &[]);
-        assert!(none.contains("NVIDIA_VISIBLE_DEVICES=void") && !none.contains("--gpus"), "{none}");
-    }
-
-    #[test]
     fn a_path_adds_no_option_and_hides_no_part_of_the_image() {
         let bind = Bind { source: "/a,ro=\"b".into(), destination: "/home/me/x".into(), read_only: true };
-        let line = line(ContainerEngine::Podman, &[], &[bind]);
+        let line = line(ContainerEngine::Podman, &[bind]);
         assert!(line.contains(r#"type=bind,"source=/a,ro=""b",target=/root/x,readonly"#), "{line}");
         assert!(line.contains("source=/tmp,target=/root/sky_workdir") && !line.contains("target=/tmp"), "{line}");
     }

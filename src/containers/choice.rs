@@ -13,7 +13,6 @@ use super::images::{self, LocalImage};
 use super::{ContainerEngine, ContainerPlan};
 use crate::model::error::{Error, Result};
 use crate::mounts::plan::{MountPlan, read_json, write_json};
-use crate::process::machine::kfd;
 
 /// In seconds. Another engine gets its turn after the first; the second allows for one that is only busy.
 const PATIENCES: [u64; 2] = [15, 300];
@@ -28,9 +27,9 @@ pub struct Choice {
     pub image: Option<LocalImage>,
 }
 
-pub fn choose(plan: &ContainerPlan, mounts: &MountPlan, image: &str, has_gpus: bool) -> Result<Choice> {
+pub fn choose(plan: &ContainerPlan, mounts: &MountPlan, image: &str, needs_cdi: bool) -> Result<Choice> {
     let installed = Vec::from_iter(plan.engines.iter().copied().filter(|kind| mounts.has_tool(kind.as_str())));
-    let rank = |choice: &Choice| (choice.image.is_some(), shortcoming(&choice.engine, has_gpus).is_none());
+    let rank = |choice: &Choice| (choice.image.is_some(), shortcoming(&choice.engine, needs_cdi).is_none());
     let mut problems = String::new();
     for seconds in PATIENCES {
         let (mut best, mut is_late) = (None, false);
@@ -96,21 +95,15 @@ fn ask_for_traits(engine: &Engine, seconds: u64) -> io::Result<Traits> {
     }
 }
 
-/// AMD's cards are plain devices.
-pub fn gpus_need_cdi() -> bool {
-    !Path::new(kfd::CONTROL_NODE).exists()
-}
-
 pub fn is_too_old_for_cdi(version: &str) -> bool {
     ["2.", "3.", "4.0."].iter().any(|old| version.starts_with(old))
 }
 
 /// Why a job may fail in this engine's container, and the cure.
-pub fn shortcoming(engine: &Engine, has_gpus: bool) -> Option<&'static str> {
+pub fn shortcoming(engine: &Engine, needs_cdi: bool) -> Option<&'static str> {
     let Traits { version, is_rootless, runs_crun, subordinate_uids, .. } = &engine.noted.traits;
     let has_files = |folder: &&str| Path::new(folder).read_dir().is_ok_and(|mut files| files.next().is_some());
     let has_other_groups = || !Groups::of_user().others.is_empty();
-    let needs_cdi = has_gpus && gpus_need_cdi();
     match engine.kind {
         ContainerEngine::Docker => None,
         _ if needs_cdi && is_too_old_for_cdi(version) => Some(TOO_OLD_FOR_CDI),

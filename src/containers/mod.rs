@@ -8,6 +8,7 @@ mod arguments;
 mod choice;
 mod control;
 mod engine;
+mod gpus;
 mod images;
 mod names;
 pub mod output;

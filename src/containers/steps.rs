@@ -13,10 +13,10 @@ use nix::sys::signal::Signal;
 use super::arguments::{self, CONTROL, Groups, Setting};
 use super::choice::{self, Choice};
 use super::engine::Engine;
+use super::gpus::ContainerGpus;
 use super::images::WantedImage;
 use super::output::ATTACHED;
 use super::{ContainerEngine, ContainerPlan, OUTPUT, PLAN, removal, signals};
-use crate::model::environment::Environment;
 use crate::model::error::{Doing, Result, require};
 use crate::model::task_spec::{KillMode, Leftovers};
 use crate::model::text::OsText;
@@ -44,14 +44,13 @@ const PASSED_ON: [Signal; 10] = {
 
 /// An engine can seem to work and still fail, as podman does with a CDI file or a crun of another age. Then the next tries.
 pub fn start() -> Result<i32> {
-    let env: Environment = std::env::vars_os().collect();
-    let gpus = arguments::gpus(&env);
+    let gpus = ContainerGpus::of_this_step();
     let (mut plan, mounts): (ContainerPlan, _) = (from_variable(PLAN)?, MountPlan::read()?);
     let (mut failure, mut may_pull) = (None, true);
     loop {
         let wanted = WantedImage::in_turn(&plan, &mounts)?;
         let Choice { mut engine, image } =
-            match (choice::choose(&plan, &mounts, &wanted.name, !gpus.is_empty()), failure) {
+            match (choice::choose(&plan, &mounts, &wanted.name, gpus.are_nvidias()), failure) {
                 (choice, None) => choice?,
                 (Ok(choice), Some(failure)) if choice.image.is_some() || may_pull => {
                     eprintln!("headlet: {}; trying {}", mounts.masked(&format!("{failure}")), choice.engine.kind);
@@ -71,7 +70,7 @@ pub fn start() -> Result<i32> {
     }
 }
 
-fn start_with(engine: &mut Engine, gpus: &[&str]) -> Result<()> {
+fn start_with(engine: &mut Engine, gpus: &ContainerGpus) -> Result<()> {
     let directory = std::env::current_dir().doing("find the job's directory")?;
     let binds = engine.mounts.prepared()?.binds;
     // Buckets are mounted in the work folder, and their files have no owners.
@@ -100,15 +99,8 @@ fn start_with(engine: &mut Engine, gpus: &[&str]) -> Result<()> {
         limits: limits(),
     };
     let failed = || {
-        let advice = match (gpus.is_empty(), kind) {
-            (true, _) => "",
-            (false, ContainerEngine::Podman) => {
-                ". For GPUs it needs `nvidia-ctk cdi generate` to have been run, and before podman 5 with \
-                 `--feature-flag no-additional-gids-for-device-nodes`"
-            }
-            (false, ContainerEngine::Docker) => ". For GPUs it needs the NVIDIA Container Toolkit",
-        };
-        let cure = choice::shortcoming(engine, !gpus.is_empty()).map(|why| format!(". {why}")).unwrap_or_default();
+        let advice = gpus.advice(*kind);
+        let cure = choice::shortcoming(engine, gpus.are_nvidias()).map(|why| format!(". {why}")).unwrap_or_default();
         format!(
             "cannot start a container of {}, which must have `sh`; {kind} says why above{advice}{cure}",
             noted.image

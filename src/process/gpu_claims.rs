@@ -34,6 +34,10 @@ pub fn of_others(claimant: &str) -> Vec<Claim> {
 
 /// Where a container of this worker's has an empty mount. Docker's processes do not descend from the worker, and their
 /// mounts are among the few things that any user can read of them.
+pub fn container_mark(worker: i32) -> String {
+    format!("{CONTAINER_MARK}{worker}")
+}
+
 pub fn worker_of_container(pid: i32) -> Option<i32> {
     let mounts = std::fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
     let marked = |line: &str| line.split(' ').nth(4)?.strip_prefix(CONTAINER_MARK)?.parse().ok();

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 /// What the driver answered.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub enum Driver {
+    #[default]
     Absent,
     /// What is wrong, and what to do about it.
     Fails(String),

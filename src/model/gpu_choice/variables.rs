@@ -44,7 +44,7 @@ pub fn list_of(ids: &[String], machines: &[Gpu]) -> String {
 
 /// `env`, for a process that is to see only the GPUs in `list`.
 pub fn confined(env: &Environment, list: &str, machines: &[Gpu]) -> Environment {
-    // Libraries for NVIDIA's cards refuse a HIP list that differs from CUDA's, which Ray changes for each worker.
+    // Libraries for NVIDIA's cards refuse a HIP list that differs from CUDA's, which a launcher changes for each process.
     if !machines.iter().any(|gpu| gpu.is_amd) {
         return env.overlaid(&[(VISIBLE_GPUS, list)].into_iter().collect());
     }

@@ -47,7 +47,7 @@ fn card(card: &Device<'_>, with_processes: bool) -> Result<ListedCard, NvmlError
         })
     };
     // Cards and drivers from before MIG refuse the question.
-    if !optional(card.mig_mode())?.is_some_and(|mode| mode.current != 0) {
+    if optional(card.mig_mode())?.is_none_or(|mode| mode.current == 0) {
         return describe(card).map(ListedCard::Whole);
     }
     // The count is the most that it could have, and the indexes of those that it has may have gaps.
