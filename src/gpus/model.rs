@@ -40,6 +40,8 @@ pub struct Seen {
     pub bystanders: Vec<Stranger>,
     /// Other agents' workers that have claimed it.
     pub claimed_by: Vec<Stranger>,
+    /// This agent's that have.
+    pub own_workers: Vec<Stranger>,
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +50,8 @@ pub struct Knowledge {
     /// By UUID.
     seen: HashMap<String, Seen>,
     busy_at: HashMap<String, Timestamp>,
+    /// Attempts from before this got their GPUs from an earlier agent.
+    began: Timestamp,
 }
 
 /// A remote desktop or a browser keeps a small context for good, and the MPS server outlasts its clients.
@@ -62,6 +66,10 @@ impl Seen {
 }
 
 impl Knowledge {
+    pub fn new(began: Timestamp) -> Self {
+        Self { began, ..Self::default() }
+    }
+
     pub fn learn(&mut self, seen: HashMap<String, Seen>, now: Timestamp) {
         self.busy_at
             .extend(seen.iter().filter(|(_, card)| card.is_busy() == Some(true)).map(|(uuid, _)| (uuid.clone(), now)));
@@ -76,6 +84,19 @@ impl Knowledge {
         self.seen.get(gpu.uuid.as_ref()?)
     }
 
+    /// The workers that have the card though the ledger does not show it: other agents', and those of adopted jobs that
+    /// hold it by another id, as they do once a card before it has gone.
+    fn claimants<'a>(&'a self, gpu: &'a Gpu) -> impl Iterator<Item = &'a Stranger> {
+        let has_other_id = move |worker: &&Stranger| {
+            let mut adopted = self.held.values().filter(|held| held.since < self.began);
+            adopted.any(|held| held.worker == worker.pid && !held.gpus.contains(&gpu.id))
+        };
+        self.card(gpu).into_iter().flat_map(move |card| {
+            let others = card.claimed_by.iter().filter(|_| !gpu.is_declared);
+            others.chain(card.own_workers.iter().filter(has_other_id))
+        })
+    }
+
     fn strangers(&self, gpu: &Gpu) -> Vec<Stranger> {
         let Some(card) = self.card(gpu) else { return Vec::new() };
         // In a container the driver gives the host's pids, so one that is not found here may be the holder's.
@@ -84,7 +105,7 @@ impl Knowledge {
         // Only a load that nothing else explains can be theirs.
         let is_unexplained = !is_held && card.outsiders.is_empty() && card.load > Some(DESKTOP_LOAD);
         let at_work = card.bystanders.iter().filter(|_| is_unexplained);
-        outsiders.chain(at_work).chain(card.claimed_by.iter().filter(|_| !gpu.is_declared)).cloned().collect()
+        outsiders.chain(at_work).chain(self.claimants(gpu)).cloned().collect()
     }
 
     /// By id, those that are not to be handed out, and why.
@@ -94,9 +115,7 @@ impl Knowledge {
                 return Some((gpu.id.clone(), fault.clone()));
             }
             let mut strangers = self.strangers(gpu);
-            strangers.retain(|stranger| {
-                avoids_busy || self.card(gpu).is_some_and(|card| card.claimed_by.contains(stranger))
-            });
+            strangers.retain(|stranger| avoids_busy || self.claimants(gpu).any(|claimant| claimant == stranger));
             (!strangers.is_empty()).then(|| (gpu.id.clone(), format!("used by {}", some_of(strangers.iter()))))
         };
         gpus.iter().filter_map(why).collect()

@@ -27,8 +27,12 @@ pub fn look(driver: &Driver, workers: &HashSet<i32>, claimant: &str) -> HashMap<
         card.has_processes = device.processes.as_ref().map(|all| all.len() > card.bystanders.len());
         seen.insert(device.uuid.clone(), card);
     }
-    for claim in gpu_claims::of_others(claimant) {
-        seen.entry(claim.uuid).or_default().claimed_by.push(describe(claim.worker));
+    for claim in gpu_claims::all(claimant) {
+        let card = seen.entry(claim.uuid).or_default();
+        match claim.is_own {
+            true => card.own_workers.push(describe(claim.worker)),
+            false => card.claimed_by.push(describe(claim.worker)),
+        }
     }
     seen
 }

@@ -83,7 +83,7 @@ impl GpuWatch {
             rules,
             supervisor,
             clock,
-            knowledge: Knowledge::default(),
+            knowledge: Knowledge::new(clock().wall),
             capacity,
             probe: Probe::default(),
             pause: LOOK_AGAIN_AFTER,

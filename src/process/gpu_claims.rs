@@ -20,13 +20,17 @@ pub fn claimant(home: &Home) -> String {
 pub struct Claim {
     pub uuid: String,
     pub worker: i32,
+    /// Whether the worker is the claimant's, and not another agent's.
+    pub is_own: bool,
 }
 
-/// Those of every other agent.
-pub fn of_others(claimant: &str) -> Vec<Claim> {
+/// Those of every agent on the machine.
+pub fn all(claimant: &str) -> Vec<Claim> {
     let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
     let read = |line: &str| match line.rsplit_once(" @")?.1.split(':').collect::<Vec<_>>()[..] {
-        [PREFIX, uuid, by, worker] if by != claimant => Some(Claim { uuid: uuid.into(), worker: worker.parse().ok()? }),
+        [PREFIX, uuid, by, worker] => {
+            Some(Claim { uuid: uuid.into(), worker: worker.parse().ok()?, is_own: by == claimant })
+        }
         _ => None,
     };
     String::from_utf8_lossy(&sockets).lines().filter_map(read).collect()
@@ -57,7 +61,7 @@ pub fn take(uuids: &[String], claimant: &str) -> io::Result<Vec<UnixDatagram>> {
     };
     let claims = uuids.iter().map(bind).collect::<io::Result<_>>()?;
     // Each claims before it looks, so of two that race, at least one sees the other.
-    match of_others(claimant).iter().any(|other| uuids.contains(&other.uuid)) {
+    match all(claimant).iter().any(|claim| !claim.is_own && uuids.contains(&claim.uuid)) {
         true => Err(io::Error::other("another agent has just handed it out")),
         false => Ok(claims),
     }

@@ -53,6 +53,22 @@ fn a_pools_jobs_keep_off_the_worker_whose_card_is_lost() {
 }
 
 #[test]
+fn an_adopted_job_keeps_its_card_when_that_has_moved_up_in_the_list() {
+    let sandbox = with_driver().with("HEADLET_AVOID_BUSY_GPUS", "false");
+    let holder = sandbox.submit(&["--gpus", "A100-80GB", "--", "fixture", "linger", "holder"]);
+    sandbox.process("holder");
+    let worker = sandbox.worker_of(&holder).pid;
+    sandbox.shut_down();
+    sandbox.write("forbidden", "");
+
+    let next = sandbox.submit(&["--gpus", "1", "--", "true"]);
+
+    await_reason(&sandbox, &next, &format!("used by pid {worker}"));
+    sandbox.headlet(&["cancel", &holder]).ok();
+    sandbox.headlet(&["wait", &next]).ok();
+}
+
+#[test]
 fn jobs_wait_while_the_driver_fails() {
     let sandbox = with_driver();
     sandbox.ensure_agent();
