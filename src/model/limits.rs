@@ -19,6 +19,9 @@ pub const SWEEP_BYTES: usize = 3 << 20;
 pub const ELEMENT_BYTES: usize = 16 << 10;
 pub const INPUT_BYTES: usize = 1 << 20;
 pub const PIPELINE_TASKS: usize = 1000;
+/// Up to so many members of a cancelled range that have not started get rows of their own, as a pipeline's tasks must.
+/// More are noted in their job's row, which therefore never has many such notes.
+pub const CANCELLED_ONE_BY_ONE: usize = PIPELINE_TASKS;
 pub const DEPENDENCIES: usize = 10_000;
 /// The jobs in one cancel, once its ranges are spelt out for an admin policy.
 pub const SHOWN_TO_POLICY: usize = 100_000;

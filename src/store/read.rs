@@ -209,7 +209,8 @@ impl Database {
         )
     }
 
-    /// The job's spec, without its sweep's values. Once the job is final, its secrets and most of its caller's variables have names but no values.
+    /// The job's spec, without its sweep's values. Once the job is final, its secrets and most of its caller's
+    /// variables have names but no values.
     pub fn spec(&self, id: JobId) -> Result<JobSpec> {
         let mut spec = self.lasting_spec(id)?;
         let query = self.connection.prepare_cached("SELECT 1 FROM jobs WHERE id = ? AND standing = 0");

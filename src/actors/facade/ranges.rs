@@ -23,6 +23,12 @@ impl Mutation for CancelRanges {
     type Answer = Vec<JobRef>;
 
     async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
+        // The supervisor makes all of their rows at once, and serves nobody else meanwhile.
+        let rows = self.ranges.iter().map(|range| range.listing().limit.min(limits::CANCELLED_ONE_BY_ONE)).sum();
+        at_most("the number of members that one cancel's ranges name", rows, limits::SHARED_LIST).map_err(|error| {
+            let most = limits::CANCELLED_ONE_BY_ONE;
+            Error::invalid(format_args!("{error}; a range counts as {most} at most, so join some, or cancel in turns"))
+        })?;
         for id in BTreeSet::from_iter(self.ranges.iter().map(|range| range.id)) {
             core.check_owner(asker, id).await?;
         }

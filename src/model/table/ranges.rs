@@ -5,14 +5,10 @@ use std::sync::Arc;
 use super::{Effect, Table};
 use crate::model::ids::JobRef;
 use crate::model::job::JobState;
-use crate::model::limits;
+use crate::model::limits::CANCELLED_ONE_BY_ONE;
 use crate::model::plan::Cancel;
 use crate::model::range::MemberRange;
 use crate::model::time::Now;
-
-/// Up to so many that have not started get rows of their own, as a pipeline's tasks must. More are noted in their
-/// job's row, which therefore never has many such notes.
-const ONE_BY_ONE: usize = limits::PIPELINE_TASKS;
 
 impl Table {
     /// Returns the members that have yet to end, since they have processes.
@@ -21,8 +17,8 @@ impl Table {
         let Some(live) = self.jobs.get_mut(&id).filter(|live| !live.is_single() && first <= last) else {
             return Vec::new();
         };
-        let mut indexes = Vec::from_iter(live.untouched_within(range).take(ONE_BY_ONE + 1));
-        if indexes.len() > ONE_BY_ONE {
+        let mut indexes = Vec::from_iter(live.untouched_within(range).take(CANCELLED_ONE_BY_ONE + 1));
+        if indexes.len() > CANCELLED_ONE_BY_ONE {
             indexes.clear();
             let awaited = self.dependents.range(id.member(first)..=id.member(last)).map(|(&member, _)| member);
             let never_run = awaited.filter(|job| job.member.is_some_and(|index| live.is_untouched(index)));

@@ -38,6 +38,20 @@ fn a_cap_holds_a_user_back_and_only_preemptible_jobs_go_beyond_it() {
 }
 
 #[test]
+fn many_ranges_do_not_get_around_the_limit_of_one_cancel() {
+    let lab = require!(Lab::new());
+    lab.carol.headlet(&["pause"]).ok();
+    let id = lab.alice.submit(&["--array", "0-19999", "--", "true"]);
+    let thousands = Vec::from_iter((0..11).map(|thousand| format!("{id}.{}-{thousand}999", thousand * 1000)));
+    let cancel = Vec::from_iter(["cancel"].into_iter().chain(thousands.iter().map(String::as_str)));
+    lab.alice.headlet(&cancel).refused(&["is 11000", "join some"]);
+    assert_eq!(lab.alice.status(&id)["members"]["pending"], 20000);
+
+    lab.alice.headlet(&["cancel", &format!("{id}.0-10999")]).ok();
+    assert_eq!(lab.alice.status(&id)["members"]["cancelled"], 11000);
+}
+
+#[test]
 fn one_user_cannot_fill_the_queue() {
     let lab = require!(Lab::with(&[("HEADLET_USER_QUEUE", "2")]));
     lab.carol.headlet(&["pause"]).ok();
