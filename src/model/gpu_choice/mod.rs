@@ -78,7 +78,7 @@ fn read_visible(list: &str) -> Vec<Gpu> {
 }
 
 fn fault(why: &str) -> Option<String> {
-    Some(format!("out of service ({why})"))
+    Some(format!("out of order ({why})"))
 }
 
 /// What leads a job to this device, which is on the card with this index.

@@ -19,7 +19,7 @@ fn a_lost_card_is_withheld_with_its_reason_until_it_is_back() {
     assert_eq!(given(&sandbox, "1"), "0\n");
     sandbox.write("lost", "");
     let both = sandbox.submit(&["--gpus", "2", "--priority", "9", "-c", "echo $CUDA_VISIBLE_DEVICES"]);
-    await_reason(&sandbox, &both, "GPU 0 is out of service (device fell off the bus");
+    await_reason(&sandbox, &both, "GPU 0 is out of order (device fell off the bus");
 
     assert_eq!(given(&sandbox, "1"), "GPU-2a\n");
     assert!(sandbox.info()["gpu_use"][0]["fault"].as_str().unwrap().contains("off the bus"));
@@ -109,7 +109,7 @@ fn no_job_starts_on_a_driver_that_has_hung_and_the_agent_still_shuts_down() {
     sandbox.write("hung", "");
     let id = sandbox.submit(&["--gpus", "1", "--", "true"]);
     sandbox.headlet(&["run", "--gpus", "0", "--", "true"]).ok();
-    await_reason(&sandbox, &id, "GPU 0 is out of service (the GPUs' driver did not answer");
+    await_reason(&sandbox, &id, "GPU 0 is out of order (the GPUs' driver did not answer");
     sandbox.shut_down();
     eventually("the probe's end", || sandbox.processes().is_empty());
     mend(&sandbox, "hung");
