@@ -11,6 +11,7 @@ use super::output::{self, ATTACHED};
 use super::steps::STEP;
 use super::{ContainerEngine, images, ownership};
 use crate::model::error::Result;
+use crate::model::task::Step;
 use crate::mounts::close;
 use crate::mounts::plan::MountPlan;
 use crate::process::attendant;
@@ -26,7 +27,7 @@ const LAST_OUTPUT: Duration = Duration::from_secs(5);
 
 /// After a forced cancel, how long the worker gives this step.
 fn time_left() -> Option<Duration> {
-    std::env::var("HEADLET_SECONDS_LEFT").ok()?.parse().ok().map(Duration::from_secs)
+    std::env::var(Step::SECONDS_LEFT).ok()?.parse().ok().map(Duration::from_secs)
 }
 
 /// Comes before the user's clean-up. If the engine is in trouble, [`close`] goes on trying.

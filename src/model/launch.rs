@@ -358,8 +358,9 @@ fn base_environment(spec: &JobSpec, task: &TaskSpec, extensions: &LaunchExtensio
 
 /// The part of the caller's environment that a job starts from.
 fn inherited(caller: &Environment) -> Environment {
-    // A job submitted from inside another must not inherit that one's place, nor its ports.
-    let mut stale = [&GPU_LISTS[..], &["HEADLET_ARRAY_INDEX", "HEADLET_TASK_INDEX"]].concat();
+    // A job submitted from inside another must not inherit that one's place, its clean-up's hurry, or its ports.
+    let mut stale =
+        [&GPU_LISTS[..], &["HEADLET_ARRAY_INDEX", "HEADLET_TASK_INDEX", Step::FORCED, Step::SECONDS_LEFT]].concat();
     if caller.get("HEADLET_JOB_ID").is_some() {
         stale.extend([PORT, TORCHRUN_PORT]);
     }

@@ -178,6 +178,13 @@ pub struct Step {
     pub env: Environment,
 }
 
+impl Step {
+    /// Tells a clean-up that the task's processes have no grace period left.
+    pub const FORCED: &str = "HEADLET_FORCED";
+    /// Tells a step that starts after a forced cancel how long it has.
+    pub const SECONDS_LEFT: &str = "HEADLET_SECONDS_LEFT";
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// Waiting for resources that are not the agent's to give. The time limit has not begun.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use super::forced::{Forced, SECONDS_LEFT, SHARE};
+use super::forced::{Forced, SHARE};
 use super::{RunningTask, WorkerContext};
 use crate::model::limits::CLEANUP_LIMIT;
 use crate::model::task::{Closing, Step, Stop};
@@ -17,7 +17,6 @@ use crate::process::protocol::FromWorker;
 /// A closing step keeps its own deadlines. This is for one that is stuck itself, and so has used no CPU at all.
 const STANDSTILL: Patience = Patience::seconds(600, "the closing step");
 const LOOK_AT_CLOSING: Duration = Duration::from_secs(60);
-const FORCED: &str = "HEADLET_FORCED";
 /// Among several users, a closing step has this long after a cancel, and otherwise at least this long.
 const SHARED_CLOSING_LIMIT: Duration = Duration::from_secs(600);
 
@@ -43,8 +42,8 @@ impl RunningTask {
             // A closing step may have to run twice.
             let later_steps = self.cleanups.len() + 2 * usize::from(self.closing.is_some()) + usize::from(is_patient);
             let left = forced.time_for_step(later_steps, self.stage_began);
-            step.env.set(SECONDS_LEFT, left.as_secs().to_string());
-            step.env.set(FORCED, "1");
+            step.env.set(Step::SECONDS_LEFT, left.as_secs().to_string());
+            step.env.set(Step::FORCED, "1");
             limit = Some(left);
         }
         self.cleaning = Some(step.clone());
@@ -56,12 +55,12 @@ impl RunningTask {
     }
 
     fn next_cleanup(&mut self, last_was_killed: bool) -> Option<Step> {
-        let hurry = if self.forced.is_some() { SECONDS_LEFT } else { FORCED };
+        let hurry = if self.forced.is_some() { Step::SECONDS_LEFT } else { Step::FORCED };
         let must_repeat =
             |last: &mut Step| last_was_killed && last.phase.must_complete() && last.env.get(hurry).is_none();
         let mut next = self.cleaning.take_if(must_repeat).or_else(|| self.cleanups.pop_front())?;
         if next.phase.must_complete() && self.outcome.needed_kill {
-            next.env.set(FORCED, "1");
+            next.env.set(Step::FORCED, "1");
         }
         Some(next)
     }
@@ -78,7 +77,7 @@ impl RunningTask {
         }
         let mut step = closing.step;
         if self.outcome.needed_kill {
-            step.env.set(FORCED, "1");
+            step.env.set(Step::FORCED, "1");
         }
         Some(step)
     }
@@ -132,7 +131,7 @@ impl RunningTask {
     /// The clean-up that is running, if one is, has had its time.
     pub(super) fn note_lateness(&mut self) {
         let Some(step) = &self.cleaning else { return };
-        let (must_complete, was_hurried) = (step.phase.must_complete(), step.env.get(SECONDS_LEFT).is_some());
+        let (must_complete, was_hurried) = (step.phase.must_complete(), step.env.get(Step::SECONDS_LEFT).is_some());
         // A closing step sees again to what a step that must complete has left.
         let is_made_up_for = self.is_closing_patiently() || (must_complete && (!was_hurried || self.closing.is_some()));
         self.cleanup_was_cut |= self.forced.is_some() && !is_made_up_for;
