@@ -44,6 +44,8 @@ pub struct Ending {
     /// When the next round of KILL is due.
     due: Instant,
     killing_since: Option<Instant>,
+    /// Whether survivors are named without waiting for [`PATIENCE`].
+    is_overdue: bool,
     /// Who has had the current signal. A second TERM makes many programs skip their clean-up.
     told: HashSet<i32>,
     /// During the grace period, if processes get their TERM in turn and not all at once.
@@ -63,6 +65,7 @@ impl Ending {
             is_for_group: mode == KillMode::Group,
             due: now + grace,
             killing_since: None,
+            is_overdue: false,
             told: HashSet::new(),
             stopper: None,
         };
@@ -105,6 +108,11 @@ impl Ending {
     /// Cancellation only escalates: a longer grace changes nothing.
     pub fn shorten_grace(&mut self, grace: Duration) {
         self.due = self.due.min(Instant::now() + grace);
+    }
+
+    /// Has the next round of KILL name its survivors, however short a time they have had.
+    pub fn note_overdue(&mut self) {
+        self.is_overdue = true;
     }
 
     /// When [`escalate`](Self::escalate) must be called even if no child ends.
@@ -175,7 +183,7 @@ impl Ending {
             let _ = cgroup::kill_all_but_me(cgroup);
         }
         let survivors = tree::survivors(everyone.iter().map(|process| process.pid));
-        (spent >= PATIENCE && !survivors.is_empty()).then_some(survivors)
+        ((self.is_overdue || spent >= PATIENCE) && !survivors.is_empty()).then_some(survivors)
     }
 
     /// Signals children that are new to us. When one dies, its children become ours, so KILL needs no

@@ -8,8 +8,8 @@ const BUDGET: Duration = Duration::from_secs(12);
 pub const SHARE: Duration = Duration::from_secs(3);
 /// For a step whose time the kernel has used up.
 const LEAST: Duration = Duration::from_secs(2);
-/// Tells a step that starts after a forced cancel how long it has.
-pub const SECONDS_LEFT: &str = "HEADLET_SECONDS_LEFT";
+/// For the KILL of a step that has used up the budget.
+const TIME_TO_DIE: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy)]
 pub struct Forced {
@@ -20,6 +20,12 @@ impl Forced {
     /// For a step that starts now, with that many after it.
     pub fn time_for_step(self, later_steps: usize, now: Instant) -> Duration {
         BUDGET.saturating_sub(now - self.at).saturating_sub(SHARE * later_steps as u32).max(LEAST)
+    }
+
+    /// Whether the agent must hear now of what outlives KILL. It would soon take the worker for stuck, kill it, and run
+    /// the clean-ups again.
+    pub fn is_overdue(self) -> bool {
+        self.at.elapsed() > BUDGET + TIME_TO_DIE
     }
 
     /// For the last of the task's `--output`, once its steps are over.

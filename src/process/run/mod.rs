@@ -438,6 +438,9 @@ impl RunningTask {
                 let _ = cgroup::move_out(own, helper);
             }
         }
+        if self.forced.is_some_and(Forced::is_overdue) {
+            ending.note_overdue();
+        }
         let (survivors, killing_for) = (ending.escalate(&tree, self.job, group), ending.killing_for());
         if !self.suspect_attendants(killing_for) {
             self.news.extend(survivors.map(FromWorker::Stalled));
