@@ -122,12 +122,15 @@ impl FileWork {
 
     pub async fn run_as(self, owner: Option<&Account>, core: &Core) -> Result<Vec<Option<OsText>>> {
         let patience = if matches!(self, Self::Remove { .. }) { REMOVAL } else { LOOK };
+        let action = "use the job's files";
         if owner.is_none() {
-            return patience.blocking(|| self.run()).await.doing("use the job's files")?;
+            return patience.blocking(|| self.run()).await.doing(action)?;
         }
         let request = NewRequest::calling(OperationName::JobsFiles, Lane::Long, &self)?;
         let request = request.on_behalf_of(owner).within(patience.limit);
-        serde_json::from_str(&request.run(&core.requests).await?).doing("read a worker's answer")
+        // The request's own limit ends its process, but gives no answer while the kernel keeps that.
+        let answer = patience.on(request.run(&core.requests)).await.doing(action)??;
+        serde_json::from_str(&answer).doing("read a worker's answer")
     }
 }
 

@@ -38,6 +38,22 @@ impl Drop for Far {
     }
 }
 
+/// Its `PATH` is searched for a container engine.
+pub fn assert_a_hung_path_refuses_only_its_submit(user: &Sandbox, other: &Sandbox) {
+    user.release("hang-lookup");
+    let submit = user.start_shell(r#"h=$(command -v headlet); PATH=$PWD/far exec "$h" submit --image x -- true"#);
+    user.await_file("hung");
+    assert_eq!(other.headlet(&["run", "--", "echo", "fine"]).ok(), "fine\n");
+    submit.finish().refused(&["PATH did not answer"]);
+}
+
+#[test]
+fn a_submit_whose_path_hangs_is_refused_while_others_go_on() {
+    let far = require!(Far::new());
+    far.sandbox.ensure_agent();
+    assert_a_hung_path_refuses_only_its_submit(&far.sandbox, &far.sandbox);
+}
+
 #[test]
 fn an_output_that_hangs_keeps_no_gpu_and_is_said_to_be_incomplete() {
     for hang in ["hang-write", "hang-flush"] {
@@ -164,6 +180,36 @@ fn a_forced_cancel_bounds_a_clean_up_that_hangs_even_after_a_killed_worker() {
     cleanup.await_end();
     assert!(sandbox.exists("cleanup-running.pid"));
     assert_reason(&sandbox.status(&running), "cut a clean-up short");
+}
+
+#[test]
+fn a_clean_up_that_outlives_a_forced_cancels_kill_does_not_run_again() {
+    let far = require!(Far::new());
+    let sandbox = &far.sandbox;
+    let id = sandbox.submit(&["--cleanup", "echo once >>ran; cat far/file", "--", "fixture", "linger", "job"]);
+    sandbox.process("job");
+    sandbox.release("hang-lookup");
+
+    assert_contains(&sandbox.headlet(&["cancel", "--force", &id]).exits(1).stderr, "KILL has not ended");
+
+    far.resume("hang-lookup");
+    assert_reason(&sandbox.wait(&id), "cut a clean-up short");
+    assert_eq!(sandbox.read("ran"), "once\n");
+}
+
+#[test]
+fn a_job_that_a_forced_clean_up_submits_is_in_no_hurry() {
+    let sandbox = Sandbox::new();
+    let cleanup = "echo $HEADLET_SECONDS_LEFT >left; headlet submit -c 'echo ${HEADLET_SECONDS_LEFT-no} ${HEADLET_FORCED-no}' >next";
+    let id = sandbox.submit(&["--cleanup", cleanup, "--", "fixture", "linger", "job"]);
+    sandbox.process("job");
+
+    sandbox.headlet(&["cancel", "--force", &id]).ok();
+
+    assert!(sandbox.read("left").trim().parse::<u64>().is_ok());
+    let next = sandbox.read("next");
+    sandbox.wait(next.trim());
+    assert_eq!(sandbox.log(next.trim()), "no no\n");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Whom things run as, and whose they are.
 
 use super::Lab;
+use crate::cancel::hangs;
 use crate::harness::*;
 use crate::interactive::{SHELL, Terminal};
 
@@ -124,13 +125,28 @@ fn a_terminal_a_logs_copy_and_an_on_end_are_the_users() {
     }
 }
 
+/// Returns its server.
+fn mount_far_for_alice(lab: &Lab) -> Process {
+    let mount = format!("mkdir far && exec {} far 2001", hangs::FILE_SYSTEM.display());
+    let server = lab.root.keep(lab.root.start_shell(&mount));
+    lab.root.await_file("written");
+    server
+}
+
+#[test]
+fn a_submit_whose_path_hangs_is_refused_though_the_kernel_keeps_the_process_that_looked() {
+    require!(std::fs::File::open("/dev/fuse").map_err(|_| "/dev/fuse"));
+    let lab = require!(Lab::new());
+    let server = mount_far_for_alice(&lab);
+    hangs::assert_a_hung_path_refuses_only_its_submit(&lab.alice, &lab.bob);
+    lab.root.kill(server);
+}
+
 #[test]
 fn a_logs_copy_reaches_a_mount_that_lets_in_only_its_user() {
     require!(std::fs::File::open("/dev/fuse").map_err(|_| "/dev/fuse"));
     let lab = require!(Lab::new());
-    let mount = format!("mkdir far && exec {} far 2001", crate::cancel::hangs::FILE_SYSTEM.display());
-    let server = lab.root.keep(lab.root.start_shell(&mount));
-    lab.root.await_file("written");
+    let server = mount_far_for_alice(&lab);
     lab.alice.headlet(&["run", "--output", "far/log", "--", "echo", "hers"]).ok();
     lab.bob.headlet(&["run", "--output", "far/log", "--", "echo", "his"]).exits(1);
     assert_eq!(lab.root.read("written"), "hers\n");
