@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Prepares data, runs 100 trials on four GPUs, then picks the best. The GPUs are only declared, so
-# this runs anywhere. It uses `headlet` from PATH, or the binary that $HEADLET names.
+# Prepares data, runs 100 trials on four GPUs, then picks the best. The trials only pretend to use them, so this runs
+# without any, and on those that a machine has. It uses `headlet` from PATH, or the binary that $HEADLET names.
 set -euo pipefail
 
 headlet=$(realpath "$(command -v "${HEADLET:-headlet}")")

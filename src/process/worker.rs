@@ -29,7 +29,7 @@ use crate::store::room::reserve::is_lack_of_room;
 /// Tells a worker to make its socket again, should someone have deleted it.
 pub const REBIND: Signal = Signal::SIGHUP;
 
-/// A forced cancel, for a gang's rank, whose worker has no agent.
+/// A forced cancel, for a worker that has no agent, as on another node.
 const FORCE: Signal = Signal::SIGUSR2;
 
 /// News is held back this long, so that a short task wakes the agent once and not twice.

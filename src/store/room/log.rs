@@ -27,7 +27,7 @@ impl Database {
     }
 
     /// Leaves no earlier copy of any row in the log, and gives back what it has beyond its room.
-    pub(in crate::store) fn wipe_log(&mut self) -> rusqlite::Result<()> {
+    pub(crate) fn wipe_log(&mut self) -> rusqlite::Result<()> {
         let Some(log) = self.room.files.as_ref().map(|files| &files.log) else { return Ok(()) };
         let version = self.outside_commits()?;
         self.checkpoint()?;

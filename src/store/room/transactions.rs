@@ -7,15 +7,12 @@ use crate::store::Database;
 
 impl Database {
     /// Runs `work` in one synced transaction, which may use the spare pages.
-    pub(in crate::store) fn transact<T>(
-        &mut self,
-        work: impl Fn(&Connection) -> rusqlite::Result<T>,
-    ) -> rusqlite::Result<T> {
+    pub(crate) fn transact<T>(&mut self, work: impl Fn(&Connection) -> rusqlite::Result<T>) -> rusqlite::Result<T> {
         self.transact_leaving_spare(false, work)
     }
 
     /// With `leaves_spare`, it fails unless the disk can make up for the spare pages that it takes.
-    pub(in crate::store) fn transact_leaving_spare<T>(
+    pub(crate) fn transact_leaving_spare<T>(
         &mut self,
         leaves_spare: bool,
         work: impl Fn(&Connection) -> rusqlite::Result<T>,
@@ -33,7 +30,7 @@ impl Database {
     }
 
     /// Runs `work` for as many items as one transaction has room for, up to `most`. Returns how many those were.
-    pub(in crate::store) fn transact_some<T>(
+    pub(crate) fn transact_some<T>(
         &mut self,
         mut most: usize,
         work: impl Fn(&Connection, usize) -> rusqlite::Result<T>,
@@ -47,7 +44,7 @@ impl Database {
     }
 
     /// Runs `work` for all of the items, in order, in as many transactions as the room calls for.
-    pub(in crate::store) fn transact_in_parts<T>(
+    pub(crate) fn transact_in_parts<T>(
         &mut self,
         mut items: &[T],
         work: impl Fn(&Connection, &[T]) -> rusqlite::Result<()>,

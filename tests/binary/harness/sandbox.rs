@@ -38,11 +38,13 @@ impl Sandbox {
     pub fn new() -> Self {
         let directory = tempfile::Builder::new().prefix("headlet-").tempdir().unwrap();
         let root = directory.path().canonicalize().unwrap();
-        for name in ["bin", "home", "output", "work"] {
+        for name in ["bin", "home", "no-driver", "output", "work"] {
             fs::create_dir(root.join(name)).unwrap();
         }
         symlink(env!("CARGO_BIN_EXE_headlet"), root.join("bin/headlet")).unwrap();
         symlink(&*FIXTURE, root.join("bin/fixture")).unwrap();
+        // A library that cannot be loaded hides the machine's own, which would leave out the GPUs that a test declares.
+        fs::write(root.join("no-driver/libnvidia-ml.so.1"), "").unwrap();
         let env = [
             ("PATH", format!("{}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", root.display()).into()),
             ("HOME", root.join("home").into()),
@@ -51,6 +53,7 @@ impl Sandbox {
             ("HEADLET_MEMORY", "8GB".into()),
             ("HEADLET_GPUS", "none".into()),
             ("HEADLET_CGROUPS", "false".into()),
+            ("LD_LIBRARY_PATH", root.join("no-driver").into()),
         ];
         let env = env.into_iter().map(|(name, value)| (name.into(), value)).collect();
         Self { env, wrapper: Vec::new(), kept: Mutex::default(), cgroup: None, root, directory: Some(directory) }
