@@ -6,8 +6,8 @@ use async_trait::async_trait;
 
 use super::bucket::{LIST_REMOTES, lists_remote};
 use super::plan::mapping;
-use super::remote::{is_azure, is_built_in, is_web_file, shown};
-use super::{Mounts, hosts};
+use super::remote::{Credentials, Remote, is_azure, is_built_in, is_web_file, shown};
+use super::{Mounts, hosts, stores};
 use crate::actors::facade::{Core, Extension};
 use crate::model::environment::Environment;
 use crate::model::error::{Result, at_most, require};
@@ -60,6 +60,48 @@ async fn require_programs(spec: &JobSpec, settings: &Mounts, core: &Core) -> Res
             },
         )?;
         require_fit_rclone(&remote, spec, core).await?;
+        require_regions(settings, spec, core).await?;
+    }
+    Ok(())
+}
+
+/// What a task will find of one store's settings.
+struct Profile<'a> {
+    env: &'a Environment,
+    config: (&'a str, String),
+    remotes: String,
+}
+
+impl Credentials for Profile<'_> {
+    fn variable(&self, name: &str) -> Option<String> {
+        self.env.get(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into())
+    }
+
+    fn file(&self, path: &str) -> Option<String> {
+        (path == self.config.0).then(|| self.config.1.clone())
+    }
+
+    fn has_remote(&self, name: &str) -> Result<bool> {
+        Ok(lists_remote(&self.remotes, name))
+    }
+}
+
+/// Only a profile that is here already is checked, since a step before the task may yet write one.
+async fn require_regions(settings: &Mounts, spec: &JobSpec, core: &Core) -> Result<()> {
+    for task in &spec.tasks {
+        // A sweep's variable is filled in later.
+        for storage in task.storage.iter().filter(|it| settings.needs_rclone(it) && !it.source.contains('$')) {
+            let Some(config) = stores::config_to_match(&storage.source) else { continue };
+            let base = spec.base_env.clone().unwrap_or_else(|| std::env::vars_os().collect());
+            let env = &base.overlaid(&task.env).overlaid(&task.secrets);
+            let Some(home) = env.get("HOME") else { continue };
+            let path = format!("{}/{config}", home.display());
+            let text = FileWork::ask("cat", &["--", &path], env, spec, core).await.unwrap_or_default();
+            let remotes = FileWork::ask("rclone", &LIST_REMOTES, env, spec, core).await?;
+            if stores::has_endpoint(&storage.source, &text) {
+                Remote::of(&storage.source, &Profile { env, config: (&path, text), remotes })?;
+            }
+        }
     }
     Ok(())
 }

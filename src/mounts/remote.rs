@@ -162,6 +162,11 @@ mod tests {
         assert_eq!((value(&r2, "AWS_PROFILE"), value(&r2, "AWS_ACCESS_KEY_ID")), (Some("r2"), Some("")));
         assert_eq!(value(&Remote::of("nebius://b", &user).unwrap(), "RCLONE_S3_ENDPOINT"), Some("https://n"));
         assert_eq!(value(&Remote::of("s3://b", &user).unwrap(), "RCLONE_S3_ENDPOINT"), None);
+        let in_eu = Having(&[
+            ("/h/.cloudflare/accountid", "abc"),
+            ("/h/.cloudflare/r2.config", "[r2]\nendpoint_url = https://eu"),
+        ]);
+        assert_eq!(value(&Remote::of("r2://b", &in_eu).unwrap(), "RCLONE_S3_ENDPOINT"), Some("https://eu"));
         assert!(Remote::of("oci://b", &user).unwrap_err().to_string().contains("~/.oci/s3.credentials"));
     }
 
@@ -189,6 +194,8 @@ mod tests {
             assert_eq!(found, [Some(region), path_style], "{url}");
         }
         assert_eq!(value(&Remote::of("cw://b", &user).unwrap(), "RCLONE_S3_ENDPOINT"), Some("https://cwobject.com"));
+        let hosted = Having(&[("AWS_ENDPOINT_URL", "https://vhcompat.objectstorage.uk-london-1.example")]);
+        assert_eq!(value(&Remote::of("oci://b", &hosted).unwrap(), "RCLONE_S3_FORCE_PATH_STYLE"), Some("false"));
         assert!(Remote::of("oci://b@us-ashburn-1", &user).unwrap_err().to_string().contains("uk-london-1"));
         assert!(Remote::of("cos://bucket", &user).unwrap_err().to_string().contains("cos://REGION/BUCKET"));
     }

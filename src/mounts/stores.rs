@@ -48,6 +48,17 @@ pub fn speaks_s3(scheme: &str) -> bool {
     ["s3", "cos"].contains(&scheme) || PROFILES.iter().any(|(known, ..)| *known == scheme)
 }
 
+/// For a URL that names a region, as `oci://bucket@region/path` does: the file, in the home, that it must agree with.
+pub fn config_to_match(url: &str) -> Option<&'static str> {
+    let (scheme, path) = url.split_once("://")?;
+    let (.., config) = PROFILES.iter().find(|(known, ..)| *known == scheme)?;
+    path.split('/').next()?.contains('@').then_some(config)
+}
+
+pub fn has_endpoint(url: &str, config: &str) -> bool {
+    url.split_once("://").is_some_and(|(scheme, _)| Server::in_profile(Some(config.into()), scheme).endpoint.is_some())
+}
+
 pub fn locate(scheme: &str, remote: Remote, user: &impl Credentials) -> Result<Remote> {
     let mut remote = match PROFILES.iter().find(|(known, ..)| *known == scheme) {
         Some(&store) => with_profile(store, remote, user)?,
@@ -98,7 +109,8 @@ fn with_profile(store: (&str, &str, &str), mut remote: Remote, user: &impl Crede
     }
     let account = read(".cloudflare/accountid").filter(|_| scheme == "r2");
     let accounts = account.map(|id| format!("https://{}.r2.cloudflarestorage.com", id.trim()));
-    let own = accounts.or(server.endpoint);
+    // A bucket in one of R2's jurisdictions has an endpoint that the account does not tell.
+    let own = server.endpoint.or(accounts);
     // AWS's region goes with AWS's endpoint, and is otherwise meant for Amazon.
     let variables_region = given_endpoint(user).filter(|_| own.is_none()).and_then(|_| given_region(user));
     let usual = (scheme == "cw" && has_keys).then(|| "https://cwobject.com".into());
@@ -129,7 +141,8 @@ fn with_profile(store: (&str, &str, &str), mut remote: Remote, user: &impl Crede
     if scheme == "r2" || (server.region.is_none() && ["cw", "vastdata"].contains(&scheme)) {
         server.region = Some("auto".into());
     }
-    server.is_virtual |= scheme == "cw";
+    // Oracle has an endpoint for each style.
+    server.is_virtual |= scheme == "cw" || endpoint.contains("//vhcompat.objectstorage.");
     server.endpoint = Some(endpoint);
     Ok(server.serve(if scheme == "r2" { "Cloudflare" } else { "Other" }, remote))
 }
