@@ -15,7 +15,7 @@ use super::plan::{MountPlan, Place, write_json};
 use super::prepare::folder_of;
 use super::remote::{Credentials, Remote, is_web_file, shown};
 use super::watching::watch;
-use super::{cache, courier, journal, versions};
+use super::{cache, courier, journal, renames, versions};
 use crate::model::error::{Doing, Error, Result, require};
 use crate::model::storage::StorageMode;
 use crate::model::text::{OsText, shell_word, shorten};
@@ -250,6 +250,7 @@ impl<'a> Bucket<'a> {
         let (at, journal_length) = (versions::nanoseconds(SystemTime::now()), journal.metadata().doing(&action)?.len());
         let control = RemoteControl::of(folder, answer_patience(self.plan)).doing(&action)?;
         control.add_to(mount.arg("--rc")).doing(&action)?;
+        renames::have_logged(&mut mount);
         // A gang's node may have another rclone than the one that was asked at submit.
         self.start(&mut mount, folder, || control.queue().is_ok()).or_else(|error| {
             let version = RCLONE.output(self.plan.tool("rclone").arg("version")).map(|said| said.stdout);
@@ -283,7 +284,8 @@ impl<'a> Bucket<'a> {
 
     fn start(&self, mount: &mut Command, folder: &Path, answers: impl Fn() -> bool) -> Result<()> {
         let action = format!("mount {}", shown(&self.remote.url));
-        let (point, log) = (folder.join(MOUNT_POINT), File::create(folder.join(LOG)).doing(&action)?);
+        let point = folder.join(MOUNT_POINT);
+        let log = File::options().append(true).create(true).open(folder.join(LOG)).doing(&action)?;
         self.name_in(mount.arg("--")).arg(&point).stdout(Stdio::null()).stderr(log);
         let attendant = Attendant::start(Some(mount)).doing("run rclone")?;
         attendant.note_in(&folder.join(ATTENDANT)).doing(&action)?;

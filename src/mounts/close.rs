@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use super::bucket::{self, ATTENDANT, Bucket, CACHE, LOG, MOUNT_POINT, MOUNTED, Mounted};
 use super::cache::{self, Unsent};
-use super::conflicts::{Outgoing, Referee};
+use super::conflicts::{CLASHED, Outgoing, Referee};
 use super::control::RemoteControl;
 use super::courier::{self, COURIER};
 use super::plan::{MountPlan, PREPARED, Source, read_json};
 use super::prepare::{HOLDER, folder_of};
 use super::remote::{Remote, shown};
+use super::renames::RenameLog;
 use super::{claims, copies, journal, points, watching};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task::Closing;
@@ -129,6 +130,13 @@ fn close_bucket(plan: &MountPlan, number: usize, url: &str) -> Result<()> {
     }
     let bucket = Bucket { plan, remote: mounted.remote.clone() };
     let url = plan.masked(shown(url));
+    if is_sending {
+        let referee = RemoteControl::of(folder, bucket::answer_patience(plan))
+            .and_then(|control| Referee::new(plan, folder, &mounted, control));
+        if let Err(error) = referee.and_then(|mut referee| referee.check_renames(|_| false, true)) {
+            eprintln!("headlet: cannot check the job's renames in {url}: {error}");
+        }
+    }
     let files = collect(folder, &mounted).doing(format_args!("collect the writes to {url} in {}", folder.display()))?;
     if is_sending
         && !files.is_empty()
@@ -137,12 +145,21 @@ fn close_bucket(plan: &MountPlan, number: usize, url: &str) -> Result<()> {
         eprintln!("headlet: cannot upload to {url}: {}", plan.masked(&error.to_string()));
     }
     let mut problems = Vec::new();
+    if let Ok(names) = fs::read_to_string(folder.join(CLASHED)) {
+        problems.push(format!(
+            "this job renamed a file to {} in {url}, which another job had written since this one began or which was \
+             still being uploaded, so the bucket has only one of the two versions; rename to a name that is not in use",
+            some_of(Vec::from_iter(names.lines()).iter())
+        ));
+    }
     for kind in [CONFLICTING, PARTIAL, UNSENT] {
         let kept = folder.join(kind);
         let files = files_in(&kept);
         let names = some_of(files.iter().map(|name| name.display()));
         let why = match kind {
-            CONFLICTING => "another writer changed the bucket's copy while this job ran; merge the two by hand".into(),
+            CONFLICTING => {
+                "another writer or a rename changed the bucket's copy while this job ran; merge the two by hand".into()
+            }
             PARTIAL => "what is here may be half written or have gaps; check it by hand".into(),
             _ => format!("the upload did not complete; to send it, run: {}", bucket.upload_command(&kept)),
         };
@@ -182,7 +199,12 @@ fn collect(folder: &Path, mounted: &Mounted) -> io::Result<Vec<Outgoing>> {
     // The cache is not synced.
     let is_sound = machine::boot_id().is_ok_and(|boot| boot == mounted.boot);
     let mut bases = std::collections::HashMap::new();
+    let mut renames = RenameLog::open(&folder.join(LOG))?;
+    renames.catch_up()?;
     for Unsent { file, name, is_whole, base } in cache::unsent(&folder.join(CACHE), mounted.cache_root.as_path())? {
+        if is_sound && renames.is_obsolete(&name.to_string_lossy(), &file) {
+            continue;
+        }
         move_to(&file, &folder.join(if is_whole && is_sound { UNSENT } else { PARTIAL }).join(&name))?;
         bases.insert(name, base);
     }

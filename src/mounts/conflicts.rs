@@ -4,14 +4,17 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::bucket::Mounted;
+use super::bucket::{LOG, Mounted};
 use super::control::RemoteControl;
 use super::journal::{self, UploadJournal};
 use super::plan::MountPlan;
+use super::renames::RenameLog;
 use super::versions::{FileVersion, FileVersions};
 
 /// In a mount's folder: each version that it has sent, on a line.
 const SENT: &str = "sent";
+/// In a mount's folder: each name that a rename took while another version was written to it, on a line.
+pub const CLASHED: &str = "clashed";
 /// So many questions go to the bucket at a time.
 const AT_ONCE: usize = 8;
 
@@ -28,6 +31,7 @@ pub struct Referee {
     pub control: RemoteControl,
     /// The bucket, as rclone names it.
     pub target: String,
+    pub renames: RenameLog,
     address: String,
     folder: PathBuf,
     mounted_at: u64,
@@ -48,6 +52,7 @@ impl Referee {
         Ok(Self {
             control,
             target: mounted.remote.target(),
+            renames: RenameLog::open(&folder.join(LOG))?,
             address: mounted.remote.address(),
             folder: folder.into(),
             mounted_at: mounted.at,
@@ -75,9 +80,31 @@ impl Referee {
         self.own.add(version.clone());
     }
 
+    /// A rename in the bucket cannot be held back, so it is judged afterwards. Returns the names at which it
+    /// met another version. Unless this is the last look, a name that is being sent is left for the next.
+    pub fn check_renames(&mut self, is_sending: impl Fn(&str) -> bool, is_last: bool) -> io::Result<Vec<String>> {
+        self.renames.catch_up()?;
+        let mut clashed = Vec::new();
+        for (name, was_undone) in self.renames.unchecked().into_iter().filter(|(name, _)| !is_sending(name)) {
+            let has_turn = self.take_turn(&name);
+            if !has_turn && !is_last {
+                continue;
+            }
+            self.journal.catch_up()?;
+            if was_undone || !has_turn || self.journal.is_anothers(self.key(&name)) {
+                let mut list = File::options().append(true).create(true).open(self.folder.join(CLASHED))?;
+                list.write_all(format!("{name}\n").as_bytes())?;
+                clashed.push(name.clone());
+            }
+            self.end_turn(&name, true);
+            self.renames.note_checked(&name);
+        }
+        Ok(clashed)
+    }
+
     /// Says of each file whether it may be sent. The list ends early, with the group in which an error came.
     pub fn judge(&mut self, files: &[Outgoing]) -> Vec<io::Result<bool>> {
-        if let Err(error) = self.journal.catch_up() {
+        if let Err(error) = self.journal.catch_up().and_then(|()| self.renames.catch_up()) {
             return vec![Err(error)];
         }
         let (this, mut verdicts) = (&*self, Vec::new());
@@ -98,6 +125,9 @@ impl Referee {
     }
 
     fn may_send(&self, outgoing: &Outgoing) -> io::Result<bool> {
+        if self.renames.is_overtaken(&outgoing.name) {
+            return Ok(false);
+        }
         let is_replaceable = |stored: &FileVersion| {
             let is_anothers = self.journal.is_anothers(self.key(&outgoing.name));
             let was_found = outgoing.base.as_ref().map_or(stored.time < self.mounted_at, |base| stored.is(base));

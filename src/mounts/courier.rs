@@ -151,6 +151,7 @@ impl Courier<'_> {
 
     /// Says whether anything moved.
     fn advance(&mut self, queue: &[Queued]) -> io::Result<bool> {
+        self.check_renames();
         let by_id: HashMap<u64, &Queued> = queue.iter().map(|file| (file.id, file)).collect();
         self.refused.retain(|id, at| by_id.contains_key(id) && (self.is_finishing || at.elapsed() < RETRY_AFTER));
         let is_over = |flight: &mut Flight| by_id.get(&flight.id).is_none_or(|it| !it.uploading && it.expiry > 0.0);
@@ -167,6 +168,14 @@ impl Courier<'_> {
         let swept = self.strays.sweep(&self.referee, &self.flights, self.is_finishing);
         let has_released = self.release(queue)?;
         swept.map(|()| has_moved || has_released)
+    }
+
+    /// What fails here is tried again, at the latest by the closing step.
+    fn check_renames(&mut self) {
+        let is_sending = |name: &str| self.flights.iter().any(|flight| flight.name == name);
+        for name in self.referee.check_renames(is_sending, false).unwrap_or_default() {
+            self.say(&format!("a file was renamed to {name} in {}, where it met another version", self.url));
+        }
     }
 
     fn conclude(&mut self, flight: Flight) {
@@ -234,7 +243,8 @@ impl Courier<'_> {
                 }
                 Some(Ok(false)) => {
                     self.refused.insert(flight.id, Instant::now());
-                    if !self.is_finishing && self.told.insert(flight.name.clone()) {
+                    let is_anothers = !self.referee.renames.is_overtaken(&flight.name);
+                    if is_anothers && !self.is_finishing && self.told.insert(flight.name.clone()) {
                         let (name, url) = (&flight.name, self.url);
                         self.say(&format!("{name} is not being sent, since another writer has changed it in {url}"));
                     }

@@ -23,6 +23,7 @@ pub mod plan;
 mod points;
 pub mod prepare;
 mod remote;
+mod renames;
 mod showing;
 mod stores;
 mod strays;

@@ -93,6 +93,41 @@ def test_of_two_jobs_that_write_one_file_the_second_fails_and_both_versions_surv
     assert (s3.files(), kept_files(alice)) == ({"scores": f"{before}a\n"}, {"conflicting/scores": f"{before}b\n"})
 
 
+@pytest.mark.parametrize("first_writes", ["echo a > scores", "mv a scores"])
+@pytest.mark.parametrize("victim", [None, "deliver"])
+def test_renaming_a_sent_file_over_another_jobs_write_fails_the_job(alice, s3, first_writes, victim):
+    second = start(alice, f"echo b > /ckpt/b; echo up; {after('b')}; mv /ckpt/b /ckpt/scores")
+    courier = next(pid for pid, _, line in processes() if "deliver" in line)
+    first = start(alice, f"echo a > /ckpt/a; echo up; {after('a')}; cd /ckpt; {first_writes}")
+    eventually(lambda: [json.loads(n.read_text() or "{}").get("Dirty") for n in notes(alice, "[ab]")] == [False] * 2)
+    (alice.directory / "a").touch()
+    assert alice.wait(first)["state"] == "succeeded"
+    if victim:
+        os.kill(courier, signal.SIGKILL)
+    (alice.directory / "b").touch()
+    assert alice.wait(second)["state"] == "failed"
+    assert "renamed a file to scores in s3://bucket" in alice(f"logs {second}")
+
+
+@pytest.mark.parametrize("mode", ["MOUNT", "MOUNT_CACHED"])
+@pytest.mark.parametrize(
+    ("then", "state", "stored", "kept"),
+    [
+        ("true", "succeeded", "best\n", {}),
+        ("echo last > tmp; mv tmp model", "succeeded", "last\n", {}),
+        ("rm model; echo last > model", "succeeded", "last\n", {}),
+        ("echo more >> model", "failed", "best\n", {"conflicting/model": "draft\nmore\n"}),
+    ],
+)
+def test_a_file_that_waits_for_its_upload_does_not_undo_a_rename_onto_it(alice, s3, mode, then, state, stored, kept):
+    s3.put("best", "best\n")
+    script = f"echo draft > /ckpt/model; echo up; {after('go')}; cd /ckpt; mv best model; {then}"
+    job = start(alice, script, mode=mode, more=f", config: {{{mode.lower()}: {{vfs_write_back: 1h}}}}")
+    eventually(lambda: [json.loads(n.read_text() or "{}").get("Size") for n in notes(alice, "model")] == [6])
+    (alice.directory / "go").touch()
+    assert (alice.wait(job)["state"], s3.files(), kept_files(alice)) == (state, {"model": stored}, kept)
+
+
 def test_runs_that_append_at_the_same_moment_lose_no_line(alice, s3):
     s3.put("scores", "")
     together = "touch $n.ready; until [ $(ls *.ready | wc -l) = 4 ]; do sleep 0.01; done"
@@ -173,6 +208,21 @@ def test_a_file_that_goes_during_its_upload_does_not_stay_in_the_bucket(alice, s
         alice.task(mounting(script))
         alice(f"run --env AWS_ENDPOINT_URL={RELAY} task.yaml")
     assert (was_taken.is_set(), s3.files()) == (True, left)
+
+
+def test_an_upload_that_undoes_a_rename_fails_the_job(alice, s3):
+    s3.put("best", "best\n")
+
+    def take_upload(request, size):
+        body = request.rfile.read(size)
+        if b"draft" in body:
+            (alice.directory / "sending").touch()
+            eventually((alice.directory / "changed").exists)
+        return body
+
+    with relaying(take_upload):
+        alice.task(mounting(f"echo draft > /ckpt/model; {after('sending')}; mv /ckpt/best /ckpt/model; touch changed"))
+        assert "renamed a file to model" in alice(f"run --env AWS_ENDPOINT_URL={RELAY} task.yaml", code=1)
 
 
 def test_an_upload_that_is_slower_than_the_deadline_and_moves_is_not_cut(alice, s3):
@@ -286,6 +336,15 @@ def test_a_scheme_that_cannot_work_is_refused_at_submit(shared, url, words):
     alice.task(f"file_mounts:\n  /data: {url}\nrun: 'true'")
     refusal = alice.run(alice.words("submit task.yaml"), code=None)
     assert (refusal.returncode != 0, refusal.stdout, words in refusal.stderr) == (True, "", True)
+
+
+def test_a_region_that_is_not_the_endpoints_is_refused_at_submit(shared):
+    alice, _ = shared
+    (alice.directory / ".oci").mkdir()
+    (alice.directory / ".oci/s3.config").write_text(f"[profile oci]\nendpoint_url = {RELAY}\nregion = uk-1\n")
+    alice.task(f"envs: {{HOME: {alice.directory}}}\nfile_mounts:\n  /data: oci://data@us-2\nrun: 'true'")
+    refusal = alice.run(alice.words("submit task.yaml"), code=None)
+    assert (refusal.stdout, "your endpoint is in uk-1" in refusal.stderr) == ("", True)
 
 
 def test_an_old_rclone_is_refused_only_for_what_it_cannot_do(alice, s3):
