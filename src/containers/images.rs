@@ -18,7 +18,7 @@ use crate::mounts::plan::{MountPlan, read_json, write_json};
 use crate::process::clock;
 use crate::process::identity::Process;
 use crate::process::patience::Patience;
-use crate::process::tree::Tree;
+use crate::process::tree;
 
 /// How long a pull may stand still. There is less to lose where an older image is at hand.
 const FIRST_PULL: Patience = Patience::seconds(600, "the registry");
@@ -220,7 +220,10 @@ impl Puller<'_> {
                 return Ok(status.success());
             }
             let _ = self.turn.as_ref().map(|turn| turn.set_modified(SystemTime::now()));
-            let before = std::mem::replace(&mut read, bytes_read(pull.id() as i32));
+            let before = std::mem::replace(
+                &mut read,
+                tree::traffic(pull.id() as i32).map(|io| Some(io?.rchar)).sum::<Option<u64>>(),
+            );
             moves += u64::from(before.zip(read).is_none_or(|(before, now)| before.abs_diff(now) > IDLE_BYTES));
             let before = std::mem::replace(&mut received, bytes_received());
             moves += u64::from(is_needed && before.abs_diff(received) > DOWNLOAD_BYTES);
@@ -277,12 +280,6 @@ pub fn tidy_up(mounts: &MountPlan) {
     let _ = fs::remove_dir_all(mounts.in_work("login"));
     let _ = fs::read_link(mounts.in_work(DOWNLOADS)).and_then(fs::remove_dir_all);
     let _ = fs::remove_file(mounts.in_work(DOWNLOADS));
-}
-
-/// By a process and those below it. `None` if one of them does not say.
-fn bytes_read(pid: i32) -> Option<u64> {
-    let family = Tree::now().descendants(pid).into_iter().map(|descendant| descendant.pid).chain([pid]);
-    family.map(|pid| Some(procfs::process::Process::new(pid).ok()?.io().ok()?.rchar)).sum()
 }
 
 fn bytes_received() -> u64 {

@@ -16,12 +16,12 @@ use super::plan::{MountPlan, PREPARED, Source, read_json};
 use super::prepare::{HOLDER, folder_of};
 use super::remote::{Remote, shown};
 use super::renames::RenameLog;
-use super::{claims, copies, journal, points, watching};
+use super::{claims, copies, journal, points};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::task::Closing;
 use crate::model::text::{counted, some_of};
 use crate::process::patience::Patience;
-use crate::process::{attendant, machine};
+use crate::process::{attendant, machine, tree};
 
 /// Says how to send what is kept.
 pub const INSTRUCTIONS: &str = "UNSENT.txt";
@@ -189,7 +189,7 @@ fn wait_for_courier(plan: &MountPlan, number: usize) -> io::Result<()> {
         }
         work_done = control.work_done().ok().or(work_done);
         // Before it sends a large file, rclone reads it all for its checksum.
-        let read = watching::traffic(rclone.id.pid).map(|(read, _)| read >> 24);
+        let read = tree::traffic(rclone.id.pid).flatten().map(|io| io.rchar).sum::<u64>() >> 24;
         progress.note((work_done, read))?;
     }
 }

@@ -7,19 +7,11 @@ use std::time::{Duration, Instant};
 
 use crate::process::patience::Patience;
 use crate::process::sys;
-use crate::process::tree::Tree;
+use crate::process::tree;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A tool that only tries again, or says how far it is, moves less than this.
 const NOISE: u64 = 16 << 10;
-
-/// The bytes that a process and those below it have read and written, in files and sockets, if the kernel counts them.
-pub fn traffic(pid: i32) -> Option<(u64, u64)> {
-    let of = |pid| procfs::process::Process::new(pid).and_then(|process| process.io()).ok();
-    let below = Tree::now().descendants(pid).into_iter().map(|process| process.pid);
-    let counts = below.chain([pid]).filter_map(of).map(|io| (io.rchar, io.wchar));
-    counts.reduce(|sum, more| (sum.0 + more.0, sum.1 + more.1))
-}
 
 /// Hands on each line of its stderr. It is killed if it stands still, which is an error, or after `enough`, which is not.
 pub fn watch(
@@ -44,7 +36,8 @@ pub fn watch(
                 return Ok(Some(patience.wait(child)?.status));
             }
         }
-        let now = traffic(child.id() as i32).map_or(moved + NOISE, |(read, written)| read + written);
+        let counts = tree::traffic(child.id() as i32).flatten().map(|io| io.rchar + io.wchar);
+        let now = counts.reduce(u64::saturating_add).unwrap_or(moved + NOISE);
         if now.abs_diff(moved) >= NOISE {
             moved = now;
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,6 +12,17 @@ use crate::model::lanes::Lane;
 use crate::model::limits;
 use crate::model::task::{Call, HandlerReply};
 use crate::model::text::shorten;
+
+static IS_RETIRED: AtomicBool = AtomicBool::new(false);
+
+/// For a handler that leaves a thread hanging: its process takes no other call.
+pub fn retire_process() {
+    IS_RETIRED.store(true, Ordering::Relaxed);
+}
+
+pub fn is_process_retired() -> bool {
+    IS_RETIRED.load(Ordering::Relaxed)
+}
 
 type Function = Box<dyn Fn(&str) -> Result<String, String>>;
 

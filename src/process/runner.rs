@@ -11,7 +11,7 @@ use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use super::ending::{Ending, JobGroup};
-use super::handlers::Handlers;
+use super::handlers::{self, Handlers};
 use super::protocol::{self, Recycling};
 use super::sys::{self, Reaped, Signals, SingleThreaded};
 use super::tree::Tree;
@@ -83,7 +83,7 @@ fn serve(alone: SingleThreaded, socket: &UnixStream, handlers: &Handlers, recycl
         // After a panic, the state that the initializers made cannot be trusted.
         let worn =
             matches!(reply, HandlerReply::Panicked(_)) || calls >= recycling.tasks || peak_memory() > recycling.memory;
-        let is_last = worn || !is_clean || call.account.is_some();
+        let is_last = worn || handlers::is_process_retired() || !is_clean || call.account.is_some();
         protocol::send(socket, &RunnerAnswer { reply, is_last })?;
         if is_last {
             break;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::{Stat, StatFlags};
+use procfs::process::{Io, Stat, StatFlags};
 
 use super::helpers;
 use super::identity::{Process, is_live, session_of, stat};
@@ -139,6 +139,12 @@ fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> + use<> {
 
 pub fn all_processes() -> impl Iterator<Item = Stat> {
     numbered_entries("/proc").filter_map(stat)
+}
+
+/// What `root` and then each process below it has read and written, in files and sockets, where the kernel says.
+pub fn traffic(root: i32) -> impl Iterator<Item = Option<Io>> {
+    let below = Tree::now().descendants(root).into_iter().map(|process| process.pid);
+    std::iter::once(root).chain(below).map(|pid| procfs::process::Process::new(pid).ok()?.io().ok())
 }
 
 /// Up to `most` of the processes below `root`, each before its children. A worker's helpers are not among them.

@@ -97,11 +97,14 @@ pub fn take(snapshot: Snapshot) -> Result<Vec<String>> {
         .doing(format_args!("create {root:?}"))?;
     let (secrets, root) = (snapshot.secrets.clone(), root.to_owned());
     let hidden = |text: &String| masked(text, &secrets);
-    let discard = move || remove(&root).unwrap_or_else(|error| tracing::warn!("cannot remove {root:?}: {error}"));
     let copy = move |progress: &CopyProgress| fill(&snapshot, written.as_ref(), progress);
-    let filled = progress::reporting(std::io::stdout(), STANDING_STILL, copy, discard.clone());
+    let filled = progress::reporting(std::io::stdout(), STANDING_STILL, copy);
     let filled = filled.doing("copy the job's files").flatten().map(|notes| notes.iter().map(hidden).collect());
-    filled.map_err(|error| Error::invalid(hidden(&error.to_string()))).inspect_err(|_| discard())
+    filled.map_err(|error| Error::invalid(hidden(&error.to_string()))).inspect_err(|_| {
+        if let Err(error) = remove(&root) {
+            tracing::warn!("cannot remove {root:?}: {error}");
+        }
+    })
 }
 
 fn fill(snapshot: &Snapshot, written: Option<&Written>, progress: &CopyProgress) -> Result<Vec<String>> {

@@ -10,7 +10,7 @@ use procfs::process::Process;
 use crate::model::text::counted;
 use crate::model::units::format_size;
 use crate::process::patience::Patience;
-use crate::process::tree::Tree;
+use crate::process::{handlers, tree};
 
 const THREAD: &str = "headlet-copy";
 
@@ -45,18 +45,17 @@ impl CopyProgress {
 
 /// Does `work` on a thread, and writes a line for each second that it takes.
 ///
-/// If it stands still it is given up. Should it go on after all, `undo` is called at its end.
+/// If it stands still it is given up, and this process ends with its call, so that it cannot go on later.
 pub fn reporting<T: Send + 'static>(
     mut out: impl Write,
     patience: Patience,
     work: impl FnOnce(&CopyProgress) -> T + Send + 'static,
-    undo: impl FnOnce() + Send + 'static,
 ) -> io::Result<T> {
     let progress = Arc::new(CopyProgress::default());
     let shared = Arc::clone(&progress);
-    let (answer, answered) = mpsc::sync_channel(0);
+    let (answer, answered) = mpsc::channel();
     let worker = std::thread::Builder::new().name(THREAD.into());
-    let worker = worker.spawn(move || answer.send(work(&shared)).unwrap_or_else(|_| undo()))?;
+    let worker = worker.spawn(move || drop(answer.send(work(&shared))))?;
     let (started, mut movement) = (Instant::now(), patience.progress());
     loop {
         match answered.recv_timeout(Duration::from_secs(1)) {
@@ -70,7 +69,9 @@ pub fn reporting<T: Send + 'static>(
         // The copy matters more than its report, so a closed pipe does not stop it.
         let _ = writeln!(out, "copying the job's files{} ({}s)", progress.so_far(), started.elapsed().as_secs());
         if !progress.is_syncing.load(Relaxed) {
-            movement.note((progress.bytes.load(Relaxed), signs_of_life()))?;
+            movement
+                .note((progress.bytes.load(Relaxed), signs_of_life()))
+                .inspect_err(|_| handlers::retire_process())?;
         }
     }
 }
@@ -80,7 +81,6 @@ fn signs_of_life() -> u64 {
     let threads = Process::myself().and_then(|me| me.tasks()).into_iter().flatten().flatten();
     let copiers = threads.filter_map(|thread| thread.status().ok()).filter(|status| status.name == THREAD);
     let turns = copiers.flat_map(|status| [status.voluntary_ctxt_switches, status.nonvoluntary_ctxt_switches]);
-    let programs = Tree::now().own_descendants().into_iter();
-    let bytes = programs.filter_map(|program| Process::new(program.pid).and_then(|program| program.io()).ok());
-    turns.flatten().chain(bytes.map(|io| io.rchar + io.wchar)).sum()
+    let programs = tree::traffic(std::process::id() as i32).skip(1).flatten();
+    turns.flatten().chain(programs.map(|io| io.rchar + io.wchar)).sum()
 }

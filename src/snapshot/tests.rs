@@ -369,7 +369,7 @@ fn git_workdirs_are_cloned_at_their_ref() {
 #[test]
 fn only_a_slow_copy_reports() {
     let mut out = Vec::new();
-    progress::reporting(&mut out, STANDING_STILL, CopyProgress::add_file, || ()).unwrap();
+    progress::reporting(&mut out, STANDING_STILL, CopyProgress::add_file).unwrap();
     assert!(out.is_empty());
     let (reader, writer) = std::io::pipe().unwrap();
     let copy = |progress: &CopyProgress| {
@@ -377,17 +377,14 @@ fn only_a_slow_copy_reports() {
         progress.add_bytes(2048);
         std::io::BufRead::lines(std::io::BufReader::new(reader)).next()
     };
-    let line = progress::reporting(writer, STANDING_STILL, copy, || ()).unwrap();
+    let line = progress::reporting(writer, STANDING_STILL, copy).unwrap();
     assert!(line.unwrap().unwrap().starts_with("copying the job's files: 1 file, 2 KiB"));
 }
 
 #[test]
-fn a_copy_that_stands_still_is_given_up_and_undone_if_it_goes_on() {
-    let ((thaw, thawed), (undo, undone)) = (std::sync::mpsc::channel::<()>(), std::sync::mpsc::channel());
-    let hang = move |_: &CopyProgress| thawed.recv();
-    let given_up = progress::reporting(Vec::new(), Patience::seconds(0, "it"), hang, move || undo.send(()).unwrap());
+fn a_copy_that_stands_still_is_given_up_with_its_process() {
+    let (_thaw, thawed) = std::sync::mpsc::channel::<()>();
+    let given_up = progress::reporting(Vec::new(), Patience::seconds(0, "it"), move |_| thawed.recv());
     assert_eq!(given_up.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
-    assert!(undone.try_recv().is_err());
-    drop(thaw);
-    undone.recv_timeout(Duration::from_secs(60)).unwrap();
+    assert!(crate::process::handlers::is_process_retired());
 }
