@@ -25,6 +25,21 @@ impl FromStr for JobName {
 
 impl JobName {
     pub async fn resolve(&self, session: &Session) -> Result<JobRef> {
+        match (self.find(session).await, self.as_range()) {
+            (Err(Error::Invalid { .. }), Some((Self(job), first, _))) => Err(Error::invalid(format_args!(
+                "only `cancel`, `wait` and `--after` take a range; give one member, as in {job}.{first}, or the whole job"
+            ))),
+            (found, _) => found,
+        }
+    }
+
+    fn as_range(&self) -> Option<(Self, u32, u32)> {
+        let (job, range) = self.0.rsplit_once('.')?;
+        let (first, last) = range.split_once('-')?;
+        Some((Self(job.into()), first.parse().ok()?, last.parse().ok()?))
+    }
+
+    async fn find(&self, session: &Session) -> Result<JobRef> {
         if let Ok(job) = self.0.parse() {
             return Ok(job);
         }
@@ -42,13 +57,8 @@ impl JobName {
 
     /// The members that `17.1-5` or `sweep.1-5` names, if it is of that form. It is an error if there are none.
     async fn range(&self, session: &Session) -> Result<Option<MemberRange>> {
-        let parts = || {
-            let (job, (first, last)) =
-                self.0.rsplit_once('.').and_then(|(job, range)| Some((job, range.split_once('-')?)))?;
-            Some((Self(job.into()), first.parse::<u32>().ok()?, last.parse::<u32>().ok()?))
-        };
-        let Some((job, first, last)) = parts() else { return Ok(None) };
-        if self.resolve(session).await.is_ok() {
+        let Some((job, first, last)) = self.as_range() else { return Ok(None) };
+        if self.find(session).await.is_ok() {
             return Ok(None);
         }
         let range = MemberRange { id: job.resolve_whole(session).await?, first, last };

@@ -23,7 +23,7 @@ use crate::model::text::{counted, some_of};
 use crate::process::patience::Patience;
 use crate::process::{attendant, machine, tree};
 
-/// Says how to send what is kept.
+/// Says what to do with what is kept.
 pub const INSTRUCTIONS: &str = "UNSENT.txt";
 /// In a mount's folder, what has not reached the bucket: whole files, those that may be damaged, and those that would
 /// replace another's.

@@ -73,7 +73,7 @@ impl StepRewriter for Mounts {
             activity: buckets.as_ref().map(|buckets| format!("uploading its writes to {buckets}")),
             failure: buckets.map(|buckets| {
                 format!(
-                    "its upload to {buckets} failed; the data is kept in {}, where {} says how to send it",
+                    "its upload to {buckets} failed; the data is kept in {}, where {} says what to do",
                     plan.work,
                     close::INSTRUCTIONS
                 )

@@ -181,12 +181,16 @@ fn open(cwd: &Path, path: &Path) -> io::Result<File> {
     fs::metadata(cwd)?;
     let path = cwd.join(path);
     path.parent().map(fs::create_dir_all).transpose()?;
-    // Opening a named pipe would wait for its reader.
+    let not_plain = || io::Error::other("it is not a plain file");
+    if fs::metadata(&path).is_ok_and(|found| !found.is_file()) {
+        return Err(not_plain());
+    }
+    // A named pipe may have been put there since, and opening one would wait for its reader.
     let file = File::options().append(true).create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     // In /proc, a process may write to its own files whoever it is.
     match file.metadata()?.is_file() && rustix::fs::fstatfs(&file)?.f_type != rustix::fs::PROC_SUPER_MAGIC {
         true => Ok(file),
-        false => Err(io::Error::other("it is not a plain file")),
+        false => Err(not_plain()),
     }
 }
 

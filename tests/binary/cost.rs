@@ -179,6 +179,7 @@ fn a_mistake_beside_a_range_cancels_nothing() {
         sandbox.headlet(&["cancel", "1.0-3", mistake]).refused(&[part]);
         sandbox.headlet(&["wait", "1.0-3", mistake]).refused(&[part]);
     }
+    sandbox.headlet(&["logs", "1.2-3"]).refused(&["take a range", "as in 1.2,"]);
     assert_eq!(sandbox.status("1")["members"]["pending"], 10);
 }
 
