@@ -38,7 +38,8 @@ pub trait Network {
     );
     fn port_for_replica(&self, fixed: Option<u16>, promised: &[u16]) -> io::Result<u16>;
     /// Says why the replica is not ready, if it is not. `None` means that this process lacked the means to ask.
-    async fn probe(&self, port: u16, probe: &Probe) -> Option<Result<(), String>>;
+    /// `worker` is the pid that its processes are below.
+    async fn probe(&self, port: u16, worker: Option<i32>, probe: &Probe) -> Option<Result<(), String>>;
 }
 
 pub struct RealNetwork {
@@ -82,7 +83,7 @@ impl Network for RealNetwork {
         ports::for_replica(fixed, promised)
     }
 
-    async fn probe(&self, port: u16, probe: &Probe) -> Option<Result<(), String>> {
-        balancer::probe(port, probe).await
+    async fn probe(&self, port: u16, worker: Option<i32>, probe: &Probe) -> Option<Result<(), String>> {
+        balancer::probe(port, worker, probe).await
     }
 }

@@ -5,6 +5,7 @@ pub mod control;
 mod headers;
 mod interim;
 pub mod keeper;
+mod listener;
 pub mod ports;
 mod probe;
 pub mod process;

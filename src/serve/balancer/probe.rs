@@ -8,6 +8,7 @@ use http::{HeaderMap, Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 
 use super::body::Relayed;
+use super::listener::ListenerCheck;
 use super::{redirect, rotation};
 use crate::model::time::brief;
 use crate::process::is_shortage;
@@ -41,8 +42,8 @@ impl From<String> for Failure {
 }
 
 /// Says why it is not ready, if it is not and could be asked. Each connection is new, as a request's may be.
-pub async fn probe(port: u16, probe: &Probe) -> Option<Result<(), String>> {
-    match tokio::time::timeout(probe.timeout, follow(port, probe)).await {
+pub async fn probe(port: u16, worker: Option<i32>, probe: &Probe) -> Option<Result<(), String>> {
+    match tokio::time::timeout(probe.timeout, follow(port, &ListenerCheck::below(worker), probe)).await {
         Ok(Ok(())) => Some(Ok(())),
         Ok(Err(Failure::Replica(problem))) => Some(Err(problem)),
         Ok(Err(Failure::Shortage)) => None,
@@ -50,10 +51,10 @@ pub async fn probe(port: u16, probe: &Probe) -> Option<Result<(), String>> {
     }
 }
 
-async fn follow(port: u16, probe: &Probe) -> Result<(), Failure> {
+async fn follow(port: u16, check: &ListenerCheck, probe: &Probe) -> Result<(), Failure> {
     let mut question = Question::first(port, probe);
     for redirects in 0..=MOST_REDIRECTS {
-        let Parts { status, headers, .. } = ask(port, question.request()?).await?;
+        let Parts { status, headers, .. } = ask(port, check, question.request()?).await?;
         let is_redirect = matches!(status.as_u16(), 301 | 302 | 303 | 307 | 308);
         let Some(location) = headers.get(header::LOCATION).filter(|_| is_redirect) else {
             return match redirects {
@@ -78,13 +79,14 @@ async fn follow(port: u16, probe: &Probe) -> Result<(), Failure> {
         .into())
 }
 
-async fn ask(port: u16, request: Request<Relayed>) -> Result<Parts, Failure> {
+async fn ask(port: u16, check: &ListenerCheck, request: Request<Relayed>) -> Result<Parts, Failure> {
     let unreachable = |error: io::Error| match error.kind() {
         _ if is_shortage(&error) => Failure::Shortage,
         io::ErrorKind::ConnectionRefused => format!("it is not listening on its HEADLET_PORT, {port}").into(),
+        io::ErrorKind::AddrInUse => format!("its HEADLET_PORT, {port}, is taken: {error}").into(),
         _ => format!("cannot connect to its HEADLET_PORT, {port}: {error}").into(),
     };
-    let mut connection = rotation::connect(port).await.map_err(unreachable)?;
+    let mut connection = rotation::connect(port, check).await.map_err(unreachable)?;
     let answer = connection.send_request(request).await.map_err(|error| format!("the probe failed: {error}"))?;
     let (head, body) = answer.into_parts();
     let mut body = Limited::new(body, MOST_BYTES_READ);

@@ -104,7 +104,7 @@ async fn exchange(
         let connected = match kept {
             Some(kept) => Ok(kept),
             // Boxed, so that the usual request does not carry this future's size.
-            None => Box::pin(rotation::connect(port)).await,
+            None => Box::pin(rotation::connect(port, &lease.backend.check)).await,
         };
         let mut connection = match connected {
             Ok(connection) => connection,

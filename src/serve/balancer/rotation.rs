@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
 use super::body::Relayed;
+use super::listener::ListenerCheck;
 use super::lock;
 use super::protocol::{Route, Routes, Traffic};
 use crate::serve::model::Balancing;
@@ -46,6 +47,7 @@ struct Line {
 
 pub struct Backend {
     port: u16,
+    pub check: ListenerCheck,
     in_flight: AtomicUsize,
     unloaded: Arc<Notify>,
     /// The most recently used last.
@@ -74,12 +76,22 @@ impl Rotation {
         let mut line = lock(&self.line);
         let mut before = std::mem::take(&mut line.known);
         line.serving.clear();
-        for &Route { replica, port, .. } in routes.serving.iter().filter(|route| route.is_alive()) {
+        for &Route { replica, port, worker, .. } in routes.serving.iter().filter(|route| route.is_alive()) {
             // An agent that lost its last commit may give a number out again.
-            let backend = before.remove(&replica).filter(|backend| backend.port == port).unwrap_or_else(|| {
-                let unloaded = Arc::clone(&self.changed);
-                Backend { port, in_flight: AtomicUsize::new(0), unloaded, idle: Mutex::default() }.into()
-            });
+            let backend = before
+                .remove(&replica)
+                .filter(|backend| (backend.port, backend.check.worker) == (port, worker))
+                .unwrap_or_else(|| {
+                    let unloaded = Arc::clone(&self.changed);
+                    Backend {
+                        port,
+                        check: ListenerCheck::below(worker),
+                        in_flight: AtomicUsize::new(0),
+                        unloaded,
+                        idle: Mutex::default(),
+                    }
+                    .into()
+                });
             line.serving.push(Arc::clone(&backend));
             line.known.insert(replica, backend);
         }
@@ -212,9 +224,16 @@ impl Drop for Lease {
 }
 
 /// A replica that was told to listen on `localhost` may have taken either address.
-pub async fn connect(port: u16) -> io::Result<SendRequest<Relayed>> {
-    let socket = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
-        Err(refused) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| refused)?,
+pub async fn connect(port: u16, check: &ListenerCheck) -> io::Result<SendRequest<Relayed>> {
+    let reach = |ip: IpAddr| async move {
+        let socket = TcpStream::connect((ip, port)).await?;
+        check.confirm(&socket).await.map(|()| socket)
+    };
+    let socket = match reach(Ipv4Addr::LOCALHOST.into()).await {
+        Err(first) => reach(Ipv6Addr::LOCALHOST.into()).await.map_err(|second| match second.kind() {
+            io::ErrorKind::AddrInUse => second,
+            _ => first,
+        })?,
         Ok(socket) => socket,
     };
     socket.set_nodelay(true)?;

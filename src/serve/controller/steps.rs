@@ -67,12 +67,17 @@ impl ServiceController {
             ServiceStep::Launch(id) => self.launch(name, reporter(id)),
             ServiceStep::Probe(id) => {
                 let replica = managed.service.replica(id).cloned();
-                let Some(Replica { port: Some(port), probe: Some(probe), .. }) = replica else { return };
+                let Some(Replica { port: Some(port), probe: Some(probe), job, .. }) = replica else { return };
+                let worker = job.and_then(|job| self.jobs.rows.get(&job)?.job.worker_pid);
                 let network = Rc::clone(&self.peers.network);
                 let reporter = reporter(id);
                 watched::spawn("probe", async move {
-                    reporter
-                        .tell(network.probe(port, &probe).await.map_or(ReplicaEvent::ProbePutOff, ReplicaEvent::Probed))
+                    reporter.tell(
+                        network
+                            .probe(port, worker, &probe)
+                            .await
+                            .map_or(ReplicaEvent::ProbePutOff, ReplicaEvent::Probed),
+                    )
                 });
             }
             ServiceStep::Drain(id, limit) => {

@@ -412,7 +412,7 @@ impl Network for SharedMachine {
         Ok(promised.iter().max().map_or(1, |highest| highest + 1))
     }
 
-    async fn probe(&self, port: u16, _: &Probe) -> Option<Result<(), String>> {
+    async fn probe(&self, port: u16, _: Option<i32>, _: &Probe) -> Option<Result<(), String>> {
         let machine = self.0.borrow();
         let listens = machine.trees().any(|(_, tree)| tree.variable("HEADLET_PORT") == Some(port.to_string()));
         let answer = if listens && !machine.probes_fail { Ok(()) } else { Err("refused".into()) };

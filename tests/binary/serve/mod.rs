@@ -3,6 +3,7 @@
 mod balancing;
 pub mod http;
 mod lifecycle;
+mod neighbours;
 mod outliving;
 mod redirects;
 mod scaling;
