@@ -42,6 +42,7 @@ impl Agent {
         job.warnings.extend(job.outgrown_reservation());
         if job.worker_pid.is_some() && !job.gpus.is_empty() {
             let all: Vec<GpuUse> = ask(&self.parts.gpus, Inspect).await?;
+            job.warnings.extend(job.gpus_taken(&all));
             job.gpu_use = all.into_iter().filter(|gpu| job.gpus.contains(&gpu.id)).collect();
             job.warnings.extend(job.idle_gpus());
         }

@@ -18,7 +18,7 @@ const DESKTOP_LOAD: u32 = 20;
 /// As much of `nvidia-cuda-mps-server` as the kernel keeps.
 const MPS_SERVER: &str = "nvidia-cuda-mps";
 
-/// An attempt that has a worker, and GPUs.
+/// An attempt that has a worker, with its GPUs if it has any.
 #[derive(Debug, Clone)]
 pub struct Held {
     pub gpus: Vec<String>,
@@ -34,7 +34,7 @@ pub struct Seen {
     pub memory_used: Option<u64>,
     /// Whether anything computes on it, if the driver tells.
     pub has_processes: Option<bool>,
-    /// Those of them that are none of this agent's jobs.
+    /// Those of them that belong to no job that holds it.
     pub outsiders: Vec<Stranger>,
     /// Others that are there whether or not they have work.
     pub bystanders: Vec<Stranger>,
@@ -59,6 +59,13 @@ pub fn is_bystander(process: &ListedProcess, who: &Stranger) -> bool {
     who.command.as_deref() == Some(MPS_SERVER) || (process.also_draws && process.memory.is_some_and(|has| has <= SMALL))
 }
 
+/// The job whose processes are below a worker.
+pub struct Occupant {
+    pub job: JobRef,
+    /// Of the cards that it holds.
+    pub uuids: Vec<String>,
+}
+
 impl Seen {
     fn is_busy(&self) -> Option<bool> {
         self.load.map(|load| load > 0).or(self.has_processes)
@@ -74,6 +81,15 @@ impl Knowledge {
         self.busy_at
             .extend(seen.iter().filter(|(_, card)| card.is_busy() == Some(true)).map(|(uuid, _)| (uuid.clone(), now)));
         self.seen = seen;
+    }
+
+    /// By worker.
+    pub fn occupants(&self, gpus: &[Gpu]) -> HashMap<i32, Occupant> {
+        let occupant = |(&job, held): (&JobRef, &Held)| {
+            let uuids = gpus.iter().filter(|gpu| held.gpus.contains(&gpu.id)).filter_map(|gpu| gpu.uuid.clone());
+            (held.worker, Occupant { job, uuids: uuids.collect() })
+        };
+        self.held.iter().map(occupant).collect()
     }
 
     fn holders<'a>(&'a self, gpu: &'a Gpu) -> impl Iterator<Item = (&'a JobRef, &'a Held)> {

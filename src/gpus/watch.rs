@@ -15,6 +15,7 @@ use crate::actors::supervisor::{GpusChecked, TableChanged};
 use crate::actors::{Inspect, Reply};
 use crate::model::gpu_choice::{Chosen, Driver, choose};
 use crate::model::info::GpuUse;
+use crate::model::plan::Row;
 use crate::model::resources::{Capacity, Gpu};
 use crate::process::clock::Clock;
 use crate::process::machine;
@@ -118,9 +119,9 @@ impl GpuWatch {
         let looked = asked.into_actor(self).then(move |(driver, probe), watch, ctx| {
             ctx.cancel_future(deadline);
             watch.probe = probe;
-            let workers = watch.knowledge.held.values().map(|held| held.worker).collect();
+            let occupants = watch.knowledge.occupants(&watch.told.capacity.gpus);
             let claimant = watch.rules.claimant.clone();
-            spawn_blocking(move || (sample::look(&driver, &workers, &claimant), driver)).into_actor(watch)
+            spawn_blocking(move || (sample::look(&driver, &occupants, &claimant), driver)).into_actor(watch)
         });
         ctx.spawn(looked.map(move |looked, watch, ctx| {
             watch.is_looking = false;
@@ -198,8 +199,10 @@ impl Handler<TableChanged> for GpuWatch {
     type Result = ();
 
     fn handle(&mut self, TableChanged { rows, queue_state, .. }: TableChanged, ctx: &mut Context<Self>) {
-        for job in rows.iter().map(|row| &row.job) {
-            let holds = job.worker_pid.zip(job.attempts.last()).filter(|_| !job.gpus.is_empty());
+        for Row { job, run, .. } in rows.iter().map(AsRef::as_ref) {
+            // One that waits in a lease has a worker, whose processes are another's.
+            let is_following = run.as_ref().is_some_and(|run| run.is_following);
+            let holds = job.worker_pid.zip(job.attempts.last()).filter(|_| !is_following);
             match holds {
                 Some((worker, attempt)) => {
                     let held =

@@ -102,7 +102,7 @@ pub struct GpuHolder {
     pub is_idle: bool,
 }
 
-/// A process that uses a GPU and is none of this agent's.
+/// A process that uses a GPU, and belongs to no job of this agent's that holds it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -113,10 +113,16 @@ pub struct Stranger {
     pub user: Option<String>,
     /// Its name, likewise.
     pub command: Option<String>,
+    /// Its job, if it is one of this agent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobRef>,
 }
 
 impl fmt::Display for Stranger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(job) = self.job {
+            write!(f, "job {job}, which does not hold it: ")?;
+        }
         write!(f, "pid {}", self.pid)?;
         match (&self.command, &self.user) {
             (Some(command), Some(user)) => write!(f, " ({} of {user})", printable(command)),

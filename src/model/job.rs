@@ -208,6 +208,15 @@ impl Job {
         (!ids.is_empty()).then(|| format!("it holds GPU {} idle", ids.join(", ")))
     }
 
+    /// Says so if it computes on any of these GPUs without holding it.
+    pub(crate) fn gpus_taken(&self, all: &[GpuUse]) -> Option<String> {
+        let is_taken = |gpu: &&GpuUse| gpu.strangers.iter().any(|stranger| stranger.job == Some(self.reference()));
+        let ids = Vec::from_iter(all.iter().filter(is_taken).map(|gpu| gpu.id.as_str())).join(", ");
+        (!ids.is_empty()).then(|| {
+            format!("it computes on GPU {ids}, which it does not hold; leave CUDA_VISIBLE_DEVICES as it is given")
+        })
+    }
+
     /// Whether a controller started it to run until further notice.
     pub(crate) fn is_kept_running(&self) -> bool {
         self.service().is_some()

@@ -73,7 +73,7 @@ message! {
 message!(Gpu as Gpu = Self::new(""); id, model, memory);
 message!(GpuUse as GpuUse = Self::default(); id, holders, strangers, load, memory_used, fault);
 message!(GpuHolder as GpuHolder = Self { job: JobId(0).into(), user: None, is_idle: false }; user, is_idle; optional job);
-message!(Stranger as Stranger = Self::default(); pid, user, command);
+message!(Stranger as Stranger = Self::default(); pid, user, command, job);
 message!(User as User = Self::default(); uid, name, is_admin);
 message!(RayCluster as RayCluster = Self::default(); address, python);
 message!(EventStatus as EventStatus = Self::default(); name, interval_us: interval, running, runs, last_run_at, last_error);

@@ -63,7 +63,7 @@ pub fn render(counted: &Metrics, info: &Info, services: &[ServiceStatus]) -> Str
         Some(f64::from(gpu.load?) / 100.0)
     });
     by_gpu("gpu_memory_used_bytes", "Its memory that is in use", |gpu| Some(gpu.memory_used? as f64));
-    by_gpu("gpu_strangers", "Processes that use it and are none of this agent's", |gpu| {
+    by_gpu("gpu_strangers", "Processes that use it and belong to no job that holds it", |gpu| {
         Some(gpu.strangers.len() as f64)
     });
     let holders = info.gpu_use.iter().flat_map(|gpu| {

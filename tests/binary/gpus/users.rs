@@ -26,6 +26,29 @@ fn a_card_on_which_a_stranger_computes_is_not_handed_out_until_it_is_free() {
 }
 
 #[test]
+fn a_card_on_which_a_job_computes_without_holding_it_is_not_handed_out_and_the_job_is_named() {
+    let sandbox = with_driver();
+    for (name, gpus) in [("without", "0"), ("with", "1")] {
+        // While card 0 is busy, a job that asks for one gets card 1.
+        sandbox.write("gpu0", format!("90 {}", std::process::id()));
+        let id = sandbox.submit(&["--gpus", gpus, "--", "fixture", "linger", name]);
+        sandbox.await_job(&id, |job| job["pid"].is_number());
+        sandbox.write("gpu0", format!("90 {}", sandbox.process(name).pid));
+
+        let waiting = sandbox.submit(&["--gpus", "T4", "--", "true"]);
+        let named = format!("GPU 0 is used by job {id}, which does not hold it");
+        sandbox.await_job(&waiting, |job| job["reason"].as_str().is_some_and(|why| why.contains(&named)));
+        assert_eq!(sandbox.info()["gpu_use"][0]["strangers"][0]["job"], id.as_str());
+        if gpus == "1" {
+            assert_contains(&sandbox.status(&id)["warnings"].to_string(), "it computes on GPU 0");
+        }
+
+        sandbox.write("gpu0", "");
+        sandbox.headlet(&["wait", &waiting]).ok();
+    }
+}
+
+#[test]
 fn the_mps_server_takes_a_card_only_while_it_works() {
     let sandbox = with_driver();
     let script = "cp -L ../bin/fixture nvidia-cuda-mps-server && exec ./nvidia-cuda-mps-server linger server";

@@ -158,7 +158,8 @@ function notices({ load, autostop, notices }) {
 function gpuCard(gpus) {
   const holder = ({ job, user, is_idle }) =>
     el("div", {}, jobLink(job), user && ` of ${user}`, is_idle && el("b", {}, " holds it idle"));
-  const stranger = ({ pid, user, command }) => el("div", {}, `pid ${pid}`, command && ` (${command} of ${user})`);
+  const stranger = ({ pid, user, command, job }) =>
+    el("div", {}, job && [jobLink(job), ", which does not hold it: "], `pid ${pid}`, command && ` (${command} of ${user})`);
   const users = (gpu) => [gpu.fault && el("b", {}, gpu.fault), gpu.holders.map(holder), gpu.strangers.map(stranger)];
   const isFree = (gpu) => !gpu.fault && gpu.holders.length + gpu.strangers.length === 0;
   const rows = table(gpus, (gpu) => gpu.id, [
