@@ -1,7 +1,9 @@
 import concurrent.futures
+import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import headlet
@@ -30,6 +32,19 @@ def test_warm_workers_come_first_then_burst_ones_then_the_queue():
         assert [is_alive(pid) for pid in pids[:5]] == [True, True, False, False, False]
         assert pool.submit(os.getpid).result() in pids[:2]
     assert not any(map(is_alive, starts()))
+
+
+def burn(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+
+
+def test_the_cpu_time_of_workers_that_have_ended_stays_their_jobs():
+    with headlet.Executor(1) as pool:
+        pool.submit(burn, 1).result()
+    cli("wait", "python-workers")
+    assert json.loads(cli("status", "python-workers", "--json"))["usage"]["cpu_seconds"] >= 1
 
 
 def test_a_dead_workers_call_is_collected_quietly():

@@ -50,12 +50,18 @@ def _become_keeper(order: WorkerOrder, calls: int, control: int, stdout: int, st
         os._exit(1)
 
 
+def _reap(*_: object) -> None:
+    """If SIGCHLD were ignored instead, the kernel would drop the keepers' and workers' CPU time from the job's."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def main(address: str) -> None:
     caller = _sockets.own(socket.socket(socket.AF_UNIX))
     if caller.connect_ex("\0" + address) != 0 or not channel.is_same_user(caller):
         sys.exit("headlet: the Python program that wanted these workers has gone, or is in another network namespace")
-    # The kernel then reaps the keepers.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, _reap)
     while True:
         try:
             message, descriptors = channel.receive_with_descriptors(caller, 4)
@@ -83,7 +89,8 @@ def _preload(modules: list[str]) -> None:
         # A call that needs the module meets the same error, where its caller sees it.
         with contextlib.suppress(BaseException):
             importlib.import_module(name)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, _reap)
+    _reap()
 
 
 if __name__ == "__main__":
