@@ -58,6 +58,11 @@ impl View {
             .collect()
     }
 
+    /// Every unfinished job and member that has started.
+    pub fn begun(&self) -> Vec<Job> {
+        self.rows.iter().filter(|row| row.job.started_at.is_some()).map(|row| row.job.clone()).collect()
+    }
+
     fn with_queue_state<T>(&self, read: impl FnOnce(&QueueState) -> T) -> T {
         read(&self.queue_state.read().unwrap_or_else(PoisonError::into_inner))
     }

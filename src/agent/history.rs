@@ -1,15 +1,14 @@
 //! Looking back: what jobs have reserved, and which of their failures have been reported.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Agent;
-use crate::model::calls::Listing;
-use crate::model::error::{Error, Result};
+use crate::model::error::Result;
 use crate::model::ids::JobId;
-use crate::model::job::{Job, JobKind};
+use crate::model::job::Job;
 use crate::model::time::Timestamp;
-use crate::model::usage::UsageTotal;
+use crate::model::usage::{UsageTotal, UsageTotals};
 use crate::process::clock;
 
 impl Agent {
@@ -20,37 +19,31 @@ impl Agent {
         self.parts.store.write(move |database| database.mark_reported(uid, up_to)).await
     }
 
-    /// The time that the jobs on record have held CPUs and GPUs, within the last `since` if that is given.
+    /// The time that jobs have held CPUs and GPUs, pruned ones too, within the last `since` if that is given.
     pub async fn usage(&self, since: Option<Duration>) -> Result<Vec<UsageTotal>> {
         let now = clock::wall();
-        let from = since.map_or_else(Timestamp::default, |since| now.minus(since));
-        let mut totals: BTreeMap<_, UsageTotal> = BTreeMap::new();
-        let mut with_members = Vec::new();
-        self.each_job(Listing::default(), |job| {
-            if job.started_at.is_some() && job.ended_at.is_none_or(|end| end >= from) {
-                let key = (job.user.clone(), job.name.clone());
-                with_members.extend((job.kind != JobKind::Single).then(|| (job.id, job.labels.clone(), key.clone())));
-                let total = totals.entry(key).or_default();
-                total.jobs += 1;
-                total.add(&job, from, now);
-            }
-        })
-        .await?;
-        for (id, labels, key) in with_members {
-            let total = totals.entry(key).or_default();
-            let add = |mut member: Job| {
-                // What a rerun left as it was counts for the job that ran it.
-                if member.id == id {
-                    member.labels.clone_from(&labels);
-                    total.add(&member, from, now);
+        let mut from = since.map_or_else(Timestamp::default, |since| now.minus(since));
+        let mut totals = UsageTotals::since(from);
+        let begun = self.parts.view.begun();
+        let cpu_times = self.cpu_times_so_far(&begun).await?;
+        let begun: Arc<[_]> = begun.iter().map(Job::reference).zip(cpu_times).collect();
+        loop {
+            let begun = Arc::clone(&begun);
+            let step = self.read(move |database| {
+                let next = database.add_ended_usage(&mut totals, from)?;
+                // In the same read as the newest totals, so that an attempt that ends meanwhile is in just one of them.
+                if next.is_none() {
+                    database.add_ongoing_usage(&mut totals, &begun, now)?;
                 }
-            };
-            match self.each_job(Listing::members(id), add).await {
-                // It has been pruned meanwhile.
-                Err(Error::UnknownJob { .. }) => {}
-                added => added?,
+                Ok((totals, next))
+            });
+            match step.await? {
+                (all, None) => return Ok(all.into_list()),
+                (so_far, Some(next)) => {
+                    totals = so_far;
+                    from = next;
+                }
             }
         }
-        Ok(totals.into_iter().map(|((user, name), total)| UsageTotal { user, name, ..total }).collect())
     }
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::Agent;
 use crate::actors::metrics::Metrics;
+use crate::actors::supervisor::Upkeep;
 use crate::model::error::{Doing, Error, Result};
-use crate::model::ids::{JobId, JobRef};
+use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::info::ProcessInfo;
 use crate::model::job::Job;
 use crate::model::limits;
@@ -44,18 +45,41 @@ impl Agent {
         self.parts.lifecycle.api_runtime.spawn(COMMAND_LINES.blocking(describe)).await?.doing("list its processes")
     }
 
-    /// What the present attempt has used. Its worker adds that up only at its end.
-    pub(super) async fn cpu_time_so_far(&self, job: &Job) -> Result<Duration> {
-        let Some(worker) = job.worker_pid.filter(|_| job.pid.is_some()) else { return Ok(Duration::ZERO) };
+    /// What each one's present attempt has used. Its worker adds that up only at its end.
+    pub(super) async fn cpu_times_so_far(&self, jobs: &[Job]) -> Result<Vec<Duration>> {
+        let workers = Vec::from_iter(jobs.iter().map(|job| job.worker_pid.filter(|_| job.pid.is_some())));
+        if workers.iter().all(Option::is_none) {
+            return Ok(vec![Duration::ZERO; jobs.len()]);
+        }
         let add_up = move || {
-            let processes = tree::Tree::now().descendants(worker).into_iter();
-            let stats = processes.filter_map(|process| identity::stat(process.pid));
-            let ticks: u64 =
-                stats.map(|stat| stat.utime + stat.stime + (stat.cutime + stat.cstime).unsigned_abs()).sum();
-            Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+            let tree = tree::Tree::now();
+            let below = |worker: Option<i32>| {
+                let processes = worker.into_iter().flat_map(|worker| tree.descendants(worker));
+                let stats = processes.filter_map(|process| identity::stat(process.pid));
+                let ticks: u64 =
+                    stats.map(|stat| stat.utime + stat.stime + (stat.cutime + stat.cstime).unsigned_abs()).sum();
+                Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+            };
+            workers.into_iter().map(below).collect()
         };
-        let added = self.parts.lifecycle.api_runtime.spawn_blocking(add_up);
-        Ok(added.await?)
+        Ok(self.parts.lifecycle.api_runtime.spawn_blocking(add_up).await?)
+    }
+
+    pub(super) async fn cpu_time_so_far(&self, job: &Job) -> Result<Duration> {
+        Ok(self.cpu_times_so_far(std::slice::from_ref(job)).await?.into_iter().sum())
+    }
+
+    /// Tells the scheduler what the running attempts have really used.
+    pub(crate) async fn read_meters(&self) -> Result<()> {
+        let mut running = self.running();
+        running.retain(|job| job.pid.is_some());
+        if !running.is_empty() {
+            let attempts =
+                running.iter().map(|job| AttemptId { job: job.reference(), number: job.attempts.len() as u32 });
+            let readings = attempts.zip(self.cpu_times_so_far(&running).await?).collect();
+            self.parts.supervisor.do_send(Upkeep::Metered(readings));
+        }
+        Ok(())
     }
 
     /// What runs now, and up to about `limit` jobs and members that have run since then.

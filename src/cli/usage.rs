@@ -10,7 +10,7 @@ use crate::model::time::parse_duration;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet usage --since 7d")]
 pub struct Args {
-    /// Only the time since this long ago [default: all that is on record]
+    /// Only the time since this long ago [default: all time]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     since: Option<Duration>,
     /// Only this user's

@@ -1,6 +1,6 @@
 //! Why a job waits. It is worked out when someone asks, so that no change touches every job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -40,6 +40,8 @@ pub struct QueueState {
     pub pool_queues: BTreeMap<String, u64>,
     /// What is running on each pool's worker.
     pub tenants: BTreeMap<JobId, JobRef>,
+    /// The pools' workers that have long been idle, and hold what another user's job waits for.
+    pub hosts_in_the_way: BTreeSet<JobId>,
     /// The endless jobs that have ended and whose resources are still kept, each with its controller's name for it.
     pub vacated: Arc<BTreeMap<JobId, String>>,
     pub lacks_disk: bool,

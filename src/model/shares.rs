@@ -246,6 +246,22 @@ impl Shares {
         share.holding.jobs = apply(share.holding.jobs, (counted == Counted::AsJob).into());
     }
 
+    /// Adds what an attempt `used` beyond what is `reserved` for it, in the `span` before `at`. Says whether it had.
+    pub fn charge_excess(
+        &mut self,
+        uid: u32,
+        used: &Grant,
+        reserved: &Grant,
+        capacity: &Capacity,
+        (at, span): (Timestamp, Duration),
+    ) -> bool {
+        let excess = part_of_machine(used, capacity).saturating_sub(part_of_machine(reserved, capacity));
+        let share = self.by_user.entry(uid).or_default();
+        share.recent = share.recent.until(at.max(share.recent.at), share.rate);
+        share.recent.amount += excess as f64 * span.as_secs_f64();
+        excess > 0
+    }
+
     /// Preemptible jobs take only what nobody wanted, so they add nothing to a user's use. Among them, whoever
     /// holds the least that way goes first.
     pub fn standing(&self, owner: Owner, is_preemptible: bool, now: Timestamp) -> Standing {

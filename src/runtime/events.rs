@@ -1,4 +1,4 @@
-//! Periodic events: the type that embedders use, and the agent's own four.
+//! Periodic events: the type that embedders use, and the agent's own.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -81,6 +81,11 @@ pub(super) fn built_in(settings: &Settings) -> Vec<Event> {
         }),
         Event::every(heartbeat_interval, "heartbeat", async move |agent| heartbeat(agent, command.as_deref()).await),
     ]
+}
+
+/// For a shared agent's fair shares.
+pub(super) fn metering() -> Event {
+    Event::every(Duration::from_secs(5), "metering", async |agent| agent.read_meters().await)
 }
 
 async fn reconcile(agent: &Agent) -> Result<()> {

@@ -91,7 +91,11 @@ impl Prepared {
         let uid = nix::unistd::geteuid().as_raw();
         let configuration = Configuration {
             policy: builder.policy.map(PolicySource::Embedded).or(settings.policy.clone().map(PolicySource::Program)),
-            events: events::built_in(&settings).into_iter().chain(builder.events).collect(),
+            events: events::built_in(&settings)
+                .into_iter()
+                .chain(home.is_shared().then(events::metering))
+                .chain(builder.events)
+                .collect(),
             ceiling: inheritance::ceiling(home.is_shared()),
             caps: caps(&settings, &home),
             own_user: (uid, users::name_of(uid)),

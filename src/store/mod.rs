@@ -17,6 +17,7 @@ mod search;
 mod sequels;
 mod sweeps;
 mod tally;
+mod usage;
 mod write;
 
 use std::collections::VecDeque;
@@ -153,7 +154,7 @@ impl Database {
     }
 
     fn over(connection: Connection, home: &Home, tally_file: TallyFile, room: Room) -> Self {
-        connection.set_prepared_statement_cache_capacity(32);
+        connection.set_prepared_statement_cache_capacity(40);
         let tally = Tally::default();
         Self {
             connection,

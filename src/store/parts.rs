@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::usage::Payers;
 use super::write::{save_record, save_row};
 use super::{Batch, Database, RecordKey, erasable};
 use crate::model::ids::JobId;
@@ -20,8 +21,9 @@ impl Database {
         let mut rows: Vec<&Row> = batch.rows.iter().map(AsRef::as_ref).collect();
         rows.sort_by_key(|row| std::cmp::Reverse((place.get(&row.job.id), row.job.member)));
         let saved = self.transact_in_parts(&rows, |connection, rows| {
+            let mut payers = Payers::default();
             for row in rows {
-                save_row(connection, row)?;
+                save_row(connection, row, &mut payers)?;
                 if row.job.member.is_none() && row.job.state.is_final() {
                     if let Some((key, value)) = batch.records.get_key_value(&RecordKey::EndToTell(row.job.id)) {
                         save_record(connection, key, value.as_deref())?;

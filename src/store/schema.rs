@@ -12,7 +12,7 @@ use crate::model::error::{Doing, Error, Result};
 /// end. Every `row`, `spec`, `record` and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
 /// its row. Jobs from one shell share one environment.
 const MIGRATIONS: &[fn(&Connection) -> rusqlite::Result<()>] =
-    &[|empty| empty.execute_batch(FIRST), keep_values_apart, super::sweeps::keep_apart];
+    &[|empty| empty.execute_batch(FIRST), keep_values_apart, super::sweeps::keep_apart, super::usage::begin_totals];
 
 const FIRST: &str = "
     CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, name TEXT, summary BLOB NOT NULL, row BLOB NOT NULL);

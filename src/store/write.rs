@@ -8,6 +8,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 use super::room::floor::Need;
 use super::room::{DISK_IS_FULL, may_lack_room};
 use super::tally::Tally;
+use super::usage::{self, Payers};
 use super::{Database, Setting, crash, encode, erasable, sweeps, unencodable};
 use crate::model::error::{Doing, Error, Result};
 use crate::model::fingerprint::check_repeat;
@@ -72,8 +73,9 @@ impl Database {
                     (_, value) => erased |= value.is_none(),
                 }
             }
+            let mut payers = Payers::default();
             for row in rows.iter().filter(|row| !duplicates.contains_key(&row.job.id)) {
-                save_row(connection, row)?;
+                save_row(connection, row, &mut payers)?;
                 over.extend((row.job.member.is_none() && row.job.state.is_final()).then_some(row.job.id));
             }
             let released = over.into_iter().filter_map(|id| erasable::release(connection, id).transpose());
@@ -173,8 +175,9 @@ pub(super) fn job_with_key(connection: &Connection, key: &str) -> rusqlite::Resu
         .optional()
 }
 
-pub(super) fn save_row(connection: &Connection, row: &Row) -> rusqlite::Result<()> {
+pub(super) fn save_row(connection: &Connection, row: &Row, payers: &mut Payers) -> rusqlite::Result<()> {
     let job = &row.job;
+    usage::count(connection, job, payers)?;
     let blob = encode(row)?;
     if let Some(member) = job.member {
         return connection

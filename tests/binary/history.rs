@@ -85,6 +85,26 @@ fn usage_is_what_was_reserved_times_how_long() {
 }
 
 #[test]
+fn usage_has_running_jobs_and_outlasts_a_prune_and_the_agent() {
+    let sandbox = Sandbox::new().with("HEADLET_GPUS", "0,1");
+    let usage = || sandbox.headlet(&["usage", "--json"]).json();
+    let id = sandbox.submit(&["--gpus", "1", "--array", "1-2", "-c", "echo up; fixture await go"]);
+    sandbox.await_job(&format!("{id}.2"), |job| job["pid"].is_number());
+    let running = usage();
+    assert!(running[0]["jobs"] == 1 && running[0]["gpu_seconds"].as_f64() > Some(0.0), "{running}");
+    sandbox.release("go");
+    sandbox.wait(&id);
+    let ended = usage();
+    assert!(ended[0]["jobs"] == 1 && ended[0]["gpu_seconds"].as_f64() > running[0]["gpu_seconds"].as_f64(), "{ended}");
+
+    sandbox.headlet(&["prune", "--yes"]).ok();
+    sandbox.kill_agent();
+    sandbox.ensure_agent();
+
+    assert_eq!(usage(), ended);
+}
+
+#[test]
 fn a_prune_of_some_jobs_leaves_the_rest_and_a_snapshot_names_its_job() {
     let sandbox = Sandbox::new();
     sandbox.write("data", vec![1; 1 << 20]);

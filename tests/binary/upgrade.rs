@@ -36,6 +36,9 @@ fn a_state_directory_of_format_1_opens_whole() {
     assert_eq!((sandbox.status("done")["exit_code"].as_i64(), sandbox.log("done")), (Some(0), "hello\n".into()));
     assert_eq!(column(&sandbox.members("sweep"), "state"), ["succeeded", "failed", "succeeded"]);
     assert_eq!(column(&sandbox.members("pipeline"), "name"), ["first", "second"]);
+    let usage = sandbox.headlet(&["usage", "--json"]).json();
+    let sweep = list(&usage).iter().find(|total| total["name"] == "sweep").unwrap().clone();
+    assert!(sweep["jobs"] == 1 && sweep["cpu_seconds"].as_f64() > Some(0.0), "{usage}");
     // It ended while no agent ran, so only its worker's record knows how.
     assert_ended(&sandbox.wait("unseen"), "failed", 7);
     assert_eq!(sandbox.info()["autostop"]["rule"]["idle_seconds"].as_f64(), Some(86_400.0));

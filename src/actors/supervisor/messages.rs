@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::Message;
 
 use crate::actors::Reply;
 use crate::model::error::Result;
 use crate::model::explain::QueueState;
-use crate::model::ids::{JobId, JobRef};
+use crate::model::ids::{AttemptId, JobId, JobRef};
 use crate::model::job::Job;
 use crate::model::operation::Operation;
 use crate::model::plan::Row;
@@ -111,6 +112,8 @@ pub enum FindJobs {
 pub enum Upkeep {
     /// Has every reaper check on its worker.
     CheckWorkers,
+    /// The CPU time that each running attempt has used so far.
+    Metered(Vec<(AttemptId, Duration)>),
     /// Starts nothing more, for as long as this agent lasts.
     StopStarting,
     /// Jobs were pruned that took this much of their owners' caps.

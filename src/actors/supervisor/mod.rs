@@ -439,6 +439,10 @@ impl Handler<Upkeep> for Supervisor {
                 }
                 self.step(ctx);
             }
+            Upkeep::Metered(readings) => {
+                self.table.read_meters(&readings, self.now());
+                self.step(ctx);
+            }
             Upkeep::StopStarting => {
                 self.table.set_paused(true, false);
                 self.step(ctx);

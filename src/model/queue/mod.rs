@@ -122,6 +122,22 @@ impl Queue {
         self.by_owner.values().flat_map(Lines::shapes).any(|shape| shape.wants.wanted_gpus().is_some())
     }
 
+    /// What some of each user's lines want, if no cap holds them back. Those that endless jobs keep out are among them.
+    pub fn wanted<'a>(&'a self, shares: &'a Shares) -> impl Iterator<Item = (Owner, &'a Resources)> {
+        self.by_owner.iter().flat_map(move |(&owner, lines)| {
+            let holding = shares.holding(owner);
+            let may_start = move |wants: &&Resources| {
+                holding.is_none_or(|has| shares.caps.against_starting(&has, wants, self.is_preemptible).is_none())
+            };
+            lines
+                .shapes()
+                .take(LINES_CONSIDERED)
+                .map(|shape| &shape.wants)
+                .filter(may_start)
+                .map(move |wants| (owner, wants))
+        })
+    }
+
     /// The job that room was being kept for, as of the last decision.
     pub fn protected(&self) -> Option<JobId> {
         self.protected

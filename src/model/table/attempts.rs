@@ -197,6 +197,7 @@ impl Table {
         let is_follower = self.rejoin_lease(attempt, now);
         if !is_follower {
             self.reserve(attempt.job, run.grant, &plan, since);
+            self.meters.insert(attempt.job, None);
         }
         self.change(id, index, false, |_| {});
         let Some(worker) = run.worker else {
@@ -284,6 +285,7 @@ impl Table {
         let mut state = JobState::Pending;
         let host = self.member(id, index).and_then(|member| member.run.as_ref()?.host);
         let lease = self.lease_key(attempt.job);
+        self.meter(attempt, outcome.usage.cpu_time, outcome.ended_at);
         let current = self.change_attempt(attempt, true, |member| {
             if !matches!(outcome.end, End::NeverStarted { .. }) {
                 member.note_start(outcome.started_at.unwrap_or(outcome.ended_at));

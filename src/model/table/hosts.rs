@@ -63,6 +63,10 @@ impl Hosts {
         self.waiting.entry(pool.into()).or_default().change(wanted, |line| line.insert(position));
     }
 
+    pub fn is_open(&self, host: JobId) -> bool {
+        self.open.contains_key(&host)
+    }
+
     /// The job is over. Until then it stays a host, even if an attempt of it fails to start.
     pub fn forget(&mut self, host: JobId) {
         self.open.remove(&host);
@@ -91,7 +95,7 @@ impl Table {
             }
         }
         if is_open {
-            return;
+            return self.start_idle_clock(host, now);
         }
         hosts.open.remove(&host);
         match hosts.tenants.contains_key(&host) {
@@ -170,7 +174,9 @@ impl Table {
     }
 
     pub(super) fn vacate(&mut self, host: JobId, now: Now) {
-        self.sites.hosts.tenants.remove(&host);
+        if self.sites.hosts.tenants.remove(&host).is_some() {
+            self.start_idle_clock(host, now);
+        }
         if self.sites.hosts.closing.contains(&host) {
             self.cancel(host.into(), Cancel::default(), now);
         }

@@ -8,8 +8,10 @@ mod clearance;
 mod dependencies;
 mod edits;
 mod hosts;
+mod idle_hosts;
 mod leases;
 mod live;
+mod metering;
 mod pace;
 mod ranges;
 mod sites;
@@ -25,9 +27,11 @@ use std::time::Duration;
 use self::auxiliaries::Turns;
 use self::clearance::Clearance;
 pub use self::edits::PlanEdit;
+use self::idle_hosts::IdleHosts;
 use self::leases::Leases;
 pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
+use self::metering::Meters;
 use self::pace::Pace;
 use self::sites::Sites;
 use self::vacancies::Vacancies;
@@ -76,6 +80,7 @@ enum Timer {
     EndAuxiliary(JobId, u32),
     EndShortage,
     StartLimit(JobId),
+    IdleHost(JobId),
 }
 
 #[derive(Debug)]
@@ -93,6 +98,8 @@ pub struct Table {
     preemptible_ledger: Ledger,
     clearance: Clearance,
     shares: Shares,
+    meters: Meters,
+    idle_hosts: IdleHosts,
     use_stored_at: Option<Duration>,
     grants: HashMap<JobRef, Grant>,
     leases: Leases,
@@ -120,6 +127,8 @@ impl Table {
             preemptible_ledger: Ledger::new(capacity.clone()),
             clearance: Clearance::default(),
             shares,
+            meters: Meters::new(),
+            idle_hosts: IdleHosts::default(),
             use_stored_at: None,
             ledger: Ledger::new(capacity),
             grants: HashMap::new(),
@@ -265,6 +274,7 @@ impl Table {
             match timer {
                 Timer::Retry(id, index) => self.retry_now(id, index, now),
                 Timer::EndAuxiliary(id, index) => self.cancel(id.member(index), Cancel::default(), now),
+                Timer::IdleHost(id) => self.note_long_idle(id),
                 Timer::EndShortage => self.pace.end_shortage(),
                 Timer::StartLimit(id) => self.give_up_unless_started(id, now),
             }
@@ -368,6 +378,7 @@ impl Table {
             cluster_wait: self.sites.cluster.why_queued(),
             pool_queues: self.pool_queues(),
             tenants: self.sites.hosts.tenants.clone(),
+            hosts_in_the_way: self.hosts_in_the_way(),
             vacated: Arc::clone(&self.vacancies.controllers),
             lacks_disk: self.lacks_disk(),
         }
@@ -425,6 +436,8 @@ impl Table {
         self.sites.stop_placing(job);
         self.pace.stop_waiting(job);
         self.clearance.forget(job);
+        self.meters.remove(&job);
+        self.stop_idle_clock(job.id);
         let grant = self.grants.remove(&job)?;
         if plan.is_endless {
             self.endless_ledger.release(&grant);

@@ -12,9 +12,11 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::ledger::Grant;
 use crate::model::plan::Plan;
 use crate::model::queue::{Queue, QueuePosition, Shape};
-use crate::model::resources::Capacity;
+use crate::model::resources::{Capacity, Resources};
+use crate::model::shares::Shares;
 use crate::model::site::{ClusterScheduler, Site};
 use crate::model::time::Now;
+use crate::model::user::Owner;
 
 #[derive(Debug)]
 pub struct Sites {
@@ -64,6 +66,11 @@ impl Sites {
             Site::Pool(pool) => self.hosts.leave_line(pool, &plan.task(index).resources, position),
             Site::Cluster => _ = self.cluster_line.remove(&position),
         }
+    }
+
+    /// What users' jobs wait for on this machine, where no cap holds them back.
+    pub fn waiting_here<'a>(&'a self, shares: &'a Shares) -> impl Iterator<Item = (Owner, &'a Resources)> {
+        self.queue.wanted(shares).chain(self.preemptible_queue.wanted(shares))
     }
 
     /// A task that is too large for this agent stays out of the line, where it would hold up the rest.

@@ -64,10 +64,12 @@ impl Handler<TableChanged> for ServiceController {
             let has_new_demand = managed.service.is_pool()
                 && (before.pool_queues.get(name) != queue_state.pool_queues.get(name)
                     || before.tenants != queue_state.tenants);
-            if is_first || managed.service.waits_for_room || (has_new_demand && managed.service.scales()) {
+            if is_first || managed.service.waits_for_room || (has_new_demand && managed.service.follows_demand()) {
                 affected.insert(name.clone());
             }
         }
+        let in_the_way = queue_state.hosts_in_the_way.iter().filter_map(|host| self.jobs.rows.get(host));
+        affected.extend(in_the_way.filter_map(|row| row.job.service()).map(String::from));
         for (&job, name) in queue_state.vacated.iter().filter(|(job, _)| !before.vacated.contains_key(job)) {
             match self.services.contains_key(name) {
                 true => _ = affected.insert(name.clone()),
@@ -130,6 +132,10 @@ impl World for KnownWorld<'_> {
 
     fn is_waiting(&self, job: JobId) -> bool {
         self.jobs.rows.get(&job).is_some_and(|row| row.job.state == JobState::Pending)
+    }
+
+    fn is_in_the_way(&self, worker: JobId) -> bool {
+        self.jobs.queue_state.hosts_in_the_way.contains(&worker)
     }
 
     fn is_busy(&self, worker: JobId) -> bool {

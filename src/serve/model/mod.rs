@@ -4,6 +4,7 @@
 //! [`advance`](Service::advance) says what must happen outside, as [`ServiceStep`]s.
 
 pub mod admission;
+mod giving_way;
 pub mod names;
 mod replica;
 mod rollout;
@@ -67,6 +68,8 @@ pub trait World {
     fn is_waiting(&self, job: JobId) -> bool;
     /// Whether a job is running on this worker.
     fn is_busy(&self, worker: JobId) -> bool;
+    /// Whether this worker has long been idle, and holds what another user's job waits for.
+    fn is_in_the_way(&self, worker: JobId) -> bool;
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -105,6 +108,9 @@ pub struct Service {
     launched: u32,
     /// How many replicas demand calls for, spare ones aside.
     needed: u32,
+    /// How many idle workers have left for other users' jobs.
+    #[serde(default)]
+    given_way: u32,
     strikes: FailureRounds,
     /// Why a version was given up.
     failure: Option<String>,
@@ -135,6 +141,7 @@ impl Service {
             endpoint,
             version: 1,
             needed: first.spec.scaling.min,
+            given_way: 0,
             wanted: first,
             fallback: None,
             is_proven: false,
@@ -175,6 +182,7 @@ impl Service {
         self.version = number;
         self.highest_version = self.highest_version.max(number);
         self.mode = mode;
+        self.given_way = 0;
         self.strikes = FailureRounds::default();
         self.failure = None;
         self.given_up = false;
@@ -234,6 +242,7 @@ impl Service {
                 replica.retire();
             }
         } else if !self.is_unstored {
+            self.give_way(world);
             self.rescale(world, now);
             self.converge(world, now);
         }

@@ -49,7 +49,7 @@ impl FailureRounds {
 
 impl Service {
     pub(super) fn target(&self) -> usize {
-        (self.needed + self.spec().scaling.spare) as usize
+        (self.needed + self.spec().scaling.spare).saturating_sub(self.given_way) as usize
     }
 
     /// The active replicas of the wanted version, or those of the others.

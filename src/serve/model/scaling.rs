@@ -73,6 +73,7 @@ impl Service {
         let scaled = self.wanted.scaled(replicas);
         require(scaled == checked.scaled(replicas), || format!("{name} has just been updated; scale it again"))?;
         self.wanted = scaled;
+        self.given_way = 0;
         if let Some((_, fallback)) = &mut self.fallback {
             // Only the wanted version was found to fit at this size, and one with a fixed port may not allow it.
             let needs = |version: &Version| {

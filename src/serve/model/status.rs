@@ -188,7 +188,10 @@ impl Service {
             ready: self.serving().count() as u32,
             settled,
             given_up: self.given_up,
-            reason: going_on.or(self.failure.clone()).or((self.in_place && !settled).then(|| in_place.into())),
+            reason: going_on
+                .or(self.failure.clone())
+                .or((self.in_place && !settled).then(|| in_place.into()))
+                .or(self.why_smaller()),
             replicas,
             resources: spec.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default(),
             scaling: spec.scaling.clone(),

@@ -41,6 +41,10 @@ impl World for Machine {
         Vec::new()
     }
 
+    fn is_in_the_way(&self, _: JobId) -> bool {
+        false
+    }
+
     fn is_busy(&self, _: JobId) -> bool {
         false
     }

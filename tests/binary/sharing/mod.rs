@@ -5,6 +5,7 @@ mod identity;
 mod isolation;
 #[cfg(feature = "dashboard")]
 mod permissions;
+mod real_use;
 mod serving;
 
 use crate::harness::*;
