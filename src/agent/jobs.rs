@@ -6,10 +6,10 @@ use futures::{Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
-use crate::actors::facade::{Amend, CancelRanges, PruneJobs, Submit};
+use crate::actors::facade::{Amend, CancelRanges, PruneJobs, Signed, Submit};
 use crate::actors::supervisor::{Commit, FindJobs, Until, WatchJob, WatchQueue};
 use crate::actors::{Inspect, ask};
-use crate::model::calls::{Prune, Pruned, Submitted};
+use crate::model::calls::{Prune, Pruned, Submitted, Whose};
 use crate::model::edit::Edit;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::{JobId, JobRef};
@@ -18,7 +18,6 @@ use crate::model::job::Job;
 use crate::model::operation::Operation;
 use crate::model::range::MemberRange;
 use crate::model::spec::JobSpec;
-use crate::model::user::Asker;
 
 /// Fills in the directory and the environment from this process, where the spec leaves them open.
 pub(crate) fn with_callers_context(mut spec: JobSpec) -> Result<JobSpec> {
@@ -77,7 +76,12 @@ impl Agent {
 
     /// Waits until no job is unfinished, the replicas of services and pools aside.
     pub async fn wait_idle(&self) -> Result<()> {
-        let Some(uid) = self.asker().and_then(Asker::scope) else {
+        self.wait_idle_of(Whose::Own).await
+    }
+
+    /// As [`wait_idle`](Self::wait_idle), for these users' jobs.
+    pub async fn wait_idle_of(&self, whose: Whose) -> Result<()> {
+        let Some(uid) = self.scope(whose).await? else {
             return ask(&self.parts.supervisor, WatchQueue).await;
         };
         loop {
@@ -119,7 +123,7 @@ impl Agent {
         grace: Option<Duration>,
     ) -> Result<Vec<Job>> {
         let others = Operation::Cancel { jobs: Some(jobs), grace };
-        self.once_settled(self.perform(CancelRanges { ranges, others }).await?).await
+        self.once_settled(self.perform(CancelRanges { ranges, others, by: self.user() }).await?).await
     }
 
     async fn once_settled(&self, cancelled: Vec<JobRef>) -> Result<Vec<Job>> {
@@ -132,8 +136,14 @@ impl Agent {
 
     /// Cancels every unfinished job but replicas, and waits. Returns those that have survivors.
     pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
+        self.cancel_all_of(Whose::Own, grace).await
+    }
+
+    /// As [`cancel_all`](Self::cancel_all), for these users' jobs.
+    pub async fn cancel_all_of(&self, whose: Whose, grace: Option<Duration>) -> Result<Vec<Job>> {
+        let order = Signed::within(self.scope(whose).await?, Operation::Cancel { jobs: None, grace });
         let mut stuck = Vec::new();
-        for job in self.order_cancel(None, grace).await? {
+        for job in self.perform(order).await? {
             let settled = ask(&self.parts.supervisor, |reply| WatchJob { job, until: Until::Settled, reply }).await?;
             stuck.extend(settled.filter(|job| !job.state.is_final()));
         }
@@ -146,30 +156,35 @@ impl Agent {
         jobs: Option<Vec<JobRef>>,
         grace: Option<Duration>,
     ) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
-        self.perform(Operation::Cancel { jobs, grace })
+        self.perform(Signed::new(Operation::Cancel { jobs, grace }))
     }
 
     /// Changes an unfinished job's priority.
     pub async fn set_priority(&self, job: JobId, priority: i32) -> Result<()> {
         self.record(job.into()).await?;
-        self.perform(Operation::SetPriority { job, priority }).await.map(drop)
+        self.perform(Signed::new(Operation::SetPriority { job, priority })).await.map(drop)
     }
 
     /// Changes an unfinished job. Attempts that are running get only a new time limit.
     pub async fn edit(&self, job: JobId, edit: Edit) -> Result<()> {
-        self.perform(Amend { job, edit, before: None }).await
+        self.perform(Amend { job, edit, by: self.user(), before: None }).await
     }
 
     /// Keeps a job from starting, or lets it go. Those of its members that run go on.
     pub async fn set_held(&self, job: JobId, held: bool) -> Result<()> {
         self.record(job.into()).await?;
-        self.perform(Operation::Hold { job, held }).await.map(drop)
+        self.perform(Signed::new(Operation::Hold { job, held })).await.map(drop)
     }
 
     /// Removes finished jobs and their logs. Their ids are never used again.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        self.prune_of(Whose::Own, which).await
+    }
+
+    /// As [`prune`](Self::prune), for these users' jobs.
+    pub async fn prune_of(&self, whose: Whose, which: Prune) -> Result<Pruned> {
         which.check_scope()?;
-        self.perform(PruneJobs { which, ..PruneJobs::default() }).await
+        self.perform(PruneJobs { which, scope: self.scope(whose).await?, ..PruneJobs::default() }).await
     }
 
     /// As [`prune`](Self::prune), for these jobs and their snapshots alone.

@@ -42,6 +42,7 @@ use crate::model::error::{Error, Result};
 use crate::model::operation::{Operation, Origin};
 use crate::model::plan::Row;
 use crate::model::resources::Capacity;
+use crate::model::time::Timestamp;
 use crate::mounts::folders::Folders;
 use crate::serve::controller::ServiceController;
 use crate::store::Database;
@@ -143,7 +144,13 @@ impl Agent {
 
     /// Stops or resumes the starting of jobs. Running ones go on.
     pub async fn set_paused(&self, paused: bool) -> Result<()> {
-        self.perform(Operation::Pause { paused }).await.map(drop)
+        self.perform(Operation::Pause { paused, at: None }).await.map(drop)
+    }
+
+    /// Pauses the queue from this time on. Until then, only jobs that will be over by that time start.
+    /// [`set_paused`](Self::set_paused) replaces it.
+    pub async fn pause_at(&self, at: Timestamp) -> Result<()> {
+        self.perform(Operation::Pause { paused: true, at: Some(at) }).await.map(drop)
     }
 
     /// Sets autostop or turns it off. `hooks`, if given, replace the present ones.

@@ -132,7 +132,7 @@ impl Agent {
     /// Returns once the order is on disk.
     pub(crate) async fn order_down(&self, name: &str, replica: Option<u32>, cancel_jobs: bool) -> Result<()> {
         let controller = self.parts.services.clone().recipient();
-        self.perform(TakeDown { controller, name: self.full_name(name), replica, cancel_jobs }).await
+        self.perform(TakeDown { controller, name: self.full_name(name), replica, cancel_jobs, by: self.user() }).await
     }
 }
 

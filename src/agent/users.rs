@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::{Agent, with_callers_context};
 use crate::actors::ask;
 use crate::actors::requests::RequestOrder;
-use crate::model::error::Result;
-use crate::model::ids::RequestId;
+use crate::model::calls::{Listing, Whose};
+use crate::model::error::{Error, Result};
+use crate::model::ids::{JobId, RequestId};
 use crate::model::job::Job;
 use crate::model::operation::Origin;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
-use crate::model::user::{Account, Asker, Owner};
+use crate::model::user::{Account, Asker, Owner, User};
 use crate::serve::model::names;
 
 impl Agent {
@@ -25,6 +26,37 @@ impl Agent {
 
     pub(super) fn askers_uid(&self) -> Owner {
         self.account().map(|account| account.uid)
+    }
+
+    pub(super) fn user(&self) -> Option<User> {
+        self.asker().map(Asker::user)
+    }
+
+    /// The uid whose jobs are meant, or `None` for all, if the caller may ask for them.
+    pub(super) async fn scope(&self, whose: Whose) -> Result<Owner> {
+        let name = match whose {
+            Whose::User(name) if self.account().is_none_or(|own| own.name != name) => Some(name),
+            Whose::Everyone => None,
+            _ => return Ok(self.askers_uid()),
+        };
+        self.asker().map_or(Ok(()), |asker| asker.check_scope(None))?;
+        let Some(name) = name else { return Ok(None) };
+        if !self.parts.home.is_shared() {
+            return Err(Error::invalid("this agent is not shared, so all of its jobs are yours; leave out --user"));
+        }
+        // The records also know a user whom the machine no longer lists.
+        let listing = Listing { user: Some(name.clone()), ..Listing::default() };
+        let mut before = Some(JobId(u64::MAX));
+        while let Some(id) = before {
+            let (found, next) = self.latest(&listing, id, 1).await?;
+            if let Some(uid) = found.first().and_then(|job| job.uid) {
+                return Ok(Some(uid));
+            }
+            before = next;
+        }
+        Err(Error::invalid(format_args!(
+            "no job on record belongs to {name:?}; `headlet queue --all` shows whose they are"
+        )))
     }
 
     /// For a caller whose `HOME` is not the one that the machine lists. Only they themselves ever go there.

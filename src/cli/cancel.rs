@@ -6,18 +6,21 @@ use super::gaps;
 use super::names::{JobName, Targets};
 use super::output::{CommandResult, note, note_failure};
 use super::session::Session;
+use super::whose::WhoseArgs;
 use crate::model::time::parse_duration;
-use crate::{Job, JobState};
+use crate::{Job, JobState, Whose};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  headlet cancel 7 --grace 5s")]
 pub struct Args {
     /// The jobs, by id or name, or members such as 7.3 or 7.1-5
-    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
+    #[arg(required_unless_present_any = ["all", "user", "everyone"], conflicts_with = "all", value_name = "ID")]
     ids: Vec<JobName>,
     /// Cancel every unfinished job of yours; services and pools stay up
     #[arg(long)]
     all: bool,
+    #[command(flatten)]
+    whose: WhoseArgs,
     /// The time between TERM and KILL [default: the job's, which is 30s unless it was set]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     grace: Option<Duration>,
@@ -26,11 +29,12 @@ pub struct Args {
     force: bool,
 }
 
-pub async fn run(session: &Session, Args { ids, all, grace, force }: Args) -> CommandResult {
+pub async fn run(session: &Session, Args { ids, all, whose, grace, force }: Args) -> CommandResult {
+    let whose = Whose::from(whose);
     let Targets { jobs, ranges } = Targets::of(session, &ids).await?;
     let grace = if force { Some(Duration::ZERO) } else { grace };
-    let cancel = async |client: crate::Client| match (all, ranges.is_empty()) {
-        (true, _) => client.cancel_all(grace).await,
+    let cancel = async |client: crate::Client| match (all || whose != Whose::Own, ranges.is_empty()) {
+        (true, _) => client.cancel_all_of(whose.clone(), grace).await,
         (false, true) => client.cancel_many(jobs.clone(), grace).await,
         (false, false) => client.cancel_ranges(ranges.clone(), jobs.clone(), grace).await,
     };

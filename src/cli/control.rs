@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use super::cancel;
 use super::names::JobName;
-use super::output::{CommandResult, note};
+use super::output::{CommandResult, note, planned_pause};
 use super::session::Session;
-use crate::Client;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::user::allowed;
 use crate::process::identity::Process;
@@ -15,6 +14,7 @@ use crate::process::interrupt::stop_workers;
 use crate::process::machine;
 use crate::serve::balancer;
 use crate::store::home::HomeLock;
+use crate::{Client, Timestamp, Whose};
 
 /// How often to look at an agent that holds the lock without listening, as it starts or stops.
 const AGENT_POLL: Duration = Duration::from_millis(2);
@@ -46,9 +46,13 @@ pub enum Control {
         priority: i32,
     },
     /// Start no more jobs; running ones go on
-    #[command(after_help = "Example:\n  headlet pause")]
-    Pause,
-    /// Start jobs again
+    #[command(after_help = "Examples:\n  headlet pause\n  headlet pause --at 08:00")]
+    Pause {
+        /// From this time on, such as 08:00, '2027-03-01 08:00' or +3h. Until then, only jobs that will end in time start
+        #[arg(long, value_name = "TIME", value_parser = super::moment::parse)]
+        at: Option<Timestamp>,
+    },
+    /// Start jobs again, and call off a planned pause
     #[command(after_help = "Example:\n  headlet resume")]
     Resume,
     /// Print your token for a shared agent's TCP port
@@ -66,7 +70,11 @@ pub async fn run(session: &Session, command: Control) -> CommandResult {
             let id = id.resolve_whole(session).await?;
             session.call(async |client| client.set_priority(id, priority).await).await?;
         }
-        Control::Pause => session.call(async |client| client.set_paused(true).await).await?,
+        Control::Pause { at: Some(at) } => {
+            session.call(async |client| client.pause_at(at).await).await?;
+            note(format_args!("the queue pauses at {}. Running jobs go on", planned_pause(at)));
+        }
+        Control::Pause { at: None } => session.call(async |client| client.set_paused(true).await).await?,
         Control::Resume => session.call(async |client| client.set_paused(false).await).await?,
         Control::Token { renew } => {
             return super::output::line(session.call(async |client| client.token(renew).await).await?);
@@ -114,7 +122,6 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: Shu
         connected => connected?,
     };
     if cancel {
-        // For anyone else, "all" means their own.
         allowed(session.user().await?.is_none_or(|user| user.uid == 0), || {
             "on a shared agent that cancels everyone's jobs, so only root may; `headlet cancel --all` ends your own"
                 .into()
@@ -123,7 +130,7 @@ pub async fn shutdown(session: &Session, ShutdownArgs { cancel, interrupt }: Shu
         futures::future::try_join_all(services.iter().map(|service| client.take_down(&service.name, true))).await?;
     }
     let has_jobs = cancel && client.info_without_gpu_use().await?.load.unfinished > 0;
-    let code = if has_jobs { cancel::report(&client.cancel_all(None).await?) } else { 0 };
+    let code = if has_jobs { cancel::report(&client.cancel_all_of(Whose::Everyone, None).await?) } else { 0 };
     stop_agent(session, client).await?;
     Ok(code)
 }

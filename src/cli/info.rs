@@ -74,6 +74,7 @@ pub async fn run(session: &Session, Args { json }: Args) -> CommandResult {
             if load.paused { "; paused" } else { "" }
         ),
     );
+    fields.maybe("pauses at", load.pause_at.map(output::planned_pause));
     fields.maybe("storage", load.storage_problem.as_ref());
     for LaneStatus { lane, size, using } in &info.executor.lanes {
         let using = format!("{} idle, {} busy, {} waiting", using.idle, using.busy + using.bursting, using.waiting);

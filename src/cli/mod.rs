@@ -22,6 +22,7 @@ mod job_args;
 mod logs;
 mod manual;
 mod members;
+mod moment;
 mod names;
 mod output;
 mod prune;
@@ -46,6 +47,7 @@ mod terminal_log;
 mod usage;
 mod user_terminal;
 mod wait;
+mod whose;
 
 use std::pin::{Pin, pin};
 use std::process::ExitCode;

@@ -100,6 +100,10 @@ pub fn when(time: Timestamp) -> String {
     format!("{time} ({} ago)", brief(clock::wall().since(time)))
 }
 
+pub fn planned_pause(at: Timestamp) -> String {
+    format!("{at} (in {}); jobs that could run past that wait", brief(at.since(clock::wall())))
+}
+
 /// How long ago, in its largest unit.
 pub struct Ago(pub std::time::Duration);
 

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use super::names::JobName;
 use super::output::{CommandResult, note};
 use super::session::Session;
+use super::whose::WhoseArgs;
 use crate::model::error::{Result, require};
 use crate::model::text::counted;
 use crate::model::time::parse_duration;
-use crate::{JobId, Prune, Pruned};
+use crate::{JobId, Prune, Pruned, Whose};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  headlet prune --older-than 7d\n  headlet prune 7 8 --snapshots --dry-run")]
@@ -17,6 +18,8 @@ pub struct Args {
     /// Only these jobs, by id or name
     #[arg(value_name = "ID")]
     ids: Vec<JobName>,
+    #[command(flatten)]
+    whose: WhoseArgs,
     /// Only those that ended at least this long ago
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     older_than: Option<Duration>,
@@ -31,7 +34,8 @@ pub struct Args {
     yes: bool,
 }
 
-pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, yes }: Args) -> CommandResult {
+pub async fn run(session: &Session, Args { ids, whose, older_than, snapshots, dry_run, yes }: Args) -> CommandResult {
+    let whose = Whose::from(whose);
     let mut jobs = Vec::new();
     for name in &ids {
         jobs.push(name.resolve_whole(session).await?);
@@ -39,7 +43,7 @@ pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, 
     let mut which = Prune { older_than: older_than.unwrap_or_default(), snapshots, dry_run, all: true };
     if jobs.is_empty() && older_than.is_none() && !dry_run && !yes {
         let asked_at = Instant::now();
-        let all = prune(session, &jobs, Prune { dry_run: true, ..which }).await?;
+        let all = prune(session, &jobs, &whose, Prune { dry_run: true, ..which }).await?;
         if all.jobs + all.snapshots > 0 && !is_confirmed(&all)? {
             note("nothing was removed");
             return Ok(1);
@@ -47,12 +51,12 @@ pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, 
         // Jobs that have ended meanwhile were not in the question.
         which.older_than = asked_at.elapsed();
     }
-    let pruned = prune(session, &jobs, which).await?;
+    let pruned = prune(session, &jobs, &whose, which).await?;
     if !dry_run {
         super::python::calls::remove_those_of_pruned_jobs(session).await?;
     }
     note(format_args!("{} {}", if dry_run { "would remove" } else { "removed" }, described(&pruned)));
-    if pruned.snapshots_kept > 0 && !dry_run {
+    if pruned.snapshots_kept > 0 && !dry_run && whose == Whose::Own {
         let kept = counted(pruned.snapshots_kept, "snapshot");
         let folder = match session.home.is_shared() {
             true => crate::snapshot::users_folder(&std::env::home_dir().unwrap_or_default()),
@@ -67,9 +71,9 @@ pub async fn run(session: &Session, Args { ids, older_than, snapshots, dry_run, 
     Ok(0)
 }
 
-async fn prune(session: &Session, jobs: &[JobId], which: Prune) -> Result<Pruned> {
+async fn prune(session: &Session, jobs: &[JobId], whose: &Whose, which: Prune) -> Result<Pruned> {
     match jobs {
-        [] => session.call(async |client| client.prune(which).await).await,
+        [] => session.call(async |client| client.prune_of(whose.clone(), which).await).await,
         jobs => session.call(async |client| client.prune_jobs(jobs.into(), which).await).await,
     }
 }

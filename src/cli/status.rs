@@ -62,6 +62,9 @@ pub async fn run(session: &Session, Args { id, json }: Args) -> CommandResult {
     fields.maybe("pid", job.pid);
     fields.add("submitted", when(job.submitted_at));
     fields.maybe("started", job.started_at.map(when));
+    for change in &job.changes {
+        fields.add(&change.kind.as_str().replace('_', " "), format_args!("by {} at {}", change.user, when(change.at)));
+    }
     fields.maybe("ended", job.ended_at.map(when));
     fields.maybe("time", elapsed(job.started_at, job.ended_at));
     if job.usage.peak_memory > 0 {

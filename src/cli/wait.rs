@@ -13,11 +13,12 @@ use super::bar::Bar;
 use super::names::{JobName, Targets};
 use super::output::{CommandResult, note, note_failure, progress};
 use super::session::Session;
+use super::whose::WhoseArgs;
 use super::{gaps, members};
 use crate::model::error::Result;
 use crate::model::time::{brief, parse_duration};
 use crate::process::clock;
-use crate::{Client, Filter, Job, JobId, JobRef, JobState, Listing};
+use crate::{Client, Filter, Job, JobId, JobRef, JobState, Listing, Timestamp, Whose};
 
 const FAILURES_NAMED: usize = 20;
 /// Below the calls that one connection may have open.
@@ -28,19 +29,22 @@ const REDRAW_EVERY: Duration = Duration::from_millis(250);
 #[command(after_help = "Example:\n  headlet wait 7 8")]
 pub struct Args {
     /// The jobs, by id or name. With one, its exit code is headlet's
-    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
+    #[arg(required_unless_present_any = ["all", "user", "everyone"], conflicts_with = "all", value_name = "ID")]
     ids: Vec<JobName>,
     /// Wait until the queue is empty; fail for a job that did not succeed, unless an earlier --all told of it
     #[arg(long)]
     all: bool,
+    #[command(flatten)]
+    whose: WhoseArgs,
     /// With --all: count the jobs that were submitted at most this long before this command, told of or not
-    #[arg(long, value_name = "D", value_parser = parse_duration, requires = "all", conflicts_with = "ids")]
+    #[arg(long, value_name = "D", value_parser = parse_duration, conflicts_with = "ids")]
     since: Option<Duration>,
 }
 
-pub async fn run(session: &Session, Args { ids, all, since }: Args) -> CommandResult {
-    if all {
-        return wait_for_all(session, since).await;
+pub async fn run(session: &Session, Args { ids, all, whose, since }: Args) -> CommandResult {
+    let whose = Whose::from(whose);
+    if all || whose != Whose::Own {
+        return wait_for_all(session, whose, since).await;
     }
     let Targets { jobs, ranges } = Targets::of(session, &ids).await?;
     let unfinished = RefCell::new(BTreeSet::from_iter(jobs.iter().copied()));
@@ -90,46 +94,54 @@ pub async fn run(session: &Session, Args { ids, all, since }: Args) -> CommandRe
     Ok(if ended == 1 { code } else { code.min(1) })
 }
 
-async fn wait_for_all(session: &Session, since: Option<Duration>) -> CommandResult {
+async fn wait_for_all(session: &Session, whose: Whose, since: Option<Duration>) -> CommandResult {
+    let caller = session.user().await?.map(|user| user.name);
+    let user = match &whose {
+        Whose::Own => caller.clone(),
+        Whose::User(name) => Some(name.clone()),
+        Whose::Everyone => None,
+    };
+    // The caller's mark is about their own jobs. Of others', those count that end during the wait.
+    let uses_mark = since.is_none() && user == caller;
+    let ended_from = (since.is_none() && !uses_mark).then(clock::wall);
     let from = since.map(|since| clock::wall().minus(since));
     let mark_reported = async |up_to| session.wait(async |client| client.mark_reported(up_to).await).await;
-    let wait_idle = async || session.wait(async |client| client.wait_idle().await).await;
+    let wait_idle = async || session.wait(async |client| client.wait_idle_of(whose.clone()).await).await;
     // It is read first, so that commands which wait side by side are all told.
-    let reported = if since.is_none() { Some(mark_reported(JobId(0)).await?.into()) } else { None };
+    let reported = if uses_mark { Some(mark_reported(JobId(0)).await?.into()) } else { None };
     wait_idle().await?;
-    let user = session.user().await?.filter(|user| user.uid != 0).map(|user| user.name);
     let unsuccessful = || Listing {
         user: user.clone(),
         after: reported,
         since: from.map(|from| clock::wall().since(from)),
         ..Listing::of(Filter::Unsuccessful)
     };
-    if failures(session, unsuccessful()).await?.is_empty() {
+    if failures(session, unsuccessful(), ended_from).await?.is_empty() {
         return Ok(0);
     }
     // The mark must pass no job that has yet to end, and another script may have submitted one just now.
     let newest = Listing { last: Some(1), limit: 1, ..Listing::default() };
     let newest = session.call(async |client| client.list(newest.clone()).await).await?.jobs.pop();
     wait_idle().await?;
-    let failed = failures(session, unsuccessful()).await?;
+    let failed = failures(session, unsuccessful(), ended_from).await?;
     for job in failed.iter().take(FAILURES_NAMED) {
         note_failure(job);
     }
     if failed.len() > FAILURES_NAMED {
         note("and more; `headlet queue --all` lists them");
     }
-    if let Some(newest) = newest.filter(|_| since.is_none()) {
+    if let Some(newest) = newest.filter(|_| uses_mark) {
         mark_reported(newest.id).await?;
     }
     Ok(1)
 }
 
 /// All of them, or else more than are named. A replica's failure is its service's concern.
-async fn failures(session: &Session, mut listing: Listing) -> Result<Vec<Job>> {
+async fn failures(session: &Session, mut listing: Listing, ended_from: Option<Timestamp>) -> Result<Vec<Job>> {
     let mut failed = Vec::new();
     loop {
         let page = session.call(async |client| client.list(listing.clone()).await).await?;
-        failed.extend(page.jobs.into_iter().filter(|job| !job.is_kept_running()));
+        failed.extend(page.jobs.into_iter().filter(|job| !job.is_kept_running() && job.ended_at >= ended_from));
         listing.after = page.next;
         if listing.after.is_none() || failed.len() > FAILURES_NAMED {
             return Ok(failed);

@@ -17,7 +17,7 @@ use crate::agent::info::{API_LEVEL, Info};
 use crate::agent::ticket::{Ticket, encode_input};
 use crate::agent::with_callers_context;
 use crate::model::autostop::{AutostopChange, Hook};
-use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
+use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted, Whose};
 use crate::model::edit::Edit;
 use crate::model::error::{Error, Result, require};
 use crate::model::ids::{JobId, JobRef, RequestId};
@@ -30,7 +30,7 @@ use crate::model::rerun::Rerun;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::task_spec::TaskSpec;
-use crate::model::time::micros;
+use crate::model::time::{Timestamp, micros};
 use crate::model::usage::{DiskUse, UsageTotal};
 use crate::process::inheritance;
 use crate::store::home::Home;
@@ -168,7 +168,17 @@ impl Client {
 
     /// Waits until no job is unfinished.
     pub async fn wait_idle(&self) -> Result<()> {
-        decoded(self.jobs().wait_idle(proto::WaitIdleRequest {}).await)
+        self.wait_idle_of(Whose::Own).await
+    }
+
+    /// Waits until none of these users' jobs is unfinished.
+    pub async fn wait_idle_of(&self, whose: Whose) -> Result<()> {
+        decoded(self.jobs().wait_idle(proto::WaitIdleRequest { whose: self.spelt(whose).await? }).await)
+    }
+
+    async fn spelt(&self, whose: Whose) -> Result<Option<proto::Whose>> {
+        self.check_level(matches!(whose, Whose::User(_))).await?;
+        Ok(whose.encode())
     }
 
     /// Notes that the caller knows of the failures up to this id. Returns the highest id so noted.
@@ -192,6 +202,7 @@ impl Client {
         let request = proto::CancelRequest {
             jobs: jobs.into_iter().map(wire).collect(),
             all: false,
+            whose: None,
             grace_us: grace.map(micros),
         };
         decoded(self.jobs().cancel(request).await)
@@ -211,7 +222,13 @@ impl Client {
 
     /// Cancels every unfinished job. Returns those that have survivors.
     pub async fn cancel_all(&self, grace: Option<Duration>) -> Result<Vec<Job>> {
-        let request = proto::CancelRequest { jobs: Vec::new(), all: true, grace_us: grace.map(micros) };
+        self.cancel_all_of(Whose::Own, grace).await
+    }
+
+    /// Cancels every unfinished job of these users. Returns those that have survivors.
+    pub async fn cancel_all_of(&self, whose: Whose, grace: Option<Duration>) -> Result<Vec<Job>> {
+        let whose = self.spelt(whose).await?;
+        let request = proto::CancelRequest { jobs: Vec::new(), all: true, grace_us: grace.map(micros), whose };
         decoded(self.jobs().cancel(request).await)
     }
 
@@ -245,9 +262,14 @@ impl Client {
 
     /// Removes finished jobs and their logs.
     pub async fn prune(&self, which: Prune) -> Result<Pruned> {
+        self.prune_of(Whose::Own, which).await
+    }
+
+    /// Removes these users' finished jobs and their logs.
+    pub async fn prune_of(&self, whose: Whose, which: Prune) -> Result<Pruned> {
         which.check_scope()?;
         self.check_level(which.dry_run).await?;
-        let request: proto::PruneRequest = which.encode();
+        let request = proto::PruneRequest { whose: self.spelt(whose).await?, ..which.encode() };
         decoded(self.jobs().prune(request).await)
     }
 
@@ -338,7 +360,13 @@ impl Client {
 
     /// Stops or resumes the starting of jobs.
     pub async fn set_paused(&self, paused: bool) -> Result<()> {
-        decoded(self.node().set_paused(proto::SetPausedRequest { paused }).await)
+        decoded(self.node().set_paused(proto::SetPausedRequest { paused, at: None }).await)
+    }
+
+    /// Pauses the queue from this time on. Until then, only jobs that will be over by that time start.
+    pub async fn pause_at(&self, at: Timestamp) -> Result<()> {
+        self.check_level(true).await?;
+        decoded(self.node().set_paused(proto::SetPausedRequest { paused: true, at: Some(at.as_micros()) }).await)
     }
 
     /// Sets autostop or turns it off.

@@ -104,6 +104,19 @@ pub struct Page {
     pub next: Option<JobRef>,
 }
 
+/// Whose jobs "all" means on a shared agent. Only admins may ask for others'.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Whose {
+    /// The caller's, root's too. An agent that is not shared has no others.
+    #[default]
+    Own,
+    /// Those of the user with this name.
+    User(String),
+    /// Every user's.
+    Everyone,
+}
+
 /// Which finished jobs to remove. The default names none, and is refused.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use super::ids::{JobId, JobRef};
 use super::job::{Job, JobState};
 use super::ledger::Ledger;
+use super::oversight::Aspect;
 use super::plan::Row;
 use super::resources::Resources;
 use super::shares::{Capped, Caps, Holding};
 use super::site::Site;
 use super::spec::Layout;
 use super::text::{counted, some_of};
+use super::time::Timestamp;
 use super::units::{Amount, format_size};
 use super::user::Owner;
 
@@ -33,6 +35,7 @@ pub struct QueueState {
     /// Whether a job might start if a withheld GPU came back.
     pub waits_for_withheld: bool,
     pub paused: bool,
+    pub pause_at: Option<Timestamp>,
     /// Why a task for the cluster waits.
     pub cluster_wait: &'static str,
     pub protected: Option<JobId>,
@@ -72,7 +75,9 @@ pub enum Wait {
     Withheld(Box<Wait>, String),
     Dependencies(Vec<JobRef>),
     Held(String),
+    HeldByAdmin(String),
     Paused,
+    PlannedPause(Timestamp),
     Disk,
     EarlierTask,
     ArrayCap(u32),
@@ -102,11 +107,17 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     if !whole.blocked_by.is_empty() && whole.hold.is_none() {
         return Wait::Dependencies(whole.blocked_by.iter().map(|dependency| dependency.on).collect());
     }
+    if let Some(admin) = whole.imposed.admin_behind(Aspect::Hold) {
+        return Wait::HeldByAdmin(admin.into());
+    }
     if let Some(reason) = &whole.hold {
         return Wait::Held(reason.to_string());
     }
     if queue_state.paused {
         return Wait::Paused;
+    }
+    if let Some(at) = queue_state.pause_at.filter(|_| whole.would_overrun) {
+        return Wait::PlannedPause(at);
     }
     if queue_state.lacks_disk {
         return Wait::Disk;
@@ -219,6 +230,10 @@ impl fmt::Display for Wait {
             Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),
             Self::Held(reason) => f.write_str(reason),
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
+            Self::HeldByAdmin(admin) => write!(f, "held by the admin {admin}, until an admin releases it"),
+            Self::PlannedPause(at) => {
+                write!(f, "it could run past {at}, when the queue pauses; a --timeout that ends sooner lets it start")
+            }
             Self::Disk => f.write_str("the state directory's disk is full; `headlet doctor` says what takes the room"),
             Self::EarlierTask => f.write_str("waiting for an earlier task"),
             Self::ArrayCap(cap) => write!(f, "the array runs at most {cap} at once"),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::JobRef;
 use super::lanes::{Lane, LaneSize, LaneUse};
 use super::text::{printable, some_of};
+use super::time::Timestamp;
 use super::units::{Amount, format_size};
 
 /// One of a job's processes.
@@ -39,6 +40,8 @@ pub struct Load {
     pub waiting: u64,
     /// Whether the queue is paused.
     pub paused: bool,
+    /// When it will be. Until then, only jobs that will be over by that time start.
+    pub pause_at: Option<Timestamp>,
     /// CPUs not reserved.
     pub free_cpus: Amount,
     /// Memory not reserved, in bytes.

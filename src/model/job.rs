@@ -9,6 +9,7 @@ use super::ids::{JobId, JobRef};
 use super::info::GpuUse;
 use super::input::Stdin;
 use super::named_enum;
+use super::oversight::JobChange;
 use super::resources::Resources;
 use super::text::OsText;
 use super::time::{Timestamp, optional_seconds, seconds};
@@ -158,6 +159,9 @@ pub struct Job {
     /// Whether it ends with its caller.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub tied: bool,
+    /// Who has cancelled, held, released or edited it, the latest last. Only a shared agent notes that.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<JobChange>,
     /// How its GPUs are being used. Only a call for this one job fills it in.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpu_use: Vec<GpuUse>,

@@ -25,6 +25,7 @@ pub mod lease;
 pub mod ledger;
 pub mod limits;
 pub mod operation;
+pub mod oversight;
 mod plain_words;
 pub mod plan;
 pub mod queue;

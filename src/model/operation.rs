@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::autostop::{AutostopChange, AutostopRule, Hook};
 use super::environment::Environment;
-use super::error::{Error, Result};
+use super::error::{Error, Result, require};
 use super::ids::{JobId, JobRef, RequestId};
 use super::launch::PoolVariables;
 use super::plan::{Cancel, Hold};
 use super::range::MemberRange;
 use super::spec::JobSpec;
 use super::table::Table;
-use super::time::{Now, optional_seconds, seconds};
-use super::user::Asker;
+use super::time::{Now, Timestamp, optional_seconds, seconds};
+use super::user::{Asker, User};
 use super::{limits, named_enum};
 
 named_enum! {
@@ -124,6 +124,9 @@ pub enum Operation {
     Pause {
         /// Whether it is to be paused.
         paused: bool,
+        /// When that pause begins, if not now.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        at: Option<Timestamp>,
     },
     /// A service or a pool is taken down.
     #[serde(rename = "serve.down")]
@@ -306,16 +309,21 @@ impl Operation {
     }
 
     /// Carries out one that concerns only the table. Returns the jobs that were cancelled.
-    pub(crate) fn apply(self, table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
+    pub(crate) fn apply(self, by: Option<&User>, table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
         match self {
-            Self::Cancel { .. } => return self.cancel(&[], table, now),
+            Self::Cancel { .. } => return self.cancel(&[], by, table, now),
             Self::SetPriority { job, .. } if !table.is_unfinished(job.into()) => {
                 let problem = "is over, so its priority no longer matters".into();
                 return Err(Error::WrongState { job: job.into(), problem });
             }
-            Self::SetPriority { job, priority } => table.edit(job, now, |row| row.job.priority = priority),
-            Self::Pause { paused } => {
-                table.set_paused(paused, true);
+            Self::SetPriority { job, priority } => table.set_priority(job, priority, by, now)?,
+            Self::Pause { paused, at } => {
+                let at = at.filter(|_| paused);
+                if let Some(at) = at {
+                    require(at > now.wall, || format!("{at} has passed; name a time to come, or none to pause now"))?;
+                }
+                table.set_paused(paused && at.is_none(), true);
+                table.plan_pause(at, true, now);
                 if !paused {
                     table.release_all(&Hold::MayHaveRun, now);
                 }
@@ -325,21 +333,33 @@ impl Operation {
             Self::Variables { pool, variables } => table.set_pool_variables(pool, variables, now),
             Self::HandOver { job, successors } => table.hand_over(job, successors, now),
             Self::Release { job } => table.edit(job, now, |row| row.hold = None),
-            Self::Hold { job, held } => table.set_held(job, held, now)?,
+            Self::Hold { job, held } => table.set_held(job, held, by, now)?,
             other => return Err(other.misdirected()),
         }
         Ok(Vec::new())
     }
 
     /// Carries out a cancel, which these ranges are part of. Of their members it returns those that have yet to end.
-    pub(crate) fn cancel(self, ranges: &[MemberRange], table: &mut Table, now: Now) -> Result<Vec<JobRef>> {
+    pub(crate) fn cancel(
+        self,
+        ranges: &[MemberRange],
+        by: Option<&User>,
+        table: &mut Table,
+        now: Now,
+    ) -> Result<Vec<JobRef>> {
         let Self::Cancel { jobs, grace } = self else { return Err(self.misdirected()) };
         let mut jobs = jobs.unwrap_or_else(|| table.finite().map(JobRef::from).collect());
         let cancel = Cancel { grace: grace.map(|grace| grace.min(limits::LONGEST_DURATION)) };
         for &job in &jobs {
+            if let Some(by) = by {
+                table.note_cancel(job, by, now);
+            }
             table.cancel(job, cancel, now);
         }
         for &range in ranges {
+            if let Some(by) = by {
+                table.note_range_cancel(range, by, now);
+            }
             jobs.extend(table.cancel_range(range, cancel, now));
         }
         Ok(jobs)

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::ids::{JobId, JobRef, WorkerId};
 use super::job::{Counts, Job, JobKind, JobState, POOL_LABEL};
 use super::ledger::Grant;
+use super::oversight::Imposed;
 use super::range::CancelledRanges;
 use super::resources::Resources;
 use super::sequel::{Part, Rest};
@@ -37,11 +38,16 @@ pub struct Row {
     pub blocked_by: Vec<Dependency>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<Hold>,
+    #[serde(skip_serializing_if = "Imposed::is_empty")]
+    pub imposed: Imposed,
     /// While an attempt is in flight.
     pub run: Option<InFlight>,
     /// Of an array or a pipeline that has begun and has nothing running: the member that is next.
     #[serde(skip)]
     pub stalled_at: Option<u32>,
+    /// Whether its next member waits because it could run into a planned pause.
+    #[serde(skip)]
+    pub would_overrun: bool,
 }
 
 /// Why a job may not start, though nothing else stands in its way. It is stored as its sentence.
@@ -246,6 +252,7 @@ impl Row {
             values,
             submitted_at: whole.submitted_at,
             ended_at: cancelled_at.or(whole.ended_at),
+            changes: whole.cancels(cancelled_at.is_some()),
             ..Job::default()
         })
     }

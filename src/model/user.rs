@@ -65,9 +65,9 @@ impl Asker {
         User { uid: self.account.uid, name: self.account.name.clone(), is_admin: self.is_admin }
     }
 
-    /// Whose jobs "all" means. An admin has jobs of their own too, so only for root does it mean everyone's.
-    pub fn scope(&self) -> Owner {
-        Some(self.account.uid).filter(|&uid| uid != 0)
+    /// For a call about all of one user's jobs, or with `None` about everyone's.
+    pub fn check_scope(&self, scope: Owner) -> Result<()> {
+        if self.may_touch(scope) { Ok(()) } else { self.check_admin("act on other users' jobs") }
     }
 
     /// `action` completes the words "only an admin may".

@@ -19,7 +19,7 @@ use crate::model::ids::JobId;
 use crate::model::operation::Operation;
 use crate::model::spec::JobSpec;
 use crate::model::text::{OsText, counted, some_of};
-use crate::model::user::{Asker, allowed};
+use crate::model::user::{Asker, User, allowed};
 use crate::mounts::folders::name_after;
 use crate::snapshot;
 
@@ -153,6 +153,7 @@ pub struct TakeDown {
     pub replica: Option<u32>,
     /// Without this, a pool that has unfinished jobs is refused.
     pub cancel_jobs: bool,
+    pub by: Option<User>,
 }
 
 impl Mutation for TakeDown {
@@ -180,7 +181,7 @@ impl Mutation for TakeDown {
             )));
         }
         // The cancel is sent first, so no commit has the pool's end without that of its jobs.
-        let cancelled = core.apply(Operation::Cancel { jobs: Some(jobs), grace: None });
+        let cancelled = core.apply_as(self.by, Operation::Cancel { jobs: Some(jobs), grace: None });
         ask(&self.controller, |reply| ServiceOrder::Down { name, reply }).await?;
         cancelled.await.map(drop)
     }

@@ -49,8 +49,8 @@ impl proto::jobs_server::Jobs for Api {
     }
 
     async fn wait_idle(&self, request: Request<proto::WaitIdleRequest>) -> Answer<proto::Empty> {
-        let (agent, _) = self.open(request)?;
-        answer(agent.wait_idle().await)
+        let (agent, asked) = self.open(request)?;
+        answer(agent.wait_idle_of(Wire::decode(asked.whose)?).await)
     }
 
     async fn mark_reported(&self, request: Request<proto::JobRef>) -> Answer<proto::JobRef> {
@@ -62,7 +62,7 @@ impl proto::jobs_server::Jobs for Api {
         let (agent, asked) = self.open(request)?;
         let grace = Wire::decode(asked.grace_us)?;
         if asked.all {
-            return answer(agent.cancel_all(grace).await);
+            return answer(agent.cancel_all_of(Wire::decode(asked.whose)?, grace).await);
         }
         answer(agent.cancel_many(Vec::<JobRef>::decode(asked.jobs)?, grace).await)
     }
@@ -97,7 +97,9 @@ impl proto::jobs_server::Jobs for Api {
         let (agent, which) = self.open(request)?;
         let agent = agent.with_home(Wire::decode(which.home.clone())?);
         match Vec::decode(which.jobs.clone())? {
-            jobs if jobs.is_empty() => answer(agent.prune(Wire::decode(which)?).await),
+            jobs if jobs.is_empty() => {
+                answer(agent.prune_of(Wire::decode(which.whose.clone())?, Wire::decode(which)?).await)
+            }
             jobs => answer(agent.prune_jobs(jobs, Wire::decode(which)?).await),
         }
     }

@@ -26,7 +26,10 @@ impl proto::node_server::Node for Api {
 
     async fn set_paused(&self, request: Request<proto::SetPausedRequest>) -> Answer<proto::Empty> {
         let (agent, asked) = self.open(request)?;
-        answer(agent.set_paused(asked.paused).await)
+        match asked.at.filter(|_| asked.paused) {
+            Some(at) => answer(agent.pause_at(Wire::decode(at)?).await),
+            None => answer(agent.set_paused(asked.paused).await),
+        }
     }
 
     async fn set_autostop(&self, request: Request<proto::SetAutostopRequest>) -> Answer<proto::Empty> {

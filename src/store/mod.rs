@@ -51,6 +51,7 @@ pub struct Setting(pub &'static str);
 
 impl Setting {
     pub const PAUSED: Self = Self("paused");
+    pub const PAUSE_AT: Self = Self("pause_at");
     pub const RECENT_USE: Self = Self("recent_use");
     /// Outlives the job that had it, so that no id is reused after a prune.
     const HIGHEST_PRUNED_ID: Self = Self("highest_pruned_id");

@@ -18,6 +18,7 @@ use crate::model::shares::PastUse;
 use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::table::StoredJob;
+use crate::model::time::Timestamp;
 
 /// What a new agent starts from.
 #[derive(Debug, Default)]
@@ -25,6 +26,7 @@ pub struct Recovered {
     pub jobs: Vec<StoredJob>,
     pub last_id: JobId,
     pub paused: bool,
+    pub pause_at: Option<Timestamp>,
     pub has_lost_commits: bool,
     pub lacks_room: bool,
     pub past_use: PastUse,
@@ -62,6 +64,7 @@ impl Database {
             jobs,
             last_id,
             paused: self.get(Setting::PAUSED)?.unwrap_or(false),
+            pause_at: self.get(Setting::PAUSE_AT)?.flatten(),
             ends_to_tell: self.select("SELECT value FROM settings WHERE name GLOB 'on_end:*'", [])?,
             has_lost_commits: self.loss.is_some(),
             lacks_room: self.opened_without_room,

@@ -16,6 +16,7 @@ use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, RequestId};
 use crate::model::job::{JobKind, JobState};
 use crate::model::lanes::Lane;
+use crate::model::oversight::ChangeKind;
 use crate::model::request::RequestState;
 use crate::model::resources::GpuRequest;
 use crate::model::storage::StorageMode;
@@ -85,7 +86,7 @@ pub(super) use values;
 values!(unchanged: bool, i32, u32, u64, f64, String);
 values!(text: ArraySpec, Balancing, Containment, Enforcement, Filter, GpuRequest, HookEvent, JobKind, JobState, KillMode, Lane);
 values!(text: Leftovers, LimitName, ReplicaState, RequestId, RequestState, ServiceKind, ServiceState, UpdateMode);
-values!(text: StorageMode, WaitFor, Warning);
+values!(text: ChangeKind, StorageMode, WaitFor, Warning);
 values! {
     () as proto::Empty: |()| proto::Empty {}, |_| Ok(());
     usize as u64: |count| count as u64, |count| Ok(count as usize);

@@ -3,14 +3,16 @@
 use super::convert::{Wire, message, values};
 use super::proto;
 use super::proto::request::Failure;
+use super::proto::whose::Others;
 use crate::agent::info::{Info, RayCluster};
 use crate::autostop::AutostopStatus;
-use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted};
+use crate::model::calls::{Listing, Page, Prune, Pruned, Submitted, Whose};
 use crate::model::error::Result;
 use crate::model::ids::{JobId, JobRef, RequestId};
 use crate::model::info::{GpuHolder, GpuUse, LaneStatus, ProcessInfo, Stranger};
 use crate::model::job::{Attempt, Counts, Job, Rank};
 use crate::model::lanes::Lane;
+use crate::model::oversight::{ChangeKind, JobChange};
 use crate::model::range::MemberRange;
 use crate::model::request::{Request, RequestFailure, RequestResult};
 use crate::model::resources::Gpu;
@@ -29,7 +31,7 @@ message! {
     survivors, submitted_at, started_at, ended_at, retry_at, attempts, members, labels, nodes, ranks, warnings,
     values, timeout_us: timeout, rerun_of, stdin, tied, user, uid, preemptible, gpu_use, disk_bytes: usage.disk_bytes,
     cpu_time_us: usage.cpu_time, peak_memory: usage.peak_memory, logged_bytes: output_bytes.logged,
-    dropped_bytes: output_bytes.dropped, uncopied_bytes: output_bytes.uncopied;
+    dropped_bytes: output_bytes.dropped, uncopied_bytes: output_bytes.uncopied, changes;
     optional resources
 }
 message! {
@@ -38,6 +40,10 @@ message! {
     values
 }
 message!(Attempt as Attempt = Self::default(); state, exit_code, reason, started_at, ended_at, log_offset, ranks, gpus);
+message! {
+    JobChange as JobChange = Self { kind: ChangeKind::Edited, user: String::new(), at: Default::default() };
+    kind, user, at
+}
 message!(Counts as Counts = Self::default(); pending, running, succeeded, failed, cancelled, skipped);
 message!(Rank as Rank = Self::default(); rank, address, gpus, exit_code);
 message!(JobRef as JobRef = JobId(0).into(); id, member);
@@ -61,6 +67,7 @@ message! {
     boot_id, api_level, storage,
     cpus: capacity.cpus, memory: capacity.memory, gpus: capacity.gpus,
     unfinished: load.unfinished, running: load.running, waiting: load.waiting, paused: load.paused,
+    pause_at: load.pause_at,
     free_cpus: load.free_cpus, free_memory: load.free_memory, free_gpus: load.free_gpus,
     storage_problem: load.storage_problem, idle_job_workers: executor.idle_job_workers, lanes: executor.lanes;
     optional autostop, enforcement
@@ -111,6 +118,17 @@ values! {
     RequestId as proto::RequestId: |id| proto::RequestId { id: id.encode() }, |wire| Wire::decode(wire.id);
     Request as proto::Request:
         |request| RequestResult { request, value: None }.encode(), |wire| Ok(RequestResult::decode(wire)?.request);
+    Whose as Option<proto::Whose>:
+        |whose| match whose {
+            Self::Own => None,
+            Self::User(name) => Some(proto::Whose { others: Some(Others::User(name)) }),
+            Self::Everyone => Some(proto::Whose { others: Some(Others::Everyone(proto::Empty {})) }),
+        },
+        |whose| Ok(match whose.and_then(|whose| whose.others) {
+            None => Self::Own,
+            Some(Others::User(name)) => Self::User(name),
+            Some(Others::Everyone(_)) => Self::Everyone,
+        });
     RequestFailure as Failure:
         |failure| match failure {
             Self::Failed(message) => Failure::Failed(message),

@@ -135,7 +135,7 @@ impl Rig {
     }
 
     pub fn cancel(&self, id: JobId) -> Answer<Vec<JobRef>> {
-        Box::pin(in_time(ask(&self.supervisor, move |reply| Apply { operation: cancel_of(id), reply })))
+        Box::pin(in_time(ask(&self.supervisor, move |reply| Apply { operation: cancel_of(id), by: None, reply })))
     }
 
     pub async fn store(&mut self, query: Query) {

@@ -38,6 +38,7 @@ mod kill_modes;
 mod leases;
 mod limits;
 mod logs;
+mod maintenance;
 mod on_end;
 mod output;
 mod ownership;

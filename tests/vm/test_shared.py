@@ -19,7 +19,7 @@ def _booted(machine):
 @pytest.fixture(autouse=True)
 def _emptied(machine):
     yield
-    machine.root("/usr/local/bin/headlet cancel --all --force")
+    machine.root("/usr/local/bin/headlet cancel --everyone --force")
 
 
 def test_the_kernel_ends_a_job_at_its_memory_and_no_other(machine):

@@ -1,6 +1,7 @@
 //! Editing an unfinished job.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Core, Mutation};
 use crate::actors::ask;
@@ -13,12 +14,13 @@ use crate::model::operation::Operation;
 use crate::model::plan::{Dependency, Plan};
 use crate::model::spec::Layout;
 use crate::model::table::PlanEdit;
-use crate::model::user::Asker;
+use crate::model::user::{Asker, User};
 
 /// The policy is shown the launch of the job as it would be, so that no edit gets around a rule for launches.
 pub struct Amend {
     pub job: JobId,
     pub edit: Edit,
+    pub by: Option<User>,
     /// Filled in by `describe`.
     pub before: Option<Arc<Plan>>,
 }
@@ -63,9 +65,14 @@ impl Mutation for Amend {
         if self.edit.changes_resources() {
             admission::choose_resources(&mut spec, &core.capacity.borrow())?;
         }
-        admission::apply_caps(&mut spec, &core.caps, None)?;
+        let mut caps = core.caps;
+        // An admin may go beyond the cap on time, and the owner's later edits keep what the job was given.
+        let given = before.tasks.iter().try_fold(Duration::ZERO, |most, task| Some(most.max(task.timeout?)));
+        let is_admin = self.by.as_ref().is_some_and(|by| by.is_admin);
+        caps.timeout = caps.timeout.zip(given).map(|(cap, given)| cap.max(given)).filter(|_| !is_admin);
+        admission::apply_caps(&mut spec, &caps, None)?;
         let blocked_by = self.edit.dependencies.is_some().then(|| Dependency::all_of(&spec).collect());
-        let edit = PlanEdit { job: self.job, plan: before.edited(&spec).into(), before, blocked_by };
+        let edit = PlanEdit { job: self.job, plan: before.edited(&spec).into(), before, blocked_by, by: self.by };
         ask(&core.supervisor, |reply| EditJob { edit, reply }).await
     }
 }

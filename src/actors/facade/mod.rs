@@ -11,6 +11,7 @@ pub mod policy;
 mod prune;
 mod ranges;
 mod rerun;
+mod signed;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -26,6 +27,7 @@ use self::policy::Reviewer;
 pub use self::prune::{PruneJobs, Pruning};
 pub use self::ranges::CancelRanges;
 pub use self::rerun::Resubmit;
+pub use self::signed::Signed;
 use super::allowance::Allowance;
 use super::requests::RequestOrder;
 use super::store::Store;

@@ -1,6 +1,7 @@
 //! The core's mutations, other than a launch, an edit and a prune.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::{Core, Mutation};
 use crate::actors::ask;
@@ -12,7 +13,11 @@ use crate::model::limits;
 use crate::model::operation::{Operation, OperationName};
 use crate::model::request::Request;
 use crate::model::task::{Call, Work};
-use crate::model::user::{Account, Asker, Owner};
+use crate::model::user::{Account, Asker, Owner, User};
+
+pub(super) fn shared_grace(grace: Option<Duration>) -> Option<Duration> {
+    grace.map(|grace| grace.min(limits::LONGEST_SHARED_GRACE))
+}
 
 impl Mutation for Operation {
     /// The jobs that it cancelled.
@@ -21,15 +26,12 @@ impl Mutation for Operation {
     async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
         match self {
             Self::Cancel { jobs, grace } => {
-                *grace = grace.map(|grace| grace.min(limits::LONGEST_SHARED_GRACE));
+                *grace = shared_grace(*grace);
                 at_most("the number of jobs in one cancel", jobs.as_ref().map_or(0, Vec::len), limits::SHARED_LIST)?;
                 for id in BTreeSet::from_iter(jobs.iter().flatten().map(|job| job.id)) {
                     core.check_owner(asker, id).await?;
                 }
-                if let Some(uid) = asker.scope().filter(|_| jobs.is_none()) {
-                    *jobs = Some(ask(&core.supervisor, |reply| FindJobs::Finite { uid, reply }).await?);
-                }
-                Ok(())
+                if jobs.is_none() { asker.check_scope(None) } else { Ok(()) }
             }
             Self::SetPriority { job, .. } | Self::Hold { job, .. } => core.check_owner(asker, *job).await.map(drop),
             Self::Pause { .. } => asker.check_admin("pause or resume the queue"),
@@ -67,7 +69,16 @@ impl Core {
 
     /// Changes the table, as part of an operation that has been approved.
     pub fn apply(&self, operation: Operation) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
-        ask(&self.supervisor, move |reply| Apply { operation, reply })
+        self.apply_as(None, operation)
+    }
+
+    /// The same, with a name for the records of the jobs that it changes.
+    pub fn apply_as(
+        &self,
+        by: Option<User>,
+        operation: Operation,
+    ) -> impl Future<Output = Result<Vec<JobRef>>> + use<> {
+        ask(&self.supervisor, move |reply| Apply { operation, by, reply })
     }
 }
 

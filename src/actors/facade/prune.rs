@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 use super::{Core, Mutation};
 use crate::actors::supervisor::Upkeep;
 use crate::model::calls::{Prune, Pruned};
-use crate::model::error::{Error, Result, at_most};
+use crate::model::error::{Error, Result, at_most, require};
 use crate::model::ids::JobId;
 use crate::model::limits;
 use crate::model::operation::{Operation, OperationName};
@@ -47,7 +47,12 @@ impl Mutation for PruneJobs {
         for &id in &self.jobs {
             core.check_owner(asker, id).await?;
         }
-        self.scope = asker.scope();
+        if self.jobs.is_empty() {
+            asker.check_scope(self.scope)?;
+            require(!self.which.snapshots || self.scope == Some(asker.account.uid), || {
+                "snapshots are in each user's home, and only their own prune deletes them; leave out --snapshots".into()
+            })?;
+        }
         self.account = Some(asker.account.clone());
         Ok(())
     }

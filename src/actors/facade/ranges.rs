@@ -10,12 +10,13 @@ use crate::model::ids::JobRef;
 use crate::model::limits;
 use crate::model::operation::Operation;
 use crate::model::range::MemberRange;
-use crate::model::user::Asker;
+use crate::model::user::{Asker, User};
 
 pub struct CancelRanges {
     pub ranges: Vec<MemberRange>,
     /// The cancel of the jobs that are named beside them. Its grace period is theirs too.
     pub others: Operation,
+    pub by: Option<User>,
 }
 
 impl Mutation for CancelRanges {
@@ -66,6 +67,7 @@ impl Mutation for CancelRanges {
 
     async fn perform(self, approved: Operation, core: &Core) -> Result<Vec<JobRef>> {
         core.check_named_jobs(&approved).await?;
-        ask(&core.supervisor, |reply| CancelWithRanges { ranges: self.ranges, others: approved, reply }).await
+        ask(&core.supervisor, |reply| CancelWithRanges { ranges: self.ranges, others: approved, by: self.by, reply })
+            .await
     }
 }

@@ -19,6 +19,7 @@ use crate::model::spec::JobSpec;
 use crate::model::table::PlanEdit;
 use crate::model::text::OsText;
 use crate::model::user::Owner;
+use crate::model::user::User;
 use crate::store::RecordKey;
 
 /// Answered once the job is on disk.
@@ -43,6 +44,7 @@ pub struct EditJob {
 #[rtype(result = "()")]
 pub struct Apply {
     pub operation: Operation,
+    pub by: Option<User>,
     pub reply: Reply<Vec<JobRef>>,
 }
 
@@ -52,6 +54,7 @@ pub struct Apply {
 pub struct CancelWithRanges {
     pub ranges: Vec<MemberRange>,
     pub others: Operation,
+    pub by: Option<User>,
     pub reply: Reply<Vec<JobRef>>,
 }
 

@@ -124,6 +124,7 @@ impl Supervisor {
         let mut table =
             Table::new(capacity, Arc::clone(&peers.extensions.cluster), Shares::new(peers.caps, recovered.past_use));
         table.set_paused(recovered.paused, false);
+        table.plan_pause(recovered.pause_at, false, now);
         table.set_lacks_disk(recovered.lacks_room);
         for job in recovered.jobs {
             table.recover(job, now);
@@ -174,6 +175,9 @@ impl Supervisor {
                 Effect::Changed { row, store } => self.outbox.put(row, store),
                 Effect::StorePaused(paused) => {
                     self.outbox.records.insert(RecordKey::Setting(Setting::PAUSED), encode(&paused).ok());
+                }
+                Effect::StorePlannedPause(at) => {
+                    self.outbox.records.insert(RecordKey::Setting(Setting::PAUSE_AT), encode(&at).ok());
                 }
                 Effect::StoreUse(recent) => {
                     self.outbox.records.insert(RecordKey::Setting(Setting::RECENT_USE), encode(&recent).ok());
@@ -342,9 +346,9 @@ impl Handler<EditJob> for Supervisor {
 impl Handler<Apply> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Apply { operation, reply }: Apply, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Apply { operation, by, reply }: Apply, ctx: &mut Context<Self>) {
         let now = self.now();
-        match operation.apply(&mut self.table, now) {
+        match operation.apply(by.as_ref(), &mut self.table, now) {
             Ok(cancelled) => self.acknowledge(reply, cancelled),
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
@@ -355,9 +359,9 @@ impl Handler<Apply> for Supervisor {
 impl Handler<CancelWithRanges> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, CancelWithRanges { ranges, others, reply }: CancelWithRanges, ctx: &mut Context<Self>) {
+    fn handle(&mut self, CancelWithRanges { ranges, others, by, reply }: CancelWithRanges, ctx: &mut Context<Self>) {
         let now = self.now();
-        match others.cancel(&ranges, &mut self.table, now) {
+        match others.cancel(&ranges, by.as_ref(), &mut self.table, now) {
             Ok(cancelled) => self.acknowledge(reply, cancelled),
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
@@ -515,6 +519,7 @@ impl Handler<Inspect<Load>> for Supervisor {
             running: self.table.running() as u64,
             waiting: self.table.waiting(),
             paused: queue_state.paused,
+            pause_at: queue_state.pause_at,
             free_cpus: queue_state.ledger.free_cpus(),
             free_memory: queue_state.ledger.free_memory(),
             free_gpus: queue_state.ledger.free_gpus(),

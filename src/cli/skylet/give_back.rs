@@ -57,7 +57,10 @@ async fn withdraw(node: &Node, client: &Client) -> Result<Remaining> {
     // A keeper that started between the listing and the cancel would take its SkyPilot job with it.
     client.set_paused(true).await?;
     let remaining = cancel_waiting_keepers(client).await;
-    client.set_paused(info.load.paused).await?;
+    match info.load.pause_at {
+        Some(at) => client.pause_at(at).await?,
+        None => client.set_paused(info.load.paused).await?,
+    }
     remaining
 }
 

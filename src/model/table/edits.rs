@@ -8,8 +8,10 @@ use super::{Effect, Table};
 use crate::model::error::{Error, Result};
 use crate::model::ids::{JobId, JobRef};
 use crate::model::job::JobState;
+use crate::model::oversight::{Aspect, ChangeKind, Shift};
 use crate::model::plan::{Dependency, Hold, Plan};
 use crate::model::time::Now;
+use crate::model::user::User;
 
 #[derive(Debug)]
 pub struct PlanEdit {
@@ -18,6 +20,7 @@ pub struct PlanEdit {
     pub before: Arc<Plan>,
     pub plan: Arc<Plan>,
     pub blocked_by: Option<Vec<Dependency>>,
+    pub by: Option<User>,
 }
 
 impl LiveJob {
@@ -41,7 +44,7 @@ impl Table {
     }
 
     /// What is running goes on.
-    pub fn set_held(&mut self, id: JobId, is_held: bool, now: Now) -> Result<()> {
+    pub fn set_held(&mut self, id: JobId, is_held: bool, by: Option<&User>, now: Now) -> Result<()> {
         let live = self.open_to_change(id)?;
         if is_held && live.is_single() && live.is_in_flight() {
             return refuse(id, "has started already; `headlet cancel` ends it");
@@ -55,14 +58,29 @@ impl Table {
         if let Some(other @ Hold::ByController(_)) = &live.whole.hold {
             return refuse(id, &format!("is held for another reason: {other}"));
         }
-        self.edit(id, now, |row| row.hold = is_held.then_some(Hold::ByUser));
-        Ok(())
+        let kind = if is_held { ChangeKind::Held } else { ChangeKind::Released };
+        self.change_as(by, id, (kind, &[Shift::of_waiting(Aspect::Hold, is_held)]), now, |table| {
+            table.edit(id, now, |row| row.hold = is_held.then_some(Hold::ByUser));
+            Ok(())
+        })
     }
 
     /// `ended` gives the state of each new dependency that is over already.
     pub fn replan(&mut self, edit: PlanEdit, ended: &BTreeMap<JobRef, JobState>, now: Now) -> Result<()> {
         self.check_edit(&edit)?;
-        let PlanEdit { job: id, before, plan, blocked_by } = edit;
+        let by = edit.by.clone();
+        let is_admin = by.as_ref().is_some_and(|by| by.is_admin);
+        let mut shifts = Shift::between(&edit.before, &edit.plan);
+        // Any list of the owner's would replace the admin's.
+        let waits = edit.blocked_by.as_ref().map(|others| is_admin && !others.is_empty());
+        shifts.extend(waits.map(|waits| Shift::of_waiting(Aspect::Dependencies, waits)));
+        self.change_as(by.as_ref(), edit.job, (ChangeKind::Edited, &shifts), now, |table| {
+            table.carry_out(edit, ended, now)
+        })
+    }
+
+    fn carry_out(&mut self, edit: PlanEdit, ended: &BTreeMap<JobRef, JobState>, now: Now) -> Result<()> {
+        let PlanEdit { job: id, before, plan, blocked_by, .. } = edit;
         // Its line goes by what it asks for.
         self.requeue(id, None);
         let Some(live) = self.jobs.get_mut(&id) else { return Ok(()) };
@@ -98,7 +116,8 @@ impl Table {
         Ok(())
     }
 
-    fn check_edit(&self, PlanEdit { job: id, before, plan, blocked_by }: &PlanEdit) -> Result<()> {
+    fn check_edit(&self, edit: &PlanEdit) -> Result<()> {
+        let PlanEdit { job: id, before, plan, blocked_by, .. } = edit;
         let live = self.open_to_change(*id)?;
         let tasks = || before.tasks.iter().zip(&plan.tasks);
         let changes_resources = tasks().any(|(old, new)| old.resources != new.resources);
@@ -111,6 +130,9 @@ impl Table {
             }
             _ if changes_resources && live.has_auxiliaries => "has auxiliary tasks, so its resources cannot change",
             _ if changes_limit && has_old_worker => "was started before the upgrade, so its time limit cannot change",
+            _ if self.planned_pause.forbids_edit(live, edit) => {
+                "could then run into the planned pause, which `headlet info` shows; ask for less, or have that moved"
+            }
             Some(_) if live.is_in_flight() || live.whole.job.started_at.is_some() => {
                 "has started, so it can wait for no other job; `headlet hold` keeps the rest of an array back"
             }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::{Effect, Table};
 use crate::model::ids::{AttemptId, JobId, JobRef, TaskId, WorkerName};
 use crate::model::job::{Attempt, JobState};
-use crate::model::lease::{Brevity, MovedOn};
+use crate::model::lease::{self, Brevity, MovedOn};
 use crate::model::plan::InFlight;
 use crate::model::task::{End, Outcome};
 use crate::model::time::{Now, Timestamp};
@@ -40,6 +40,9 @@ impl Table {
             let last = members.back().and_then(|last| last.job.member);
             let Some(live) = self.jobs.get_mut(&id) else { break };
             let Some(index) = live.next_to_start().filter(|&index| Some(index) > last) else { break };
+            if self.planned_pause.forbids(live, index, now.wall.plus(lease::LONGEST)) {
+                break;
+            }
             live.ready.remove(&index);
             self.change(id, index, true, |member| {
                 member.job.attempts.push(Attempt { started_at: now.wall, ..Attempt::default() });

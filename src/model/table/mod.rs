@@ -12,7 +12,9 @@ mod idle_hosts;
 mod leases;
 mod live;
 mod metering;
+mod oversight;
 mod pace;
+mod planned_pause;
 mod ranges;
 mod sites;
 mod start_limits;
@@ -33,6 +35,7 @@ pub use self::live::StoredJob;
 use self::live::{LiveJob, Member};
 use self::metering::Meters;
 use self::pace::Pace;
+use self::planned_pause::PlannedPause;
 use self::sites::Sites;
 use self::vacancies::Vacancies;
 use super::explain::QueueState;
@@ -59,6 +62,7 @@ pub enum Effect {
         store: bool,
     },
     StorePaused(bool),
+    StorePlannedPause(Option<Timestamp>),
     StoreUse(BTreeMap<u32, RecentUse>),
     /// Find this attempt a worker.
     Start(AttemptId),
@@ -80,6 +84,7 @@ enum Timer {
     EndAuxiliary(JobId, u32),
     EndShortage,
     StartLimit(JobId),
+    PlannedPause,
     IdleHost(JobId),
 }
 
@@ -109,6 +114,7 @@ pub struct Table {
     ended: Vec<(JobRef, JobState)>,
     timers: BTreeSet<(Duration, Timer)>,
     paused: bool,
+    planned_pause: PlannedPause,
     effects: Vec<Effect>,
     /// Jobs whose members have changed, and whether their own rows must be stored. Each is reported once for many.
     changed_totals: BTreeMap<JobId, bool>,
@@ -137,6 +143,7 @@ impl Table {
             ended: Vec::new(),
             timers: BTreeSet::new(),
             paused: false,
+            planned_pause: PlannedPause::default(),
             effects: Vec::new(),
             changed_totals: BTreeMap::new(),
         }
@@ -269,12 +276,14 @@ impl Table {
 
     /// Follows through on everything that has happened, and starts whatever can start.
     pub fn advance(&mut self, now: Now) -> Vec<Effect> {
+        self.approach_pause(now);
         while let Some(&(due, timer)) = self.timers.first().filter(|(due, _)| *due <= now.uptime) {
             self.timers.remove(&(due, timer));
             match timer {
                 Timer::Retry(id, index) => self.retry_now(id, index, now),
                 Timer::EndAuxiliary(id, index) => self.cancel(id.member(index), Cancel::default(), now),
                 Timer::IdleHost(id) => self.note_long_idle(id),
+                Timer::PlannedPause => self.keep_watching_pause(now),
                 Timer::EndShortage => self.pace.end_shortage(),
                 Timer::StartLimit(id) => self.give_up_unless_started(id, now),
             }
@@ -368,6 +377,7 @@ impl Table {
             ledger: self.ledger.clone(),
             preemptible: self.preemptible_ledger.clone(),
             paused: self.paused,
+            pause_at: self.planned_pause.at,
             protected: self.sites.queue.protected(),
             first_user: first.and_then(|live| live.plan.owner.zip(live.whole.job.user.clone())),
             caps: self.shares.caps,
@@ -458,9 +468,11 @@ impl Table {
 
     /// Brings the job's place in the queue up to date, and concludes it if it is over.
     fn refresh(&mut self, id: JobId, now: Now) {
+        let is_too_late = self.waits_for_pause(id, now);
         let Some(live) = self.jobs.get_mut(&id) else { return };
         let over = live.conclude(now.wall);
-        let fits = |index: &u32| !over && Sites::could_ever_start(&live.plan, *index, self.ledger.capacity());
+        let fits =
+            |index: &u32| !over && !is_too_late && Sites::could_ever_start(&live.plan, *index, self.ledger.capacity());
         let place = live.candidate().filter(fits).map(|index| (live.position(), index));
         let stalled_at = live.stalled_at(self.sites.placing);
         if live.whole.stalled_at != stalled_at {

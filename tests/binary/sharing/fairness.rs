@@ -15,7 +15,7 @@ fn one_job_does_not_wait_behind_a_colleagues_forty_whatever_their_priority() {
 
     lab.root.release("go");
 
-    lab.root.headlet(&["wait", "--all"]).ok();
+    lab.root.headlet(&["wait", "--everyone"]).ok();
     assert!(lab.root.read("order").starts_with("alice\nbob\nalice\n"));
 }
 

@@ -3,6 +3,7 @@
 mod fairness;
 mod identity;
 mod isolation;
+mod oversight;
 #[cfg(feature = "dashboard")]
 mod permissions;
 mod real_use;

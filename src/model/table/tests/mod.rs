@@ -162,11 +162,11 @@ impl World {
     }
 
     fn pause(&mut self, paused: bool) {
-        self.operate(Operation::Pause { paused });
+        self.operate(Operation::Pause { paused, at: None });
     }
 
     fn operate(&mut self, operation: Operation) {
-        let _ = operation.apply(&mut self.table, self.now);
+        let _ = operation.apply(None, &mut self.table, self.now);
         self.advance();
     }
 
@@ -204,7 +204,11 @@ impl World {
         for effect in self.table.advance(self.now) {
             match effect {
                 Effect::Changed { row, store } => self.record(Arc::unwrap_or_clone(row), store),
-                Effect::StorePaused(_) | Effect::SetTimeLimit(..) | Effect::TellEnd(_) | Effect::Recall(_) => {}
+                Effect::StorePaused(_)
+                | Effect::StorePlannedPause(_)
+                | Effect::SetTimeLimit(..)
+                | Effect::TellEnd(_)
+                | Effect::Recall(_) => {}
                 Effect::StoreUse(recent) => self.stored_use = recent,
                 Effect::Start(attempt) => self.start(attempt),
                 Effect::Adopt(attempt, _) => assert_eq!(self.flights[&attempt.job].attempt, attempt),

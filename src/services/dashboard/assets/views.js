@@ -147,6 +147,7 @@ function notices({ load, autostop, notices }) {
     load.storage_problem && notice("bad", `The store cannot be written: ${load.storage_problem}`),
     autostop.last_error && notice("bad", `The last autostop failed: ${autostop.last_error}`),
     load.paused && notice("warn", "The queue is paused: no job starts until headlet resume."),
+    load.pause_at && notice("warn", ["The queue pauses ", relative(load.pause_at), ": jobs that could run past that wait."]),
     notices.map((text) => notice("warn", text)),
   ];
 }
@@ -254,6 +255,7 @@ function facts(job) {
     ["Rerun of", job.rerun_of && jobLink(job.rerun_of)],
     ["Submitted", relative(job.submitted_at)],
     ["Started", relative(job.started_at)],
+    ["Changes", job.changes?.map(({ kind, user, at }) => el("div", {}, `${words(kind)} by ${user}, `, relative(at)))],
     ["Ended", relative(job.ended_at)],
     ["Time", elapsed(job)],
     ["Time limit", job.timeout_seconds && duration(job.timeout_seconds)],
