@@ -10,6 +10,7 @@ class Break:
     # Bash that succeeds with the release and fails today, and the same after that step.
     released: str
     upgraded: str
+    user: str = "bob"
 
 
 POLICY = """printf '#!/bin/sh\\ngrep -Eq "%s"' '{}' > policy; chmod +x policy; export HEADLET_POLICY=$PWD/policy
@@ -24,8 +25,18 @@ int nvmlSystemGetDriverVersion(char *text) { return *text = 0; }
 int nvmlDeviceGetUUID(void *card, char *text) { return *text = 0; }
 int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; } int nvmlDeviceGetHandleByIndex_v2() { return 0; }' |
 cc -shared -fPIC -xc -o libnvidia-ml.so.1 -; export LD_LIBRARY_PATH=$PWD; """
+ROOTS_CANCEL = """HEADLET_HOME=~/.local/shared headlet agent --shared >/dev/null 2>&1 &
+for _ in {{1..600}}; do [ -S /run/headlet/agent.sock ] && headlet pause && break; sleep 0.1; done
+HOME=~alice setpriv --reuid alice --regid alice --clear-groups headlet submit -- true
+headlet cancel {}; headlet status 1 | grep cancelled"""
 
 BREAKS = {
+    "root's cancel --all": Break(
+        step="For all users' jobs, add `--everyone`",
+        released=ROOTS_CANCEL.format("--all"),
+        upgraded=ROOTS_CANCEL.format("--all --everyone"),
+        user="root",
+    ),
     "an old rclone": Break(
         step="needs rclone 1.69 or later",
         released=BUCKET.format("1.60.1"),

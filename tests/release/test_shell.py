@@ -1,6 +1,7 @@
 """The commands, task files and settings in the last release's docs work with today's binary."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -86,6 +87,7 @@ def test_the_example_sweep_finds_the_best_trial(new):
 @pytest.mark.parametrize("name", BREAKS)
 def test_a_break_has_a_step_that_mends_it(new, name):
     each = BREAKS[name]
+    new = replace(new, user=each.user)
     assert each.step in " ".join((ROOT / "CHANGELOG.md").read_text().split())
 
     def code(shell, script):
@@ -94,6 +96,6 @@ def test_a_break_has_a_step_that_mends_it(new, name):
         shell.run("headlet queue; headlet shutdown --cancel; rm -rf ~/.local examples")
         return done.returncode
 
-    assert code(Shell(manual.RELEASE, "bob"), each.released) == 0
+    assert code(Shell(manual.RELEASE, each.user), each.released) == 0
     assert code(new, each.released) != 0, "it still works, so take it off the list"
     assert code(new, each.upgraded) == 0
