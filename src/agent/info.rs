@@ -24,7 +24,7 @@ named_enum! {
     }
 }
 
-pub const API_LEVEL: u32 = 2;
+pub const API_LEVEL: u32 = 3;
 
 /// How the agent stands.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use tonic::{Response, Status, Streaming};
 
 use self::connection::Connection;
 pub use self::remote::Remote;
-use crate::agent::info::{API_LEVEL, Info};
+use crate::agent::info::Info;
 use crate::agent::ticket::{Ticket, encode_input};
 use crate::agent::with_callers_context;
 use crate::model::autostop::{AutostopChange, Hook};
@@ -116,7 +116,7 @@ impl Client {
 
     /// An older agent would ignore what it does not know, and do something else than was asked.
     async fn check_level(&self, asks_for_more: bool) -> Result<()> {
-        require(!asks_for_more || self.info_without_gpu_use().await?.api_level >= API_LEVEL, || TOO_OLD.into())
+        require(!asks_for_more || self.info_without_gpu_use().await?.api_level >= 2, || TOO_OLD.into())
     }
 
     /// Queues a job. It gets this process's limits, niceness and cores.
@@ -177,7 +177,13 @@ impl Client {
     }
 
     async fn spelt(&self, whose: Whose) -> Result<Option<proto::Whose>> {
-        self.check_level(matches!(whose, Whose::User(_))).await?;
+        let info = self.info_without_gpu_use().await?;
+        // An older agent goes by who asks, and would take root to mean everyone's jobs.
+        let is_assumed = match info.caller {
+            None => !matches!(whose, Whose::User(_)),
+            Some(caller) => whose == if caller.uid == 0 { Whose::Everyone } else { Whose::Own },
+        };
+        require(is_assumed || info.api_level >= 3, || TOO_OLD.into())?;
         Ok(whose.encode())
     }
 
@@ -365,7 +371,7 @@ impl Client {
 
     /// Pauses the queue from this time on. Until then, only jobs that will be over by that time start.
     pub async fn pause_at(&self, at: Timestamp) -> Result<()> {
-        self.check_level(true).await?;
+        require(self.info_without_gpu_use().await?.api_level >= 3, || TOO_OLD.into())?;
         decoded(self.node().set_paused(proto::SetPausedRequest { paused: true, at: Some(at.as_micros()) }).await)
     }
 

@@ -40,6 +40,7 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    admin: "docs/admin.md",
     autostop: "docs/autostop.md",
     clusters: "docs/clusters.md",
     containers: "docs/containers.md",
