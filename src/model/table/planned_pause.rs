@@ -20,7 +20,7 @@ pub struct PlannedPause {
 impl PlannedPause {
     /// From this time on, that member could run into the pause.
     fn last_start(&self, live: &LiveJob, index: u32) -> Option<Timestamp> {
-        // A replica loses no work when it is stopped, and without it its service would be down early.
+        // An endless job is meant to be started again, and keeping it out would only lengthen the outage.
         let at = self.at.filter(|_| !live.plan.is_endless)?;
         let longest = |index| live.plan.task(index).longest.unwrap_or(Duration::MAX);
         // Tasks that run side by side may need one another.
