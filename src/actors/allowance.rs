@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::model::error::{Error, Result};
-use crate::model::user::Owner;
 
 /// A user may have this part of what the whole agent may.
 const PART: usize = 8;
@@ -27,11 +26,11 @@ impl Allowance {
         Arc::clone(by_user.entry(uid).or_insert_with(|| Semaphore::new(self.each).into()))
     }
 
-    /// One of the user's `things`, until the result is dropped. Without an owner there is no bound.
-    pub fn take(&self, owner: Owner, things: &str) -> Result<Option<OwnedSemaphorePermit>> {
+    /// One of the user's `things`, until the result is dropped. Without a user there is no bound.
+    pub fn take(&self, uid: Option<u32>, things: &str) -> Result<Option<OwnedSemaphorePermit>> {
         let full = |_| Error::Overloaded {
             problem: format!("you have {} {things}, the most for one user; end some first", self.each),
         };
-        owner.map(|uid| self.of(uid).try_acquire_owned().map_err(full)).transpose()
+        uid.map(|uid| self.of(uid).try_acquire_owned().map_err(full)).transpose()
     }
 }

@@ -11,11 +11,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::Reply;
 use super::allowance::Allowance;
 use super::requests::{NewRequest, RequestOrder, was_cut_short};
-use crate::model::error::Error;
+use crate::model::bar::Bar;
+use crate::model::error::{Doing, Error, Result};
 use crate::model::ids::JobRef;
 use crate::model::lanes::Lane;
 use crate::model::operation::OperationName;
 use crate::model::task::Work;
+use crate::model::user::{Account, allowed};
+use crate::process::users::{self, DIRECTORY};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 /// The others wait here, and leave the lane's queue to users' requests.
@@ -23,6 +26,9 @@ const IN_THE_LANE: usize = 64;
 /// Each user's waiting callbacks may take a part of this much memory. Further ones are left out.
 const WAITING_BYTES: usize = 512 << 20;
 const RETRY_AFTER: Duration = Duration::from_millis(250);
+/// While its user cannot be found, a callback asks this often, and this many times, in case the directory is only down.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+const MOST_ASKS: u32 = 360;
 
 #[derive(Debug, Message)]
 #[rtype(result = "()")]
@@ -70,6 +76,9 @@ impl Callbacks {
         let requests = self.requests.clone();
         let room = request.work.account().map_or_else(|| Arc::clone(&self.room), |owner| self.users_room.of(owner.uid));
         let run = async move {
+            if let Some(owner) = request.work.account() {
+                check_account(owner).await?;
+            }
             let _held = (bytes, room.acquire().await);
             loop {
                 match request.clone().run(&requests).await {
@@ -90,6 +99,21 @@ impl Callbacks {
                 None => _ = callbacks.waiting.remove(&job),
             }
         }));
+    }
+}
+
+async fn check_account(owner: &Account) -> Result<()> {
+    let mut asks = 1;
+    loop {
+        let (uid, name) = (owner.uid, owner.name.clone());
+        match DIRECTORY.blocking(move || users::bar_on(uid, &name)).await.flatten() {
+            Ok(Some(Bar::Unlisted)) | Err(_) if asks < MOST_ASKS => asks += 1,
+            found => {
+                let bar = found.doing("look up its user")?;
+                return allowed(bar.is_none(), || format!("the account {} is locked, expired or gone", owner.name));
+            }
+        }
+        tokio::time::sleep(ASK_AGAIN_AFTER).await;
     }
 }
 

@@ -15,8 +15,8 @@ impl Agent {
     /// Notes that the caller knows of the failures up to this id, which `headlet wait --all` then leaves out. Returns
     /// the highest id so noted, so 0 only asks. Each user has a mark of their own.
     pub async fn mark_reported(&self, up_to: JobId) -> Result<JobId> {
-        let uid = self.askers_uid().unwrap_or(0);
-        self.parts.store.write(move |database| database.mark_reported(uid, up_to)).await
+        let user = self.askers_key().unwrap_or_default();
+        self.parts.store.write(move |database| database.mark_reported(user, up_to)).await
     }
 
     /// The time that jobs have held CPUs and GPUs, pruned ones too, within the last `since` if that is given.

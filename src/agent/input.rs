@@ -62,7 +62,7 @@ impl Agent {
 
     async fn ask_worker(&self, id: JobId, input: Input, wants_screen: bool) -> Result<Vec<u8>> {
         let job = self.record(id.into()).await?;
-        self.check_reader(&job)?;
+        self.check_typist(&job)?;
         if job.stdin.is_none() {
             let problem = "reads no input; `headlet logs --follow` shows its output, and --tty gives a job a terminal";
             return Err(Error::WrongState { job: id.into(), problem: problem.into() });

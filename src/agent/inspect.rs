@@ -22,7 +22,7 @@ const COMMAND_LINES: Patience = Patience::seconds(5, "one that is stuck in the k
 impl Agent {
     /// The unfinished job with this name, or else the newest that had it.
     pub async fn find(&self, name: &str) -> Result<JobId> {
-        let (wanted, owner) = (name.to_owned(), self.askers_uid());
+        let (wanted, owner) = (name.to_owned(), self.askers_key());
         match &self.read(move |database| database.named(&wanted, owner)).await?[..] {
             [] => Err(Error::invalid(format_args!(
                 "no job has the id or name {name:?}; `headlet queue --all` lists them"

@@ -6,6 +6,7 @@ use futures::{Stream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
 
 use super::Agent;
+use super::users::shown_to;
 use crate::actors::facade::{Amend, CancelRanges, PruneJobs, Signed, Submit};
 use crate::actors::supervisor::{Commit, FindJobs, Until, WatchJob, WatchQueue};
 use crate::actors::{Inspect, ask};
@@ -50,15 +51,16 @@ impl Agent {
 
     /// The job without what is worked out only for showing it.
     pub(crate) async fn record(&self, job: JobRef) -> Result<Job> {
-        match self.parts.view.job(job) {
-            Some(live) => Ok(live),
-            None => self.read(move |database| database.job(job)).await.map(|stored| self.parts.view.freshen(stored)),
-        }
+        let found = match self.parts.view.job(job) {
+            Some(live) => live,
+            None => self.parts.view.freshen(self.read(move |database| database.job(job)).await?),
+        };
+        Ok(shown_to(self.asker(), found))
     }
 
     /// Waits until a job is final, which is when its last process is gone.
     pub async fn wait(&self, job: impl Into<JobRef>) -> Result<Job> {
-        self.watch(job.into(), Until::Final).await
+        Ok(shown_to(self.asker(), self.watch(job.into(), Until::Final).await?))
     }
 
     pub(super) fn watch(&self, job: JobRef, until: Until) -> impl Future<Output = Result<Job>> {
@@ -81,11 +83,11 @@ impl Agent {
 
     /// As [`wait_idle`](Self::wait_idle), for these users' jobs.
     pub async fn wait_idle_of(&self, whose: Whose) -> Result<()> {
-        let Some(uid) = self.scope(whose).await? else {
+        let Some(user) = self.scope(whose).await? else {
             return ask(&self.parts.supervisor, WatchQueue).await;
         };
         loop {
-            let jobs = ask(&self.parts.supervisor, |reply| FindJobs::Finite { uid, reply }).await?;
+            let jobs = ask(&self.parts.supervisor, |reply| FindJobs::Finite { user, reply }).await?;
             if jobs.is_empty() {
                 // The last of them may have ended only just now, and its outcome is read from the store next.
                 return ask(&self.parts.supervisor, Commit::all).await;
@@ -202,7 +204,9 @@ impl Agent {
         let behind = |_| Error::Overloaded {
             problem: "events were read too slowly, and some were missed; list the jobs again".into(),
         };
-        let events = BroadcastStream::new(events).map(move |row| row.map(|row| row.job.clone()).map_err(behind));
+        let asker = self.origin.asker.clone();
+        let events = BroadcastStream::new(events)
+            .map(move |row| row.map(|row| shown_to(asker.as_deref(), row.job.clone())).map_err(behind));
         Ok(events.chain(futures::stream::iter([Err(Error::stopped())])))
     }
 }

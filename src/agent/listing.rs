@@ -4,6 +4,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, Stream};
 
 use super::Agent;
+use super::users::shown_to;
 use crate::model::calls::{Listing, Page};
 use crate::model::error::{Result, require};
 use crate::model::ids::{JobId, JobRef};
@@ -39,7 +40,7 @@ impl Agent {
                 (rows.into_iter().map(|row| row.job).collect(), next.map(Into::into))
             }
         };
-        let fresh = stored.into_iter().map(|job| self.parts.view.freshen(job));
+        let fresh = stored.into_iter().map(|job| shown_to(self.asker(), self.parts.view.freshen(job)));
         Ok(Page { jobs: fresh.filter(|job| listing.accepts(job.state, job.user.as_ref())).collect(), next })
     }
 
@@ -81,6 +82,11 @@ impl Agent {
             self.parts.view.job(stored.reference()).inspect(|live| *stored = live.into());
         }
         stored.retain(|job| listing.accepts(job.state, job.user.as_ref()));
+        for job in stored {
+            if self.asker().is_some_and(|asker| !asker.may_touch(job.uid, job.user.as_deref())) {
+                job.hide_values();
+            }
+        }
     }
 
     /// Whole jobs before this id, the newest first, and the id to go on from.

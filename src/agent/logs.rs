@@ -53,7 +53,7 @@ impl Agent {
         let changes = self.parts.changes.clone();
         let sending = send(LogSender { out: out.clone(), changes, base: 0, position: query.offset, readers });
         let place = std::sync::Arc::clone(&self.parts.followers).try_acquire_owned();
-        let users_place = self.parts.users_followers.take(self.askers_uid(), "logs being read");
+        let users_place = self.parts.users_followers.take(self.account().map(|account| account.uid), "logs being read");
         self.parts.lifecycle.api_runtime.spawn(async move {
             let _users_place = match users_place {
                 Ok(place) => place,

@@ -28,7 +28,7 @@ impl Agent {
     /// Unfinished requests and the latest finished ones, oldest first.
     pub async fn requests(&self) -> Result<Vec<Request>> {
         let mut all = ask(&self.parts.requests, |reply| RequestOrder::List { reply }).await?;
-        all.retain(|request| self.asker().is_none_or(|asker| asker.may_touch(request.uid)));
+        all.retain(|request| self.asker().is_none_or(|asker| asker.may_touch(request.uid, request.user.as_deref())));
         Ok(all)
     }
 

@@ -15,6 +15,7 @@ use crate::model::ids::{JobId, JobRef};
 use crate::model::job::{Job, JobState};
 use crate::model::plan::Dependency;
 use crate::model::rerun::Rerun;
+use crate::model::user::Owner;
 use crate::store::Database;
 
 impl Agent {
@@ -35,7 +36,7 @@ impl Agent {
     }
 
     async fn rerun_skipped(&self, first: &mut Submitted, how: &Rerun) -> Result<()> {
-        let mut skipped = self.skipped_jobs_of(self.record(first.id.into()).await?.uid).await?;
+        let mut skipped = self.skipped_jobs_of(self.record(first.id.into()).await?.owner()).await?;
         let mut queued = HashSet::from([first.id]);
         // An edit can have a job wait for a later one, so one pass may not find them all.
         loop {
@@ -66,12 +67,12 @@ impl Agent {
         }
     }
 
-    async fn skipped_jobs_of(&self, uid: Option<u32>) -> Result<Vec<JobId>> {
+    async fn skipped_jobs_of(&self, owner: Owner) -> Result<Vec<JobId>> {
         let mut found = Vec::new();
         let listing = Listing { states: vec![JobState::Skipped], ..Listing::of(Filter::Unsuccessful) };
         let mut batches = pin!(self.summaries(listing));
         while let Some(batch) = batches.try_next().await? {
-            found.extend(batch.iter().filter(|job| job.uid == uid).map(|job| job.id));
+            found.extend(batch.iter().filter(|job| job.owner() == owner).map(|job| job.id));
         }
         Ok(found)
     }

@@ -12,8 +12,16 @@ use crate::model::job::Job;
 use crate::model::operation::Origin;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
-use crate::model::user::{Account, Asker, Owner, User};
+use crate::model::user::{Account, Asker, Owner, User, allowed};
 use crate::serve::model::names;
+
+/// The job as this caller may see it.
+pub(super) fn shown_to(asker: Option<&Asker>, mut job: Job) -> Job {
+    if asker.is_some_and(|asker| !asker.may_touch(job.uid, job.user.as_deref())) {
+        job.hide_values();
+    }
+    job
+}
 
 impl Agent {
     pub(crate) fn asker(&self) -> Option<&Asker> {
@@ -24,20 +32,20 @@ impl Agent {
         self.asker().map(|asker| &asker.account)
     }
 
-    pub(super) fn askers_uid(&self) -> Owner {
-        self.account().map(|account| account.uid)
+    pub(super) fn askers_key(&self) -> Owner {
+        self.account().map(Account::key)
     }
 
     pub(super) fn user(&self) -> Option<User> {
         self.asker().map(Asker::user)
     }
 
-    /// The uid whose jobs are meant, or `None` for all, if the caller may ask for them.
+    /// The user whose jobs are meant, or `None` for all, if the caller may ask for them.
     pub(super) async fn scope(&self, whose: Whose) -> Result<Owner> {
         let name = match whose {
             Whose::User(name) if self.account().is_none_or(|own| own.name != name) => Some(name),
             Whose::Everyone => None,
-            _ => return Ok(self.askers_uid()),
+            _ => return Ok(self.askers_key()),
         };
         self.asker().map_or(Ok(()), |asker| asker.check_scope(None))?;
         let Some(name) = name else { return Ok(None) };
@@ -49,8 +57,8 @@ impl Agent {
         let mut before = Some(JobId(u64::MAX));
         while let Some(id) = before {
             let (found, next) = self.latest(&listing, id, 1).await?;
-            if let Some(uid) = found.first().and_then(|job| job.uid) {
-                return Ok(Some(uid));
+            if let Some(user) = found.first().and_then(|job| job.owner()) {
+                return Ok(Some(user));
             }
             before = next;
         }
@@ -85,7 +93,18 @@ impl Agent {
         })
     }
 
-    /// So are a request's log and value. It is an error too if there is no such request.
+    /// What is typed into a job is done as its user, so not even an admin may.
+    pub(super) fn check_typist(&self, job: &Job) -> Result<()> {
+        self.check_reader(job)?;
+        allowed(self.asker().is_none_or(|asker| asker.owns(job.uid, job.user.as_deref())), || {
+            format!(
+                "only its owner may attach to job {0} or send it input; `headlet logs {0}` shows its output",
+                job.id
+            )
+        })
+    }
+
+    /// A request's log and value are for its owner and admins. It is an error too if there is no such request.
     pub(crate) async fn check_request_reader(&self, id: RequestId) -> Result<()> {
         let request = ask(&self.parts.requests, |reply| RequestOrder::Get { id, reply }).await?.request;
         self.asker().map_or(Ok(()), |asker| {

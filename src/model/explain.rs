@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use super::bar::Bar;
 use super::ids::{JobId, JobRef};
 use super::job::{Job, JobState};
 use super::ledger::Ledger;
@@ -16,7 +17,7 @@ use super::spec::Layout;
 use super::text::{counted, some_of};
 use super::time::Timestamp;
 use super::units::{Amount, format_size};
-use super::user::Owner;
+use super::user::{Owner, UserKey};
 
 /// What all waiting jobs are up against.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -25,9 +26,10 @@ pub struct QueueState {
     /// The part of it that preemptible jobs hold.
     pub preemptible: Ledger,
     /// The user whose job goes next.
-    pub first_user: Option<(u32, String)>,
+    pub first_user: Option<(UserKey, String)>,
     pub caps: Caps,
-    pub holdings: BTreeMap<u32, Holding>,
+    pub holdings: BTreeMap<UserKey, Holding>,
+    pub bars: Arc<BTreeMap<UserKey, Bar>>,
     /// By id, why each GPU is not handed out.
     pub withheld: Arc<BTreeMap<String, String>>,
     /// The number of a check of who uses the GPUs, while an attempt waits for it.
@@ -57,7 +59,7 @@ impl QueueState {
     }
 
     pub fn holding(&self, owner: Owner) -> Option<Holding> {
-        owner.map(|uid| self.holdings.get(&uid).copied().unwrap_or_default())
+        owner.map(|user| self.holdings.get(&user).copied().unwrap_or_default())
     }
 }
 
@@ -75,6 +77,7 @@ pub enum Wait {
     Withheld(Box<Wait>, String),
     Dependencies(Vec<JobRef>),
     Held(String),
+    Barred(Bar),
     HeldByAdmin(String),
     Paused,
     PlannedPause(Timestamp),
@@ -104,6 +107,10 @@ pub enum Wait {
 pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     let wanted = &job.resources;
     let counts = whole.job.members.unwrap_or_default();
+    let owner = whole.plan.as_ref().and_then(|plan| plan.owner);
+    if let Some(&bar) = owner.and_then(|user| queue_state.bars.get(&user)) {
+        return Wait::Barred(bar);
+    }
     if !whole.blocked_by.is_empty() && whole.hold.is_none() {
         return Wait::Dependencies(whole.blocked_by.iter().map(|dependency| dependency.on).collect());
     }
@@ -136,7 +143,6 @@ pub fn explain(job: &Job, whole: &Row, queue_state: &QueueState) -> Wait {
     }
     let index = job.member.unwrap_or(0);
     let site = whole.plan.as_ref().map_or(Site::Here, |plan| plan.site(index));
-    let owner = whole.plan.as_ref().and_then(|plan| plan.owner);
     let capped = queue_state.holding(owner).and_then(|has| match site {
         Site::Here => queue_state.caps.against_starting(&has, wanted, job.preemptible),
         _ => queue_state.caps.against_any_start(&has),
@@ -229,6 +235,7 @@ impl fmt::Display for Wait {
             Self::Withheld(lack, taken) => write!(f, "{lack}; {taken}"),
             Self::Dependencies(jobs) => write!(f, "waiting for job {}", some_of(jobs.iter())),
             Self::Held(reason) => f.write_str(reason),
+            Self::Barred(bar) => bar.fmt(f),
             Self::Paused => f.write_str("the queue is paused; `headlet resume` starts it again"),
             Self::HeldByAdmin(admin) => write!(f, "held by the admin {admin}, until an admin releases it"),
             Self::PlannedPause(at) => {

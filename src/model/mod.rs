@@ -3,6 +3,7 @@
 pub mod admission;
 pub mod array;
 pub mod autostop;
+pub mod bar;
 pub mod caller;
 pub mod calls;
 pub mod controller;
@@ -28,6 +29,7 @@ pub mod operation;
 pub mod oversight;
 mod plain_words;
 pub mod plan;
+mod privacy;
 pub mod queue;
 pub mod range;
 pub mod redirects;

@@ -10,7 +10,7 @@ use super::named_enum;
 use super::plan::{Plan, TaskPlan};
 use super::spec::Layout;
 use super::time::{Timestamp, micros};
-use super::user::{Owner, User, allowed};
+use super::user::{Owner, User, UserKey, allowed};
 
 named_enum! {
     /// What someone did to a job.
@@ -143,7 +143,7 @@ impl Imposed {
         for &Shift { aspect, from, to } in shifts.iter().filter(|shift| shift.from != shift.to) {
             if by.is_admin {
                 let was = bounds.remove(&aspect).map_or(from, |bound| bound.was);
-                if to < was && owner != Some(by.uid) {
+                if to < was && owner != Some(UserKey::of(by.uid, &by.name)) {
                     bounds.insert(aspect, Bound { most: to, was, admin: by.name.clone() });
                 }
             } else if let Some(Bound { most, admin, .. }) = bounds.get(&aspect) {

@@ -11,7 +11,7 @@ use super::resources::{Capacity, Resources};
 use super::text::counted;
 use super::time::Timestamp;
 use super::units::{Amount, MIB, format_size};
-use super::user::Owner;
+use super::user::{Owner, UserKey};
 
 /// Use counts half as much after this long.
 pub const HALF_LIFE: Duration = Duration::from_secs(24 * 3600);
@@ -167,50 +167,50 @@ pub enum Counted {
 }
 
 /// A user's place among the others: smaller goes first.
-pub type Standing = Option<(u64, u32)>;
+pub type Standing = Option<(u64, UserKey)>;
 
 /// What an agent starts from.
 #[derive(Debug, Default)]
 pub struct PastUse {
-    pub recent: BTreeMap<u32, RecentUse>,
+    pub recent: BTreeMap<UserKey, RecentUse>,
     /// Of finished jobs.
-    pub disk: BTreeMap<u32, u64>,
+    pub disk: BTreeMap<UserKey, u64>,
 }
 
 #[derive(Debug, Default)]
 pub struct Shares {
     pub caps: Caps,
-    by_user: BTreeMap<u32, Share>,
+    by_user: BTreeMap<UserKey, Share>,
 }
 
 impl Shares {
     pub fn new(caps: Caps, past: PastUse) -> Self {
-        let mut by_user: BTreeMap<u32, Share> = BTreeMap::new();
-        for (uid, recent) in past.recent {
-            by_user.entry(uid).or_default().recent = recent;
+        let mut by_user: BTreeMap<UserKey, Share> = BTreeMap::new();
+        for (user, recent) in past.recent {
+            by_user.entry(user).or_default().recent = recent;
         }
-        for (uid, disk) in past.disk {
-            by_user.entry(uid).or_default().holding.disk = disk;
+        for (user, disk) in past.disk {
+            by_user.entry(user).or_default().holding.disk = disk;
         }
         Self { caps, by_user }
     }
 
     /// `None` for a job that has no owner, and so no cap.
     pub fn holding(&self, owner: Owner) -> Option<Holding> {
-        owner.map(|uid| self.by_user.get(&uid).map(|share| share.holding).unwrap_or_default())
+        owner.map(|user| self.by_user.get(&user).map(|share| share.holding).unwrap_or_default())
     }
 
-    pub fn holdings(&self) -> BTreeMap<u32, Holding> {
+    pub fn holdings(&self) -> BTreeMap<UserKey, Holding> {
         self.by_user
             .iter()
             .filter(|(_, share)| share.holding.unfinished > 0)
-            .map(|(&uid, share)| (uid, share.holding))
+            .map(|(&user, share)| (user, share.holding))
             .collect()
     }
 
     pub fn change(&mut self, owner: Owner, change: impl FnOnce(&mut Holding)) {
-        if let Some(uid) = owner {
-            change(&mut self.by_user.entry(uid).or_default().holding);
+        if let Some(user) = owner {
+            change(&mut self.by_user.entry(user).or_default().holding);
         }
     }
 
@@ -232,8 +232,8 @@ impl Shares {
         at: Timestamp,
         apply: fn(u64, u64) -> u64,
     ) {
-        let Some(uid) = owner else { return };
-        let share = self.by_user.entry(uid).or_default();
+        let Some(user) = owner else { return };
+        let share = self.by_user.entry(user).or_default();
         share.recent = share.recent.until(at.max(share.recent.at), share.rate);
         share.holding.running = apply(share.holding.running, 1);
         let rate = part_of_machine(grant, capacity);
@@ -249,14 +249,14 @@ impl Shares {
     /// Adds what an attempt `used` beyond what is `reserved` for it, in the `span` before `at`. Says whether it had.
     pub fn charge_excess(
         &mut self,
-        uid: u32,
+        user: UserKey,
         used: &Grant,
         reserved: &Grant,
         capacity: &Capacity,
         (at, span): (Timestamp, Duration),
     ) -> bool {
         let excess = part_of_machine(used, capacity).saturating_sub(part_of_machine(reserved, capacity));
-        let share = self.by_user.entry(uid).or_default();
+        let share = self.by_user.entry(user).or_default();
         share.recent = share.recent.until(at.max(share.recent.at), share.rate);
         share.recent.amount += excess as f64 * span.as_secs_f64();
         excess > 0
@@ -265,14 +265,14 @@ impl Shares {
     /// Preemptible jobs take only what nobody wanted, so they add nothing to a user's use. Among them, whoever
     /// holds the least that way goes first.
     pub fn standing(&self, owner: Owner, is_preemptible: bool, now: Timestamp) -> Standing {
-        let uid = owner?;
-        let share = self.by_user.get(&uid).copied().unwrap_or_default();
+        let user = owner?;
+        let share = self.by_user.get(&user).copied().unwrap_or_default();
         let used = share.recent.until(now.plus(LOOK_AHEAD), share.rate).amount as u64;
-        Some((if is_preemptible { share.preemptible_rate } else { used }, uid))
+        Some((if is_preemptible { share.preemptible_rate } else { used }, user))
     }
 
-    pub fn recent_use(&self, now: Timestamp) -> BTreeMap<u32, RecentUse> {
-        let all = self.by_user.iter().map(|(&uid, share)| (uid, share.recent.until(now, share.rate)));
+    pub fn recent_use(&self, now: Timestamp) -> BTreeMap<UserKey, RecentUse> {
+        let all = self.by_user.iter().map(|(&user, share)| (user, share.recent.until(now, share.rate)));
         all.filter(|(_, recent)| recent.amount >= 1.0).collect()
     }
 }

@@ -365,8 +365,8 @@ impl JobSpec {
         self.idempotency_key.as_ref().map(|key| Account::scoped(self.owner.as_ref(), key))
     }
 
-    pub(crate) fn owners_uid(&self) -> Owner {
-        self.owner.as_ref().map(|owner| owner.uid)
+    pub(crate) fn owners_key(&self) -> Owner {
+        self.owner.as_ref().map(Account::key)
     }
 
     /// Leaves out what was about the moment of its first submit.

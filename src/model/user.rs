@@ -1,11 +1,13 @@
 //! The users of an agent that has several.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
 use super::environment::Environment;
 use super::error::{Error, Result};
+use super::job::Job;
+use super::summary::Summary;
 use super::text::OsText;
 
 /// Whom a task runs as.
@@ -20,9 +22,13 @@ pub struct Account {
 }
 
 impl Account {
+    pub fn key(&self) -> UserKey {
+        UserKey::of(self.uid, &self.name)
+    }
+
     /// A key as it is stored, since each user has keys of their own.
     pub fn scoped(owner: Option<&Self>, key: &str) -> String {
-        owner.map_or_else(|| key.into(), |owner| format!("{}/{key}", owner.uid))
+        owner.map_or_else(|| key.into(), |owner| format!("{}/{key}", owner.key()))
     }
 
     /// For work that brings no environment of its own. The agent's is root's.
@@ -37,8 +43,42 @@ impl Account {
     }
 }
 
-/// The uid that a job counts against. `None` if the agent has only one user.
-pub type Owner = Option<u32>;
+/// Stands for a uid and a name together. Either can be given to someone else, who then has nothing of the earlier user's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct UserKey(u64);
+
+impl UserKey {
+    pub fn of(uid: u32, name: &str) -> Self {
+        Self(u64::from(uid) << 32 | u64::from(crc32fast::hash(name.as_bytes())))
+    }
+}
+
+impl Display for UserKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// The user that a job counts against. `None` if the agent has only one user.
+pub type Owner = Option<UserKey>;
+
+/// Of a record that has these two fields.
+fn owner_of(uid: Option<u32>, name: Option<&str>) -> Owner {
+    Some(UserKey::of(uid?, name?))
+}
+
+impl Job {
+    pub(crate) fn owner(&self) -> Owner {
+        owner_of(self.uid, self.user.as_deref())
+    }
+}
+
+impl Summary {
+    pub(crate) fn owner(&self) -> Owner {
+        owner_of(self.uid, self.user.as_deref())
+    }
+}
 
 /// Someone who calls a shared agent.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +107,7 @@ impl Asker {
 
     /// For a call about all of one user's jobs, or with `None` about everyone's.
     pub fn check_scope(&self, scope: Owner) -> Result<()> {
-        if self.may_touch(scope) { Ok(()) } else { self.check_admin("act on other users' jobs") }
+        if scope == Some(self.account.key()) { Ok(()) } else { self.check_admin("act on other users' jobs") }
     }
 
     /// `action` completes the words "only an admin may".
@@ -75,13 +115,19 @@ impl Asker {
         allowed(self.is_admin, || format!("only an admin may {action} on a shared agent; ask one, or use sudo"))
     }
 
-    pub fn may_touch(&self, owner: Owner) -> bool {
-        self.is_admin || owner == Some(self.account.uid)
+    pub fn owns(&self, uid: Option<u32>, name: Option<&str>) -> bool {
+        uid == Some(self.account.uid) && name == Some(&self.account.name)
     }
 
-    pub fn check_owner(&self, what: impl Display, owner: Owner, name: Option<&str>) -> Result<()> {
-        allowed(self.may_touch(owner), || {
-            format!("{what} belongs to {}, and only its owner or an admin may do that", name.unwrap_or("the agent"))
+    pub fn may_touch(&self, uid: Option<u32>, name: Option<&str>) -> bool {
+        self.is_admin || self.owns(uid, name)
+    }
+
+    pub fn check_owner(&self, what: impl Display, uid: Option<u32>, name: Option<&str>) -> Result<()> {
+        allowed(self.may_touch(uid, name), || {
+            let earlier = if uid == Some(self.account.uid) { ", an earlier account with your uid" } else { "" };
+            let name = name.unwrap_or("the agent");
+            format!("{what} belongs to {name}{earlier}, and only its owner or an admin may do that")
         })
     }
 }

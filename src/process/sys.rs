@@ -18,6 +18,7 @@ use nix::unistd::ForkResult;
 use procfs::process::{MMPermissions, MemoryMap};
 
 use super::exec::{Exec, NoExec, Texts};
+use crate::model::bar::{Shadow, is_locked_password};
 use crate::model::environment::Environment;
 use crate::model::job::Usage;
 
@@ -429,6 +430,31 @@ pub fn set_environment(_: SingleThreaded, variables: &Environment) {
         // SAFETY: as above.
         unsafe { std::env::set_var(name, value) };
     }
+}
+
+/// What `getent shadow` has for this name.
+pub fn shadow_entry(name: &CStr) -> io::Result<Option<Shadow>> {
+    let mut entry = MaybeUninit::<libc::spwd>::uninit();
+    let mut texts = [0 as c_char; 16 << 10];
+    let mut found = std::ptr::null_mut();
+    // SAFETY: each pointer is to memory that outlives the call, and the buffer has the length that is given.
+    let code =
+        unsafe { libc::getspnam_r(name.as_ptr(), entry.as_mut_ptr(), texts.as_mut_ptr(), texts.len(), &mut found) };
+    if code != 0 {
+        return Err(io::Error::from_raw_os_error(code));
+    }
+    // SAFETY: it is null, or points to `entry`, which has then been filled in.
+    let Some(entry) = (unsafe { found.as_ref() }) else { return Ok(None) };
+    // SAFETY: unless it is null, it points to a C string in `texts`.
+    let password = (!entry.sp_pwdp.is_null()).then(|| unsafe { CStr::from_ptr(entry.sp_pwdp) });
+    let days = |field: libc::c_long| (field >= 0).then_some(field as i64);
+    Ok(Some(Shadow {
+        is_locked: password.is_some_and(|password| is_locked_password(password.to_bytes())),
+        expires_on: days(entry.sp_expire),
+        password_changed_on: days(entry.sp_lstchg),
+        password_lasts: days(entry.sp_max),
+        password_grace: days(entry.sp_inact),
+    }))
 }
 
 /// The further groups that the process at the other end had when it connected.

@@ -234,7 +234,7 @@ impl Extension for JoinPool {
         let find_pool = || ask(&self.0, |reply| ServiceOrder::Pool { name: name.clone(), reply });
         let pool = find_pool().await?;
         // Its jobs get its secrets and its files.
-        allowed(pool.spec.replica.owners_uid() == job.spec.owners_uid(), || {
+        allowed(pool.spec.replica.owners_key() == job.spec.owners_key(), || {
             format!("the pool {name} is another user's, and takes only their jobs; start one of your own")
         })?;
         for worker in &pool.spec.replica.tasks {

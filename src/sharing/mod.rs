@@ -17,15 +17,14 @@ use self::tokens::Tokens;
 use crate::actors::allowance::Allowance;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::operation::{Channel, Origin};
-use crate::model::user::{Account, Asker};
-use crate::process::patience::Patience;
+use crate::model::user::{Account, Asker, allowed};
+use crate::process::users::DIRECTORY;
 use crate::process::{sockets, sys, users};
 use crate::store::home::{self, Home};
 use crate::wire::net::PortAccess;
 
 /// How many of a user's connections beyond their bound are kept for a moment, to be told so.
 const TOLD_OF_REFUSAL: usize = 256;
-const DIRECTORY: Patience = Patience::seconds(20, "the machine's list of users (try `getent passwd`)");
 
 /// Clones share their counts.
 #[derive(Clone, Default)]
@@ -101,6 +100,11 @@ impl Callers {
         let known = Arc::clone(shared);
         let find = move || if is_ports_own { users::account_of(0) } else { known.tokens.holder(&shown, channel) };
         let account = look_up(find).await?.ok_or_else(|| unless_short(Error::Unauthenticated))?;
+        let (uid, name) = (account.uid, account.name.clone());
+        let bar = look_up(move || users::bar_on(uid, &name)).await?.doing("tell who you are")?;
+        allowed(bar.is_none(), || {
+            format!("the account {} is locked or expired, and so is its token; ask an admin", account.name)
+        })?;
         if access.admitted.get().is_none() {
             let _ = access.admitted.set(shared.connections.take(Some(account.uid), "connections")?);
         }

@@ -6,6 +6,7 @@ pub mod home;
 pub mod logs;
 mod open_files;
 mod origin;
+mod owners;
 mod parts;
 mod prune;
 mod read;

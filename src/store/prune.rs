@@ -46,7 +46,7 @@ impl Database {
             let sql = "SELECT id, (ended_at <= ? AND standing != 0) IS TRUE, summary FROM jobs WHERE id > ? ORDER BY id LIMIT ?";
             let mut query = self.connection.prepare_cached(sql)?;
             let is_owners = |row: &rusqlite::Row<'_>| {
-                owner.is_none() || super::decode::<Summary>(row, 2).is_ok_and(|job| job.uid == owner)
+                owner.is_none() || super::decode::<Summary>(row, 2).is_ok_and(|job| job.owner() == owner)
             };
             query
                 .query_map(params![ended_by.as_micros(), after.0, STEP], |row| {
@@ -62,7 +62,7 @@ impl Database {
         let mut freed = Vec::new();
         for id in jobs.iter().filter(|_| self.home.is_shared()) {
             let found = self.select::<Summary>("SELECT summary FROM jobs WHERE id = ?", [id.0]).unwrap_or_default();
-            freed.extend(found.into_iter().map(|job| (job.uid, job.disk_bytes)));
+            freed.extend(found.into_iter().map(|job| (job.owner(), job.disk_bytes)));
         }
         for id in jobs {
             let sql = "SELECT row FROM jobs WHERE id = ? AND ended_at > ?";

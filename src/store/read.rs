@@ -19,6 +19,7 @@ use crate::model::spec::JobSpec;
 use crate::model::summary::Summary;
 use crate::model::table::StoredJob;
 use crate::model::time::Timestamp;
+use crate::model::user::UserKey;
 
 /// What a new agent starts from.
 #[derive(Debug, Default)]
@@ -98,12 +99,12 @@ impl Database {
     }
 
     /// By user. Only a shared agent reads its whole history for this.
-    fn disk_of_finished(&self) -> rusqlite::Result<BTreeMap<u32, u64>> {
+    fn disk_of_finished(&self) -> rusqlite::Result<BTreeMap<UserKey, u64>> {
         let mut by_user = BTreeMap::new();
         if self.home.is_shared() {
             let mut query = self.connection.prepare("SELECT summary FROM jobs WHERE standing != 0")?;
-            for Summary { uid, disk_bytes, .. } in query.query_map([], |row| decode(row, 0))?.flatten() {
-                *by_user.entry(uid.unwrap_or(0)).or_default() += disk_bytes;
+            for job in query.query_map([], |row| decode::<Summary>(row, 0))?.flatten() {
+                *by_user.entry(job.owner().unwrap_or_default()).or_default() += job.disk_bytes;
             }
         }
         Ok(by_user)

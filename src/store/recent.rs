@@ -27,7 +27,7 @@ impl Database {
             let rows = query.query_map(params![name, if owner.is_some() { -1 } else { NAMESAKES as i64 }], |row| {
                 super::decode::<Summary>(row, 0)
             })?;
-            let is_others = |job: &Summary| owner.is_some() && job.uid != owner;
+            let is_others = |job: &Summary| owner.is_some() && job.owner() != owner;
             rows.filter(|row| !row.as_ref().is_ok_and(is_others)).take(NAMESAKES).collect::<rusqlite::Result<Vec<_>>>()
         };
         let mut found = read().doing(self.action("read"))?;

@@ -11,8 +11,13 @@ use crate::model::error::{Doing, Error, Result};
 /// `standing` is 0 while unfinished, 1 after success or when a controller retired it, and 2 after any other
 /// end. Every `row`, `spec`, `record` and `value` is MessagePack with named fields; a `summary` has them by position, and repeats part of
 /// its row. Jobs from one shell share one environment.
-const MIGRATIONS: &[fn(&Connection) -> rusqlite::Result<()>] =
-    &[|empty| empty.execute_batch(FIRST), keep_values_apart, super::sweeps::keep_apart, super::usage::begin_totals];
+const MIGRATIONS: &[fn(&Connection) -> rusqlite::Result<()>] = &[
+    |empty| empty.execute_batch(FIRST),
+    keep_values_apart,
+    super::sweeps::keep_apart,
+    super::usage::begin_totals,
+    super::owners::key_by_name,
+];
 
 const FIRST: &str = "
     CREATE TABLE jobs (id INTEGER PRIMARY KEY, standing INTEGER NOT NULL, ended_at INTEGER, name TEXT, summary BLOB NOT NULL, row BLOB NOT NULL);

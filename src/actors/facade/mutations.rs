@@ -64,7 +64,7 @@ impl Core {
     /// Returns the job's owner, if this user may change it.
     pub(super) async fn check_owner(&self, asker: &Asker, id: JobId) -> Result<Owner> {
         let job = self.store.read(move |database| database.job(id.into())).await?;
-        asker.check_owner(format_args!("job {id}"), job.uid, job.user.as_deref()).map(|()| job.uid)
+        asker.check_owner(format_args!("job {id}"), job.uid, job.user.as_deref()).map(|()| job.owner())
     }
 
     /// Changes the table, as part of an operation that has been approved.

@@ -49,7 +49,7 @@ impl Mutation for PruneJobs {
         }
         if self.jobs.is_empty() {
             asker.check_scope(self.scope)?;
-            require(!self.which.snapshots || self.scope == Some(asker.account.uid), || {
+            require(!self.which.snapshots || self.scope == Some(asker.account.key()), || {
                 "snapshots are in each user's home, and only their own prune deletes them; leave out --snapshots".into()
             })?;
         }

@@ -91,7 +91,7 @@ impl Mutation for Resubmit {
     /// Whoever asks, it runs as its owner.
     async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
         let owner = core.check_owner(asker, self.job.id).await?;
-        self.owner = Some(asker.account.clone()).filter(|account| owner == Some(account.uid));
+        self.owner = Some(asker.account.clone()).filter(|account| owner == Some(account.key()));
         Ok(())
     }
 

@@ -31,12 +31,12 @@ impl Mutation for Signed {
 
     async fn permit(&mut self, asker: &Asker, core: &Core) -> Result<()> {
         self.by = Some(asker.user());
-        let (Operation::Cancel { jobs: None, grace }, Some(uid)) = (&self.operation, self.scope) else {
+        let (Operation::Cancel { jobs: None, grace }, Some(user)) = (&self.operation, self.scope) else {
             return self.operation.permit(asker, core).await;
         };
         asker.check_scope(self.scope)?;
         let grace = super::mutations::shared_grace(*grace);
-        let jobs = ask(&core.supervisor, |reply| FindJobs::Finite { uid, reply }).await?;
+        let jobs = ask(&core.supervisor, |reply| FindJobs::Finite { user, reply }).await?;
         self.operation = Operation::Cancel { jobs: Some(jobs), grace };
         Ok(())
     }

@@ -18,8 +18,8 @@ use crate::model::resources::Capacity;
 use crate::model::spec::JobSpec;
 use crate::model::table::PlanEdit;
 use crate::model::text::OsText;
-use crate::model::user::Owner;
 use crate::model::user::User;
+use crate::model::user::{Owner, UserKey};
 use crate::store::RecordKey;
 
 /// Answered once the job is on disk.
@@ -101,7 +101,7 @@ pub enum FindJobs {
     },
     /// One user's that will end by themselves.
     Finite {
-        uid: u32,
+        user: UserKey,
         reply: Reply<Vec<JobRef>>,
     },
     UnfinishedOfPool {

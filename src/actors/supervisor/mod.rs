@@ -4,6 +4,7 @@
 //! and carries out the effects: `Order`s to reapers and commits to the store. If it panics, the
 //! agent stops, and the next one rebuilds it from the store.
 
+mod accounts;
 mod cleanup;
 mod commits;
 mod erasing;
@@ -20,6 +21,7 @@ use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Recipient, Sp
 use tokio::sync::broadcast;
 use tracing::{Span, debug, debug_span};
 
+use self::accounts::Accounts;
 use self::commits::{Outbox, Submission};
 pub use self::messages::*;
 use self::watchers::Watchers;
@@ -84,6 +86,7 @@ pub struct Supervisor {
     /// The specs that the last commit needed.
     specs: HashMap<JobId, Result<Arc<JobSpec>>>,
     watchers: Watchers,
+    accounts: Accounts,
     outbox: Outbox,
     committing: Option<Outbox>,
     commit_is_due: bool,
@@ -108,6 +111,7 @@ impl Actor for Supervisor {
             self.tell_end(id, ctx);
         }
         self.note_room(self.table.lacks_disk(), ctx);
+        self.watch_accounts(ctx);
         // Controllers wait for the first commit, even if there is nothing to put in it.
         self.outbox.acknowledgements.push(Acknowledgement::unwanted());
         self.step(ctx);
@@ -126,7 +130,9 @@ impl Supervisor {
         table.set_paused(recovered.paused, false);
         table.plan_pause(recovered.pause_at, false, now);
         table.set_lacks_disk(recovered.lacks_room);
+        let mut accounts = Accounts::default();
         for job in recovered.jobs {
+            accounts.meet(job.whole(), &mut table, now);
             table.recover(job, now);
         }
         let mut outbox = Outbox::default();
@@ -149,6 +155,7 @@ impl Supervisor {
             reapers: BTreeMap::new(),
             specs: HashMap::new(),
             watchers: Watchers::default(),
+            accounts,
             outbox,
             committing: None,
             commit_is_due: false,
@@ -309,7 +316,7 @@ impl Supervisor {
             let problem = format!("{} jobs are unfinished; wait for some, or use an array", limits::UNFINISHED_JOBS);
             return drop(reply.send(Err(Error::Overloaded { problem })));
         }
-        if let Some(capped) = self.table.refuses_more_from(spec.owners_uid()) {
+        if let Some(capped) = self.table.refuses_more_from(spec.owners_key()) {
             return drop(reply.send(Err(Error::Overloaded { problem: format!("you are at a cap: {capped}") })));
         }
         self.last_id.0 += 1;
@@ -321,7 +328,11 @@ impl Supervisor {
         let mut row = Row::accepted(id, &spec, snapshot.clone(), now.wall);
         row.job.uid.get_or_insert(self.peers.own_user.0);
         row.job.user.get_or_insert_with(|| self.peers.own_user.1.clone());
+        let newcomer = self.accounts.meet(&row, &mut self.table, now);
         self.table.submit(row, ended, now);
+        if let Some(user) = newcomer {
+            self.check_account(user, ctx);
+        }
         self.outbox.submissions.push(Submission { id, spec: Arc::new(spec), snapshot, reply });
         self.step(ctx);
     }
@@ -421,7 +432,7 @@ impl Handler<FindJobs> for Supervisor {
                 among.retain(|&job| !self.table.is_unfinished(job));
                 reply.send(Ok(among))
             }
-            FindJobs::Finite { uid, reply } => reply.send(Ok(self.table.finite_of(uid).map(JobRef::from).collect())),
+            FindJobs::Finite { user, reply } => reply.send(Ok(self.table.finite_of(user).map(JobRef::from).collect())),
             FindJobs::UnfinishedOfPool { pool, reply } => reply.send(Ok(self.table.jobs_of_pool(&pool))),
         };
     }

@@ -62,6 +62,9 @@ impl Table {
 
     fn room_for_followers(&self, id: JobId) -> usize {
         let Some(live) = self.jobs.get(&id).filter(|live| live.plan.may_be_leased() && !self.paused) else { return 0 };
+        if self.is_barred(id) {
+            return 0;
+        }
         let first = self.sites.queue.first().and_then(|first| self.jobs.get(&first));
         // It has only passed a job that is waiting for room.
         if first.is_some_and(|first| first.plan.owner == live.plan.owner && first.position() < live.position()) {

@@ -52,6 +52,10 @@ pub struct Member {
 pub struct StoredJob(pub(super) Box<LiveJob>);
 
 impl StoredJob {
+    pub fn whole(&self) -> &Row {
+        &self.0.whole
+    }
+
     pub fn new(mut whole: Row) -> Option<Self> {
         let plan = whole.plan.clone()?;
         if let Some(counts) = &mut whole.job.members {

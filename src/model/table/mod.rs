@@ -4,6 +4,7 @@
 
 mod attempts;
 mod auxiliaries;
+mod bars;
 mod clearance;
 mod dependencies;
 mod edits;
@@ -38,6 +39,7 @@ use self::pace::Pace;
 use self::planned_pause::PlannedPause;
 use self::sites::Sites;
 use self::vacancies::Vacancies;
+use super::bar::Bar;
 use super::explain::QueueState;
 use super::ids::{AttemptId, JobId, JobRef, WorkerId};
 use super::job::{Job, JobState};
@@ -49,7 +51,7 @@ use super::resources::Capacity;
 use super::shares::{Capped, RecentUse, Shares};
 use super::site::ClusterScheduler;
 use super::time::{Now, Timestamp};
-use super::user::Owner;
+use super::user::{Owner, UserKey};
 
 /// Users' recent use is stored when an attempt ends, but no more often than this.
 const STORE_USE_EVERY: Duration = Duration::from_secs(1);
@@ -63,7 +65,7 @@ pub enum Effect {
     },
     StorePaused(bool),
     StorePlannedPause(Option<Timestamp>),
-    StoreUse(BTreeMap<u32, RecentUse>),
+    StoreUse(BTreeMap<UserKey, RecentUse>),
     /// Find this attempt a worker.
     Start(AttemptId),
     /// Take over an attempt that an earlier agent started.
@@ -103,6 +105,7 @@ pub struct Table {
     preemptible_ledger: Ledger,
     clearance: Clearance,
     shares: Shares,
+    bars: Arc<BTreeMap<UserKey, Bar>>,
     meters: Meters,
     idle_hosts: IdleHosts,
     use_stored_at: Option<Duration>,
@@ -133,6 +136,7 @@ impl Table {
             preemptible_ledger: Ledger::new(capacity.clone()),
             clearance: Clearance::default(),
             shares,
+            bars: Arc::default(),
             meters: Meters::new(),
             idle_hosts: IdleHosts::default(),
             use_stored_at: None,
@@ -328,10 +332,10 @@ impl Table {
     }
 
     /// Those of one user.
-    pub fn finite_of(&self, uid: u32) -> impl Iterator<Item = JobId> {
+    pub fn finite_of(&self, user: UserKey) -> impl Iterator<Item = JobId> {
         self.jobs
             .iter()
-            .filter(move |(_, live)| !live.plan.is_endless && live.plan.owner == Some(uid))
+            .filter(move |(_, live)| !live.plan.is_endless && live.plan.owner == Some(user))
             .map(|(id, _)| *id)
     }
 
@@ -381,6 +385,7 @@ impl Table {
             protected: self.sites.queue.protected(),
             first_user: first.and_then(|live| live.plan.owner.zip(live.whole.job.user.clone())),
             caps: self.shares.caps,
+            bars: Arc::clone(&self.bars),
             holdings: self.shares.holdings(),
             withheld: Arc::clone(&self.clearance.withheld),
             wanted_gpu_check: self.clearance.wanted_check(),
@@ -469,11 +474,12 @@ impl Table {
     /// Brings the job's place in the queue up to date, and concludes it if it is over.
     fn refresh(&mut self, id: JobId, now: Now) {
         let is_too_late = self.waits_for_pause(id, now);
+        let is_barred = self.is_barred(id);
         let Some(live) = self.jobs.get_mut(&id) else { return };
         let over = live.conclude(now.wall);
         let fits =
             |index: &u32| !over && !is_too_late && Sites::could_ever_start(&live.plan, *index, self.ledger.capacity());
-        let place = live.candidate().filter(fits).map(|index| (live.position(), index));
+        let place = live.candidate().filter(|_| !is_barred).filter(fits).map(|index| (live.position(), index));
         let stalled_at = live.stalled_at(self.sites.placing);
         if live.whole.stalled_at != stalled_at {
             live.whole_mut().stalled_at = stalled_at;

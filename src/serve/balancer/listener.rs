@@ -46,13 +46,12 @@ impl ListenerCheck {
     }
 
     /// Before anything is sent. A stranger is an error of the kind `AddrInUse`.
-    pub async fn confirm(&self, connection: &TcpStream) -> io::Result<()> {
-        let (ours, theirs) = (connection.local_addr()?, connection.peer_addr()?);
+    pub async fn confirm(&self, connection: &TcpStream, theirs: SocketAddr) -> io::Result<()> {
         let listening = self.listener_at(theirs);
         if listening.is_some_and(|socket| socket.inode == self.trusted.load(Ordering::Relaxed)) {
             return Ok(());
         }
-        let worker = self.worker;
+        let (worker, ours) = (self.worker, connection.local_addr()?);
         let trace = move || {
             // With no socket at all, a firewall rule has sent it on to a container, which only root can arrange.
             let Some(socket) = listening.or_else(|| listed(ours, theirs)) else { return Ok(None) };

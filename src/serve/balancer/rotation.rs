@@ -227,7 +227,7 @@ impl Drop for Lease {
 pub async fn connect(port: u16, check: &ListenerCheck) -> io::Result<SendRequest<Relayed>> {
     let reach = |ip: IpAddr| async move {
         let socket = TcpStream::connect((ip, port)).await?;
-        check.confirm(&socket).await.map(|()| socket)
+        check.confirm(&socket, (ip, port).into()).await.map(|()| socket)
     };
     let socket = match reach(Ipv4Addr::LOCALHOST.into()).await {
         Err(first) => reach(Ipv6Addr::LOCALHOST.into()).await.map_err(|second| match second.kind() {

@@ -99,7 +99,7 @@ impl World for KnownWorld<'_> {
     fn room(&self, version: &ServiceSpec, instead_of: &[JobId]) -> Room {
         let queue_state = &self.jobs.queue_state;
         let mut ledger = queue_state.firm_ledger();
-        let mut holding = queue_state.holding(version.replica.owners_uid());
+        let mut holding = queue_state.holding(version.replica.owners_key());
         let wanted = version.replica.tasks.first().map(|task| task.resources.clone()).unwrap_or_default();
         let fits = |ledger: &Ledger, holding: Option<Holding>| {
             let capped = holding.and_then(|has| queue_state.caps.against_starting(&has, &wanted, false));

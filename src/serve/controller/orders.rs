@@ -119,11 +119,11 @@ impl ServiceController {
             ));
         }
         let Some(Managed { service, .. }) = self.services.get(name) else {
-            let owner = spec.replica.owners_uid();
+            let owner = spec.replica.owners_key();
             let owned = self
                 .services
                 .values()
-                .filter(|other| owner.is_some() && other.service.spec().replica.owners_uid() == owner);
+                .filter(|other| owner.is_some() && other.service.spec().replica.owners_key() == owner);
             return match intent {
                 Intent::Create if owned.count() >= MOST_SERVICES_OF_A_USER => refuse(format!(
                     "you have {MOST_SERVICES_OF_A_USER} services and pools, the most for one user; take one down"
@@ -139,7 +139,7 @@ impl ServiceController {
             service.endpoint.is_some_and(|at| at.ip() != to.ip() || ![0, at.port()].contains(&to.port()))
         };
         match intent {
-            _ if service.spec().replica.owners_uid() != spec.replica.owners_uid() => {
+            _ if service.spec().replica.owners_key() != spec.replica.owners_key() => {
                 refuse(format!("the {kind} {name} is of an earlier user with your name; an admin can take it down"))
             }
             _ if service.is_closing => {

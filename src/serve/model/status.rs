@@ -179,7 +179,7 @@ impl Service {
         ServiceStatus {
             name: self.name.clone(),
             user: spec.replica.owner.as_ref().map(|owner| owner.name.clone()),
-            uid: spec.replica.owners_uid(),
+            uid: spec.replica.owner.as_ref().map(|owner| owner.uid),
             kind: spec.kind,
             state: self.state(),
             endpoint: self.endpoint.map(|address| format!("http://{address}")),

@@ -4,6 +4,7 @@ mod fairness;
 mod identity;
 mod isolation;
 mod oversight;
+mod owners;
 #[cfg(feature = "dashboard")]
 mod permissions;
 mod real_use;
@@ -16,12 +17,14 @@ const SET_UP: &str = r#"
 set -e; cd ..; chmod 755 .; chmod 1777 work; mkdir run
 echo root:x:0:0::$PWD/home:/bin/bash >passwd
 printf 'root:x:0:\ndata:x:2100:alice\nadmins:x:2101:carol\n' >group
+: >shadow
 id=2001
 for name in alice bob carol; do
   echo $name:x:$id:$id::$PWD/home/$name:/bin/bash >>passwd; echo $name:x:$id: >>group
   install -d -m 700 -o $id -g $id home/$name; id=$((id + 1))
 done
-mount --bind passwd /etc/passwd; mount --bind group /etc/group; mount --bind run /run; cd work"#;
+mount --bind passwd /etc/passwd; mount --bind shadow /etc/shadow
+ mount --bind group /etc/group; mount --bind run /run; cd work"#;
 
 struct Lab {
     alice: Sandbox,

@@ -6,7 +6,7 @@ use futures::future::LocalBoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use headlet::*;
 
-use self::Who::{Admins, Anyone, Owner};
+use self::Who::{Admins, Anyone, Owner, OwnerAlone};
 use super::Lab;
 use crate::harness::*;
 use crate::serve::http::Connection;
@@ -17,6 +17,8 @@ enum Who {
     Anyone,
     Owner,
     Admins,
+    /// No caller is this.
+    OwnerAlone,
 }
 
 /// Alice's.
@@ -53,8 +55,8 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Jobs/SetPriority", Owner, client.set_priority(things.queued, 1);
     "Jobs/Edit", Owner, client.edit(things.queued, Edit::default());
     "Jobs/SetHeld", Owner, client.set_held(things.queued, true);
-    "Jobs/SendInput", Owner, client.send_input(things.running, Input::of("x"));
-    "Jobs/GetScreen", Owner, client.screen(things.running);
+    "Jobs/SendInput", OwnerAlone, client.send_input(things.running, Input::of("x"));
+    "Jobs/GetScreen", OwnerAlone, client.screen(things.running);
     "Jobs/Tie", Owner, client.tie(things.finished);
     "Jobs/GetUsage", Anyone, client.usage(None);
     "Jobs/CancelRanges", Owner, client.cancel_ranges(Vec::new(), vec![things.queued.into()], None);
@@ -113,7 +115,7 @@ async fn no_such_handler(client: &Client) -> Result<()> {
     Ok(())
 }
 
-fn lab() -> std::result::Result<Lab, String> {
+pub(super) fn lab() -> std::result::Result<Lab, String> {
     Lab::with(&[("HEADLET_LISTEN", "127.0.0.1:0"), ("HEADLET_HTTP", "127.0.0.1:0")])
 }
 
@@ -121,7 +123,7 @@ fn user(lab: &Lab, who: Who) -> &Sandbox {
     [&lab.bob, &lab.alice, &lab.carol][who as usize]
 }
 
-async fn client_of(user: &Sandbox) -> Client {
+pub async fn client_of(user: &Sandbox) -> Client {
     let remote = Remote::new(user.info()["api_url"].as_str().unwrap(), user.headlet(&["token"]).ok().trim());
     Client::connect_remote(&remote).await.unwrap()
 }
@@ -197,8 +199,8 @@ async fn each_rpc_and_route_answers_only_those_it_is_for() {
                 lab.root.shell("for pool in alice/p {alice,bob,carol}/another; do headlet pool down $pool; done");
             }
             let answer = tokio::time::timeout(PATIENCE, call(&client, &things)).await.expect(name);
-            let is_right =
-                if caller >= needed { answer.is_ok() } else { matches!(answer, Err(Error::Forbidden { .. })) };
+            let is_allowed = caller >= needed || (caller, needed) == (Owner, OwnerAlone);
+            let is_right = if is_allowed { answer.is_ok() } else { matches!(answer, Err(Error::Forbidden { .. })) };
             assert!(is_right, "{name} as {caller:?}: {answer:?}");
         }
     }

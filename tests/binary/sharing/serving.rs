@@ -5,7 +5,7 @@ use crate::harness::*;
 use crate::serve::{SERVER, balancer, http};
 
 /// Starts Alice's service `s`, and returns its address.
-fn up(lab: &Lab, resources: &str) -> String {
+pub(super) fn up(lab: &Lab, resources: &str) -> String {
     lab.root.shell(&format!("cp {} ../bin/server", SERVER.display())).ok();
     let run = "echo $$ >replica-$HEADLET_REPLICA_ID.pid; exec server a";
     lab.root.write("s.yaml", format!("service: {{replicas: 1}}\nresources: {{{resources}}}\nrun: {run}"));

@@ -21,7 +21,7 @@ use crate::model::spec::{JobSpec, Layout};
 use crate::model::task::{End, Outcome, Stop};
 use crate::model::text::OsText;
 use crate::model::units::GIB;
-use crate::model::user::Account;
+use crate::model::user::{Account, UserKey};
 
 fn job() -> JobSpec {
     JobSpec::shell("true")
@@ -84,7 +84,7 @@ struct World {
     seen: BTreeMap<JobRef, Row>,
     /// What a restart finds.
     stored: BTreeMap<JobRef, Row>,
-    stored_use: BTreeMap<u32, RecentUse>,
+    stored_use: BTreeMap<UserKey, RecentUse>,
     flights: BTreeMap<JobRef, Flight>,
     launches: BTreeSet<(JobRef, u32)>,
     specs: Vec<JobSpec>,

@@ -42,12 +42,12 @@ impl World {
     /// These hold after every event of every history.
     pub(super) fn check_sharing(&self) {
         let caps = self.table.shares.caps;
-        for (uid, has) in self.table.shares.holdings() {
+        for (user, has) in self.table.shares.holdings() {
             let own = || {
                 self.table
                     .grants
                     .iter()
-                    .filter(move |(job, _)| self.spec_of(**job).owner.as_ref().is_some_and(|owner| owner.uid == uid))
+                    .filter(move |(job, _)| self.spec_of(**job).owner.as_ref().is_some_and(|owner| owner.key() == user))
             };
             let firm = || own().filter(|(job, _)| !self.spec_of(**job).preemptible);
             let gpus: u64 = firm().map(|(_, grant)| grant.gpu_millis()).sum();
