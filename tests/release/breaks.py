@@ -25,16 +25,33 @@ int nvmlSystemGetDriverVersion(char *text) { return *text = 0; }
 int nvmlDeviceGetUUID(void *card, char *text) { return *text = 0; }
 int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; } int nvmlDeviceGetHandleByIndex_v2() { return 0; }' |
 cc -shared -fPIC -xc -o libnvidia-ml.so.1 -; export LD_LIBRARY_PATH=$PWD; """
-ROOTS_CANCEL = """HEADLET_HOME=~/.local/shared headlet agent --shared >/dev/null 2>&1 &
+ALICES_JOB = """HEADLET_HOME=~/.local/shared headlet agent --shared >/dev/null 2>&1 &
 for _ in {{1..600}}; do [ -S /run/headlet/agent.sock ] && headlet pause && break; sleep 0.1; done
-HOME=~alice setpriv --reuid alice --regid alice --clear-groups headlet submit -- true
-headlet cancel {}; headlet status 1 | grep cancelled"""
+HOME=~alice setpriv --reuid alice --regid alice --clear-groups headlet submit {}
+"""
+ROOTS_CANCEL = "headlet cancel {}; headlet status 1 | grep cancelled"
+ALICES_TERMINAL = ALICES_JOB.format("--tty -c 'read line'") + "headlet resume; "
+WITHOUT_ALICE = """cp /etc/passwd listed; trap 'cp listed /etc/passwd' EXIT; sed -i /^alice:/d /etc/passwd
+for _ in {{1..50}}; do headlet status 1 | grep removed && break; sleep 0.1; done
+headlet resume; {} timeout 15 headlet wait 1"""
 
 BREAKS = {
+    "an admin's attach": Break(
+        step="An admin reads it with `headlet logs`",
+        released=ALICES_TERMINAL + "echo | script -qec 'headlet attach 1' /dev/null",
+        upgraded=ALICES_TERMINAL + "headlet logs 1",
+        user="root",
+    ),
+    "a removed user's queue": Break(
+        step="The queued jobs of a locked, expired or removed account wait",
+        released=ALICES_JOB.format("-- true") + WITHOUT_ALICE.format(""),
+        upgraded=ALICES_JOB.format("-- true") + WITHOUT_ALICE.format("cp listed /etc/passwd;"),
+        user="root",
+    ),
     "root's cancel --all": Break(
         step="For all users' jobs, add `--everyone`",
-        released=ROOTS_CANCEL.format("--all"),
-        upgraded=ROOTS_CANCEL.format("--all --everyone"),
+        released=ALICES_JOB.format("-- true") + ROOTS_CANCEL.format("--all"),
+        upgraded=ALICES_JOB.format("-- true") + ROOTS_CANCEL.format("--all --everyone"),
         user="root",
     ),
     "an old rclone": Break(
