@@ -305,3 +305,43 @@ fn a_hold_is_stored_as_its_sentence() {
         assert_eq!((hold.to_string().as_str(), rmp_serde::from_slice::<Hold>(&stored).unwrap()), (text, hold));
     }
 }
+
+#[test]
+fn with_no_caps_an_idle_host_is_in_another_users_way_after_ten_minutes_and_never_in_its_owners() {
+    let mut world = World::new(4, "0");
+    let mut worker = of(1, on_gpus("1"));
+    worker.controller.is_endless = true;
+    let host = world.submit(worker);
+    world.launch(host);
+    world.operate(Operation::Host { job: host, pool: "pool".into(), variables: Environment::default(), open: true });
+    let is_in_the_way = |world: &World| world.table.queue_state().hosts_in_the_way.contains(&host);
+    world.submit(of(1, on_gpus("1")));
+    let others = world.submit(of(2, on_gpus("1")));
+
+    world.wait(599);
+    assert!(!is_in_the_way(&world));
+    world.wait(1);
+    assert!(is_in_the_way(&world));
+    world.cancel(others);
+    assert!(!is_in_the_way(&world));
+}
+
+#[test]
+fn cpu_time_counts_once_and_only_beyond_what_is_reserved() {
+    let mut world = World::new(4, "");
+    let jobs = [1, 2, 3].map(|uid| world.submit(of(uid, job())));
+    for id in jobs {
+        world.launch(id);
+    }
+    for minute in 1..=2 {
+        world.wait(60);
+        let reading = |(id, seconds): (JobId, u64)| {
+            (world.flights[&JobRef::from(id)].attempt, Duration::from_secs(seconds * minute))
+        };
+        let readings = Vec::from_iter(jobs.into_iter().zip([0, 60, 180]).map(reading));
+        world.table.read_meters(&readings, world.now);
+    }
+    let used = |uid| world.table.shares.standing(Some(uid), false, world.now.wall).unwrap().0 as f64;
+    assert!((used(2) / used(1) - 1.0).abs() < 0.001, "{} and {}", used(2), used(1));
+    assert!((used(3) / used(1) - 3.0).abs() < 0.05, "{} and {}", used(3), used(1));
+}
