@@ -447,7 +447,7 @@ pub fn shadow_entry(name: &CStr) -> io::Result<Option<Shadow>> {
     let Some(entry) = (unsafe { found.as_ref() }) else { return Ok(None) };
     // SAFETY: unless it is null, it points to a C string in `texts`.
     let password = (!entry.sp_pwdp.is_null()).then(|| unsafe { CStr::from_ptr(entry.sp_pwdp) });
-    let days = |field: libc::c_long| (field >= 0).then_some(field as i64);
+    let days = |field: libc::c_long| u32::try_from(field).ok().map(i64::from);
     Ok(Some(Shadow {
         is_locked: password.is_some_and(|password| is_locked_password(password.to_bytes())),
         expires_on: days(entry.sp_expire),
