@@ -13,6 +13,7 @@ mod requests;
 mod reruns;
 mod services;
 pub(crate) mod ticket;
+mod upkeep;
 mod users;
 
 use std::sync::Arc;
@@ -26,6 +27,7 @@ pub(crate) use self::disk::DiskCount;
 use self::info::Info;
 pub(crate) use self::jobs::with_callers_context;
 pub(crate) use self::services::settled;
+pub(crate) use self::upkeep::{ReloadOrder, Reloads};
 use crate::actors::allowance::Allowance;
 use crate::actors::facade::{Facade, Mutation, Requester};
 use crate::actors::pool::ExecutorPool;
@@ -77,6 +79,8 @@ pub(crate) struct Parts {
     pub events: broadcast::WeakSender<Arc<Row>>,
     pub home: Home,
     pub boot: String,
+    /// The name of the agent's own user.
+    pub own_name: String,
     /// The parts of `info` that never change.
     pub identity: Info,
     pub ties: Addr<Ties>,
@@ -97,6 +101,7 @@ pub struct Lifecycle {
     pub actors_stopped: CancellationToken,
     /// Set once the state directory is free.
     pub ended: watch::Receiver<Option<Result<()>>>,
+    pub reloads: Arc<Reloads>,
 }
 
 impl Agent {
@@ -131,8 +136,9 @@ impl Agent {
         let events = ask(ticker, Inspect);
         let autostop = ask(autostop, Inspect);
         let capacity = self.parts.capacity.borrow().clone();
+        let not_reloaded = self.parts.lifecycle.reloads.problem.borrow().clone();
         Ok(Info {
-            notices: [&identity.notices[..], &capacity.gpu_problems].concat(),
+            notices: [&identity.notices[..], &capacity.gpu_problems, not_reloaded.as_slice()].concat(),
             capacity,
             load: load.await?,
             executor: pool.await?,
@@ -179,6 +185,7 @@ impl Agent {
 
     /// Tells the agent to stop, and returns at once.
     pub fn begin_shutdown(&self) {
+        self.parts.lifecycle.reloads.end();
         self.parts.lifecycle.shutdown_asked.cancel();
     }
 

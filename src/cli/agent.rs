@@ -1,14 +1,17 @@
 //! `headlet agent`.
 
-use super::daemon::{self, Daemon, Flags};
+use std::sync::Arc;
+
+use super::daemon::{self, Flags};
 use super::output::CommandResult;
+use super::reloading::Reloader;
 use super::systemd::{self, Unit};
 use crate::Settings;
 use crate::model::error::{Doing, Error, Result};
 use crate::model::units::format_size;
 use crate::process::machine;
 use crate::process::sys::SingleThreaded;
-use crate::store::home::Home;
+use crate::store::home::{Home, env_path};
 use crate::{Agent, AgentBuilder};
 
 #[derive(clap::Args)]
@@ -27,8 +30,8 @@ pub struct Args {
 pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
     let alone = SingleThreaded::check().doing("start the agent")?;
     if shared {
-        let builder = Agent::builder().shared(true);
-        return daemon::in_foreground(alone, || serve(builder, flags.settings_for(true)?, &systemd::notify_ready));
+        let read = move || Ok((flags.settings_for(true)?, flags.overruled(true)?));
+        return daemon::in_foreground(alone, || serve(|| Agent::builder().shared(true), read, &announce_sharing));
     }
     flags.unit = Unit::of_this_process();
     let home = Home::from_env()?;
@@ -38,15 +41,17 @@ pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
             home.path().display()
         ));
     }
-    let builder = Agent::builder().home(home.path());
+    let builder = || Agent::builder().home(home.path());
     match background {
         true => daemon::in_background(alone, |ready| {
             machine::keep_environment_from_jobs(home.path());
-            serve(builder, background_settings(&home)?, ready)
+            let home = home.clone();
+            serve(builder, move || Ok((background_settings(&home)?, Flags::remembered(&home).overruled(false)?)), ready)
         }),
         false => daemon::in_foreground(alone, || {
             let remarks = flags.take_over(Flags::remembered(&home))?;
-            serve(builder, flags.settings()?, &|| {
+            let given = flags.clone();
+            serve(builder, move || Ok((given.settings()?, given.overruled(false)?)), &|| {
                 for remark in &remarks {
                     tracing::warn!("{remark}");
                 }
@@ -55,6 +60,16 @@ pub fn run(Args { mut flags, shared, background }: Args) -> CommandResult {
             })
         }),
     }
+}
+
+/// An agent that is started by hand in a folder of its own is a trial, and nothing brings it back after a reboot.
+fn announce_sharing() {
+    if (env_path("HEADLET_HOME").is_none() || Unit::of_this_process().is_some())
+        && let Err(error) = Home::for_sharing().and_then(|home| home.mark_as_the_machines())
+    {
+        tracing::warn!(%error, "after a reboot, commands may start personal agents until this one is up");
+    }
+    systemd::notify_ready();
 }
 
 fn background_settings(home: &Home) -> Result<Settings> {
@@ -95,15 +110,19 @@ fn remark_on_memory(settings: &Settings) -> Option<String> {
     ))
 }
 
-fn serve(builder: AgentBuilder, settings: Settings, on_ready: &dyn Fn()) -> Result<()> {
-    let remarks = [remark_on_gpus(&settings), remark_on_memory(&settings)];
+fn serve(
+    builder: impl Fn() -> AgentBuilder,
+    read: impl Fn() -> Result<(Settings, Vec<String>)> + Send + Sync + 'static,
+    on_ready: &dyn Fn(),
+) -> Result<()> {
+    let with_remarks = move || {
+        let (settings, mut remarks) = read()?;
+        remarks.extend([remark_on_gpus(&settings), remark_on_memory(&settings)].into_iter().flatten());
+        Ok((settings, remarks))
+    };
     super::block_on(async {
-        let mut daemon = Daemon::start(builder, settings)?;
-        for remark in remarks.into_iter().flatten() {
-            tracing::info!("{remark}");
-        }
+        let reloader = Reloader::start(builder, Arc::new(with_remarks))?;
         on_ready();
-        daemon.signalled().await;
-        daemon.agent.shutdown().await
+        reloader.serve().await
     })?
 }

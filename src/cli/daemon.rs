@@ -1,12 +1,13 @@
 //! What the commands that are an agent share: its flags, its start, and its way into the background.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{self, SignalKind};
-use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::filter::{LevelFilter, Targets, dynamic_filter_fn};
 use tracing_subscriber::prelude::*;
 
 use super::output::{self, CommandResult, note};
@@ -26,7 +27,9 @@ const FLAGS_FILE: &str = "agent.flags";
 /// It goes on starting after that, since it may only be migrating a long history.
 const START: Patience = Patience::seconds(120, "it");
 
-#[derive(clap::Args, Default, PartialEq, Serialize, Deserialize)]
+static LOGS_JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(clap::Args, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Flags {
     /// CPUs to hand out [default: detected]
@@ -102,6 +105,15 @@ impl Flags {
         Ok(settings)
     }
 
+    /// A remark for each line of the settings file that has no effect.
+    pub fn overruled(&self, is_shared: bool) -> Result<Vec<String>> {
+        let keys = Settings::in_file(is_shared, self.config.as_deref())?.overruled_in(&self.settings_for(is_shared)?);
+        let remark = |key| {
+            format!("{key} in the settings file is overruled by the agent's flag or variable; restart it without that")
+        };
+        Ok(keys.into_iter().map(remark).collect())
+    }
+
     /// Keeps what the last agent was given to hand out, since the rest of the machine may be someone else's, unless
     /// a flag or a setting now says otherwise. A unit's flags are complete. Returns what the user should know.
     pub fn take_over(&mut self, earlier: Self) -> Result<Vec<String>> {
@@ -146,31 +158,73 @@ pub struct Daemon {
     pub agent: Agent,
     term: unix::Signal,
     interrupt: unix::Signal,
+    hang_up: unix::Signal,
+    job_open_files: Option<u64>,
+    resting: tokio::task::JoinHandle<()>,
+}
+
+pub enum Event {
+    /// With no signal if the agent has stopped by itself.
+    Stop(Option<Signal>),
+    HangUp,
 }
 
 impl Daemon {
     pub fn start(builder: AgentBuilder, settings: Settings) -> Result<Self> {
         sys::tune_allocator();
-        start_logging(settings.log_json == Some(true))?;
-        let [term, interrupt] =
-            [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| unix::signal(kind).doing("handle signals"));
-        let mut builder = builder.settings(settings);
-        if let Some(original) = crate::process::raise_open_files() {
-            builder = builder.job_open_files(original);
-        }
-        let daemon = Self { term: term?, interrupt: interrupt?, agent: builder.start()? };
-        tokio::spawn(rest::whenever_idle(daemon.agent.clone()));
-        Ok(daemon)
+        start_logging()?;
+        let handle = |kind| unix::signal(kind).doing("handle signals");
+        let (term, interrupt) = (handle(SignalKind::terminate())?, handle(SignalKind::interrupt())?);
+        let hang_up = handle(SignalKind::hangup())?;
+        let job_open_files = crate::process::raise_open_files();
+        let agent = start_agent(builder, settings, job_open_files)?;
+        let resting = tokio::spawn(rest::whenever_idle(agent.clone()));
+        Ok(Self { agent, term, interrupt, hang_up, job_open_files, resting })
     }
 
-    /// Waits for a signal to stop, or for the agent to stop without one.
-    pub async fn signalled(&mut self) -> Option<Signal> {
+    /// Once the last agent has stopped.
+    pub fn start_again(&mut self, builder: AgentBuilder, settings: Settings) -> Result<()> {
+        self.agent = start_agent(builder, settings, self.job_open_files)?;
+        std::mem::replace(&mut self.resting, tokio::spawn(rest::whenever_idle(self.agent.clone()))).abort();
+        Ok(())
+    }
+
+    pub async fn next_event(&mut self) -> Event {
         tokio::select! {
-            _ = self.agent.stopped() => None,
-            _ = self.term.recv() => Some(Signal::SIGTERM),
-            _ = self.interrupt.recv() => Some(Signal::SIGINT),
+            biased;
+            _ = self.agent.stopped() => Event::Stop(None),
+            _ = self.term.recv() => Event::Stop(Some(Signal::SIGTERM)),
+            _ = self.interrupt.recv() => Event::Stop(Some(Signal::SIGINT)),
+            _ = self.hang_up.recv() => Event::HangUp,
         }
     }
+
+    /// Waits for a signal to stop, or for the agent to stop without one. A HUP meanwhile is kept for later.
+    pub async fn stop_asked(&mut self) {
+        tokio::select! {
+            _ = self.agent.stopped() => {}
+            _ = self.term.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+
+    /// The same, for an agent that does not reload.
+    pub async fn signalled(&mut self) -> Option<Signal> {
+        loop {
+            match self.next_event().await {
+                Event::Stop(signal) => return signal,
+                Event::HangUp => tracing::warn!("HUP changes nothing; this agent takes new settings at a restart"),
+            }
+        }
+    }
+}
+
+fn start_agent(mut builder: AgentBuilder, settings: Settings, job_open_files: Option<u64>) -> Result<Agent> {
+    LOGS_JSON.store(settings.log_json == Some(true), Ordering::Relaxed);
+    if let Some(original) = job_open_files {
+        builder = builder.job_open_files(original);
+    }
+    builder.settings(settings).start()
 }
 
 /// Returns this process's umask, and leaves one under which headlet can use its own files.
@@ -186,7 +240,9 @@ pub fn in_foreground(alone: SingleThreaded, serve: impl FnOnce() -> Result<()>) 
     take_umask();
     if std::process::id() == 1 {
         let agent = || serve().map_err(note).map_or(1, |()| 0);
-        return Ok(init::stand_in(alone, &[Signal::SIGTERM, Signal::SIGINT], agent).doing("act as init")?);
+        return Ok(
+            init::stand_in(alone, &[Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP], agent).doing("act as init")?
+        );
     }
     Ok(serve().map(|()| 0)?)
 }
@@ -221,12 +277,17 @@ pub fn await_background(mut command: std::process::Command, log: &Path) -> Resul
     verdict.map_err(|problem| format!("{problem}; see {}", log.display())).doing(action)?
 }
 
-fn start_logging(as_json: bool) -> Result<()> {
+fn start_logging() -> Result<()> {
     let filter = match std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty()) {
         Some(filter) => filter.parse().map_err(|error| Error::invalid(format_args!("RUST_LOG: {error}")))?,
         None => Targets::new().with_default(LevelFilter::WARN).with_target("headlet", LevelFilter::INFO),
     };
-    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    let format = if as_json { format.json().flatten_event(true).boxed() } else { format.boxed() };
-    tracing_subscriber::registry().with(format).with(filter).try_init().doing("start logging")
+    let format = || tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    // A reload may change which of the two is in use.
+    let when = |is_json: bool| dynamic_filter_fn(move |_, _| LOGS_JSON.load(Ordering::Relaxed) == is_json);
+    let formats = vec![
+        format().with_filter(when(false)).boxed(),
+        format().json().flatten_event(true).with_filter(when(true)).boxed(),
+    ];
+    tracing_subscriber::registry().with(formats).with(filter).try_init().doing("start logging")
 }

@@ -29,6 +29,7 @@ mod prune;
 mod python;
 mod queue;
 mod reap;
+mod reloading;
 mod requests;
 mod run;
 mod serve;
@@ -44,6 +45,7 @@ mod sweep_args;
 mod systemd;
 mod table;
 mod terminal_log;
+mod upkeep;
 mod usage;
 mod user_terminal;
 mod wait;
@@ -129,6 +131,8 @@ enum Command {
     Python(python::Command),
     /// Show how the agent stands
     Info(info::Args),
+    #[command(flatten)]
+    Upkeep(upkeep::Upkeep),
     /// Stop the agent; running jobs go on
     Shutdown(control::ShutdownArgs),
     /// With no agent: run a program, and end its whole tree when it or its caller ends
@@ -189,6 +193,7 @@ fn dispatch(command: Command) -> CommandResult {
         Command::Storage(args) => as_client(async |session| storage::run(session, args).await),
         Command::Usage(args) => as_client(async |session| usage::run(session, args).await),
         Command::Control(command) => as_client(async |session| control::run(session, command).await),
+        Command::Upkeep(command) => as_client(async |session| upkeep::run(session, command).await),
         Command::Fit(args) => as_client(async |session| fit::run(session, args).await),
         Command::Serve(command) => as_client(async |session| serve::serve(session, command).await),
         Command::Pool(command) => as_client(async |session| serve::pool(session, command).await),

@@ -26,7 +26,7 @@ use crate::store::home::Home;
 const RESTART_PATIENCE: Duration = Duration::from_secs(10);
 /// How long another agent may hold the lock without listening, as it starts or stops.
 const START_PATIENCE: Duration = Duration::from_secs(60);
-const TURN: Patience = Patience::seconds(240, "the command that holds start.lock (is it stopped?)");
+pub const TURN: Patience = Patience::seconds(240, "the command that holds start.lock (is it stopped?)");
 const NOTICE_A_STOP_AFTER: Duration = Duration::from_secs(2);
 const SHARED_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);

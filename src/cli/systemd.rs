@@ -17,7 +17,7 @@ use crate::store::home::env_path;
 const SYSTEMD: Patience = Patience::seconds(100, "systemd");
 
 /// A unit that runs an agent.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Unit {
     name: String,
     /// Whether the user's own manager has it, and not the system's.

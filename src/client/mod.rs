@@ -3,6 +3,7 @@
 pub mod connection;
 mod remote;
 mod services;
+mod upkeep;
 
 use std::path::Path;
 use std::time::Duration;

@@ -2,8 +2,10 @@
 //!
 //! The driver is asked only then, and again from time to time while a job waits for a stranger's GPU or a card is missing.
 
+mod drains;
 mod model;
 mod sample;
 mod watch;
 
+pub use self::drains::{DrainGpu, Drains};
 pub use self::watch::{GpuRules, GpuWatch};

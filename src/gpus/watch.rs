@@ -9,10 +9,12 @@ use actix::prelude::*;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+use super::drains::{DrainOrder, Drains};
 use super::model::{Held, Knowledge, Seen};
 use super::sample;
-use crate::actors::supervisor::{GpusChecked, TableChanged};
+use crate::actors::supervisor::{Acknowledgement, Commit, GpusChecked, Supervisor, TableChanged};
 use crate::actors::{Inspect, Reply};
+use crate::model::error::Doing;
 use crate::model::gpu_choice::{Chosen, Driver, choose};
 use crate::model::info::GpuUse;
 use crate::model::plan::Row;
@@ -20,6 +22,7 @@ use crate::model::resources::{Capacity, Gpu};
 use crate::process::clock::Clock;
 use crate::process::machine;
 use crate::process::machine::probe::{self, DRIVER, Probe};
+use crate::store::{RecordKey, encode};
 
 /// A look this recent serves whoever asks.
 const FRESH: Duration = Duration::from_millis(500);
@@ -38,11 +41,12 @@ pub struct GpuRules {
     /// Whether a GPU is withheld for a process that no agent has claimed it for.
     pub avoids_busy: bool,
     pub idle_after: Duration,
+    pub drains: Drains,
 }
 
 pub struct GpuWatch {
     rules: GpuRules,
-    supervisor: Recipient<GpusChecked>,
+    supervisor: Addr<Supervisor>,
     clock: Clock,
     knowledge: Knowledge,
     /// For those who admit jobs, or describe the agent.
@@ -65,7 +69,7 @@ impl Actor for GpuWatch {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.tell(0, self.told.capacity.clone());
+        self.tell(0, self.found());
         if !self.told.capacity.gpu_problems.is_empty() {
             self.look(ctx);
         }
@@ -73,12 +77,7 @@ impl Actor for GpuWatch {
 }
 
 impl GpuWatch {
-    pub fn new(
-        rules: GpuRules,
-        capacity: watch::Sender<Capacity>,
-        supervisor: Recipient<GpusChecked>,
-        clock: Clock,
-    ) -> Self {
+    pub fn new(rules: GpuRules, capacity: watch::Sender<Capacity>, supervisor: Addr<Supervisor>, clock: Clock) -> Self {
         let told = GpusChecked { check: 0, capacity: capacity.borrow().clone(), withheld: BTreeMap::new() };
         Self {
             rules,
@@ -137,7 +136,7 @@ impl GpuWatch {
         let now = (self.clock)();
         self.looked_at = Some(now.uptime);
         self.knowledge.learn(seen, now.wall);
-        let earlier = &self.told.capacity;
+        let earlier = self.found();
         let Chosen { gpus, problems } =
             choose(self.rules.declared.as_deref(), &machine::environment(), driver).after(&earlier.gpus, driver);
         if problems != earlier.gpu_problems {
@@ -146,16 +145,22 @@ impl GpuWatch {
         for problem in problems.iter().filter(|problem| !earlier.gpu_problems.contains(problem)) {
             tracing::error!("{problem}");
         }
-        self.tell(check, Capacity { gpus, gpu_problems: problems, ..earlier.clone() });
+        self.tell(check, Capacity { gpus, gpu_problems: problems, ..earlier });
         self.answer();
     }
 
-    fn tell(&mut self, check: u64, capacity: Capacity) {
+    /// The GPUs as the driver has them. To the supervisor, one that is drained has a fault too.
+    fn found(&self) -> Capacity {
+        self.capacity.borrow().clone()
+    }
+
+    fn tell(&mut self, check: u64, found: Capacity) {
+        let capacity = self.rules.drains.as_faults(found.clone());
+        self.capacity.send_replace(found);
         let withheld = self.knowledge.withheld(&capacity.gpus, self.rules.avoids_busy);
         let news = GpusChecked { check, capacity, withheld };
         if news != self.told {
             self.supervisor.do_send(news.clone());
-            self.capacity.send_replace(news.capacity.clone());
             self.told = news;
         }
     }
@@ -215,9 +220,25 @@ impl Handler<TableChanged> for GpuWatch {
         self.wanted_check = queue_state.wanted_gpu_check.unwrap_or(self.wanted_check);
         let was_waited_for = std::mem::replace(&mut self.is_waited_for, queue_state.waits_for_withheld);
         if self.is_hung && self.wanted_check > self.told.check {
-            self.tell(self.wanted_check, self.told.capacity.clone());
+            self.tell(self.wanted_check, self.found());
         } else if self.wanted_check > self.told.check || (self.is_waited_for && !was_waited_for) {
             self.look(ctx);
+        }
+    }
+}
+
+impl Handler<DrainOrder> for GpuWatch {
+    type Result = ();
+
+    fn handle(&mut self, DrainOrder { gpu, by, reason, reply }: DrainOrder, _: &mut Context<Self>) {
+        let changed = self.rules.drains.change(&self.told.capacity.gpus, &gpu, by, reason);
+        match changed.and_then(|()| encode(&self.rules.drains).doing("store the drain")) {
+            Ok(value) => {
+                self.tell(self.told.check, self.found());
+                let record = Some((RecordKey::Setting(Drains::SETTING), Some(value)));
+                self.supervisor.do_send(Commit { record, acknowledgement: Acknowledgement::new(reply, ()) });
+            }
+            Err(error) => drop(reply.send(Err(error))),
         }
     }
 }

@@ -83,6 +83,8 @@ named_enum! {
         ServeScale = "serve.scale",
         /// Freeing what a replica held, for its replacement or for anyone.
         JobsHandOver = "jobs.hand_over",
+        /// Taking a GPU out of use, or putting it back.
+        GpusDrain = "gpus.drain",
     }
 }
 
@@ -265,6 +267,17 @@ pub enum Operation {
         /// The waiting jobs that may have it before all others.
         successors: Vec<JobId>,
     },
+    /// A GPU is taken out of use, or put back.
+    #[serde(rename = "gpus.drain")]
+    #[non_exhaustive]
+    DrainGpu {
+        /// Its id or UUID.
+        gpu: String,
+        /// Whether it is to be out of use.
+        drained: bool,
+        /// Why; it may be empty.
+        reason: String,
+    },
 }
 
 impl Operation {
@@ -290,6 +303,7 @@ impl Operation {
             Self::Hold { .. } => OperationName::JobsHold,
             Self::Scale { .. } => OperationName::ServeScale,
             Self::HandOver { .. } => OperationName::JobsHandOver,
+            Self::DrainGpu { .. } => OperationName::GpusDrain,
             Self::Variables { .. } => OperationName::JobsVariables,
         }
     }

@@ -27,7 +27,7 @@ use crate::agent::{Agent, DiskCount, Lifecycle, Parts};
 use crate::autostop::model::Activity;
 use crate::autostop::{self, Autostop, SetByJobs};
 use crate::containers::Containers;
-use crate::gpus::{GpuRules, GpuWatch};
+use crate::gpus::{Drains, GpuRules, GpuWatch};
 use crate::model::caller::Ceiling;
 use crate::model::enforcement::Enforcement;
 use crate::model::error::Result;
@@ -60,13 +60,15 @@ const EVENTS_BUFFERED: usize = 4096;
 pub struct Stored {
     jobs: Recovered,
     autostop: autostop::Saved,
+    drains: Drains,
     pub services: Vec<Service>,
 }
 
 impl Stored {
     pub fn read(database: &Database) -> Result<Self> {
         let autostop = database.get(autostop::SETTING)?.unwrap_or_default();
-        Ok(Self { jobs: database.recover()?, autostop, services: database.named_records()? })
+        let drains = database.get(Drains::SETTING)?.unwrap_or_default();
+        Ok(Self { jobs: database.recover()?, autostop, drains, services: database.named_records()? })
     }
 }
 
@@ -138,6 +140,7 @@ pub fn assemble(
     controllers.extend(
         (!identity.capacity.gpus.is_empty() || identity.capacity.gpu_probe.is_some()).then(|| gpus.clone().recipient()),
     );
+    let own_name = configuration.own_user.1.clone();
     let peers = supervisor::Peers {
         store: store.clone(),
         requests: requests.clone().recipient(),
@@ -156,16 +159,18 @@ pub fn assemble(
         view: Arc::clone(&view),
         events,
     };
-    let supervisor = watched::start(Supervisor::new(peers, home.clone(), identity.capacity.clone(), stored.jobs));
+    let offered = stored.drains.as_faults(identity.capacity.clone());
+    let supervisor = watched::start(Supervisor::new(peers, home.clone(), offered, stored.jobs));
 
     let rules = GpuRules {
         declared: settings.gpus,
+        drains: stored.drains,
         claimant: gpu_claims::claimant(&home),
         avoids_busy: settings.avoid_busy_gpus.unwrap_or(true),
         idle_after: settings.gpu_idle_after.unwrap_or(Duration::from_secs(60)),
     };
     let (capacity_changes, capacity) = watch::channel(identity.capacity.clone());
-    watched::start_in(gpus_context, GpuWatch::new(rules, capacity_changes, supervisor.clone().recipient(), clock));
+    watched::start_in(gpus_context, GpuWatch::new(rules, capacity_changes, supervisor.clone(), clock));
 
     let core = Core {
         supervisor: supervisor.clone(),
@@ -234,6 +239,7 @@ pub fn assemble(
         events: weak_events,
         home,
         boot,
+        own_name,
         identity,
         changes: Changes::default(),
         followers: Semaphore::new(most_followers).into(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::settings::Settings;
 use super::{Event, threads};
 use crate::actors::facade::policy::Policy;
-use crate::agent::Agent;
+use crate::agent::{Agent, Reloads};
 use crate::model::error::Result;
 use crate::model::resources::Gpu;
 use crate::model::units::Amount;
@@ -22,6 +22,7 @@ pub struct AgentBuilder {
     pub(super) events: Vec<Event>,
     pub(super) job_open_files: Option<u64>,
     pub(super) is_shared: bool,
+    pub(super) reloads: Arc<Reloads>,
 }
 
 impl Agent {
@@ -80,6 +81,11 @@ impl AgentBuilder {
     /// One agent for every user. It is not for embedders, whose handlers were not written to run beside root.
     pub(crate) fn shared(self, is_shared: bool) -> Self {
         Self { is_shared, ..self }
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn reloads(self, reloads: &Arc<Reloads>) -> Self {
+        Self { reloads: Arc::clone(reloads), ..self }
     }
 
     /// Starts the agent on threads of its own, and adopts the jobs that the last one left.

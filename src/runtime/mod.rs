@@ -14,3 +14,5 @@ mod threads;
 pub use self::builder::AgentBuilder;
 pub use self::events::Event;
 pub use self::init::{init, init_with};
+#[cfg(feature = "cli")]
+pub use self::threads::check;

@@ -39,6 +39,13 @@ macro_rules! settings {
                 $((key == stringify!($name) && matches!(stringify!($type), "String" | "PathBuf")))||+
             }
 
+            /// The keys that are set here, and to something else there.
+            #[cfg(feature = "cli")]
+            pub(crate) fn overruled_in(&self, other: &Self) -> Vec<&'static str> {
+                let keys = [$((self.$name.is_some() && self.$name != other.$name).then_some(stringify!($name))),+];
+                keys.into_iter().flatten().collect()
+            }
+
             /// Sets one by its key, from text as the file or the environment would give it.
             pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
                 match key {
@@ -148,7 +155,7 @@ impl Settings {
     }
 
     /// A shared agent looks in `/etc/headlet`, since under `sudo` the home may be a user's.
-    pub(crate) fn load_for(is_shared: bool, file: Option<&Path>) -> Result<Self> {
+    pub(crate) fn in_file(is_shared: bool, file: Option<&Path>) -> Result<Self> {
         let mut settings = Self::default();
         let named = file.map(PathBuf::from).or_else(|| env_path("HEADLET_CONFIG"));
         if let Some(path) = named.or_else(|| default_file(is_shared).filter(|path| path.exists())) {
@@ -156,6 +163,11 @@ impl Settings {
             let read = text_file::read(&bytes, Self::from_toml);
             settings = read.map_err(|error| Error::invalid(format_args!("{}: {error}", path.display())))?;
         }
+        Ok(settings)
+    }
+
+    pub(crate) fn load_for(is_shared: bool, file: Option<&Path>) -> Result<Self> {
+        let mut settings = Self::in_file(is_shared, file)?;
         for key in Self::KEYS {
             let variable = format!("HEADLET_{}", key.to_uppercase());
             let named = |error: &dyn Display| Error::invalid(format_args!("{variable}: {error}"));

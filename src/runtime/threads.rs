@@ -68,6 +68,19 @@ fn open_ports(settings: &Settings, home: &Home) -> Result<(Option<Port>, Option<
     Ok((api, settings.http.map(|address| open(address, b"http/1.1", home.path().join("dashboard.token"))).transpose()?))
 }
 
+/// What can be found wrong with new settings while the old ones are in use.
+#[cfg(feature = "cli")]
+pub fn check(settings: &Settings, home: &Home) -> Result<()> {
+    callers(home, settings.admin_group.as_deref(), limits::CONNECTIONS).map(drop)
+}
+
+fn callers(home: &Home, admin_group: Option<&str>, most_connections: usize) -> Result<Callers> {
+    match home.is_shared() {
+        true => Callers::of_a_shared_agent(home, admin_group, most_connections),
+        false => Ok(Callers::default()),
+    }
+}
+
 fn choose_home(builder: &AgentBuilder) -> Result<Home> {
     if builder.is_shared {
         require(nix::unistd::geteuid().is_root(), || {
@@ -95,12 +108,19 @@ fn run(
     let lock = home.lock()?;
     let (port, dashboard) = open_ports(&builder.settings, &home)?;
     let most_connections = builder.settings.max_connections.unwrap_or(limits::CONNECTIONS);
-    let callers = match home.is_shared() {
-        true => Callers::of_a_shared_agent(&home, builder.settings.admin_group.as_deref(), most_connections)?,
-        false => Callers::default(),
+    // The server that lists groups may be down, and everyone's jobs must not wait for it.
+    let (callers, without_admins) = match callers(&home, builder.settings.admin_group.as_deref(), most_connections) {
+        Ok(callers) => (callers, None),
+        Err(error) => (callers(&home, None, most_connections)?, Some(error)),
     };
+    let reloads = Arc::clone(&builder.reloads);
     let mut prepared = Prepared::new(builder, home.clone())?;
     let identity = &mut prepared.configuration.identity;
+    if let Some(error) = without_admins {
+        let notice = format!("only root is an admin until `sudo headlet reload`: {error}");
+        tracing::error!("{notice}");
+        identity.notices.push(notice);
+    }
     identity.api_url = port.as_ref().map(|port| port.url.clone());
     identity.dashboard_url = dashboard.as_ref().map(|port| format!("{}/?token={}", port.url, port.token.reveal()));
     let socket = home.listen().doing(format_args!("listen on {}", home.socket().display()))?;
@@ -118,6 +138,7 @@ fn run(
         shutdown_asked: Default::default(),
         actors_stopped: Default::default(),
         ended,
+        reloads,
     };
 
     let system = System::with_tokio_rt(|| Arc::clone(&actors_runtime));

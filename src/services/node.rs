@@ -1,10 +1,11 @@
 //! `headlet.v1.Node`.
 
+use futures::StreamExt;
 use tonic::Request;
 
 use super::{Api, answer};
 use crate::model::operation::Channel;
-use crate::wire::{Answer, Wire, proto};
+use crate::wire::{Answer, Streamed, Wire, proto};
 
 #[tonic::async_trait]
 impl proto::node_server::Node for Api {
@@ -48,6 +49,26 @@ impl proto::node_server::Node for Api {
         agent.asker().map_or(Ok(()), |asker| asker.check_admin("shut down"))?;
         agent.begin_shutdown();
         answer(Ok(()))
+    }
+
+    async fn reload(&self, request: Request<proto::ReloadRequest>) -> Answer<proto::ReloadBegun> {
+        let (agent, asked) = self.open(request)?;
+        Ok(proto::ReloadBegun { notes: agent.begin_reload(asked.keep_settings).await? }.into())
+    }
+
+    type BackupStream = Streamed<proto::BackupPiece>;
+
+    async fn backup(&self, request: Request<proto::BackupRequest>) -> Answer<Self::BackupStream> {
+        let (agent, _) = self.open(request)?;
+        Ok(agent.backup().await?.map(|data| Ok(proto::BackupPiece { data: data? })).boxed().into())
+    }
+
+    async fn drain_gpu(&self, request: Request<proto::DrainGpuRequest>) -> Answer<proto::Empty> {
+        let (agent, asked) = self.open(request)?;
+        answer(match asked.drained {
+            true => agent.drain_gpu(&asked.gpu, &asked.reason).await,
+            false => agent.resume_gpu(&asked.gpu).await,
+        })
     }
 
     async fn get_token(&self, request: Request<proto::TokenRequest>) -> Answer<proto::UserToken> {

@@ -8,6 +8,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::{Database, decode, encode};
 use crate::model::environment::Environment;
+use crate::model::error::{Doing, Result, require};
 use crate::model::ids::JobId;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
@@ -15,6 +16,9 @@ use crate::model::{lasting_env, secrets};
 
 static TOP_FOLDERS: LazyLock<HashSet<OsString>> =
     LazyLock::new(|| std::fs::read_dir("/").into_iter().flatten().flatten().map(|entry| entry.file_name()).collect());
+
+/// In place of its environment's id, for a job that came from a backup without its secrets.
+pub(super) const LEFT_OUT: i64 = -1;
 
 /// What no job needs any more, and is still on the disk.
 #[derive(Debug, Default)]
@@ -56,7 +60,7 @@ pub(super) fn set_aside(
     Ok((rest, intern(connection, "environments", &kept)?))
 }
 
-fn intern(connection: &Connection, table: &str, environment: &Environment) -> rusqlite::Result<i64> {
+pub(super) fn intern(connection: &Connection, table: &str, environment: &Environment) -> rusqlite::Result<i64> {
     let values = params![crc32fast::hash(environment.block()), environment.block()];
     let mut find = connection.prepare_cached(&format!("SELECT id FROM {table} WHERE checksum = ? AND block = ?"))?;
     match find.query_row(values, |row| row.get(0)).optional()? {
@@ -111,6 +115,16 @@ pub(super) fn reduce_old_environments(connection: &Connection) -> rusqlite::Resu
 }
 
 impl Database {
+    /// The spec of a job that is to start, which must not do so with blanks for its secrets.
+    pub fn spec_to_start(&self, id: JobId) -> Result<JobSpec> {
+        let query = self.connection.prepare_cached("SELECT 1 FROM secrets WHERE id = ? AND environment = ?");
+        let is_left_out = query.and_then(|mut query| query.exists(params![id.0, LEFT_OUT]));
+        require(!is_left_out.doing(self.action("read"))?, || {
+            format!("job {id} came from a backup, which has no secrets; rerun it, with --secret for each")
+        })?;
+        self.spec(id)
+    }
+
     /// Secrets go at once. Environments wait for [`erase_remains`](Self::erase_remains), since every job has one.
     pub(super) fn note_released(&mut self, released: &[Released], has_erased_record: bool) {
         self.remains.environments.extend(released.iter().filter_map(|job| job.environment));

@@ -21,6 +21,8 @@ const JOBS_PER_FOLDER: u64 = 1000;
 /// What every user of a shared agent may see: its socket, and a link to its state directory.
 const SHARED_FOLDER: &str = "/run/headlet";
 const SHARED_HOME: &str = "/var/lib/headlet";
+/// A link to the state directory. `/run` is empty after a reboot, and this says that a shared agent is on its way.
+const SHARED_MARK: &str = "/var/lib/headlet-shared";
 /// It has a name of its own, so that no agent which is not shared, of any version, runs those jobs as itself.
 const SHARED_DATABASE: &str = "shared.db";
 const PERSONAL_DATABASE: &str = "headlet.db";
@@ -67,8 +69,12 @@ impl Home {
     /// The machine's shared agent if it has one, unless `HEADLET_HOME` names another.
     pub fn for_clients() -> Result<Self> {
         let folder = Path::new(SHARED_FOLDER);
-        if env_path("HEADLET_HOME").is_some() || !folder.join("agent.sock").exists() {
+        if env_path("HEADLET_HOME").is_some() {
             return Self::from_env();
+        }
+        if !folder.join("agent.sock").exists() {
+            return fs::read_link(SHARED_MARK)
+                .map_or_else(|_| Self::from_env(), |path| Ok(Self { path, is_shared: true }));
         }
         Ok(Self { path: fs::read_link(folder.join("home")).unwrap_or_else(|_| SHARED_HOME.into()), is_shared: true })
     }
@@ -163,6 +169,11 @@ impl Home {
         listener.ok_or(io::ErrorKind::NotFound.into())
     }
 
+    /// Keeps commands from starting personal agents after a reboot too, until [`stop_sharing`].
+    pub fn mark_as_the_machines(&self) -> Result<()> {
+        replace(Path::new(SHARED_MARK), |fresh| std::os::unix::fs::symlink(&self.path, fresh))
+    }
+
     /// Connects to the agent.
     pub fn connect(&self) -> io::Result<UnixStream> {
         connect(&self.socket()).or_else(|error| match error.kind() {
@@ -247,6 +258,16 @@ impl Home {
     pub fn member_logs(&self, id: JobId) -> PathBuf {
         self.logs().join(format!("{}/{id}", id.0 / JOBS_PER_FOLDER))
     }
+}
+
+/// Removes what leads commands to the shared agent.
+pub fn stop_sharing() -> io::Result<()> {
+    for path in [SHARED_MARK.into(), Path::new(SHARED_FOLDER).join("agent.sock")] {
+        if path.symlink_metadata().is_ok() {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 fn create_shared_folder() -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! The SQLite database. One connection, used by one thread.
 
+mod backup;
 pub mod crash;
 mod erasable;
 pub mod home;
@@ -12,6 +13,7 @@ mod prune;
 mod read;
 mod recent;
 mod reported;
+pub mod restore;
 pub mod room;
 mod schema;
 mod search;
@@ -82,6 +84,8 @@ pub struct Database {
 
 impl Database {
     pub fn open(home: &Home) -> Result<Self> {
+        // An agent that was killed during a backup has left it.
+        let _ = std::fs::remove_file(home.path().join(backup::UNFINISHED_COPY));
         let path = home.database();
         let action = format!("open {}", path.display());
         let open = |path: &Path| room::open(home, path);

@@ -96,6 +96,7 @@ def empty_lab() -> Iterator[None]:
         cut_power()
         for folder in (LAB, "/run/headlet"):
             shutil.rmtree(folder, ignore_errors=True)
+        Path("/var/lib/headlet-shared").unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -318,7 +318,7 @@ fn store_batch(database: &mut Database, batch: &Batch, specs_for: HashSet<JobId>
     // Read first: the commit that ends a job erases the secrets that its last callback needs.
     let spec = |id| match batch.specs.iter().find(|(new, ..)| *new == id) {
         Some((_, spec, _)) => Ok(Arc::clone(spec)),
-        None => database.spec(id).map(Arc::new),
+        None => database.spec_to_start(id).map(Arc::new),
     };
     let specs = specs_for.into_iter().map(|id| (id, spec(id))).collect();
     let duplicates = database.commit(batch)?;

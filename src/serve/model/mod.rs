@@ -133,6 +133,11 @@ pub struct Service {
 }
 
 impl Service {
+    pub fn has_secrets(&self) -> bool {
+        let versions = self.fallback.iter().map(|(_, version)| version).chain([&self.wanted]);
+        versions.flat_map(|version| &version.spec.replica.tasks).any(|task| !task.secrets.is_empty())
+    }
+
     pub fn new(name: String, incarnation: String, endpoint: Option<SocketAddr>, first: Version, now: Now) -> Self {
         Self {
             name,

@@ -119,6 +119,7 @@ impl World {
                 shutdown_asked: Default::default(),
                 actors_stopped: Default::default(),
                 ended: tokio::sync::watch::channel(None).1,
+                reloads: Default::default(),
             };
             assemble(
                 configuration,

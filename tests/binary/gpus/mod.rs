@@ -2,6 +2,7 @@
 
 mod amd;
 mod discovery;
+mod drains;
 mod faults;
 mod users;
 

@@ -9,6 +9,7 @@ mod owners;
 mod permissions;
 mod real_use;
 mod serving;
+mod upkeep;
 
 use crate::harness::*;
 

@@ -83,6 +83,9 @@ const RPCS: &[(&str, Who, Call)] = calls! { client, things;
     "Node/SetPaused", Admins, client.set_paused(false);
     "Node/SetAutostop", Admins, client.set_autostop(AutostopChange::Off, None);
     "Node/Preempted", Admins, client.preempted();
+    "Node/Backup", Admins, client.backup();
+    "Node/DrainGpu", Admins, no_such_gpu(client);
+    "Node/Reload", Admins, reload_of_bad_settings(client);
     "Node/Shutdown", Admins, client.begin_shutdown();
 };
 
@@ -113,6 +116,22 @@ async fn no_such_handler(client: &Client) -> Result<()> {
         assert!(matches!(answer, Err(Error::UnknownHandler { .. })), "{name}: {answer:?}");
     }
     Ok(())
+}
+
+async fn no_such_gpu(client: &Client) -> Result<()> {
+    unless_invalid(client.drain_gpu("9", "").await, "there is no GPU")
+}
+
+/// A reload that went through would close the connection.
+async fn reload_of_bad_settings(client: &Client) -> Result<()> {
+    let file = client.info().await?.home.as_path().join("config.toml");
+    std::fs::write(file, "no_such_key = 1").unwrap();
+    unless_invalid(client.begin_reload(false).await.map(drop), "no_such_key")
+}
+
+/// That complaint shows that the caller was let in.
+fn unless_invalid(answer: Result<()>, complaint: &str) -> Result<()> {
+    answer.or_else(|error| if error.to_string().contains(complaint) { Ok(()) } else { Err(error) })
 }
 
 pub(super) fn lab() -> std::result::Result<Lab, String> {
