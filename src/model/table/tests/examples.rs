@@ -341,7 +341,8 @@ fn cpu_time_counts_once_and_only_beyond_what_is_reserved() {
         let readings = Vec::from_iter(jobs.into_iter().zip([0, 60, 180]).map(reading));
         world.table.read_meters(&readings, world.now);
     }
-    let used = |uid| world.table.shares.standing(Some(uid), false, world.now.wall).unwrap().0 as f64;
+    let user = |uid| of(uid, job()).owner.map(|owner| owner.key());
+    let used = |uid| world.table.shares.standing(user(uid), false, world.now.wall).unwrap().0 as f64;
     assert!((used(2) / used(1) - 1.0).abs() < 0.001, "{} and {}", used(2), used(1));
     assert!((used(3) / used(1) - 3.0).abs() < 0.05, "{} and {}", used(3), used(1));
 }
