@@ -65,14 +65,14 @@ pub async fn run(session: &Session, args: Args) -> CommandResult {
     if json {
         return print_json(session, listing, most).await;
     }
-    let info = session.call(async |client| client.info_without_gpu_use().await).await?;
-    let is_shared = info.caller.is_some();
+    let info = session.info_unless_personal().await?;
+    let is_shared = info.as_ref().is_some_and(|info| info.caller.is_some());
     if watch {
         return keep_showing(session, listing, most, is_shared).await;
     }
     let (table, has_more) = session.call(async |client| tabulate(client, &listing, most, is_shared).await).await?;
     table.print()?;
-    if let Some(at) = info.load.pause_at {
+    if let Some(at) = info.and_then(|info| info.load.pause_at) {
         note(format_args!("the queue pauses at {}", output::planned_pause(at)));
     }
     if has_more {

@@ -104,10 +104,15 @@ impl Session {
 
     /// Who the agent takes this command's user for, if it is shared.
     pub async fn user(&self) -> Result<Option<User>> {
+        Ok(self.info_unless_personal().await?.and_then(|info| info.caller))
+    }
+
+    /// This machine's personal agent is not asked, so that its user does not pay for what sharing needs.
+    pub async fn info_unless_personal(&self) -> Result<Option<Info>> {
         if !self.home.is_shared() && self.remote.is_none() {
             return Ok(None);
         }
-        Ok(self.call(async |client| client.info_without_gpu_use().await).await?.caller)
+        self.call(async |client| client.info_without_gpu_use().await).await.map(Some)
     }
 
     /// The connection, if there has been one.

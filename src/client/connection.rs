@@ -26,6 +26,8 @@ pub struct Connection {
     /// The agent's process, if this one can see it.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub agent: Option<i32>,
+    /// Whether the agent is known, without asking it, to have only one user.
+    pub is_personal: bool,
 }
 
 pub fn origin() -> Uri {
@@ -33,7 +35,7 @@ pub fn origin() -> Uri {
 }
 
 impl Connection {
-    pub async fn over(socket: UnixStream) -> Result<Self> {
+    pub async fn over(socket: UnixStream, is_personal: bool) -> Result<Self> {
         let socket = socket
             .set_nonblocking(true)
             .and_then(|()| tokio::net::UnixStream::from_std(socket))
@@ -42,7 +44,7 @@ impl Connection {
         let (answers, socket) = socket.into_split();
         let (requests, gathered) = tokio::io::duplex(MOST_GATHERED);
         tokio::spawn(send_together(gathered, socket));
-        Ok(Self { agent, ..Self::through(tokio::io::join(answers, requests)).await? })
+        Ok(Self { agent, is_personal, ..Self::through(tokio::io::join(answers, requests)).await? })
     }
 
     pub async fn through(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
@@ -50,7 +52,7 @@ impl Connection {
         let (sender, connection) =
             handshake.await.map_err(|error| Error::Unavailable { problem: format!("the agent hung up: {error}") })?;
         tokio::spawn(connection);
-        Ok(Self { sender, bearer: None, agent: None })
+        Ok(Self { sender, bearer: None, agent: None, is_personal: false })
     }
 
     /// Sends this as each call's authorization.

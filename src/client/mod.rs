@@ -33,6 +33,7 @@ use crate::model::summary::Summary;
 use crate::model::task_spec::TaskSpec;
 use crate::model::time::{Timestamp, micros};
 use crate::model::usage::{DiskUse, UsageTotal};
+use crate::model::user::User;
 use crate::process::inheritance;
 use crate::store::home::Home;
 use crate::store::logs::{Log, LogQuery};
@@ -74,7 +75,7 @@ impl Client {
         }
         };
         match home.connect() {
-            Ok(socket) => Connection::over(socket).await.map(Self),
+            Ok(socket) => Connection::over(socket, !home.is_shared()).await.map(Self),
             Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
                 Err(Error::Unavailable { problem: absent() })
             }
@@ -178,13 +179,15 @@ impl Client {
     }
 
     async fn spelt(&self, whose: Whose) -> Result<Option<proto::Whose>> {
-        let info = self.info_without_gpu_use().await?;
         // An older agent goes by who asks, and would take root to mean everyone's jobs.
-        let is_assumed = match info.caller {
+        let is_assumed = |caller: Option<User>| match caller {
             None => !matches!(whose, Whose::User(_)),
             Some(caller) => whose == if caller.uid == 0 { Whose::Everyone } else { Whose::Own },
         };
-        require(is_assumed || info.api_level >= 3, || TOO_OLD.into())?;
+        if !(self.0.is_personal && is_assumed(None)) {
+            let info = self.info_without_gpu_use().await?;
+            require(info.api_level >= 3 || is_assumed(info.caller), || TOO_OLD.into())?;
+        }
         Ok(whose.encode())
     }
 
@@ -420,4 +423,25 @@ fn items<T: Wire<P>, P>(stream: Response<Streaming<P>>) -> impl Stream<Item = Re
 
 fn is_narrowed(Listing { user, states, name, since, last, .. }: &Listing) -> bool {
     user.is_some() || !states.is_empty() || name.is_some() || since.is_some() || last.is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_personal_agent_is_not_asked_what_all_means() {
+        for (is_personal, whose, asks) in [
+            (true, Whose::Own, false),
+            (true, Whose::Everyone, false),
+            (true, Whose::User("ann".into()), true),
+            (false, Whose::Own, true),
+        ] {
+            let (socket, _silent_agent) = std::os::unix::net::UnixStream::pair().unwrap();
+            let client = Client(Connection::over(socket, is_personal).await.unwrap());
+            assert_eq!(client.spelt(whose).now_or_never().is_none(), asks);
+        }
+    }
 }

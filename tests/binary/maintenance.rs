@@ -22,7 +22,7 @@ fn only_what_ends_in_time_starts_before_a_planned_pause_whichever_agent_runs() {
     }
     let at = sandbox.info()["load"]["pause_at"].as_str().unwrap().to_owned();
     assert_contains(&sandbox.headlet(&["info"]).ok(), &at);
-    assert_contains(&sandbox.shell("headlet queue --state running 2>&1").ok(), &at);
+    assert_contains(&sandbox.headlet(&["queue"]).ok(), &at);
     sandbox.shell(&format!("headlet edit {shortened} --timeout 5m && headlet wait {shortened}")).ok();
     sandbox.shell("headlet resume && headlet wait --all").ok();
     assert_eq!(sandbox.info()["load"]["pause_at"], Value::Null);

@@ -18,8 +18,7 @@ use crate::model::resources::Capacity;
 use crate::model::spec::JobSpec;
 use crate::model::table::PlanEdit;
 use crate::model::text::OsText;
-use crate::model::user::User;
-use crate::model::user::{Owner, UserKey};
+use crate::model::user::{Owner, User, UserKey};
 use crate::store::RecordKey;
 
 /// Answered once the job is on disk.
