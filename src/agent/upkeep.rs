@@ -72,8 +72,11 @@ impl Agent {
     /// The pieces of a backup. Whoever asked writes the file, so no path of theirs is opened here.
     pub(crate) async fn backup(&self) -> Result<impl Stream<Item = Result<Vec<u8>>> + use<>> {
         self.asker().map_or(Ok(()), |asker| asker.check_admin("make a backup"))?;
-        let is_secret = |record: &[u8]| rmp_serde::from_slice(record).ok().as_ref().is_none_or(Service::has_secrets);
-        let file = self.read(move |database| database.back_up(is_secret)).await?;
+        let owner_if_kept = |record: &[u8]| {
+            let service = rmp_serde::from_slice::<Service>(record).ok().filter(|service| !service.has_secrets())?;
+            Some(service.spec().replica.owners_key())
+        };
+        let file = self.read(move |database| database.back_up(owner_if_kept)).await?;
         Ok(futures::stream::try_unfold(file, async |file| {
             let read = move || {
                 let mut piece = Vec::new();
