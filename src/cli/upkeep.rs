@@ -51,7 +51,7 @@ pub enum Upkeep {
         json: bool,
     },
     /// Once the shared agent is stopped: let each user's commands start an agent of their own again
-    #[command(after_help = "Example:\n  sudo headlet unshare")]
+    #[command(after_help = "Example:\n  headlet unshare    # as root")]
     Unshare,
 }
 

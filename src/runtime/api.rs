@@ -197,6 +197,8 @@ impl Server {
             || format!("the agent has {} connections; close some, or raise max_connections", self.most_connections);
         let admitted = origin.and_then(|origin| match has_place {
             true => Ok((self.callers.place_for_call(&origin)?, origin)),
+            // A stop takes every place, as it waits for the last connections.
+            false if self.agent.is_stopping() => Err(Error::stopped()),
             false => Err(Error::Overloaded { problem: full() }),
         });
         let (place, origin) = match admitted {
