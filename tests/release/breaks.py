@@ -10,7 +10,8 @@ class Break:
     # Bash that succeeds with the release and fails today, and the same after that step.
     released: str
     upgraded: str
-    user: str = "bob"
+    # Otherwise each version has a user of its own, so that neither finds the other's files.
+    as_root: bool = False
 
 
 POLICY = """printf '#!/bin/sh\\ngrep -Eq "%s"' '{}' > policy; chmod +x policy; export HEADLET_POLICY=$PWD/policy
@@ -40,19 +41,19 @@ BREAKS = {
         step="An admin reads it with `headlet logs`",
         released=ALICES_TERMINAL + "echo | script -qec 'headlet attach 1' /dev/null",
         upgraded=ALICES_TERMINAL + "headlet logs 1",
-        user="root",
+        as_root=True,
     ),
     "a removed user's queue": Break(
         step="The queued jobs of a locked, expired or removed account wait",
         released=ALICES_JOB.format("-- true") + WITHOUT_ALICE.format(""),
         upgraded=ALICES_JOB.format("-- true") + WITHOUT_ALICE.format("cp listed /etc/passwd;"),
-        user="root",
+        as_root=True,
     ),
     "root's cancel --all": Break(
         step="For all users' jobs, add `--everyone`",
         released=ALICES_JOB.format("-- true") + ROOTS_CANCEL.format("--all"),
         upgraded=ALICES_JOB.format("-- true") + ROOTS_CANCEL.format("--all --everyone"),
-        user="root",
+        as_root=True,
     ),
     "an old rclone": Break(
         step="needs rclone 1.69 or later",

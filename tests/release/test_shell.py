@@ -87,15 +87,15 @@ def test_the_example_sweep_finds_the_best_trial(new):
 @pytest.mark.parametrize("name", BREAKS)
 def test_a_break_has_a_step_that_mends_it(new, name):
     each = BREAKS[name]
-    new = replace(new, user=each.user)
+    new = replace(new, user="root") if each.as_root else new
     assert each.step in " ".join((ROOT / "CHANGELOG.md").read_text().split())
 
     def code(shell, script):
         manual.furnish(shell)
         done = shell.attempt(script)
-        shell.run("headlet queue; headlet shutdown --cancel; rm -rf ~/.local examples")
+        shell.run("headlet queue; headlet shutdown --cancel; rm -rf ~/.local examples /run/headlet")
         return done.returncode
 
-    assert code(Shell(manual.RELEASE, each.user), each.released) == 0
+    assert code(Shell(manual.RELEASE, "root" if each.as_root else "bob"), each.released) == 0
     assert code(new, each.released) != 0, "it still works, so take it off the list"
     assert code(new, each.upgraded) == 0
