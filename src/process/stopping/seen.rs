@@ -89,7 +89,10 @@ impl Seen {
     /// What its `stat` line and its program's file tell. The rest is added by [`Self::note_words`] and its like.
     pub fn new(stat: &Stat, file: Option<PathBuf>, signal: Signal) -> Self {
         let is_shell = is_shell(stat, file.as_deref());
-        let catches = |signal| has(stat.sigcatch, signal);
+        let is_fork = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
+        // A shell's child has the script's traps until it starts its command. A subshell with its own waits, or has run something.
+        let is_starting = is_shell && is_fork && matches!(stat.state, 'R' | 'D') && stat.cminflt == 0;
+        let catches = |signal| !is_starting && has(stat.sigcatch, signal);
         let reaction = if has(stat.sigignore, signal) {
             Reaction::Ignores
         } else if is_shell && catches(signal) && catches(Signal::SIGVTALRM) {
@@ -107,7 +110,7 @@ impl Seen {
             handles_user_signal: catches(Signal::SIGUSR1) || catches(Signal::SIGUSR2),
             is_shell,
             is_in_background: is_in_background(stat, is_shell),
-            is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
+            is_fork,
             has_term_pending: false,
             file,
             words: Vec::new(),

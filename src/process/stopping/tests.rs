@@ -1,8 +1,11 @@
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
+
 use super::seen::{PipeEnd, Reaction};
 use super::{Family, Seen, Sequence};
 use crate::model::ids::ProcessId;
+use crate::process::identity;
 
 fn process(pid: i32, parent: i32, reaction: Reaction, command: &str) -> Seen {
     let program = command.split(' ').next().unwrap();
@@ -148,4 +151,17 @@ fn a_driver_that_only_waits_for_its_forks_is_paused_though_it_has_pipes() {
     let mut play = Play::new(vec![driver, Seen { is_fork: true, ..process(2, 1, Reaction::Handles, "pool") }]);
     assert_eq!(play.after(&[], 0), (vec![1], vec![2]));
     assert_eq!(play.after(&[2], 0), (vec![], vec![1]));
+}
+
+#[test]
+fn a_shells_child_has_no_trap_on_the_way_to_its_command() {
+    let reaction = |state: char, faults_of_its_children: u64| {
+        let mut stat = identity::stat(std::process::id() as i32).unwrap();
+        (stat.comm, stat.state, stat.cminflt) = ("bash".into(), state, faults_of_its_children);
+        stat.flags = procfs::process::StatFlags::PF_FORKNOEXEC.bits();
+        (stat.sigcatch, stat.sigignore) = (1 << (Signal::SIGUSR1 as u64 - 1), 0);
+        Seen::new(&stat, None, Signal::SIGUSR1).reaction
+    };
+    assert_eq!(reaction('R', 0), Reaction::Dies);
+    assert_eq!([reaction('S', 0), reaction('R', 100)], [Reaction::Handles; 2]);
 }
