@@ -27,7 +27,9 @@ pub(crate) use self::disk::DiskCount;
 use self::info::Info;
 pub(crate) use self::jobs::with_callers_context;
 pub(crate) use self::services::settled;
-pub(crate) use self::upkeep::{ReloadOrder, Reloads};
+#[cfg(feature = "cli")]
+pub(crate) use self::upkeep::ReloadOrder;
+pub(crate) use self::upkeep::Reloads;
 use crate::actors::allowance::Allowance;
 use crate::actors::facade::{Facade, Mutation, Requester};
 use crate::actors::pool::ExecutorPool;
