@@ -1,29 +1,14 @@
 //! Lock files that the last of their users removes.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
 use crate::process::patience::Patience;
 
 /// Whoever has such a lock alone is at most removing a folder of files.
 pub const TIDYING: Patience = Patience::seconds(600, "a job that is tidying the same files");
-
-/// Tries for a lock until it is free. The kernel's own wait has no deadline.
-pub fn wait_for(patience: Patience, take: impl Fn() -> Result<(), TryLockError>) -> io::Result<()> {
-    let (mut waiting, mut pause) = (patience.progress(), Duration::from_millis(1));
-    while let Err(refusal) = take() {
-        if let TryLockError::Error(error) = refusal {
-            return Err(error);
-        }
-        waiting.note(())?;
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(20));
-    }
-    Ok(())
-}
 
 /// Makes the file if need be, and shares its lock.
 pub fn share(path: &Path) -> io::Result<File> {
@@ -34,7 +19,7 @@ pub fn share(path: &Path) -> io::Result<File> {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             opened => opened?,
         };
-        wait_for(TIDYING, || file.try_lock_shared())?;
+        TIDYING.lock_by(|| file.try_lock_shared())?;
         if is_at(&file, path) {
             return Ok(file);
         }

@@ -10,7 +10,6 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::locks;
 use super::plan::{MountPlan, work_folders};
 use crate::process::patience::Patience;
 
@@ -32,7 +31,7 @@ impl<'a> MountPoints<'a> {
     pub fn lock(plan: &'a MountPlan) -> io::Result<Self> {
         let folder = work_folders(plan.root.as_path());
         let lock = File::options().append(true).create(true).open(folder.join(LOCK))?;
-        locks::wait_for(OTHER_JOB, || lock.try_lock())?;
+        OTHER_JOB.lock(&lock)?;
         Ok(Self { plan, made: read_paths(&folder.join(MADE)).into_iter().collect(), _lock: lock })
     }
 

@@ -140,7 +140,7 @@ impl Preparation<'_> {
         if is_lasting {
             let lock = File::open(top).doing(&action)?;
             // It only keeps `storage delete` away, and not every file system has locks.
-            let _ = locks::wait_for(locks::TIDYING, || lock.try_lock_shared());
+            let _ = locks::TIDYING.lock_by(|| lock.try_lock_shared());
             self.showing.locks.push(lock);
         }
         Ok(path)

@@ -16,7 +16,7 @@ use crate::model::time::brief;
 
 /// A program that is stuck in the kernel outlives its KILL, and is then left behind.
 const TIME_TO_DIE: Duration = Duration::from_secs(1);
-const LOCK_POLL: Duration = Duration::from_millis(2);
+const LONGEST_LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// What is waited for, and for how long. Running out of it is an error of the kind `TimedOut`.
 #[derive(Debug, Clone, Copy)]
@@ -96,13 +96,19 @@ impl Patience {
 
     /// Locks a file, whose holder may be stopped.
     pub fn lock(self, file: &File) -> io::Result<()> {
-        let deadline = Instant::now() + self.limit;
+        self.lock_by(|| file.try_lock())
+    }
+
+    /// Tries for a lock until it is free. The kernel's own wait has no deadline.
+    pub fn lock_by(self, take: impl Fn() -> Result<(), TryLockError>) -> io::Result<()> {
+        let (deadline, mut pause) = (Instant::now() + self.limit, Duration::from_millis(1));
         loop {
-            match file.try_lock() {
+            match take() {
                 Err(TryLockError::WouldBlock) if Instant::now() > deadline => return Err(self.ran_out()),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_POLL),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(pause),
                 locked => return Ok(locked?),
             }
+            pause = (pause * 2).min(LONGEST_LOCK_POLL);
         }
     }
 
